@@ -1,0 +1,1 @@
+"""Thin Ray shells around the state machine and the store."""

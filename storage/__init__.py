@@ -1,0 +1,1 @@
+"""Events, values and the stores that keep them. Nothing here imports Ray."""
