@@ -1,0 +1,216 @@
+"""Code versions: captures the user's source when a run starts, and installs it where the run executes."""
+
+import ast
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache, reduce
+from types import FrameType
+from typing import Any
+
+import msgpack
+
+from forerun.storage.classes import module_name
+from forerun.storage.errors import DefinitionError, EngineError, StoreError
+from forerun.workflows import sources
+from forerun.workflows.importer import Importer, importing
+from forerun.workflows.sources import Source
+
+_GUARD = 'if __name__ == "__main__":'
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    version: str
+    data: bytes = field(repr=False)
+
+
+_installed: tuple[Snapshot, Importer] | None = None
+_guarded: set[str] = set()
+
+
+def note_definition(fn: Any) -> None:
+    """Call while `fn` is being defined, so that later edits to its files don't reach its snapshot."""
+    if _installed is None:
+        sources.remember(getattr(fn, "__module__", None) or "")
+
+
+def reference(obj: Any) -> str:
+    """The name under which any process with the same snapshot finds this function or class."""
+    return f"{module_name(obj.__module__)}:{obj.__qualname__}"
+
+
+def resolve(reference: str) -> Any:
+    """Imports what `reference` names. Errors from the module's own code pass through."""
+    name, _, qualname = reference.partition(":")
+    if _installed is None and name == module_name("__main__"):
+        name = "__main__"  # Importing the entry script under its other name would run it twice.
+    token = importing.set(name if _installed else None)
+    try:
+        module = importlib.import_module(name)
+    except SystemExit as error:
+        raise DefinitionError(
+            f"Importing {name} exits the program. Move the code that exits under `{_GUARD}`."
+        ) from error
+    finally:
+        importing.reset(token)
+    try:
+        return reduce(getattr, qualname.split("."), module)
+    except AttributeError:
+        raise DefinitionError(
+            f"Importing {name} doesn't define {qualname}. Define it under that name at the top level of "
+            f"the module, outside `{_GUARD}`."
+        ) from None
+
+
+@lru_cache(maxsize=4096)
+def capture(obj: Any) -> Snapshot:
+    """The snapshot that holds a function or class and all of the user's source that it needs."""
+    loaded_as, qualname = obj.__module__, obj.__qualname__
+    if "<" in qualname:
+        raise DefinitionError(
+            f"{qualname} is local to a function, so another process can't import it. "
+            "Define it at the top level of a module."
+        )
+    if _installed and loaded_as in _installed[1].sources:
+        return _installed[0]
+    namespace = sources.namespace_of(loaded_as)
+    _check_has_file(obj, namespace)
+    if loaded_as == "__main__":
+        _check_script_name(namespace["__file__"])
+    return _capture_module(loaded_as, _Import(namespace))
+
+
+class _Import:
+    """A cache key that tells one execution of a module from the next."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._parts = (namespace, namespace.get("__spec__"))
+
+    def __hash__(self) -> int:
+        return id(self._parts[0])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Import) and [*map(id, self._parts)] == [*map(id, other._parts)]
+
+
+@lru_cache(maxsize=256)
+def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
+    packed = msgpack.packb(sorted(sources.collect(module_name(loaded_as), loaded_as).items()))
+    return Snapshot(_version(packed), zlib.compress(packed))
+
+
+def _version(packed: bytes) -> str:
+    return hashlib.sha256(packed).hexdigest()[:20]
+
+
+def _unpack(data: bytes) -> tuple[str, dict[str, Source]]:
+    try:
+        packed = zlib.decompress(data)
+        return _version(packed), {name: Source(*source) for name, source in msgpack.unpackb(packed)}
+    except (zlib.error, ValueError, TypeError) as error:
+        raise StoreError(f"A stored code snapshot is corrupt: {error}") from error
+
+
+def _check_has_file(obj: Any, namespace: dict[str, Any]) -> None:
+    path = namespace.get("__file__")
+    if not path or path.startswith("<"):
+        raise DefinitionError(
+            f"{obj.__qualname__} has no source file that another process could import, as in a REPL, a "
+            "notebook or `python -c`. Put it in a .py file and import it from there."
+        )
+    home = getattr(inspect.unwrap(obj), "__globals__", namespace)
+    if home is not namespace and home.get("__name__") == obj.__module__:
+        raise DefinitionError(
+            f"{obj.__qualname__} doesn't belong to the module that is now loaded as {obj.__module__}, so "
+            "its source is unknown. Import it again, or move it to a module of its own."
+        )
+
+
+def _check_script_name(path: str) -> None:
+    name = module_name("__main__")
+    run_as_file = sources.namespace_of("__main__").get("__spec__") is None
+    if name == "__main__" or ":" in name or (run_as_file and "." in name):
+        raise DefinitionError(
+            f"Run actors import {path} as a module, and {name!r} can't be a module's name. "
+            "Rename the file, for example to app.py."
+        )
+    other = sources.namespace_of(name)
+    same_file = os.path.realpath(other.get("__file__") or "") == os.path.realpath(path)
+    if name in sys.stdlib_module_names or name in ("forerun", "ray") or (other and not same_file):
+        raise DefinitionError(
+            f"Run actors import {path} as {name!r}, which would hide the module so named. Rename the file."
+        )
+
+
+def install(data: bytes) -> None:
+    """Makes a snapshot importable, ahead of `sys.path`. A process holds one version."""
+    global _installed
+    if _installed and _installed[0].data == data:
+        return
+    version, modules = _unpack(data)
+    if _installed is None:
+        _installed = (Snapshot(version, data), Importer(version, modules))
+        _installed[1].take_precedence()
+        capture.cache_clear()
+    elif _installed[0].version != version:
+        raise EngineError(f"This process runs code version {_installed[0].version} and can't load {version}.")
+
+
+def check_guard(snapshot: Snapshot) -> None:
+    """Refuses a start that importing the snapshot would repeat. Call it on the user's own thread."""
+    if name := importing.get():
+        raise _unguarded(name)
+    if snapshot.version in _guarded:
+        return
+    modules = _unpack(snapshot.data)[1]
+    stack = _stack()
+    for frame in stack:
+        loaded_as = frame.f_globals.get("__name__", "")
+        source = modules.get(module_name(loaded_as))
+        if not source or not sources.is_top_level(frame.f_code, frame.f_globals):
+            continue
+        lines = [inner.f_lineno for inner in stack if inner.f_globals is frame.f_globals]
+        if loaded_as != "__main__" or not _under_guard(source.text or b"", lines):
+            raise _unguarded(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    _guarded.add(snapshot.version)
+
+
+def _unguarded(place: str) -> DefinitionError:
+    return DefinitionError(
+        f"{place} starts a run from top-level code. Run actors import this module, so each of them would "
+        f"start it again. Move that code under `{_GUARD}`."
+    )
+
+
+def _stack() -> list[FrameType]:
+    frames = [sys._getframe()]
+    while caller := frames[-1].f_back:
+        frames.append(caller)
+    return frames
+
+
+def _under_guard(text: bytes, lines: list[int]) -> bool:
+    """Whether one of the lines is inside an `if` that depends on a test of `__name__`."""
+    nodes = list(ast.walk(ast.parse(text)))
+    flags = {
+        ast.unparse(node.targets[0])
+        for node in nodes
+        if isinstance(node, ast.Assign) and _tests_name(node.value, set())
+    }
+    return any(
+        node.lineno <= line <= (node.end_lineno or node.lineno)
+        for node in nodes
+        if isinstance(node, ast.If) and _tests_name(node.test, flags)
+        for line in lines
+    )
+
+
+def _tests_name(test: ast.expr, flags: set[str]) -> bool:
+    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+    compares = any(isinstance(node, ast.Compare) for node in ast.walk(test))
+    return bool(names & flags) or (compares and "__name__" in names)
