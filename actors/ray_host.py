@@ -1,0 +1,152 @@
+"""The process that owns a private Ray. Run as a script, so it imports nothing from Forerun.
+
+It leads a session of its own, which keeps the terminal's signals away from Ray and marks every process
+that it must end once the program has gone.
+"""
+
+import json
+import os
+import secrets
+import select
+import shutil
+import signal
+import site
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+
+def containment(scratch: Path) -> dict[str, str]:
+    """Fills an empty folder, and returns the environment under which Ray stays on this machine."""
+    # Without this file in its home, Ray's dashboard asks cloud metadata addresses where it runs.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        (scratch / ".ray").mkdir()
+        (scratch / ".ray" / "auth_token").symlink_to(_users_token())
+    return {
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps every listener on loopback.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # The raylet often tries its object store a moment too early, and by default then sleeps a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "10",
+        "RAY_raylet_client_num_connect_attempts": "2000",
+    }
+
+
+def _users_token() -> Path:
+    """Ray would make a missing token in the scratch home, where the program and its workers don't look."""
+    token = Path.home() / ".ray" / "auth_token"
+    if token.exists():
+        return token
+    try:
+        token.parent.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=token.parent, buffering=0) as draft, suppress(FileExistsError):
+            draft.write(secrets.token_hex(32).encode())
+            os.link(draft.name, token)  # Of two programs that start at once, one wins whole.
+    except OSError as error:
+        raise OSError(f"can't write {token} ({error.strerror}). Set RAY_AUTH_TOKEN to a secret.") from error
+    return token
+
+
+def _prepare_raylet_launch() -> None:
+    """Ray has one environment for all its processes, so the one for workers is edited on its way out."""
+    home = str(Path.home())
+
+    def on_event(event: str, details: tuple[Any, ...]) -> None:
+        if event == "subprocess.Popen" and os.path.basename(details[0]) == "raylet":
+            details[3].update(HOME=home, PYTHONHASHSEED="0")
+            _lower_priority_of_onlookers()
+
+    sys.addaudithook(on_event)
+
+
+def _lower_priority_of_onlookers() -> None:
+    """On a small machine their imports would otherwise hold up the first actors."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(part.endswith(("dashboard.py", "monitor.py")) for part in child.cmdline()):
+                child.nice(child.nice() + 15)
+
+
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _start_ray(scratch: Path, dashboard: bool, num_cpus: int | None) -> dict[str, str | None]:
+    _prepare_raylet_launch()
+    os.environ.update(containment(scratch))
+    # Waiting for the dashboard would be most of the start. It comes up a few seconds later by itself.
+    os.environ["RAY_DASHBOARD_STARTUP_TIMEOUT_S"] = "0"
+    import ray
+
+    port = _free_port()
+    context = ray.init(
+        address="local",
+        num_cpus=num_cpus,
+        include_dashboard=None if dashboard else False,  # True would make the missed wait an error.
+        dashboard_host=LOOPBACK,
+        dashboard_port=port,
+        log_to_driver=False,
+    )
+    return {
+        "address": context.address_info["gcs_address"],
+        "logs": os.path.join(context.address_info["session_dir"], "logs"),
+        "dashboard": f"http://{LOOPBACK}:{port}" if dashboard else None,
+    }
+
+
+def end_session(session: int) -> None:
+    """Kills the session's other processes. Ray holds nothing durable, so it needs no orderly stop."""
+    while members := [pid for pid in psutil.pids() if pid != os.getpid() and _is_live_member(pid, session)]:
+        for pid in members:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _is_live_member(pid: int, session: int) -> bool:
+    try:
+        if os.getsid(pid) != session:
+            return False
+        os.kill(pid, 0)  # A step may have started a process that we have no right to end.
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (OSError, psutil.Error):
+        return False
+
+
+def _end_with(program: int, scratch: Path) -> None:
+    # The pipe closes when the program dies, unless a fork of it still holds the other end.
+    while os.getppid() == program and not select.select([sys.stdin], [], [], 0.2)[0]:
+        pass
+    shutil.rmtree(scratch, ignore_errors=True)
+    end_session(os.getpid())
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(program: int, scratch: str, dashboard: bool, num_cpus: int | None) -> None:
+    # Ray's processes inherit standard output, so the reply gets a descriptor of its own.
+    reply = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    watcher = threading.Thread(target=_end_with, args=(program, Path(scratch)))
+    watcher.start()
+    try:
+        outcome = _start_ray(Path(scratch), dashboard, num_cpus)
+    except Exception as error:
+        outcome = {"error": f"{type(error).__name__}: {error}"}
+    with suppress(BrokenPipeError), reply:
+        json.dump(outcome, reply)
+    watcher.join()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
