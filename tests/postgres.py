@@ -1,0 +1,146 @@
+"""A throwaway PostgreSQL server on loopback, made from the installed binaries, with fsync on.
+
+with Postgres() as server:
+    url = server.new_database()
+    server.crash()
+    server.restart()
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+START_SECONDS = 60
+
+
+def binaries() -> Path | None:
+    """The folder that holds the server's programs, or None if PostgreSQL isn't installed."""
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    # Debian and Ubuntu keep them off the PATH, in a folder for each version.
+    found = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    return max((path.parent for path in found), key=lambda path: float(path.parent.name), default=None)
+
+
+class Postgres:
+    """Keyword arguments are server settings, such as `max_connections=20`."""
+
+    def __init__(self, **settings: object) -> None:
+        folder = binaries()
+        if folder is None:
+            raise FileNotFoundError("PostgreSQL isn't installed: there is no initdb on the PATH")
+        self._binaries = folder
+        self._settings = {"max_connections": 200, **settings}
+        self._password = secrets.token_hex(12)
+        self._database_numbers = itertools.count(1)
+        self._server: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def url(self) -> str:
+        """The URL of the server's first database."""
+        return self._url("postgres")
+
+    def new_database(self) -> str:
+        """Creates an empty database and returns its URL."""
+        name = f"db{next(self._database_numbers)}"
+        self._run("createdb", *self._address(), name)
+        return self._url(name)
+
+    def start(self) -> Self:
+        self._folder = Path(tempfile.mkdtemp(prefix="forerun-postgres-"))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port: int = probe.getsockname()[1]
+        try:
+            (self._folder / "password").write_text(self._password)
+            if os.geteuid() == 0:
+                shutil.chown(self._folder, "nobody")
+                shutil.chown(self._folder / "password", "nobody")
+            login = ["--username=forerun", "--pwfile=password", "--auth=scram-sha-256"]
+            self._run("initdb", "--pgdata=data", "--encoding=UTF8", "--locale=C", "--no-sync", *login)
+            self.restart()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def crash(self) -> None:
+        """Ends every process of the server with SIGKILL, and keeps its data."""
+        if self._server is None:
+            return
+        server, self._server = self._server, None
+        if server.poll() is not None:
+            return
+        server.send_signal(signal.SIGSTOP)  # so that it forks no more while its children are listed
+        children = psutil.Process(server.pid).children()
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        for child in children:
+            # A new server refuses to start while one of these still holds the shared memory.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while child.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.005)
+        server.kill()
+        server.wait()
+
+    def restart(self) -> None:
+        """Crashes the server if it is up, then starts it on the same data and port."""
+        self.crash()
+        settings = {"port": self.port, "listen_addresses": "127.0.0.1", "unix_socket_directories": ""}
+        flags = [f"--{name}={value}" for name, value in (settings | self._settings).items()]
+        with (self._folder / "log").open("ab") as log:
+            command = [str(self._binaries / "postgres"), "-D", "data", *flags]
+            self._server = subprocess.Popen(command, stdout=log, stderr=log, **self._process_options())
+        deadline = time.monotonic() + START_SECONDS
+        while self._run("pg_isready", *self._address(), check=False) != 0:
+            if self._server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"PostgreSQL didn't start:\n{(self._folder / 'log').read_text()}")
+            time.sleep(0.05)
+
+    def stop(self) -> None:
+        """Ends the server and deletes its data."""
+        if self._server is not None:
+            self._server.send_signal(signal.SIGQUIT)  # unlike SIGKILL, this frees its shared memory
+            self._server.wait()
+            self._server = None
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _url(self, database: str) -> str:
+        return f"postgresql://forerun:{self._password}@127.0.0.1:{self.port}/{database}"
+
+    def _address(self) -> list[str]:
+        return ["--host=127.0.0.1", f"--port={self.port}", "--username=forerun"]
+
+    def _process_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"cwd": self._folder, "env": {"PGPASSWORD": self._password, "LC_ALL": "C"}}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        return options
+
+    def _run(self, program: str, *arguments: str, check: bool = True) -> int:
+        command = [str(self._binaries / program), *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, **self._process_options())
+        if check and done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stderr}")
+        return done.returncode
