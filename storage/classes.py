@@ -1,11 +1,12 @@
 """Names classes in a way that another process can follow."""
 
 import sys
+from functools import lru_cache
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any
 
-from forerun.storage.errors import UnreadableValue
+from forerun.storage.errors import UnreadableValue, UnstorableValue
 
 
 def module_name(name: str) -> str:
@@ -16,7 +17,17 @@ def module_name(name: str) -> str:
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
     file = getattr(main, "__file__", None)
-    return PurePath(file).stem if file else name
+    return _stem(file) if file else name
+
+
+def locate(cls: type) -> tuple[str, str]:
+    """The module and qualified name that `find` needs for this class."""
+    if _inside(sys.modules.get(cls.__module__), cls.__qualname__) is not cls:
+        raise UnstorableValue(
+            f"Can't store a value of type {cls.__module__}.{cls.__qualname__}: that name doesn't lead to the "
+            "class. Define it once, at the top level of a module."
+        )
+    return module_name(cls.__module__), cls.__qualname__
 
 
 def find(module: str, qualname: str, importing: bool) -> type | None:
@@ -29,14 +40,19 @@ def find(module: str, qualname: str, importing: bool) -> type | None:
     if not importing:
         return _inside(sys.modules.get(module), qualname)
     try:
-        found = import_module(module)
+        target: Any = import_module(module)
         for part in qualname.split("."):
-            found = getattr(found, part)
+            target = getattr(target, part)
     except (Exception, SystemExit) as error:
         raise UnreadableValue(f"Can't import the class {module}.{qualname}: {error!r}") from error
-    if not isinstance(found, type):
+    if not isinstance(target, type):
         raise UnreadableValue(f"{module}.{qualname} is no longer a class.")
-    return found
+    return target
+
+
+@lru_cache(maxsize=1)
+def _stem(file: str) -> str:
+    return PurePath(file).stem
 
 
 def _inside(scope: Any, qualname: str) -> Any:

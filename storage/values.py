@@ -1,0 +1,295 @@
+"""Turns values into bytes and back. docs/values.md lists the types and specifies the format."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import length_hint
+from types import NoneType
+from typing import Any
+
+from msgpack import ExtType, Packer, unpackb
+
+from forerun.storage import standard_types, user_types
+from forerun.storage.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.json_view import to_json
+from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, read_shape
+
+__all__ = ["MAX_BYTES", "MAX_DEPTH", "Record", "decode", "encode", "register", "to_json"]
+
+MAX_BYTES = 256 * 2**20
+MAX_DEPTH = 100
+
+_LARGE = 2**20  # From this size on, sparing a copy is worth a slower path.
+_FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
+_BATCH = 1024
+_UNSIZED = frozenset({NoneType, bool, int, float})
+_SCALARS = _UNSIZED | {str, bytes}
+_PLAIN = _SCALARS | {list, dict}
+_TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
+_FIRST_LEAF = Tag.BIG_INT.value
+
+_registered_dumps: dict[type, Dump] = {}
+_registered_loads: dict[str, Callable[[Any], Any]] = {}
+
+
+def encode(value: Any) -> bytes:
+    """The stored form of a value. Raises UnstorableValue or LimitExceeded."""
+    writer = _Writer()
+    writer.size, writer.buffers = 0, False
+    try:
+        data = writer.pack(writer.items((value,), 0)[0])
+    except _TooDeep as deep:
+        raise deep.explain() from None
+    except ForerunError:
+        raise
+    except Exception as error:
+        raise UnstorableValue(f"Can't store this {_name(type(value))}: {error!r}") from error
+    if len(data) > MAX_BYTES:
+        raise _too_large(len(data))
+    return data
+
+
+def decode(data: bytes, importing: bool = False) -> Any:
+    """The value that `encode` was given. Without `importing`, a class that isn't loaded gives a Record."""
+    loads: dict[tuple[int, bytes], _Head] = {}
+
+    def read_head(code: int, detail: bytes) -> _Head:
+        if not detail and code in _STANDARD_HEADS:
+            return _STANDARD_HEADS[code]
+        # Classes are looked up once a call, and no longer: a module may be loaded or replaced in between.
+        if (head := loads.get((code, detail))) is None:
+            head = loads[code, detail] = _Head(_load_for(code, detail, importing))
+        return head
+
+    try:
+        return unpackb(
+            data, ext_hook=read_head, list_hook=_build, strict_map_key=False, unicode_errors="surrogatepass"
+        )
+    except UnreadableValue:
+        raise
+    except Exception as error:
+        raise UnreadableValue(f"Can't read a stored value: {error!r}") from error
+
+
+def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
+    """Lets an engine type and its subclasses travel in values, as whatever `dump` makes of them."""
+    head = Shape("", name, ("value",)).head(Tag.REGISTERED)
+    _registered_dumps[cls] = lambda value: (head, [dump(value)])
+    _registered_loads[name] = load
+    _dump_for.cache_clear()
+
+
+class _Writer:
+    """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
+
+    __slots__ = ("buffers", "size")
+    size: int  # never more than the encoding's final length
+    buffers: bool
+
+    def items(self, values: Any, depth: int) -> Parts:
+        """Rewrites the contents of a container that is `depth` containers deep, itself included."""
+        tree: Parts = []
+        size = 0
+        for value in values:
+            cls = type(value)
+            if cls is str:
+                size += len(value)
+            elif cls is int:
+                if not -(2**63) <= value < 2**64:
+                    value = self.nested(value, cls, depth)
+            elif cls is bytes:
+                size += len(value)
+                if len(value) >= _LARGE:
+                    value, self.buffers = Buffer(value), True
+            elif cls not in _UNSIZED:
+                value = self.nested(value, cls, depth)
+            tree.append(value)
+        self.size = size = self.size + size + len(tree)
+        if size > MAX_BYTES:
+            raise _too_large(size, "at least ")
+        return tree
+
+    def nested(self, value: Any, cls: type, depth: int) -> Any:
+        head: ExtType | None = None
+        depth += 1
+        if cls is tuple:
+            head, parts = _TUPLE, value
+        elif cls is list:
+            parts = value
+        elif cls is dict:
+            parts = value.values()
+        elif cls is Buffer:
+            self.size += value.view.nbytes
+            self.buffers = True
+            return value
+        elif cls is set or cls is frozenset:
+            head, parts = (Tag.SET if cls is set else Tag.FROZENSET).head, value
+        else:
+            head, parts = _dump_for(cls)(value)
+            if head.code >= _FIRST_LEAF:
+                depth = 0
+        try:
+            if depth > MAX_DEPTH:
+                raise _TooDeep
+            rewrite = self.items if len(parts) <= _FEW else self.many
+            if cls is dict:
+                return self.mapping(value, rewrite(value, depth), rewrite(parts, depth))
+            tree = rewrite(parts, depth)
+        except _TooDeep as deep:
+            deep.path.append(value)
+            raise
+        if head is None:
+            return tree
+        if cls is set or cls is frozenset:
+            tree.sort(key=self.pack)
+        self.size += len(head.data)
+        return [head, *tree]
+
+    def mapping(self, value: dict[Any, Any], keys: Parts, values: Parts) -> Any:
+        if _SCALARS.issuperset(map(type, keys)):
+            return dict(zip(keys, values, strict=True))
+        return [_DICT, *(part for pair in zip(keys, values, strict=True) for part in pair)]
+
+    def many(self, values: Any, depth: int) -> Parts:
+        values = values if type(values) is list else list(values)
+        tree: Parts = []
+        for start in range(0, len(values), _BATCH):
+            batch = values[start : start + _BATCH]
+            tree += batch if self.is_plain(batch, depth) else self.items(batch, depth)
+        return tree
+
+    def is_plain(self, level: Sequence[Any], depth: int) -> bool:
+        """Whether these items need no rewriting, judged a level at a time with no loop in Python."""
+        size = len(level)
+        for _ in range(min(8, MAX_DEPTH - depth)):
+            kinds = set(map(type, level))
+            if not kinds <= _PLAIN:
+                return False
+            if not kinds <= _UNSIZED:
+                size += sum(map(length_hint, level))
+            if size >= _LARGE or self.size + size > MAX_BYTES:
+                return False
+            if kinds <= _SCALARS:
+                self.size += size
+                return True
+            level = gc.get_referents(*level)  # the contents of every list and dict
+        return False
+
+    def pack(self, tree: Any) -> bytes:
+        if not self.buffers:
+            return Packer(default=_big_int, unicode_errors="surrogatepass", buf_size=1024).pack(tree)
+        return _pack_around_buffers(tree)
+
+
+def _big_int(value: int) -> Parts:
+    """A bulk check lets integers of any size through, and the packer hands back those that don't fit."""
+    head, parts = standard_types.DUMPS[int](value)
+    return [head, *parts]
+
+
+def _pack_around_buffers(tree: Any) -> bytes:
+    """Packs a nil in the place of each large buffer, then joins the pieces with the buffers between them."""
+    gaps: list[tuple[int, memoryview]] = []
+
+    def leave_gap(part: Any) -> Any:
+        if type(part) is int:
+            return _big_int(part)
+        if part.view.nbytes < _LARGE:
+            return part.view
+        gaps.append((len(packer.getbuffer()), part.view))
+        return None
+
+    packer = Packer(default=leave_gap, unicode_errors="surrogatepass", autoreset=False, buf_size=1024)
+    packer.pack(tree)
+    packed, start = packer.getbuffer(), 0
+    pieces: list[bytes | memoryview] = []
+    for offset, view in gaps:
+        pieces += packed[start:offset], b"\xc6" + view.nbytes.to_bytes(4), view
+        start = offset + 1
+    data = b"".join([*pieces, packed[start:]])
+    del packer  # It is in a cycle with leave_gap, which would keep the buffers alive.
+    return data
+
+
+@lru_cache(maxsize=4096)
+def _dump_for(cls: type) -> Dump:
+    for base in cls.__mro__:
+        if base in _registered_dumps:
+            return _registered_dumps[base]
+    if cls is Record:
+        return lambda record: (record.__head__, record.__parts__)
+    if issubclass(cls, BaseException):
+        from forerun.storage import failures
+
+        return lambda error: (Tag.EXCEPTION.head, failures.dump(error))
+    dump = standard_types.DUMPS.get(cls) or standard_types.pydantic_dump(cls)
+    if cls.__module__ == "numpy":
+        from forerun.storage import numpy_types
+
+        dump = numpy_types.dump_for(cls)
+    if not dump and cls is not ExtType:
+        dump = user_types.dump_for(cls)
+    if not dump:
+        raise UnstorableValue(
+            f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model."
+        )
+    return dump
+
+
+class _TooDeep(Exception):
+    def __init__(self) -> None:
+        self.path: list[Any] = []
+
+    def explain(self) -> ForerunError:
+        seen = set()
+        for value in reversed(self.path):
+            if id(value) in seen:
+                return UnstorableValue(f"Can't store a {_name(type(value))} that contains itself.")
+            seen.add(id(value))
+        return LimitExceeded(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
+
+
+def _too_large(size: int, bound: str = "") -> LimitExceeded:
+    return LimitExceeded(
+        f"The value takes {bound}{size:,} bytes, and the limit is {MAX_BYTES:,} ({MAX_BYTES >> 20} MiB). "
+        "Keep it elsewhere and pass its address."
+    )
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+
+
+class _Head:
+    """Marks a decoded array as the parts of something else."""
+
+    __slots__ = ("load",)
+
+    def __init__(self, load: Load) -> None:
+        self.load = load
+
+
+_STANDARD_HEADS = {int(code): _Head(load) for code, load in standard_types.LOADS.items()}
+
+
+def _build(array: Parts) -> Any:
+    if array and type(array[0]) is _Head:
+        return array.pop(0).load(array)
+    return array
+
+
+def _load_for(code: int, detail: bytes, importing: bool) -> Load:
+    if Tag.MODEL <= code <= Tag.ENUM:
+        return user_types.load_for(code, detail, importing)
+    if code == Tag.REGISTERED:
+        load = _registered_loads.get(read_shape(detail).name)
+        return (lambda parts: load(parts[0])) if load else partial(Record, ExtType(code, detail))
+    if code == Tag.EXCEPTION:
+        from forerun.storage import failures
+
+        return partial(failures.load, importing=importing)
+    if code in (Tag.ARRAY, Tag.OBJECT_ARRAY, Tag.NUMPY_SCALAR):
+        from forerun.storage import numpy_types
+
+        return partial(numpy_types.load, code)
+    raise UnreadableValue(f"A stored value has the tag {code}, which is from a newer release of Forerun.")
