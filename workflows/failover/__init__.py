@@ -1,0 +1,1 @@
+"""Failover between candidates: what an error permits, who is healthy and who is tried next."""

@@ -1,0 +1,119 @@
+"""Turns an error into a classification, and lets the error carry it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, timedelta
+from email.utils import parsedate_to_datetime
+from typing import TypeVar
+
+from forerun.storage.errors import DefinitionError
+from forerun.workflows.failover import clients
+from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
+from forerun.workflows.failover.verdicts import KINDS, Classification, Disposition, Effect, status_kind
+
+MAX_RETRY_AFTER = 3600.0
+_MAX_CHAIN = 32
+_CARRIED = "_forerun_classification"
+
+E = TypeVar("E", bound=BaseException)
+
+# A route's own rule. None leaves the error to the usual ones.
+Classifier = Callable[[BaseException], Classification | ProviderError | None]
+
+
+def attach(error: E, classification: Classification) -> E:
+    """Makes `error` carry a classification, which then outranks every rule."""
+    vars(error)[_CARRIED] = classification.to_data()
+    return error
+
+
+def carried(error: BaseException) -> Classification | None:
+    data = vars(error).get(_CARRIED)
+    return None if data is None else Classification.from_data(data)
+
+
+def classify(
+    error: BaseException,
+    now: float,
+    classifier: Classifier | None = None,
+    max_retry_after: float = MAX_RETRY_AFTER,
+) -> Classification:
+    """The outermost error that can be classified decides. `now` is Unix time, for dates in Retry-After."""
+    for link in _chain(error):
+        if found := _classify_one(link, now, classifier):
+            return replace(found, retry_after=parse_retry_after(found.retry_after, now, max_retry_after))
+    return Classification.of("unclassified")
+
+
+def parse_retry_after(value: object, now: float, cap: float = math.inf) -> float | None:
+    """Seconds to wait, from seconds or an HTTP date. None if that is past, negative or unreadable."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        wait = float(value)
+    except (ValueError, OverflowError):
+        try:
+            date = parsedate_to_datetime(str(value))
+            wait = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now
+        except (ValueError, OverflowError):
+            return None
+    return min(wait, cap) if 0 < wait < math.inf else None
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The errors that a traceback would show, outermost first."""
+    chain = [error]
+    for link in chain:
+        yield link
+        inner: list[object] = list(link.exceptions) if isinstance(link, BaseExceptionGroup) else []
+        inner.append(link.__cause__ if link.__suppress_context__ else link.__context__)
+        inner.append(vars(link).get("cause"))  # where Ray keeps a remote call's error
+        for found in inner:
+            if isinstance(found, BaseException) and len(chain) < _MAX_CHAIN:
+                chain.append(found)
+
+
+def _classify_one(error: BaseException, now: float, classifier: Classifier | None) -> Classification | None:
+    if isinstance(error, AfterOutputError):
+        return Classification.of("after_output")
+    chosen = carried(error) or (classifier(error) if classifier else None)
+    if isinstance(chosen, Classification):
+        return chosen
+    if chosen is not None and not isinstance(chosen, ProviderError):
+        raise DefinitionError(
+            f"classify must return a Classification, a ProviderError or None: got {chosen!r}"
+        )
+    error = chosen or error
+    if isinstance(error, ProviderError):
+        return _declared(error, now)
+    if isinstance(error, UnavailableError):
+        return Classification.of("unavailable", retry_after=error.retry_after)
+    if kind := clients.read_kind(error):
+        wait = parse_retry_after(clients.read_retry_after(error), now)
+        return Classification.of(kind, clients.read_status(error), wait)
+    return None
+
+
+def _declared(error: ProviderError, now: float) -> Classification | None:
+    wait = parse_retry_after(error.retry_after, now)
+    usual = error.kind if error.kind in KINDS else status_kind(error.status)
+    if usual is None and wait and not error.failover:
+        usual = "rate_limit"
+    flags = (error.retryable, error.failover, error.circuit_failure)
+    if usual is None and error.kind is None and flags == (None, None, None):
+        return None
+    disposition, effect = KINDS[usual or "unclassified"]
+    if error.retryable:
+        disposition = Disposition.RETRYABLE
+    elif error.failover is not None:
+        disposition = Disposition.FAILOVER if error.failover else Disposition.TERMINAL
+    elif error.retryable is False and disposition is Disposition.RETRYABLE:
+        disposition = Disposition.FAILOVER
+    if error.circuit_failure:
+        effect = Effect.FAILURE
+    elif error.circuit_failure is False and effect is Effect.FAILURE:
+        effect = Effect.NEUTRAL
+    return Classification(error.kind or usual or "provider", disposition, effect, error.status, wait)

@@ -1,0 +1,151 @@
+"""Circuits and cooldowns, by key. Times are Unix seconds from the injected clock."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.workflows.failover.classify import classify
+from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
+from forerun.workflows.retry import Duration, seconds
+
+Clock = Callable[[], float]
+# A route's own reading of an error. None leaves it to the error's classification.
+Observer = Callable[[BaseException], Observation | None]
+# Whether a key may be tried and, if not, until when.
+Availability = tuple[bool, float | None]
+AVAILABLE: Availability = (True, None)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What a backoff is told. `streak` and `kind_failures` include this failure."""
+
+    key: str
+    kind: str
+    streak: int
+    kind_failures: int
+
+
+@dataclass(frozen=True, slots=True)
+class HealthPolicy:
+    """When a circuit opens, and for how long.
+
+    A `failure_threshold` of zero or less turns breaking off. `backoff` replaces `open_duration`; it runs
+    under the tracker's lock, so it must be pure. A gap longer than `failure_window` starts a new streak.
+    """
+
+    failure_threshold: int = 5
+    open_duration: Duration = 30.0
+    backoff: Callable[[Failure], Duration] | None = None
+    failure_window: Duration | None = None
+    ignore_retry_after: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.failure_threshold) is not int:
+            raise InvalidInput(f"failure_threshold must be a whole number: got {self.failure_threshold!r}")
+        if self.backoff is not None and not callable(self.backoff):
+            raise InvalidInput(
+                f"backoff must be a function from a Failure to a duration: got {self.backoff!r}"
+            )
+        seconds(self.open_duration, "open_duration")
+        seconds(self.failure_window or 0, "failure_window")
+
+
+Policies = HealthPolicy | Callable[[str], HealthPolicy] | None
+
+
+@dataclass(frozen=True, slots=True)
+class HealthState:
+    streak: int = 0
+    kind_failures: dict[str, int] = field(default_factory=dict)
+    last_failure: float | None = None
+    open_until: float | None = None
+    cooldown_until: float | None = None
+
+
+def observation_of(error: BaseException | None, now: Clock, observe: Observer | None = None) -> Observation:
+    if error is None:
+        return SUCCEEDED
+    chosen = observe(error) if observe else None
+    if chosen is not None and not isinstance(chosen, Observation):
+        raise DefinitionError(f"observe must return an Observation or None: got {chosen!r}")
+    return chosen or classify(error, now()).observation()
+
+
+class HealthTracker:
+    """Safe to share between threads. Only keys with something against them take memory."""
+
+    def __init__(self, *, now: Clock, policy: Policies = None, observe: Observer | None = None) -> None:
+        self._now = now
+        self._policy = policy or HealthPolicy()
+        self._observe = observe
+        self._states: dict[str, HealthState] = {}
+        self._lock = threading.Lock()
+
+    def policy(self, key: str) -> HealthPolicy:
+        policy = self._policy(key) if callable(self._policy) else self._policy
+        if not isinstance(policy, HealthPolicy):
+            raise DefinitionError(f"the health policy of {key!r} must be a HealthPolicy: got {policy!r}")
+        return policy
+
+    def available(self, key: str) -> Availability:
+        state = self._states.get(key)
+        if state is None:
+            return AVAILABLE
+        open_until = state.open_until if self.policy(key).failure_threshold > 0 else None
+        until = max(open_until or 0.0, state.cooldown_until or 0.0)
+        return AVAILABLE if self._now() >= until else (False, until)
+
+    def tripped(self, key: str) -> bool:
+        """Whether the circuit is open or half-open."""
+        state, threshold = self._states.get(key), self.policy(key).failure_threshold
+        if state is None or state.open_until is None or threshold <= 0:
+            return False
+        return state.streak >= threshold or state.open_until > self._now()
+
+    def record(self, key: str, error: BaseException | None) -> None:
+        """Takes the outcome of one operation. None is a success."""
+        if error is not None or key in self._states:
+            self.apply(key, observation_of(error, self._now, self._observe))
+
+    def apply(self, key: str, seen: Observation) -> None:
+        policy, now = self.policy(key), self._now()
+        with self._lock:
+            state = self._states.get(key) or HealthState()
+            if seen.effect is Effect.SUCCESS:
+                state = HealthState(cooldown_until=state.cooldown_until)
+            elif seen.effect is Effect.FAILURE and policy.failure_threshold > 0:
+                state = _failed(state, key, seen.kind, policy, now)
+            if seen.retry_after and not policy.ignore_retry_after:
+                until = max(state.cooldown_until or 0.0, now + seconds(seen.retry_after))
+                state = replace(state, cooldown_until=until)
+            if state.streak or (state.cooldown_until or 0.0) > now:
+                self._states[key] = state
+            else:
+                self._states.pop(key, None)
+
+    def state(self, key: str) -> HealthState:
+        state = self._states.get(key) or HealthState()
+        return replace(state, kind_failures=dict(state.kind_failures))
+
+    def restore(self, key: str, state: HealthState) -> None:
+        with self._lock:
+            self._states[key] = state
+
+    def reset(self, key: str) -> None:
+        with self._lock:
+            self._states.pop(key, None)
+
+
+def _failed(state: HealthState, key: str, kind: str, policy: HealthPolicy, now: float) -> HealthState:
+    window = seconds(policy.failure_window or 0)
+    if window and state.last_failure is not None and now - state.last_failure > window:
+        state = replace(state, streak=0, kind_failures={})
+    counts = {**state.kind_failures, kind: state.kind_failures.get(kind, 0) + 1}
+    state = replace(state, streak=state.streak + 1, kind_failures=counts, last_failure=now)
+    if state.streak < policy.failure_threshold:
+        return state
+    failure = Failure(key, kind, state.streak, counts[kind])
+    duration = seconds(policy.backoff(failure) if policy.backoff else policy.open_duration, "a backoff")
+    return replace(state, open_until=max(state.open_until or 0.0, now + duration))
