@@ -113,7 +113,7 @@ def test_outlives_its_thread_and_dies_with_the_program(tmp_path):
         print("ready", sleeper.pid, sep="\\n", flush=True)
         time.sleep(120)
     """
-    with program(tmp_path, body) as process:
+    with program(tmp_path, body, PYTHONWARNINGS="ignore:This process") as process:
         children = [child for child in rays_processes(process) if os.getsid(child.pid) != process.pid]
         children.append(psutil.Process(int(process.stdout.readline())))
         process.kill()
