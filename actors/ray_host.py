@@ -91,7 +91,7 @@ def _start_ray(scratch: Path, dashboard: bool, num_cpus: int | None) -> dict[str
     import ray
 
     port = _free_port()
-    context = ray.init(
+    context: Any = ray.init(
         address="local",
         num_cpus=num_cpus,
         include_dashboard=None if dashboard else False,  # True would make the missed wait an error.
