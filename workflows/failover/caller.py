@@ -105,7 +105,7 @@ class _View:
         self.observe = observe
         self.decision = Decision(0.0, 0.0, {}, frozenset(), frozenset())
         self.received = self.expires = 0.0
-        self.successes: set[str] = set()
+        self.successes: dict[str, float] = {}  # when each key last served
         self._unsent: deque[Outcome] = deque(maxlen=_MAX_UNSENT)
         self._renewing = asyncio.Lock()
 
@@ -119,7 +119,8 @@ class _View:
 
     def queue(self, *outcomes: Outcome) -> None:
         """Keeps outcomes for the next report, after the successes that came before them."""
-        self._unsent.extend(Outcome(key, SUCCEEDED) for key in self.successes)
+        now = self.now()
+        self._unsent.extend(Outcome(key, SUCCEEDED, age=now - at) for key, at in self.successes.items())
         self._unsent.extend(outcomes)
         self.successes.clear()
 
@@ -165,7 +166,7 @@ class _Visit:
             if seen.effect is Effect.NEUTRAL:
                 return None
             if seen.effect is Effect.SUCCESS and key not in view.decision.failing:
-                view.successes.add(key)
+                view.successes[key] = view.now()
                 return None
         view.queue(Outcome(key, seen, self._probe))
         self._probe = None

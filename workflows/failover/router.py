@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
     key: str
     seen: Observation
     probe: float | None = None  # when this call's probe was granted, by the router's clock
+    age: float = 0.0  # how long a success waited in a batch
 
 
 class Report(NamedTuple):
@@ -114,8 +115,10 @@ class Router:
             self._tracker.restore(key, HealthState(**data["states"][key]))
         self._probes = {key: granted for key, granted in data["probes"].items() if key in self._keys}
 
-    def _apply(self, key: str, seen: Observation, probe: float | None) -> None:
+    def _apply(self, key: str, seen: Observation, probe: float | None, age: float) -> None:
         before = self._tracker.state(key)
+        if age and self._now() - age < (before.last_failure or 0.0):
+            return  # a success says nothing about the failures that came after it
         if seen.effect is Effect.SUCCESS and self._tracker.tripped(key):
             # Only a probe is known to have begun after the failure that last opened the circuit.
             fresh = probe is not None and probe >= (before.last_failure or 0.0)
