@@ -1,0 +1,106 @@
+"""Runs Forerun and its peers on the same workloads, one after another, with fsync on everywhere."""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "tests"))
+
+import peers  # noqa: E402
+import postgres  # noqa: E402
+import report  # noqa: E402
+from processes import run_to_end  # noqa: E402
+from workloads import WORKLOADS  # noqa: E402
+
+SECONDS_A_SYSTEM = 180  # only a system that hangs comes near this
+
+
+@dataclass(frozen=True)
+class Setup:
+    title: str
+    adapter: str
+    options: dict[str, Any] = field(default_factory=dict)
+    on_postgres: bool = False
+
+    @property
+    def is_peer(self) -> bool:
+        return self.adapter != "forerun"
+
+
+SYSTEMS = {
+    "forerun": Setup("Forerun", "forerun"),
+    "depth0": Setup("Forerun, depth 0", "forerun", {"run_ahead": 0}),
+    "depth10": Setup("Forerun, depth 10", "forerun", {"run_ahead": 10}),
+    "postgres": Setup("Forerun, PostgreSQL", "forerun", on_postgres=True),
+    "restate": Setup("Restate", "restate"),
+    "dbos": Setup("DBOS", "dbos", on_postgres=True),
+    "temporal": Setup("Temporal (dev server)", "temporal"),
+}
+
+
+def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, Any]:
+    found: dict[str, Any] = {"title": setup.title, "is_peer": setup.is_peer, "samples": {}}
+    if setup.is_peer and not peers.is_installed(setup.adapter):
+        return found | {"skipped": "not installed; run once with --install"}
+    if setup.on_postgres and postgres.binaries() is None:
+        return found | {"skipped": "PostgreSQL isn't installed"}
+    print(f"Measuring {setup.title}", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerun-bench-")))
+        options = dict(setup.options)
+        if setup.on_postgres:
+            options["database"] = stack.enter_context(postgres.Postgres()).new_database()
+        job = {"adapter": setup.adapter, "options": options, "workloads": workloads, "seconds": seconds}
+        (folder / "job.json").write_text(json.dumps(job))
+        command = [peers.PYTHON if setup.is_peer else sys.executable, HERE / "measure.py"]
+        if failure := run_to_end(command, SECONDS_A_SYSTEM, cwd=folder):
+            found["failed"] = failure
+        with contextlib.suppress(FileNotFoundError):
+            found |= json.loads((folder / "found.json").read_text())
+    return found
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*SYSTEMS, *WORKLOADS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[], choices=names, metavar="NAME", help=" ".join(names))
+    parser.add_argument("--quick", action="store_true", help="take fewer samples of the same workloads")
+    parser.add_argument("--install", action="store_true", help="install the chosen peers, then exit")
+    parser.add_argument("--out", type=Path, default=HERE / "results", help="where the JSON and SVG go")
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    systems = [name for name in SYSTEMS if name in arguments.only] or list(SYSTEMS)
+    workloads = [name for name in WORKLOADS if name in arguments.only] or list(WORKLOADS)
+    if arguments.install:
+        for name in systems:
+            if SYSTEMS[name].is_peer:
+                peers.install(name)
+        return 0
+
+    began = time.monotonic()
+    found = {name: run_system(SYSTEMS[name], workloads, 0.3 if arguments.quick else 1.5) for name in systems}
+    machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+    summary = report.summarise(found)
+    print(report.as_text(found, summary))
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    record = {"machine": machine, "summary": summary, "systems": found}
+    (arguments.out / "compare.json").write_text(json.dumps(record, indent=1))
+    (arguments.out / "compare.svg").write_text(report.as_svg(summary, machine), encoding="utf-8")
+    print(f"{machine}; {time.monotonic() - began:.0f} s. The JSON and the chart are in {arguments.out}.")
+    return any("failed" in system for system in found.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

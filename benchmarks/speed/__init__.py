@@ -1,0 +1,1 @@
+"""The benchmarks that `targets.py` runs, one module a topic."""

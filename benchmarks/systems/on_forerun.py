@@ -1,0 +1,79 @@
+"""Forerun on a private Ray, through its awaitable client calls."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
+
+from workloads import NAP_SECONDS
+
+import forerun as fr
+
+
+@fr.step
+async def add_one(value: int) -> int:
+    return value + 1
+
+
+@fr.step
+async def nap_and_add_one(value: int) -> int:
+    await asyncio.sleep(NAP_SECONDS)
+    return value + 1
+
+
+@fr.workflow
+async def chain(value: int, steps: int) -> int:
+    for _ in range(steps):
+        value = await add_one(value)
+    return value
+
+
+@fr.workflow
+async def slow_chain(value: int, steps: int) -> int:
+    for _ in range(steps):
+        value = await nap_and_add_one(value)
+    return value
+
+
+@fr.workflow
+async def fan_out(steps: int) -> list[int]:
+    return await asyncio.gather(*(add_one(value) for value in range(steps)))
+
+
+@fr.workflow
+async def wait_for_message() -> int:
+    return await add_one(await fr.hook("inbox", int))
+
+
+class Forerun:
+    async def chain(self, start: int, steps: int) -> int:
+        return await chain.run.aio(start, steps)
+
+    async def slow_chain(self, start: int, steps: int) -> int:
+        return await slow_chain.run.aio(start, steps)
+
+    async def fan_out(self, steps: int) -> list[int]:
+        return await fan_out.run.aio(steps)
+
+    async def start_waiter(self) -> "fr.Run[int]":
+        return await wait_for_message.start.aio()
+
+    async def send(self, waiter: "fr.Run[int]", value: int) -> None:
+        await waiter.send.aio("inbox", value)
+
+    async def result(self, waiter: "fr.Run[int]") -> int:
+        return await waiter.result.aio()
+
+
+def versions() -> str:
+    return f"forerun {version('forerun')}, ray {version('ray')}"
+
+
+@contextlib.asynccontextmanager
+async def connect(database: str = "sqlite:///forerun.db", **settings: Any) -> AsyncIterator[Forerun]:
+    fr.init(database, **settings)
+    try:
+        yield Forerun()
+    finally:
+        fr.shutdown()

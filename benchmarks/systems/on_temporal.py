@@ -1,0 +1,126 @@
+"""Temporal's development server on a SQLite file, with the worker in the caller's own process.
+
+It gets local activities, eager starts and no sandbox. Local activities are committed together
+when a workflow task ends, so a crash can repeat many of them.
+"""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import uuid
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from importlib.metadata import version
+from typing import Any
+
+from peers import TEMPORAL_SERVER
+from processes import free_port, server
+from temporalio import activity, workflow
+from temporalio.client import Client, WorkflowHandle
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from workloads import NAP_SECONDS
+
+
+@activity.defn
+async def add_one(value: int) -> int:
+    return value + 1
+
+
+@activity.defn
+async def nap_and_add_one(value: int) -> int:
+    await asyncio.sleep(NAP_SECONDS)
+    return value + 1
+
+
+async def step(value: int, slow: bool = False) -> int:
+    body = nap_and_add_one if slow else add_one
+    return await workflow.execute_local_activity(body, value, start_to_close_timeout=timedelta(minutes=1))
+
+
+@workflow.defn
+class Chain:
+    @workflow.run
+    async def run(self, value: int, steps: int, slow: bool) -> int:
+        for _ in range(steps):
+            value = await step(value, slow)
+        return value
+
+
+@workflow.defn
+class FanOut:
+    @workflow.run
+    async def run(self, steps: int) -> list[int]:
+        return await asyncio.gather(*(step(value) for value in range(steps)))
+
+
+@workflow.defn
+class WaitForMessage:
+    def __init__(self) -> None:
+        self._inbox: asyncio.Queue[int] = asyncio.Queue()
+
+    @workflow.signal
+    def deliver(self, value: int) -> None:
+        self._inbox.put_nowait(value)
+
+    @workflow.run
+    async def run(self) -> int:
+        return await step(await self._inbox.get())
+
+
+class Temporal:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    async def _start(self, name: str, *args: object) -> WorkflowHandle[Any, Any]:
+        return await self._client.start_workflow(
+            name, args=args, id=uuid.uuid4().hex, task_queue="bench", request_eager_start=True
+        )
+
+    async def chain(self, start: int, steps: int) -> Any:
+        return await self.result(await self._start("Chain", start, steps, False))
+
+    async def slow_chain(self, start: int, steps: int) -> Any:
+        return await self.result(await self._start("Chain", start, steps, True))
+
+    async def fan_out(self, steps: int) -> Any:
+        return await self.result(await self._start("FanOut", steps))
+
+    async def start_waiter(self) -> WorkflowHandle[Any, Any]:
+        return await self._start("WaitForMessage")
+
+    async def send(self, waiter: WorkflowHandle[Any, Any], value: int) -> None:
+        await waiter.signal("deliver", value)
+
+    async def result(self, waiter: WorkflowHandle[Any, Any]) -> Any:
+        return await waiter.result()
+
+
+def versions() -> str:
+    printed = subprocess.check_output([TEMPORAL_SERVER, "--version"], text=True)
+    return f"{printed.strip()}, temporalio {version('temporalio')}"
+
+
+@contextlib.asynccontextmanager
+async def connect() -> AsyncIterator[Temporal]:
+    port = free_port()
+    flags = f"""
+        server start-dev --headless --ip 127.0.0.1 --port {port} --log-level never
+        --db-filename temporal.db --sqlite-pragma journal_mode=WAL --sqlite-pragma synchronous=FULL
+        --dynamic-config-value system.enableEagerWorkflowStart=true
+        --dynamic-config-value matching.numTaskqueueReadPartitions=1
+        --dynamic-config-value matching.numTaskqueueWritePartitions=1
+    """
+    no_telemetry = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+    with server([TEMPORAL_SERVER, *flags.split()], port, env=no_telemetry, stdout=subprocess.DEVNULL):
+        client = await Client.connect(f"127.0.0.1:{port}")
+        async with Worker(
+            client,
+            task_queue="bench",
+            workflows=[Chain, FanOut, WaitForMessage],
+            activities=[add_one, nap_and_add_one],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_concurrent_workflow_tasks=200,
+            max_concurrent_local_activities=1000,
+        ):
+            yield Temporal(client)

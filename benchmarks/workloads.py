@@ -1,0 +1,96 @@
+"""The six workloads of the comparison, and what a system must offer to run them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from timing import check, rate, repeat, timed
+
+NAP_SECONDS = 0.005
+SETTLE_SECONDS = 0.04
+
+
+class System(Protocol):
+    """Every step adds one to its argument. Each module in `systems/` has a `connect` that yields one."""
+
+    async def chain(self, start: int, steps: int) -> int:
+        """Runs a workflow that passes `start` through that many steps in turn."""
+
+    async def slow_chain(self, start: int, steps: int) -> int:
+        """The same, with steps that first sleep for `NAP_SECONDS`."""
+
+    async def fan_out(self, steps: int) -> list[int]:
+        """Runs a workflow that gathers a step for each of `range(steps)`."""
+
+    async def start_waiter(self) -> Any:
+        """Starts a workflow that passes one message through one step, and returns a handle."""
+
+    async def send(self, waiter: Any, value: int) -> None: ...
+
+    async def result(self, waiter: Any) -> int: ...
+
+
+async def chain(system: System, steps: int = 300) -> float:
+    return await timed(system.chain(7, steps), 7 + steps) / steps
+
+
+async def overhead(system: System, steps: int = 50) -> float:
+    # A sleep overshoots, so subtract what the same sleeps really take with no engine.
+    began = time.perf_counter()
+    for _ in range(steps):
+        await asyncio.sleep(NAP_SECONDS)
+    bare = (time.perf_counter() - began) * 1000
+    return (await timed(system.slow_chain(7, steps), 7 + steps) - bare) / steps
+
+
+async def throughput(system: System, runs: int = 600) -> float:
+    async def one(number: int) -> None:
+        check(await system.chain(number, 5), number + 5)
+
+    return await rate(one, runs, at_once=100)
+
+
+async def gather(system: System, steps: int = 500) -> float:
+    return await timed(system.fan_out(steps), list(range(1, steps + 1)))
+
+
+async def message(system: System, value: int = 41) -> float:
+    waiter = await system.start_waiter()
+    result = asyncio.ensure_future(system.result(waiter))
+    await asyncio.sleep(SETTLE_SECONDS)  # the run and its caller are both waiting when the clock starts
+
+    async def deliver() -> int:
+        await system.send(waiter, value)
+        return await result
+
+    return await timed(deliver(), value + 1)
+
+
+async def one_step(system: System, value: int = 41) -> float:
+    return await timed(system.chain(value, 1), value + 1)
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    measure: Callable[..., Awaitable[float]]
+    target: float  # how many times better than the best peer Forerun's defaults should be
+    warm_up_size: int
+    is_rate: bool = False
+
+    async def sample(self, system: System, seconds: float) -> list[float]:
+        await repeat(lambda: self.measure(system, self.warm_up_size), seconds / 5, at_least=1)
+        # One sample of a rate already spans hundreds of runs.
+        return await repeat(lambda: self.measure(system), seconds, at_least=1 if self.is_rate else 3)
+
+
+WORKLOADS = {
+    "one_step": Workload("a one-step run, start to result, ms", one_step, 1.2, 1),
+    "message": Workload("message to result, ms", message, 1.5, 1),
+    "chain": Workload("a step in a chain of 300, ms", chain, 2, 50),
+    "overhead": Workload("overhead on a 5 ms step, ms", overhead, 4, 5),
+    "gather": Workload("a gather of 500 steps, ms", gather, 10, 50),
+    "throughput": Workload("five-step runs a second, 100 at a time", throughput, 5, 100, is_rate=True),
+}
