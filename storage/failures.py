@@ -24,6 +24,8 @@ _TEXT = "__forerun_text__"
 
 # The exceptions being recorded, outermost first. An attribute can lead back to one by way of `encode`.
 _open: ContextVar[tuple[int, ...]] = ContextVar("open_exceptions", default=())
+# Wrappers often hold one exception as argument, attribute and cause, so the work would triple each level.
+_done: ContextVar[dict[tuple[int, int], tuple[BaseException, list[Any]]]] = ContextVar("dumped_exceptions")
 
 
 class Failure(msgspec.Struct, array_like=True, frozen=True):
@@ -54,6 +56,19 @@ def rebuild(failure: Failure, importing: bool = False) -> BaseException:
 
 def dump(error: BaseException, room: int = _MAX_REST) -> list[Any]:
     """The exception's kind, message and state, in about `room` bytes."""
+    if not _open.get():
+        token = _done.set({})
+        try:
+            return _dump(error, room)
+        finally:
+            _done.reset(token)
+    done, key = _done.get(), (id(error), room)
+    if key not in done:
+        done[key] = error, _dump(error, room)
+    return done[key][1]
+
+
+def _dump(error: BaseException, room: int) -> list[Any]:
     kind = _clip(type(error).__name__, 255)
     message = _clip(_text(str, error), room // 7)
     data = b""
@@ -120,7 +135,10 @@ def _state(error: BaseException, room: _Room) -> dict[str, Any]:
         share = room.left * 3 // 4 // len(members)
         state["group"] = [room.value_or_text(error.message), [room.exception(one, share) for one in members]]
     elif library_errors.is_validation_error(cls):
-        state["validation"] = library_errors.dump_validation(error, room.value_or_text)
+        spare = room.left // 4
+        state["validation"] = library_errors.dump_validation(
+            error, room.value_or_text, lambda: room.left > spare
+        )
     else:
         state["args"] = [room.value_or_text(one) for one in _ARGS.__get__(error)[:256]]
     for name, value in _attributes(error).items():
@@ -161,10 +179,10 @@ def _attributes(error: BaseException) -> dict[str, Any]:
 def _build(message: str, data: bytes, importing: bool) -> BaseException | None:
     state = decode(data, importing)
     module, name = state["class"]
-    cls = find(module, name, importing)
+    cls: Any = find(module, name, importing)
     if cls is None:
         return None
-    if not issubclass(cls, BaseException):
+    if BaseException not in cls.__mro__:
         raise UnreadableValue(f"{module}.{name} is not an exception.")
     error = _instantiate(cls, state, importing)
     text = _text(str, error)

@@ -18,7 +18,7 @@ _MAX_DECIMAL_BITS = 14_000  # Python refuses to print an integer of more than 4,
 def to_json(data: bytes, by_alias: bool = False) -> Any:
     """Plain data for display or for a schema. `by_alias` names a model's fields as its JSON Schema does."""
     try:
-        return _view(unpack(data), by_alias)
+        return _view(unpack(data, object_pairs_hook=tuple), by_alias)
     except Exception:
         return f"<unreadable value of {len(data):,} bytes>"
 
@@ -28,8 +28,8 @@ def _view(node: Any, by_alias: bool) -> Any:
         if node and type(node[0]) is ExtType:
             return _tagged(node, by_alias)
         return [_view(item, by_alias) for item in node]
-    if type(node) is dict:
-        return _object(node.items(), by_alias)
+    if type(node) is tuple:  # a map's pairs: its keys may be arrays
+        return _object(node, by_alias)
     return _scalar(node)
 
 

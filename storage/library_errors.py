@@ -18,18 +18,15 @@ def is_validation_error(cls: type) -> bool:
     return cls.__name__ == "ValidationError" and cls.__module__.startswith("pydantic_core")
 
 
-def dump_validation(error: Any, keep: Callable[[Any], Any]) -> list[Any]:
+def dump_validation(error: Any, keep: Callable[[Any], Any], has_room: Callable[[], bool]) -> list[Any]:
     hidden = "input_value=" not in str(error)
-    lines = [
-        [
-            line["type"],
-            keep(line["loc"]),
-            keep(line["msg"]),
-            None if hidden else keep(line["input"]),
-            {name: keep(value) for name, value in line.get("ctx", {}).items()},
-        ]
-        for line in error.errors(include_url=False)[:_MAX_VALIDATION_ERRORS]
-    ]
+    lines = []
+    for line in error.errors(include_url=False)[:_MAX_VALIDATION_ERRORS]:
+        context = {name: keep(value) for name, value in line.get("ctx", {}).items()}
+        given = None if hidden else keep(line["input"])
+        lines.append([keep(line["type"]), keep(line["loc"]), keep(line["msg"]), given, context])
+        if not has_room():
+            break
     return [error.title, hidden, lines]
 
 

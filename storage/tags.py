@@ -5,7 +5,7 @@ A value that msgpack has no type for is an array: an extension value (its head),
 
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgpack
@@ -82,13 +82,18 @@ def read_shape(data: bytes) -> Shape:
     return msgspec.convert(unpack(data), Shape)
 
 
+# One for each call, so threads share none. The default buffer would take 256 KiB every time.
+_OPTIONS: dict[str, Any] = {"unicode_errors": "surrogatepass", "buf_size": 1024}
+new_packer = partial(msgpack.Packer, **_OPTIONS)
+
+
 def pack(tree: Any) -> bytes:
-    return msgpack.Packer(unicode_errors="surrogatepass", buf_size=1024).pack(tree)
+    return new_packer().pack(tree)
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes, **hooks: Any) -> Any:
     """The stored tree as it is, with no tag interpreted."""
-    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+    return msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", **hooks)
 
 
 class Record:

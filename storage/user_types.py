@@ -3,7 +3,8 @@
 import dataclasses
 import sys
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
+from operator import or_
 from types import MemberDescriptorType, NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -106,7 +107,7 @@ def _model_head(
         fields,
         extra,
         private,
-        unset=tuple(name for name in fields + extra if name not in given),
+        unset=tuple(name for name in (*declared, *extra) if name not in given or name not in fields + extra),
         aliases=tuple((name, alias) for name, alias in aliases if isinstance(alias, str)),
         root=cls.__pydantic_root_model__,
         arguments=arguments,
@@ -122,7 +123,7 @@ def _dump_annotation(annotation: Any) -> list[Any]:
     if origin is Literal and all(type(choice) in (str, int, bool, NoneType) for choice in arguments):
         return ["", "Literal", *arguments]
     if origin in (Union, UnionType):
-        return ["", "Union", *map(_dump_annotation, arguments)]
+        return ["", "Union" if origin is Union else "|", *map(_dump_annotation, arguments)]
     if not isinstance(origin, type):
         raise UnstorableValue(f"Can't store the annotation {annotation!r}.")
     if (generic := getattr(origin, "__pydantic_generic_metadata__", None)) and generic["origin"]:
@@ -134,6 +135,8 @@ def _load_annotation(stored: list[Any], importing: bool) -> Any:
     module, name, *arguments = stored
     if (module, name) == ("", "Literal"):
         return Literal[tuple(arguments)]
+    if (module, name) == ("", "|"):
+        return reduce(or_, (_load_annotation(one, importing) for one in arguments))
     forms = {**_SPECIAL_FORMS, "Union": Union}
     origin: Any = find(module, name, importing) if module else forms[name]
     if origin is None:
@@ -256,13 +259,14 @@ def _dataclass_load(cls: Any, shape: Shape) -> Load:
 
 def _model_load(cls: Any, shape: Shape) -> Load:
     declared, fields = cls.__pydantic_fields__, shape.fields
-    # model_construct can leave out even a required field, so a missing one is no error.
-    added = [name for name, field in declared.items() if name not in fields and not field.is_required()]
+    # model_construct can leave out even a required field. Such a one is listed as unset.
+    added = _added_fields(shape, {n: f.is_required() for n, f in declared.items() if n not in shape.unset})
     removed = [name for name in fields if name not in declared]
     given = set(fields + shape.extra).difference(shape.unset, removed)
     extra_at, private_at = len(fields), len(fields) + len(shape.extra)
     has_extra = bool(shape.extra) or cls.model_config.get("extra") == "allow"
-    has_private = bool(shape.private or cls.__pydantic_post_init__)
+    has_private = bool(shape.private or cls.__private_attributes__)
+    root = shape.root  # A RootModel has None for its extra and private state on the class.
 
     def load(parts: Parts) -> Any:
         model = object.__new__(cls)
@@ -273,13 +277,12 @@ def _model_load(cls: Any, shape: Shape) -> Load:
             state[name] = declared[name].get_default(call_default_factory=True, validated_data=state)
         _set(model, "__dict__", state)
         _set(model, "__pydantic_fields_set__", given.copy())
-        private = dict(zip(shape.private, parts[private_at:], strict=True)) if has_private else None
-        if not shape.root:
+        if not root:
             extra = dict(zip(shape.extra, parts[extra_at:private_at], strict=True)) if has_extra else None
             _set(model, "__pydantic_extra__", extra)
-        if cls.__private_attributes__ or private:
-            _set(model, "__pydantic_private__", private)
-        elif not shape.root:
+        if has_private:
+            _set(model, "__pydantic_private__", dict(zip(shape.private, parts[private_at:], strict=True)))
+        elif not root:
             _set(model, "__pydantic_private__", None)
         return model
 

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from operator import length_hint
+from operator import is_, length_hint
 from types import NoneType
 from typing import Any
 
@@ -12,7 +12,7 @@ from msgpack import ExtType, Packer, unpackb
 from forerun.storage import standard_types, user_types
 from forerun.storage.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.json_view import to_json
-from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, read_shape
+from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
 __all__ = ["MAX_BYTES", "MAX_DEPTH", "Record", "decode", "encode", "register", "to_json"]
 
@@ -147,7 +147,8 @@ class _Writer:
 
     def mapping(self, value: dict[Any, Any], keys: Parts, values: Parts) -> Any:
         if _SCALARS.issuperset(map(type, keys)):
-            return dict(zip(keys, values, strict=True))
+            unchanged = all(map(is_, values, value.values()))
+            return value if unchanged else dict(zip(keys, values, strict=True))
         return [_DICT, *(part for pair in zip(keys, values, strict=True) for part in pair)]
 
     def many(self, values: Any, depth: int) -> Parts:
@@ -177,7 +178,7 @@ class _Writer:
 
     def pack(self, tree: Any) -> bytes:
         if not self.buffers:
-            return Packer(default=_big_int, unicode_errors="surrogatepass", buf_size=1024).pack(tree)
+            return new_packer(default=_big_int).pack(tree)
         return _pack_around_buffers(tree)
 
 
@@ -199,16 +200,16 @@ def _pack_around_buffers(tree: Any) -> bytes:
         gaps.append((len(packer.getbuffer()), part.view))
         return None
 
-    packer = Packer(default=leave_gap, unicode_errors="surrogatepass", autoreset=False, buf_size=1024)
+    packer: Packer = new_packer(default=leave_gap, autoreset=False)
     packer.pack(tree)
-    packed, start = packer.getbuffer(), 0
+    packed, start = memoryview(packer.bytes()), 0
+    packer.reset()
     pieces: list[bytes | memoryview] = []
     for offset, view in gaps:
         pieces += packed[start:offset], b"\xc6" + view.nbytes.to_bytes(4), view
         start = offset + 1
-    data = b"".join([*pieces, packed[start:]])
-    del packer  # It is in a cycle with leave_gap, which would keep the buffers alive.
-    return data
+    gaps.clear()  # The packer is in a cycle with leave_gap, which would keep the buffers alive.
+    return b"".join([*pieces, packed[start:]])
 
 
 @lru_cache(maxsize=4096)
