@@ -43,7 +43,7 @@ def load_validation(stored: list[Any]) -> BaseException:
         }
         with suppress(KeyError, TypeError):  # Only pydantic's own kinds of error are known.
             if PydanticKnownError(kind, context or None).message() == message:
-                detail |= {"type": kind, "ctx": context}
+                detail |= {"type": kind, "ctx": context} if context else {"type": kind}
         details.append(detail)
     return ValidationError.from_exception_data(title, details, hide_input=hidden)
 
