@@ -1,0 +1,45 @@
+"""What the store needs of a database. All else is shared between SQLite and PostgreSQL."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+
+class Database(Protocol):
+    """One connection. SQL has `?` for parameters. Every failure is a `StoreError`."""
+
+    label: str  # names the store in messages, without any password
+    types: dict[str, str]  # what the schema's {serial}, {bytes} and {real} stand for
+
+    def begin(self) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def rollback(self) -> None: ...
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]: ...
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> None: ...
+
+    def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        """Reads the `id` and `state` of these rows, and keeps other writers off them until the commit."""
+
+    def lock_store(self) -> None:
+        """Keeps others who call this waiting until the commit."""
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
+        """With `ignore`, rows that exist already are left as they are."""
+
+    def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        """Each row has the columns' values and then its `id`."""
+
+    def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None: ...
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
+        """The log's `run_id`, `seq`, `token` and `data`, in any order, for each run from start to stop."""
+
+    def table_names(self) -> set[str]: ...
+
+    def prepare(self) -> None:
+        """Sets what lasts beyond the connection. Called once the store is known to be ours or empty."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,280 @@
+"""The events of a run's log.
+
+A class's name is its stored tag and its fields are stored in order. So never rename a class, and add
+fields only at the end, with a default.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from forerun.storage.failures import Failure
+from forerun.storage.requests import Options, Outcome, WorkflowRequest
+
+
+class Event(Struct, array_like=True, frozen=True, tag=True):
+    at: float
+
+
+# Written by the store, for anyone but the run's holder.
+
+
+class Started(Event, frozen=True):
+    run_id: str
+    workflow: str
+    args: bytes
+    nonce: bytes
+    options: Options
+    queued: bool = False  # the code begins at `Admitted`
+    trace: dict[str, str] | None = None
+
+
+class Admitted(Event, frozen=True):
+    pass
+
+
+class Message(Event, frozen=True):
+    """For any hook called `name`, or with a `token`, only for the hook that holds it."""
+
+    name: str
+    token: str
+    value: bytes
+
+
+class HookTaken(Event, frozen=True):
+    position: str
+
+
+class Answered(Event, frozen=True):
+    suspension_id: str
+    value: bytes
+    fingerprint: str
+
+
+class AnswerUnused(Event, frozen=True):
+    suspension_id: str
+
+
+class Replied(Event, frozen=True):
+    """The verdict on a token's claim or on a `Requested`, which for an awaited child is its result."""
+
+    position: str
+    outcome: Outcome
+
+
+class CancelRequested(Event, frozen=True):
+    pass
+
+
+class WakeRequested(Event, frozen=True):
+    pass
+
+
+class Killed(Event, frozen=True):
+    pass
+
+
+class Forked(Event, frozen=True):
+    """Ends the part that was copied from another run."""
+
+    run_id: str
+    nonce: bytes
+    source: str
+
+
+class Upgraded(Event, frozen=True):
+    workflow: str
+    version: str
+
+
+# Written by the holder, about steps. A quick step that is no barrier has no `StepStarted`.
+
+
+class StepEvent(Event, frozen=True):
+    position: str
+    name: str
+    digest: bytes
+    attempt: int
+
+
+class StepStarted(StepEvent, frozen=True):
+    pass
+
+
+class StepRetrying(StepEvent, frozen=True):
+    began: float
+    failure: Failure
+    retry_at: float
+    trace: Any = None
+
+
+class StepCompleted(StepEvent, frozen=True):
+    began: float
+    value: bytes
+    trace: Any = None
+
+
+class StepFailed(StepEvent, frozen=True):
+    began: float
+    failure: Failure
+    trace: Any = None
+
+
+class StepCancelled(StepEvent, frozen=True):
+    pass
+
+
+# Written by the holder, and fed to the code like a step's outcome.
+
+
+class TimerFired(Event, frozen=True):
+    position: str
+
+
+class Aborted(Event, frozen=True):
+    """A step aborted the `Abort` that was made at `position`."""
+
+    position: str
+    reason: bytes
+
+
+class CancelDelivered(Event, frozen=True):
+    pass
+
+
+class Woken(Event, frozen=True):
+    pass
+
+
+class StepAttributesSet(Event, frozen=True):
+    values: dict[str, str | None]
+
+
+# Decisions of the code. A replay must make each one again.
+
+
+class Decision(Event, frozen=True):
+    position: str
+
+
+class TimerSet(Decision, frozen=True):
+    kind: Literal["sleep", "timeout"]
+    due: float
+
+
+class HookOpened(Decision, frozen=True):
+    name: str
+    token: str
+    schema: bytes  # empty if any payload will do
+    claim: Literal["generated", "chosen", "forced"]
+
+
+class HookClosed(Decision, frozen=True):
+    name: str
+    token: str
+
+
+class Suspended(Decision, frozen=True):
+    suspension_id: str
+    request: bytes
+    schema: bytes
+    fingerprint: str
+
+
+class SuspensionLeft(Decision, frozen=True):
+    """The code stopped waiting without an answer."""
+
+    suspension_id: str
+
+
+class Rejected(Decision, frozen=True):
+    """A payload or an answer did not fit the type that the code asked for."""
+
+    reason: str
+    suspension_id: str = ""
+
+
+class Requested(Decision, frozen=True):
+    request: WorkflowRequest
+
+
+class ChildCancelled(Decision, frozen=True):
+    child_id: str
+
+
+class AbortRaised(Decision, frozen=True):
+    reason: bytes
+
+
+class AttributesSet(Decision, frozen=True):
+    values: dict[str, str | None]
+
+
+# The last event of a log.
+
+
+class Completed(Event, frozen=True):
+    value: bytes
+
+
+class Failed(Event, frozen=True):
+    failure: Failure
+
+
+class Cancelled(Event, frozen=True):
+    pass
+
+
+class Continued(Event, frozen=True):
+    args: bytes
+    timeout: float | None  # what is left of the run's
+    unread: list[Message]
+
+
+Ending = Completed | Failed | Cancelled | Continued
+StepOutcome = StepCompleted | StepFailed | StepCancelled
+
+# The holder's events that the store has to act on, and not only keep.
+Effect = (
+    HookOpened
+    | HookClosed
+    | Suspended
+    | SuspensionLeft
+    | Rejected
+    | Requested
+    | ChildCancelled
+    | AttributesSet
+    | StepAttributesSet
+    | Completed
+    | Failed
+    | Cancelled
+)
+AnyEvent = (
+    Started
+    | Admitted
+    | Message
+    | HookTaken
+    | Answered
+    | AnswerUnused
+    | Replied
+    | CancelRequested
+    | WakeRequested
+    | Killed
+    | Forked
+    | Upgraded
+    | StepStarted
+    | StepRetrying
+    | StepOutcome
+    | TimerFired
+    | Aborted
+    | CancelDelivered
+    | Woken
+    | TimerSet
+    | AbortRaised
+    | Effect
+    | Continued
+)
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_events = msgspec.msgpack.Decoder(list[AnyEvent]).decode

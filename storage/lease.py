@@ -1,0 +1,114 @@
+"""The engine's lease. It keeps two engines from competing; safety itself rests on fencing tokens."""
+
+import os
+import socket
+from functools import cache
+
+import msgspec
+import psutil
+
+from forerun.storage import lifecycle
+from forerun.storage.store import Store
+from forerun.storage.transaction import Transaction
+
+LEASE_SECONDS = 15.0
+_READ = "SELECT value FROM forerun_meta WHERE id = 'engine'"
+
+
+class Owner(msgspec.Struct, frozen=True):
+    """A process without which the engine can't live, so that its death ends the lease at once."""
+
+    machine: str
+    pid: int
+    born: float
+
+    @classmethod
+    def of(cls, pid: int) -> "Owner":
+        return cls(this_machine(), pid, _born(psutil.Process(pid)))
+
+    def is_dead(self) -> bool:
+        if self.machine != this_machine():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE or abs(_born(process) - self.born) > 2
+        except psutil.NoSuchProcess:
+            return True
+
+
+class Lease(msgspec.Struct, frozen=True):
+    engine: str  # also the Ray namespace of its actors
+    owner: Owner
+    private: bool  # its Ray belongs to one program, and no other may join it
+    shards: int = 1
+    expires_at: float = 0.0
+    dashboard: str | None = None
+
+    def is_live(self, now: float) -> bool:
+        return now < self.expires_at and not self.owner.is_dead()
+
+
+@cache
+def this_machine() -> str:
+    # Containers can share a host name and a store, but not their process ids.
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()}/{os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
+
+
+def _born(process: psutil.Process) -> float:
+    return process.create_time() - psutil.boot_time()  # setting the clock moves both
+
+
+def live_lease(store: Store) -> Lease | None:
+    lease = _parse(store.query(_READ)[0][0])
+    return lease if lease and lease.is_live(store.clock()) else None
+
+
+def acquire(store: Store, lease: Lease, seconds: float) -> bool:
+    """Takes the lease if it is free, and with it every run that the last engine held or stalled."""
+
+    def work(tx: Transaction) -> bool:
+        if (current := _locked(tx)) and current.is_live(tx.now):
+            return False
+        _write(tx, lease, seconds)
+        for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
+            if not run.outcome:
+                tx.rouse(run)
+                lifecycle.fence(tx, run)
+        return True
+
+    return store.transact(work)
+
+
+def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
+    """False if another engine has taken over."""
+
+    def work(tx: Transaction) -> bool:
+        ours = (current := _locked(tx)) is not None and current.engine == lease.engine
+        if ours:
+            _write(tx, lease, seconds)
+        return ours
+
+    return store.transact(work)
+
+
+def release(store: Store, engine: str) -> None:
+    def work(tx: Transaction) -> None:
+        if (current := _locked(tx)) and current.engine == engine:
+            tx.db.update("forerun_meta", ("value",), [("", "engine")])
+
+    store.transact(work)
+
+
+def _parse(text: str) -> Lease | None:
+    return msgspec.json.decode(text, type=Lease) if text else None
+
+
+def _locked(tx: Transaction) -> Lease | None:
+    tx.db.lock_store()
+    return _parse(tx.db.query(_READ)[0][0])
+
+
+def _write(tx: Transaction, lease: Lease, seconds: float) -> None:
+    text = msgspec.json.encode(msgspec.structs.replace(lease, expires_at=tx.now + seconds)).decode()
+    tx.db.update("forerun_meta", ("value",), [(text, "engine")])

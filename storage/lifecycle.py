@@ -1,0 +1,149 @@
+"""How a run begins, changes hands, continues and ends."""
+
+import hashlib
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from forerun.storage import queues
+from forerun.storage.blobs import blob_key
+from forerun.storage.errors import RunConflict
+from forerun.storage.events import (
+    Cancelled,
+    CancelRequested,
+    Continued,
+    Event,
+    Killed,
+    Replied,
+    Started,
+    pack,
+)
+from forerun.storage.requests import Outcome, Start
+from forerun.storage.rows import RunRow, Watcher
+from forerun.storage.transaction import Transaction
+
+
+def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunRow:
+    digest = hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
+    if run := tx.runs.get(request.run_id):
+        if run.digest == digest:
+            return run
+        other = "other arguments" if run.workflow == request.workflow else f"the workflow {run.workflow}"
+        raise RunConflict(f"the run {run.id!r} exists already, with {other}. Choose another id")
+    version, options = request.version, request.options
+    if parent:
+        version = parent.version
+        if options.run_ahead is None:
+            options = replace(options, run_ahead=parent.options.run_ahead)
+        if options.all_dedicated is None and parent.options.all_dedicated:
+            options = replace(options, all_dedicated=True)
+    run = RunRow(request.run_id, request.workflow, version, digest, options, tx.now, tx.now)
+    if parent:
+        run.parent, parent.has_children = parent.id, True
+    queued = options.queue is not None
+    tx.deliver(
+        run, Started(tx.now, run.id, run.workflow, request.args, tx.nonce(), options, queued, request.trace)
+    )
+    use_value(tx, run, request.args)
+    if request.attributes:
+        set_attributes(tx, run, request.attributes)
+    if queued:
+        queues.enqueue(tx, run)
+    return run
+
+
+def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
+    if key := blob_key(data):
+        tx.blob_uses.append((run.id, key))
+
+
+def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        tx.attributes[run.id, name] = value
+
+
+def fence(tx: Transaction, run: RunRow) -> None:
+    """Takes the run from whoever holds it."""
+    run.token += 1
+    run.holder, run.parked_by, run.appended = None, "", 0
+    tx.notice(run)
+
+
+def cancel(tx: Transaction, run: RunRow) -> None:
+    # A second request would interrupt the compensation that the first one began.
+    if run.outcome or run.cancelling:
+        return
+    run.cancelling = True
+    if run.status == "queued":
+        tx.append(run, pack([Cancelled(tx.now)]))
+        end(tx, run, Outcome("cancelled"))
+    else:
+        tx.deliver(run, CancelRequested(tx.now))
+
+
+def kill(tx: Transaction, run: RunRow) -> None:
+    if run.outcome:
+        return
+    tx.append(run, pack([Killed(tx.now)]))
+    fence(tx, run)
+    end(tx, run, Outcome("cancelled", reason="killed"))
+    if run.has_children:
+        for child in tx.runs.where("parent = ? AND ended_at IS NULL", run.id):
+            if any(watcher.run_id == run.id for watcher in child.watchers):
+                cancel(tx, child)
+
+
+def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
+    assert outcome.status in ("completed", "failed", "cancelled")
+    queues.leave(tx, run)
+    run.status, run.outcome, run.ended_at = outcome.status, outcome, tx.now
+    run.holder, run.detail, run.parked_by, run.hook_schemas = None, "", "", {}
+    if run.tokens:
+        tx.tokenless.append((run.id,))
+    _close_suspensions(tx, run)
+    watchers, run.watchers = run.watchers, []
+    for watcher in watchers:
+        tell(tx, watcher, outcome)
+    tx.notice(run)
+
+
+def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
+    if run.outcome:
+        tell(tx, watcher, run.outcome)
+    else:
+        run.watchers.append(watcher)
+        tx.runs.put(run)
+
+
+def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
+    run = tx.runs.get(watcher.run_id)
+    if run and not run.outcome and run.base == watcher.base:
+        use_value(tx, run, outcome.value)
+        tx.deliver(run, Replied(tx.now, watcher.position, outcome))
+
+
+def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
+    tx.append(run, pack([event]))
+    _close_suspensions(tx, run)
+    # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.
+    for token in tx.tokens.where("run_id = ?", run.id) if run.tokens else ():
+        if token.run_id == run.id and (token.hook.claim == "generated" or token.base != run.base):
+            tx.tokens.delete(token.id)
+            run.tokens -= 1
+    run.base, run.holder, run.parked_by, run.strikes, run.hook_schemas = run.length, None, "", 0, {}
+    options = replace(run.options, timeout=event.timeout)
+    first: list[Event] = [
+        Started(tx.now, run.id, run.workflow, event.args, tx.nonce(), options),
+        *event.unread,
+    ]
+    if run.cancelling:
+        first.append(CancelRequested(tx.now))
+    tx.deliver(run, *first)
+
+
+def _close_suspensions(tx: Transaction, run: RunRow) -> None:
+    if run.open_suspensions:
+        run.open_suspensions = 0
+        for suspension in tx.suspensions.where("run_id = ? AND status = 'open'", run.id):
+            suspension.status = "left"
+            tx.suspensions.put(suspension)

@@ -1,0 +1,312 @@
+"""The log's state machine: a batch of mail in, one commit, a batch of mail out.
+
+If `commit` raises, what this object remembers may be untrue. Its driver drops it and ends every session,
+and the peers then say again what they hold and what they wait for.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forerun.storage import appends, commands, lifecycle, queries, queues
+from forerun.storage.errors import ForerunError, StoreError, StoreUnavailable
+from forerun.storage.failures import printable
+from forerun.storage.placement import Placement, Seat
+from forerun.storage.protocol import (
+    Append,
+    Ask,
+    Claim,
+    Confirm,
+    Drain,
+    Evict,
+    Fenced,
+    Forget,
+    FromLog,
+    Hello,
+    Park,
+    Poke,
+    Reply,
+    ToLog,
+)
+from forerun.storage.requests import OK, Outcome, Request
+from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
+from forerun.storage.store import Store
+from forerun.storage.transaction import Transaction
+
+logger = logging.getLogger("forerun")
+
+_RUNS_A_SWEEP = 1000
+_PAGE_BYTES = 4 << 20
+_PAGE_ENTRIES = 2048
+_HELD_BY = "ended_at IS NULL AND status = 'running' AND holder = ? AND slot >= ? AND slot < ?"
+
+Letter = tuple[str, ToLog]
+
+
+@dataclass
+class Commit:
+    """What follows from one commit."""
+
+    mail: defaultdict[str, list[FromLog]] = field(default_factory=lambda: defaultdict(list))
+    other_shards: set[int] = field(default_factory=set)  # those that now have something due
+    short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
+    next_due: float | None = None
+    # Mail whose entries are read at the end, all in one query.
+    unfilled: list[tuple[Claim | Confirm, tuple[str, int, int]]] = field(default_factory=list)
+
+    def due(self, when: float | None) -> None:
+        if when is not None and (self.next_due is None or when < self.next_due):
+            self.next_due = when
+
+
+class _Poisoned(Exception):
+    def __init__(self, index: int, error: Exception) -> None:
+        self.index, self.error = index, error
+
+
+class Log:
+    def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
+        self.store = store
+        self.shard = shard
+        self.placement = Placement()
+        self._waits: dict[str, dict[tuple[str, int], Request]] = {}
+        self._tickets: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        self._backlogs = {
+            holder.removeprefix(BACKLOG): None
+            for holder in queries.loads(store)
+            if holder.startswith(BACKLOG)
+        }
+
+    def next_due(self) -> float | None:
+        """When a sweep is next needed. Other writers can change this at any time."""
+        if any(self.placement.room(pool) for pool in self._backlogs):
+            return 0.0
+        return queries.next_due(self.store, self.shard.slots)
+
+    def disconnect(self, peer: str) -> None:
+        self.placement.leave(peer)
+        for ticket in list(self._tickets.get(peer, ())):
+            self._forget(peer, ticket)
+        self._tickets.pop(peer, None)
+
+    def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
+        """With `sweep`, also takes up what is due: timers, queues and what others wrote to the store."""
+        letters, commit = list(letters), Commit()
+        bulk = True
+        while True:
+            try:
+                self.store.transact(lambda tx: self._work(tx, letters, sweep, bulk, commit))  # noqa: B023
+                return commit
+            except _Poisoned as poisoned:
+                if poisoned.index < 0:
+                    bulk = False
+                else:
+                    self._set_aside(letters, poisoned.index, poisoned.error, commit)
+
+    def _set_aside(self, letters: list[Letter], index: int, error: Exception, commit: Commit) -> None:
+        """One bad write must not fail its neighbours: refuse it, or stall its run, and try the rest again."""
+        peer, mail = letters.pop(index)
+        logger.error("a write could not be stored", exc_info=error)
+        reason = printable(f"a write could not be stored: {error!r}")
+        if isinstance(mail, Ask):
+            refusal = commands.refusal(error if isinstance(error, ForerunError) else StoreError(reason))
+            commit.mail[peer].append(Reply(mail.ticket, refusal))
+        elif isinstance(mail, Append):
+            commit.mail[peer].append(Fenced(mail.run_id, mail.token))
+            if mail.events:
+                stall = Park("stalled", reason, force=True)
+                letters.append((peer, Append(mail.run_id, mail.token, mail.number, mail.known, leave=stall)))
+
+    def _work(self, tx: Transaction, letters: list[Letter], sweep: bool, bulk: bool, commit: Commit) -> None:
+        results = self._write(tx, letters, bulk)
+        # Only from here on does this object's own state change.
+        if sweep:
+            self._sweep(tx, commit)
+        stirred = list(tx.stirred_queues.values())
+        queues.admit(tx)
+        for queue in stirred:
+            commit.due(queue.due_at)
+        for (peer, mail), result in zip(letters, results, strict=True):
+            self._answer(tx, peer, mail, result, commit)
+        for run in tx.noticed.values():
+            self._release_if_lost(run, commit)
+        self._serve_backlogs(tx, commit)
+        for run in tx.noticed.values():
+            self._look_at(tx, run, commit)
+        self._fill(tx, commit)
+
+    def _write(self, tx: Transaction, letters: list[Letter], bulk: bool) -> list[Outcome | RunRow | None]:
+        results: list[Outcome | RunRow | None] = []
+        index = -1
+        try:
+            if bulk:
+                writes = [mail for _, mail in letters if type(mail) is Append]
+                appends.preload(tx, writes, [mail.request for _, mail in letters if type(mail) is Ask])
+            for index, (_, mail) in enumerate(letters):  # noqa: B007
+                if type(mail) is Append:
+                    results.append(appends.apply(tx, mail))
+                else:
+                    results.append(commands.perform(tx, mail.request) if type(mail) is Ask else None)
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            raise _Poisoned(index, error) from error
+        return results
+
+    def _sweep(self, tx: Transaction, commit: Commit) -> None:
+        due = "due_at <= ? AND slot >= ? AND slot < ? ORDER BY due_at LIMIT ?"
+        for run in tx.runs.where(due, tx.now, *self.shard.slots, _RUNS_A_SWEEP):
+            if run.due_at is not None and run.due_at <= tx.now:
+                tx.rouse(run)
+        if len(tx.noticed) >= _RUNS_A_SWEEP:
+            commit.due(tx.now)
+        queues.stir_due(tx)
+
+    def _answer(
+        self, tx: Transaction, peer: str, mail: ToLog, result: Outcome | RunRow | None, commit: Commit
+    ) -> None:
+        match mail:
+            case Append():
+                assert not isinstance(result, Outcome)
+                self._confirm(peer, mail, result, commit)
+            case Ask():
+                assert isinstance(result, Outcome)
+                outcome: Outcome | None = result
+                if result is OK and commands.waits(mail.request):
+                    outcome = commands.awaited(tx.run(mail.request.run_id), mail.request)
+                if outcome:
+                    commit.mail[peer].append(Reply(mail.ticket, outcome))
+                else:
+                    self._waits.setdefault(mail.request.run_id, {})[peer, mail.ticket] = mail.request
+                    self._tickets[peer][mail.ticket] = mail.request.run_id
+            case Forget():
+                self._forget(peer, mail.ticket)
+            case Hello():
+                self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
+                for run in self._held_by(tx, peer):
+                    if mail.holds.get(run.id) != run.token:  # its claim never arrived
+                        lifecycle.fence(tx, run)
+            case Drain():
+                self.placement.drain(mail.holder)
+            case Evict():
+                self._evict(tx, mail)
+
+    def _confirm(self, peer: str, append: Append, run: RunRow | None, commit: Commit) -> None:
+        released = run is None or run.holder != peer or run.token != append.token
+        held = self.placement.holds.get(append.run_id)
+        if released and held and held[0].name == peer and held[1] == append.token:
+            self.placement.release(append.run_id)
+        if run is None or appends.is_fenced(run, append):
+            commit.mail[peer].append(Fenced(append.run_id, append.token))
+            return
+        confirm = Confirm(run.id, append.token, append.number, [], run.length, released)
+        commit.mail[peer].append(confirm)
+        if released:
+            commit.due(run.due_at if run.status in PARKED else None)
+        elif not append.events:
+            commit.unfilled.append((confirm, _page(run, append.known)))
+        elif run.length == append.known + 1:
+            confirm.entries = [None]
+        else:
+            commit.unfilled.append((confirm, (run.id, append.known, run.length)))
+        self._end_waits(run, commit)
+
+    def _held_by(self, tx: Transaction, holder: str, limit: int = 1 << 30) -> list[RunRow]:
+        found = tx.runs.where(f"{_HELD_BY} ORDER BY number LIMIT ?", holder, *self.shard.slots, limit)
+        return [run for run in found if run.holder == holder]
+
+    def _evict(self, tx: Transaction, evict: Evict) -> None:
+        self.placement.drain(evict.holder)
+        for run in self._held_by(tx, evict.holder):
+            if run.id != evict.culprit:
+                run.strikes += evict.strikes
+                lifecycle.fence(tx, run)
+                continue
+            run.detail = evict.reason
+            tx.runs.put(run)
+            if evict.verdict != "keep":
+                spends_attempt = run.alone and evict.verdict == "isolate"
+                run.strikes = STRIKES_TO_ISOLATE + spends_attempt
+                lifecycle.fence(tx, run)
+            if evict.verdict == "stall":
+                run.status, run.due_at = "stalled", None
+
+    def _release_if_lost(self, run: RunRow, commit: Commit) -> None:
+        held = self.placement.holds.get(run.id)
+        if held and (held[1] != run.token or held[0].name != run.holder):
+            self.placement.release(run.id)
+            commit.mail[held[0].name].append(Fenced(run.id, held[1]))
+
+    def _serve_backlogs(self, tx: Transaction, commit: Commit) -> None:
+        for pool in list(self._backlogs):
+            if room := min(self.placement.room(pool), _RUNS_A_SWEEP):
+                runs = self._held_by(tx, BACKLOG + pool, room)
+                if len(runs) < room:
+                    del self._backlogs[pool]
+                elif room == _RUNS_A_SWEEP:
+                    commit.due(tx.now)
+                for run in runs:
+                    tx.noticed.pop(run.id, None)
+                    self._look_at(tx, run, commit)
+
+    def _look_at(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        if self.shard.count > 1 and (owner := self.shard.owning(run.slot)) != self.shard.index:
+            commit.other_shards.add(owner)
+            return
+        self._end_waits(run, commit)
+        if run.status in PARKED:
+            return
+        run.due_at = None
+        tx.runs.put(run)
+        if run.status != "running":
+            return
+        if run.held:
+            if run.holder in self.placement.seats:
+                commit.mail[run.holder].append(Poke(run.id, run.length))
+        elif seat := self.placement.choose(pool := run.pool(self.shard), run):
+            self._claim(run, seat, commit)
+        else:
+            run.holder = BACKLOG + pool
+            self._backlogs[pool] = None
+            commit.short_pools.add(pool)
+
+    def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
+        start = run.seen if run.parked_by == seat.name else run.base
+        crashed = run.strikes > STRIKES_TO_ISOLATE
+        run.token += 1
+        run.strikes = min(run.strikes, STRIKES_TO_ISOLATE)
+        run.holder, run.appended, run.progressed, run.parked_by = seat.name, 0, False, ""
+        if seat.runs:
+            commit.short_pools.add(seat.pool)
+        self.placement.hold(seat, run.id, run.token)
+        claim = Claim(
+            run.id, run.token, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
+        )
+        commit.mail[seat.name].append(claim)
+        commit.unfilled.append((claim, _page(run, start)))
+
+    def _fill(self, tx: Transaction, commit: Commit) -> None:
+        if commit.unfilled:
+            pages = tx.read_logs([bounds for _, bounds in commit.unfilled])
+            for (mail, _), page in zip(commit.unfilled, pages, strict=True):
+                mail.entries = [None if token == mail.token else data for token, data in page]
+
+    def _end_waits(self, run: RunRow, commit: Commit) -> None:
+        if waits := self._waits.get(run.id):
+            for (peer, ticket), request in list(waits.items()):
+                if outcome := commands.awaited(run, request):
+                    commit.mail[peer].append(Reply(ticket, outcome))
+                    self._forget(peer, ticket)
+
+    def _forget(self, peer: str, ticket: int) -> None:
+        if (run_id := self._tickets[peer].pop(ticket, None)) is not None:
+            waits = self._waits[run_id]
+            del waits[peer, ticket]
+            if not waits:
+                del self._waits[run_id]
+
+
+def _page(run: RunRow, start: int) -> tuple[str, int, int]:
+    entries = min(_PAGE_ENTRIES, 1 + _PAGE_BYTES * run.length // run.size)
+    return run.id, start, min(run.length, start + entries)

@@ -1,0 +1,77 @@
+"""Admission. A slot is taken and given back in the commits that start and end its run, so none leaks."""
+
+from forerun.storage.events import Admitted
+from forerun.storage.rows import QueueRow, RunRow
+from forerun.storage.transaction import Transaction
+
+_ADMISSIONS_A_COMMIT = 2000
+
+
+def enqueue(tx: Transaction, run: RunRow) -> None:
+    limits = run.options.queue
+    assert limits is not None
+    queue = tx.queues.get(limits.name) or QueueRow(limits.name, limits)
+    queue.limits = limits  # the newest start's limits hold
+    queue.waiting += 1
+    run.status = "queued"
+    _stir(tx, queue)
+
+
+def leave(tx: Transaction, run: RunRow) -> None:
+    if run.queue is None or (queue := tx.queues.get(run.queue)) is None:
+        return
+    if run.status == "queued":
+        queue.waiting -= 1
+    elif run.has_slot:
+        queue.running -= 1
+        run.has_slot = False
+    _stir(tx, queue)
+
+
+def stir_due(tx: Transaction) -> None:
+    for queue in tx.queues.where("due_at <= ?", tx.now):
+        _stir(tx, queue)
+
+
+def admit(tx: Transaction) -> None:
+    """Lets runs into every queue that this transaction has touched, as far as its limits allow."""
+    while tx.stirred_queues:
+        _, queue = tx.stirred_queues.popitem()
+        if room := _room(queue, tx.now):
+            order = "queue = ? AND status = 'queued' ORDER BY priority DESC, number LIMIT ?"
+            runs = [run for run in tx.runs.where(order, queue.id, room) if run.status == "queued"]
+            for run in runs:
+                run.status, run.has_slot = "running", True
+                tx.deliver(run, Admitted(tx.now))
+            queue.running += len(runs)
+            queue.waiting -= len(runs)
+            if queue.limits.rate:
+                queue.admissions.append((tx.now, len(runs)))
+        queue.due_at = _next_chance(queue, tx.now)
+        tx.queues.put(queue)
+
+
+def _stir(tx: Transaction, queue: QueueRow) -> None:
+    tx.queues.put(queue)
+    tx.stirred_queues[queue.id] = queue
+
+
+def _room(queue: QueueRow, now: float) -> int:
+    room = min(queue.waiting, _ADMISSIONS_A_COMMIT)
+    if queue.limits.concurrency is not None:
+        room = min(room, queue.limits.concurrency - queue.running)
+    if queue.limits.rate:
+        count, per = queue.limits.rate
+        queue.admissions = [admission for admission in queue.admissions if admission[0] + per > now]
+        room = min(room, count - sum(admitted for _, admitted in queue.admissions))
+    return max(room, 0)
+
+
+def _next_chance(queue: QueueRow, now: float) -> float | None:
+    """When time alone will make room. A run that ends makes room in its own commit."""
+    if _room(queue, now):
+        return now
+    concurrency, rate = queue.limits.concurrency, queue.limits.rate
+    if queue.waiting and rate and (concurrency is None or queue.running < concurrency):
+        return queue.admissions[0][0] + rate[1]
+    return None

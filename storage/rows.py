@@ -1,0 +1,189 @@
+"""The rows that a transaction changes.
+
+Each is stored whole, in its table's `state` column. `COLUMNS` names what is copied out for queries.
+"""
+
+import zlib
+from typing import ClassVar, Literal, NamedTuple
+
+from msgspec import Struct
+
+from forerun.storage.events import HookOpened, Suspended
+from forerun.storage.requests import Options, Outcome, QueueLimits
+
+Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
+PARKED = ("waiting", "suspended", "stalled")
+SLOTS = 1024
+STRIKES_TO_ISOLATE = 2
+BACKLOG = "?"  # with a pool's name after it, the holder of a run that waits for room in that pool
+
+
+def slot_of(run_id: str) -> int:
+    return zlib.crc32(run_id.encode()) % SLOTS
+
+
+class Shard(Struct, frozen=True):
+    """The share of the runs that one log actor looks after."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        return -(-self.index * SLOTS // self.count), -(-(self.index + 1) * SLOTS // self.count)
+
+    def owning(self, slot: int) -> int:
+        return slot * self.count // SLOTS
+
+
+class Pool(NamedTuple):
+    """A pool's name, taken apart."""
+
+    version: str
+    kind: str = (
+        "shared"  # or "alone", for runs that may be crashing their actors, or "run", for a dedicated one
+    )
+    key: str = ""  # the shard, or the run's id
+
+    @classmethod
+    def named(cls, name: str) -> "Pool":
+        return cls(*name.split("/", 2))
+
+
+class Row(Struct, omit_defaults=True):
+    TABLE: ClassVar[str]
+    COLUMNS: ClassVar[tuple[str, ...]]
+
+    id: str
+
+
+class Watcher(Struct, array_like=True, frozen=True):
+    """The place in a workflow that awaits another run's result."""
+
+    run_id: str
+    base: int
+    position: str
+
+
+class RunRow(Row):
+    TABLE = "runs"
+    COLUMNS = (
+        "slot",
+        "name",
+        "version",
+        "status",
+        "holder",
+        "due_at",
+        "ended_at",
+        "parent",
+        "queue",
+        "priority",
+    )
+
+    workflow: str
+    version: str
+    digest: bytes  # of the workflow and the arguments that it was started with
+    options: Options
+    created_at: float
+    updated_at: float
+    status: Status = "running"
+    detail: str = ""  # what it waits for, or why it is stalled
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    due_at: float | None = None  # when its log actor should look at it next
+
+    token: int = 0
+    holder: str | None = None
+    appended: int = 0  # the number of this hold's last append
+    strikes: int = 0
+    progressed: bool = False
+    parked_by: str = ""
+    seen: int = 0  # the length at a holder's last write: feeding those entries again is a replay
+
+    base: int = 0  # the entry at which the current log begins; those before it were continued
+    length: int = 0
+    size: int = 0
+
+    cancelling: bool = False
+    parent: str | None = None
+    watchers: list[Watcher] = []
+    has_slot: bool = False
+    has_children: bool = False
+    tokens: int = 0
+    open_suspensions: int = 0
+    hook_schemas: dict[str, bytes] = {}
+    streams: dict[str, int] = {}
+
+    @property
+    def slot(self) -> int:
+        return slot_of(self.id)
+
+    @property
+    def name(self) -> str:
+        return self.workflow.partition(":")[2]
+
+    @property
+    def queue(self) -> str | None:
+        return self.options.queue.name if self.options.queue else None
+
+    @property
+    def priority(self) -> int:
+        return self.options.priority
+
+    @property
+    def held(self) -> bool:
+        return self.holder is not None and not self.holder.startswith(BACKLOG)
+
+    @property
+    def alone(self) -> bool:
+        return self.strikes >= STRIKES_TO_ISOLATE
+
+    def pool(self, shard: Shard) -> str:
+        """The name of the actors that may hold it."""
+        if self.options.all_dedicated if self.options.dedicated is None else self.options.dedicated:
+            return f"{self.version}/run/{self.id}"
+        return f"{self.version}/alone/{shard.index}" if self.alone else self.version
+
+
+class TokenRow(Row):
+    TABLE = "tokens"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    base: int
+    hook: HookOpened
+
+
+class KeyRow(Row):
+    """Remembers that a write with this idempotency key is stored."""
+
+    TABLE = "write_keys"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+
+
+class SuspensionRow(Row):
+    TABLE = "suspensions"
+    COLUMNS = ("run_id", "status")
+
+    run_id: str
+    wait: Suspended
+    status: Literal["open", "answered", "left"] = "open"
+    answer: bytes | None = None
+
+    @staticmethod
+    def key(run_id: str, suspension_id: str) -> str:
+        """A fork shares suspension ids with its source, so the row's id has the run's too."""
+        return f"{suspension_id}/{run_id}"
+
+
+class QueueRow(Row):
+    TABLE = "queues"
+    COLUMNS = ("due_at",)
+
+    limits: QueueLimits
+    running: int = 0
+    waiting: int = 0
+    admissions: list[tuple[float, int]] = []  # when and how many, within the rate's window
+    due_at: float | None = None

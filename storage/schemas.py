@@ -1,0 +1,111 @@
+"""Canonical JSON, and checking it against JSON Schemas."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from forerun.storage.errors import InvalidInput, LimitExceeded
+
+_DEPTH = 100
+_FAULTS_SHOWN = 50
+
+
+def canonical_json(value: object, what: str, limit: int, models: bool = False) -> bytes:
+    """Keys are sorted and there are no spaces. Whatever JSON would alter on the way is refused.
+
+    With `models`, a pydantic model or a dataclass stands for its JSON form.
+    """
+    if models and (hasattr(value, "__pydantic_serializer__") or dataclasses.is_dataclass(value)):
+        from pydantic_core import to_jsonable_python
+
+        value = to_jsonable_python(value, by_alias=True)
+    _check_json(value, what, "$", 0)
+    data = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    if len(data) > limit:
+        raise LimitExceeded(f"{what} is {len(data)} bytes of JSON, and the limit is {limit}")
+    return data
+
+
+def _check_json(value: object, what: str, path: str, depth: int) -> None:
+    if depth > _DEPTH:
+        raise LimitExceeded(f"{what} is nested more than {_DEPTH} deep")
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise InvalidInput(f"{what} must be JSON, but {path} has the key {key!r}")
+            _check_json(item, what, f"{path}.{key}", depth + 1)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _check_json(item, what, f"{path}[{index}]", depth + 1)
+    elif isinstance(value, float) and value - value != 0:
+        raise InvalidInput(f"{what} must be JSON, but {path} is {value}")
+    elif value is not None and not isinstance(value, str | int | float):
+        raise InvalidInput(f"{what} must be JSON, but {path} is a {type(value).__name__}")
+
+
+@lru_cache(maxsize=128)
+def check_schema(schema: bytes) -> None:
+    """Refuses a schema that is invalid or that refers to anything outside itself."""
+    from jsonschema import SchemaError
+    from referencing import Registry, Resource
+    from referencing.jsonschema import DRAFT202012
+
+    validator = _validator(schema)
+    try:
+        validator.check_schema(validator.schema)
+    except SchemaError as error:
+        raise InvalidInput(f"the schema is not valid at {error.json_path}: {error.message}") from None
+    root = Resource.from_contents(validator.schema, default_specification=DRAFT202012)
+    _check_references(root, Registry().resolver_with_root(root))
+    samples: list[object] = [None, 0, "", [], {}]
+    try:
+        for sample in samples:
+            validator.is_valid(sample)
+    except RecursionError:
+        raise InvalidInput("the schema refers to itself without end") from None
+
+
+def _check_references(resource: Any, resolver: Any) -> None:
+    from referencing.exceptions import Unresolvable
+
+    for keyword in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and keyword in resource.contents:
+            target = resource.contents[keyword]
+            try:
+                resolver.lookup(target)
+            except Unresolvable:
+                raise InvalidInput(f"the schema's {keyword} {target!r} points to nothing inside it") from None
+    for inner in resource.subresources():
+        _check_references(inner, resolver.in_subresource(inner))
+
+
+@lru_cache(maxsize=128)
+def _validator(schema: bytes) -> Any:
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    parsed = json.loads(schema)
+    kind: Any = Draft202012Validator
+    if "$schema" in parsed:
+        unknown: Any = None
+        known = isinstance(parsed["$schema"], str) and validators.validator_for(parsed, default=unknown)
+        if not known:
+            raise InvalidInput(f"the schema's $schema {parsed['$schema']!r} is no known draft")
+        kind = known
+    return kind(parsed, registry=Registry())  # an empty registry fetches nothing
+
+
+def faults(schema: bytes, value: object) -> str:
+    """Lists each path at which `value` fails the schema. Empty if it fits."""
+    return "; ".join(islice(_faults(schema, value), _FAULTS_SHOWN))
+
+
+def _faults(schema: bytes, value: object) -> Iterator[str]:
+    for error in _validator(schema).iter_errors(value):
+        message = (
+            error.message if len(error.message) <= 300 else f"{error.message[:99]}…{error.message[-200:]}"
+        )
+        yield f"{error.json_path}: {message}"

@@ -1,0 +1,124 @@
+"""SQLite as the store's database."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
+
+MEMORY = ":memory:"
+BUSY_SECONDS = 5.0
+_PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
+_DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+_UNWRITABLE = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM}
+_IDS_A_QUERY = 500
+
+
+class Sqlite:
+    def __init__(self, path: str, create: bool = True) -> None:
+        self.label = path
+        self.types = {"serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "real": "REAL"}
+        if path != MEMORY and not os.path.exists(path):
+            if not create:
+                raise NotFound(f"there is no store at {path}")
+            _create_private(Path(path))
+        try:
+            self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+        self.execute("PRAGMA synchronous=FULL")
+        self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+
+    def prepare(self) -> None:
+        # Changing the journal mode doesn't wait for a lock, and two programs may create a store at once.
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                return self.execute("PRAGMA journal_mode=WAL")
+            except StoreUnavailable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def begin(self) -> None:
+        self.execute("BEGIN IMMEDIATE")
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
+    def rollback(self) -> None:
+        if self._db.in_transaction:
+            self.execute("ROLLBACK")
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        try:
+            return self._db.execute(sql, params).fetchall()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> None:
+        self.query(sql, params)
+
+    def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        found = []
+        for start in range(0, len(ids), _IDS_A_QUERY):
+            some = ids[start : start + _IDS_A_QUERY]
+            found += self.query(f"SELECT id, state FROM {table} WHERE id IN ({_marks(len(some))})", some)
+        return found
+
+    def lock_store(self) -> None:
+        """A transaction has the whole file already."""
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
+        verb = "INSERT OR IGNORE" if ignore else "INSERT"
+        self._many(f"{verb} INTO {table} ({','.join(columns)}) VALUES ({_marks(len(columns))})", rows)
+
+    def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        self._many(f"UPDATE {table} SET {'=?,'.join(columns)}=? WHERE id=?", rows)
+
+    def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        self._many(f"DELETE FROM {table} WHERE {'=? AND '.join(columns)}=?", rows)
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
+        sql = "SELECT run_id, seq, token, data FROM log WHERE run_id=? AND seq>=? AND seq<?"
+        return [entry for bounds in ranges for entry in self.query(sql, bounds)]
+
+    def table_names(self) -> set[str]:
+        return {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")}
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _many(self, sql: str, rows: Sequence[Any]) -> None:
+        try:
+            self._db.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: sqlite3.Error) -> StoreError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in _PASSING:
+            return StoreUnavailable(f"the store at {self.label} can't be used for now: {error}")
+        if code in _DAMAGED:
+            return StoreError(f"the store at {self.label} is corrupt or is no SQLite file: {error}")
+        if code in _UNWRITABLE:
+            return StoreError(f"the store at {self.label} can't be written: {error}")
+        return StoreError(f"the store at {self.label} failed: {error}")
+
+
+@cache
+def _marks(count: int) -> str:
+    return ",".join("?" * count)
+
+
+def _create_private(path: Path) -> None:
+    # Logs hold users' data. SQLite gives its side files the mode of this one.
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+    except OSError as error:
+        raise StoreError(f"the store at {path} can't be created: {error.strerror}") from None

@@ -1,0 +1,124 @@
+"""The store: transactions, large values and the engine's lease, on whichever database the URL names."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from forerun.storage import commands, queues, schema
+from forerun.storage.database import Database
+from forerun.storage.errors import InvalidInput, StoreError
+from forerun.storage.requests import Outcome, Request
+from forerun.storage.sqlite import MEMORY, Sqlite
+from forerun.storage.transaction import Transaction
+
+T = TypeVar("T")
+DEFAULT_URL = "sqlite:///.forerun/forerun.db"
+_SQLITE = "sqlite:///"
+_PART_BYTES = 4 << 20
+
+
+def resolve_url(url: str | None) -> str:
+    """The URL with its default filled in and its path made absolute, so that it means the same anywhere."""
+    url = url or os.environ.get("FORERUN_STORE") or DEFAULT_URL
+    if url.startswith(("postgresql://", "postgres://")):
+        return url
+    if url.startswith(_SQLITE) and url not in (_SQLITE, _SQLITE + MEMORY):
+        return _SQLITE + os.path.abspath(os.path.expanduser(url.removeprefix(_SQLITE)))
+    # The URL isn't repeated here, since it may hold a password.
+    raise InvalidInput("a store's URL is sqlite:///relative.db, sqlite:////absolute.db or postgresql://…")
+
+
+def sqlite_path(url: str) -> str | None:
+    return url.removeprefix(_SQLITE) if url.startswith(_SQLITE) else None
+
+
+def open_store(url: str, create: bool = True) -> "Store":
+    if path := sqlite_path(url):
+        return Store(Sqlite(path, create))
+    from forerun.storage.postgres import Postgres
+
+    return Store(Postgres(url))
+
+
+def _random_nonce() -> bytes:
+    return secrets.token_bytes(16)
+
+
+class Store:
+    """Safe to share between threads, which take turns."""
+
+    def __init__(
+        self,
+        db: Database,
+        clock: Callable[[], float] = time.time,
+        nonce: Callable[[], bytes] = _random_nonce,
+    ) -> None:
+        self.db = db
+        self.clock = clock
+        self._nonce = nonce
+        self._lock = threading.RLock()
+        try:
+            schema.migrate(db)
+            self.id: str = self.query("SELECT value FROM forerun_meta WHERE id = 'id'")[0][0]
+        except BaseException:
+            db.close()
+            raise
+
+    def transact(self, work: Callable[[Transaction], T]) -> T:
+        """Commits all of `work` or none. After `StoreUnavailable`, which of the two is unknown."""
+        with self._lock:
+            try:
+                self.db.begin()
+                tx = Transaction(self.db, self.clock(), self._nonce)
+                result = work(tx)
+                queues.admit(tx)
+                tx.flush()
+                self.db.commit()
+            except BaseException:
+                self.db.rollback()
+                raise
+        return result
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        with self._lock:
+            return self.db.query(sql, params)
+
+    def perform(self, requests: Sequence[Request]) -> list[Outcome]:
+        """Writes without an engine. One that runs, now or later, finds the runs that this makes runnable."""
+
+        def work(tx: Transaction) -> list[Outcome]:
+            commands.preload(tx, requests)
+            return [commands.perform(tx, request) for request in requests]
+
+        return self.transact(work)
+
+    def close(self) -> None:
+        with self._lock:
+            self.db.close()
+
+
+def put_blob(store: Store, key: str, data: bytes) -> None:
+    """Stores a part a commit, so that a large value never keeps the log waiting for long."""
+    starts = range(0, len(data), _PART_BYTES)
+
+    def touch(tx: Transaction) -> int:
+        tx.db.insert("blobs", ("id", "parts", "touched_at"), [(key, len(starts), tx.now)], ignore=True)
+        tx.db.update("blobs", ("touched_at",), [(tx.now, key)])
+        return len(tx.db.query("SELECT part FROM blob_parts WHERE blob_id = ?", (key,)))
+
+    def add(tx: Transaction, part: int) -> None:
+        row = key, part, memoryview(data)[starts[part] : starts[part] + _PART_BYTES]
+        tx.db.insert("blob_parts", ("blob_id", "part", "data"), [row], ignore=True)
+
+    for part in range(store.transact(touch), len(starts)):
+        store.transact(lambda tx, part=part: add(tx, part))  # type: ignore[misc]
+
+
+def get_blob(store: Store, key: str) -> bytes:
+    parts = store.query("SELECT data FROM blob_parts WHERE blob_id = ? ORDER BY part", (key,))
+    if store.query("SELECT parts FROM blobs WHERE id = ?", (key,)) != [(len(parts),)]:
+        raise StoreError(f"the store has lost the large value or code snapshot {key}")
+    return b"".join(data for (data,) in parts)

@@ -1,0 +1,209 @@
+"""One transaction: rows are read in bulk, changed in memory and written in bulk."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from forerun.storage.database import Database
+from forerun.storage.errors import NotFound, StoreError
+from forerun.storage.events import Event, pack
+from forerun.storage.rows import PARKED, KeyRow, QueueRow, Row, RunRow, SuspensionRow, TokenRow
+
+R = TypeVar("R", bound=Row)
+OUTSIDE = 0  # the token on entries that no holder wrote
+
+
+@cache
+def _codec(kind: type[Row]) -> tuple[Any, Any]:
+    return msgspec.msgpack.Decoder(kind).decode, attrgetter(*kind.COLUMNS, "id")
+
+
+def unpack_row(kind: type[R], state: bytes) -> R:
+    try:
+        row: R = _codec(kind)[0](state)
+    except msgspec.DecodeError as error:
+        raise StoreError(f"the store is corrupt: a row of {kind.TABLE} can't be read ({error})") from None
+    return row
+
+
+class Rows(Generic[R]):
+    """The rows of one table that this transaction has locked."""
+
+    def __init__(self, db: Database, kind: type[R]) -> None:
+        self._db = db
+        self._kind = kind
+        self._columns = _codec(kind)[1]
+        self.loaded: dict[str, R | None] = {}
+        self._stored: dict[str, tuple[object, ...]] = {}
+        self._changed: dict[str, R | None] = {}
+        self._flushed: dict[str, bytes] = {}
+
+    def load(self, ids: Iterable[str]) -> None:
+        if wanted := {id: None for id in ids if id not in self.loaded}:
+            self.loaded.update(wanted)
+            for id, state in self._db.lock(self._kind.TABLE, list(wanted)):
+                row = self.loaded[id] = unpack_row(self._kind, state)
+                self._stored[id] = self._columns(row)
+
+    def get(self, id: str) -> R | None:
+        if id not in self.loaded:
+            self.load((id,))
+        return self.loaded[id]
+
+    def where(self, condition: str, *params: object) -> list[R]:
+        """The rows that a query finds. Another writer may have changed them before they were locked."""
+        self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
+        self._write()
+        ids = [id for (id,) in self._db.query(f"SELECT id FROM {self._kind.TABLE} WHERE {condition}", params)]
+        self.load(ids)
+        return [row for id in ids if (row := self.loaded[id])]
+
+    def put(self, row: R) -> None:
+        """Saves a row as it is at the commit. One that wasn't read first is taken to be new."""
+        self.loaded[row.id] = self._changed[row.id] = row
+
+    def delete(self, id: str) -> None:
+        self.loaded[id] = self._changed[id] = None
+
+    def flush(self) -> None:
+        # A row that was written for a query's sake may have been changed again since.
+        for id, state in self._flushed.items():
+            if (row := self.loaded[id]) and pack(row) != state:
+                self._changed[id] = row
+        self._write()
+
+    def _write(self) -> None:
+        if not self._changed:
+            return
+        new, moved, same, gone = [], [], [], []
+        for id, row in self._changed.items():
+            stored = self._stored.pop(id, None)
+            if row is None:
+                gone.append((id,))
+                continue
+            columns = self._stored[id] = self._columns(row)
+            if stored is None:
+                new.append((pack(row), *columns))
+            elif stored == columns:
+                same.append((pack(row), id))  # spares the indexes
+            else:
+                moved.append((pack(row), *columns))
+        self._changed.clear()
+        db, table, names = self._db, self._kind.TABLE, ("state", *self._kind.COLUMNS)
+        if gone:
+            db.delete(table, ("id",), gone)
+        if new:
+            db.insert(table, (*names, "id"), new)
+        if moved:
+            db.update(table, names, moved)
+        if same:
+            db.update(table, ("state",), same)
+
+
+class Transaction:
+    def __init__(self, db: Database, now: float, nonce: Callable[[], bytes]) -> None:
+        self.db = db
+        self.now = now
+        self.nonce = nonce
+        self._tables: list[Rows[Any]] = []
+        self.runs = self.table(RunRow)
+        self.noticed: dict[str, RunRow] = {}  # runs that their log actor should look at
+        self.stirred_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
+        self.tokenless: list[tuple[str]] = []  # ended runs, whose tokens are free again
+        self.chunks: list[tuple[str, str, int, bytes]] = []
+        self.blob_uses: list[tuple[str, str]] = []
+        self.attributes: dict[tuple[str, str], str | None] = {}
+        self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
+
+    def table(self, kind: type[R]) -> Rows[R]:
+        rows = Rows(self.db, kind)
+        self._tables.append(rows)
+        return rows
+
+    @cached_property
+    def tokens(self) -> Rows[TokenRow]:
+        return self.table(TokenRow)
+
+    @cached_property
+    def keys(self) -> Rows[KeyRow]:
+        return self.table(KeyRow)
+
+    @cached_property
+    def suspensions(self) -> Rows[SuspensionRow]:
+        return self.table(SuspensionRow)
+
+    @cached_property
+    def queues(self) -> Rows[QueueRow]:
+        return self.table(QueueRow)
+
+    def run(self, run_id: str) -> RunRow:
+        run = self.runs.get(run_id)
+        if run is None:
+            raise NotFound(f"there is no run {run_id!r}")
+        return run
+
+    def append(self, run: RunRow, data: bytes, token: int = OUTSIDE) -> None:
+        self._entries[run.id].append((run.id, run.length, token, data))
+        run.length += 1
+        run.size += len(data)
+        run.updated_at = self.now
+        self.runs.put(run)
+
+    def deliver(self, run: RunRow, *events: Event) -> None:
+        """Appends events from outside, and in the same commit makes the run runnable."""
+        self.append(run, pack(events))
+        self.rouse(run)
+
+    def rouse(self, run: RunRow) -> None:
+        if run.status in PARKED:
+            run.status, run.detail = "running", ""
+        self.notice(run)
+
+    def notice(self, run: RunRow) -> None:
+        run.due_at = self.now
+        self.noticed[run.id] = run
+        self.runs.put(run)
+
+    def read_logs(self, ranges: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
+        """The token and data of each range's entries, with those that this transaction has added."""
+        found: dict[tuple[str, int], tuple[int, bytes]] = {}
+        stored = []
+        for run_id, start, stop in ranges:
+            if fresh := self._entries.get(run_id):
+                stop = min(stop, fresh[0][1])
+                for _, seq, token, data in fresh:
+                    found[run_id, seq] = token, data
+            if start < stop:
+                stored.append((run_id, start, stop))
+        for run_id, seq, token, data in self.db.read_ranges(stored) if stored else ():
+            found[run_id, seq] = token, data
+        # A missing entry reads as unreadable, which stalls that one run.
+        lost = OUTSIDE, b""
+        return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
+
+    def flush(self) -> None:
+        for rows in self._tables:
+            rows.flush()
+        db = self.db
+        if self._entries:
+            entries = [entry for some in self._entries.values() for entry in some]
+            db.insert("log", ("run_id", "seq", "token", "data"), entries)
+            self._entries.clear()
+        if self.tokenless:
+            db.delete("tokens", ("run_id",), self.tokenless)
+            self.tokenless = []
+        if self.chunks:
+            db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)
+            self.chunks = []
+        if self.blob_uses:
+            db.insert("blob_uses", ("run_id", "blob_id"), self.blob_uses, ignore=True)
+            self.blob_uses = []
+        if self.attributes:
+            db.delete("attributes", ("run_id", "name"), list(self.attributes))
+            kept = [(*key, value) for key, value in self.attributes.items() if value is not None]
+            db.insert("attributes", ("run_id", "name", "value"), kept)
+            self.attributes = {}
