@@ -14,7 +14,9 @@ Duration = float | timedelta
 def seconds(duration: Duration, what: str = "a duration") -> float:
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise InvalidInput(f"{what} must be seconds or a timedelta, finite and not negative: got {duration!r}")
+        raise InvalidInput(
+            f"{what} must be seconds or a timedelta, finite and not negative: got {duration!r}"
+        )
     return float(value)
 
 

@@ -1,0 +1,112 @@
+"""The steps that a run's code has called and that have no outcome yet."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from forerun.storage import events as ev
+from forerun.storage import limits
+from forerun.storage.errors import LimitExceeded, UnstorableValue
+from forerun.storage.failures import Failure, rebuild
+from forerun.storage.values import encode
+from forerun.workflows.decisions import digest
+from forerun.workflows.loop import Waiter
+
+if TYPE_CHECKING:
+    from forerun.workflows.steps import Step
+    from forerun.workflows.vm import VM
+
+
+def encode_as(value: Any, what: str, name: str) -> bytes:
+    """Encodes, and if that fails says whose value it was."""
+    try:
+        return encode(value)
+    except (UnstorableValue, LimitExceeded) as error:
+        raise type(error)(f"{what} {name}: {error}") from None
+
+
+class Call:
+    __slots__ = ("args", "calls", "digest", "failed", "position", "resting", "started", "step", "waiter")
+
+    def __init__(self, calls: "Calls", position: str, step: "Step[Any, Any]", args: bytes) -> None:
+        self.calls = calls
+        self.position = position
+        self.step = step
+        self.args = args
+        self.digest = digest(args)
+        self.failed = 0
+        self.started = False  # the log has a start for the attempt after those that failed
+        self.resting = False  # between attempts
+        self.waiter: Waiter
+
+    def stir(self) -> bool:
+        """Asks the holder to look at it. As the answer to a cancellation: wait until the body has ended."""
+        self.calls.stirred[self.position] = self
+        return not self.calls.vm.closed
+
+
+class Calls:
+    def __init__(self, vm: "VM") -> None:
+        self.vm = vm
+        self.open_calls: dict[str, Call] = {}
+        self.stirred: dict[str, Call] = {}
+        self.count = 0
+        self.raised: deque[tuple[BaseException, Failure]] = deque(maxlen=16)
+
+    def open(self, step: "Step[Any, Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
+        vm = self.vm
+        self.count += 1
+        if self.count > limits.STEPS:
+            raise LimitExceeded(f"a run can have {limits.STEPS:,} steps. Call continue_as_new before that")
+        data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
+        position = vm.loop.next_position()
+        call = self.open_calls[position] = self.stirred[position] = Call(self, position, step, data)
+        waiter = call.waiter = vm.loop.waiter(call.stir)
+        return waiter
+
+    def any_started(self) -> bool:
+        return any(call.started for call in self.open_calls.values())
+
+    def started(self, event: ev.StepStarted) -> None:
+        call = self._find(event)
+        call.started, call.resting = True, False
+        self.vm.agenda.discard(call.position)
+
+    def retrying(self, event: ev.StepRetrying) -> None:
+        call = self._find(event)
+        call.failed, call.started, call.resting = event.attempt, False, True
+        self.vm.agenda.set(call.position, event.retry_at)
+
+    def end_rest(self, call: Call) -> None:
+        if call.resting:
+            call.resting = False
+            self.vm.agenda.discard(call.position)
+            call.stir()
+
+    def settle(self, event: ev.StepOutcome) -> None:
+        vm, call = self.vm, self._find(event)
+        waiter = call.waiter
+        if waiter.held_back:
+            # Also if it finished at that instant: the code asked to stop, and must hear that it has.
+            waiter.release()
+        elif type(event) is ev.StepCompleted:
+            waiter.set_result(vm.load(event.value))
+        elif type(event) is ev.StepFailed:
+            waiter.set_exception(self.raise_again(event.failure))
+        else:
+            raise vm.divergence(event.position, f"a cancellation of the step {event.name}")
+        del self.open_calls[call.position], call.waiter
+        self.stirred.pop(call.position, None)
+        if call.resting:
+            vm.agenda.discard(call.position)
+        vm.tick(event.at)
+
+    def raise_again(self, failure: Failure) -> BaseException:
+        error = rebuild(failure, importing=True)
+        self.raised.append((error, failure))
+        return error
+
+    def _find(self, event: ev.StepEvent) -> Call:
+        call = self.open_calls.get(event.position)
+        if call is None or call.digest != event.digest or call.step.name != event.name:
+            raise self.vm.divergence(event.position, event)
+        return call

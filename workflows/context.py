@@ -1,0 +1,74 @@
+"""What a workflow's code uses in place of the real clock, real randomness and the like."""
+
+import asyncio
+from contextvars import copy_context
+from datetime import UTC, datetime, timedelta
+from random import Random
+from typing import Any, NoReturn
+from uuid import UUID
+
+from forerun.storage import limits
+from forerun.storage.errors import InvalidInput
+from forerun.storage.events import AttributesSet
+from forerun.workflows.calls import encode_as
+from forerun.workflows.definition import parameters_of
+from forerun.workflows.loop import current_vm, require_vm, resolve
+from forerun.workflows.retry import Duration
+from forerun.workflows.steps import require_step, running_step
+from forerun.workflows.timers import Timer
+from forerun.workflows.vm import ContinueAsNew
+
+
+def now() -> datetime:
+    """The time of the latest event that the code has been given."""
+    return datetime.fromtimestamp(require_vm("now()").now, UTC)
+
+
+def random() -> Random:
+    """A new generator, which gives the same numbers on every replay."""
+    vm = require_vm("random()")
+    return Random(vm.derive("random", vm.loop.next_position()))
+
+
+def uuid() -> UUID:
+    vm = require_vm("uuid()")
+    return UUID(vm.derive("uuid", vm.loop.next_position()), version=4)
+
+
+def run_id() -> str:
+    running = running_step.get()
+    return running.info().run_id if running else require_vm("run_id()").run_id
+
+
+async def sleep(until: Duration | datetime) -> None:
+    """Sleeps for a duration, or until an aware datetime. In a workflow, that holds no process."""
+    if not isinstance(until, datetime):
+        await asyncio.sleep(until.total_seconds() if isinstance(until, timedelta) else until)
+        return
+    if until.utcoffset() is None:
+        raise InvalidInput("sleep() needs a datetime with a time zone")
+    vm = require_vm("sleep() until a datetime")
+    woken = vm.loop.create_future()
+    timer = Timer(resolve, (woken,), copy_context())
+    vm.timers.set(timer, vm.loop.next_position(), "sleep", until.timestamp())
+    try:
+        await woken
+    finally:
+        timer.cancel()
+
+
+def set_attributes(**values: str | None) -> None:
+    """Sets searchable strings on the run, from the workflow or a step. `None` removes one."""
+    if vm := current_vm():
+        vm.attribute_names = limits.attribute_names_after(vm.attribute_names, values)
+        vm.decide(AttributesSet(vm.wall, vm.loop.next_position(), values))
+    else:
+        require_step("set_attributes() outside a workflow").set_attributes(values)
+
+
+def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """Ends this log and starts the workflow again, as the same run, with these arguments."""
+    vm = require_vm("continue_as_new()")
+    arguments = parameters_of(vm.fn).check(args, kwargs)
+    vm.continuation = encode_as(arguments, "the arguments of the workflow", vm.fn.__qualname__)
+    raise ContinueAsNew

@@ -1,0 +1,218 @@
+"""One hold on one run: feeds its VM from the log and from its own unconfirmed writes."""
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forerun.storage import events as ev
+from forerun.storage.errors import ForerunError, StoreUnavailable
+from forerun.storage.failures import printable
+from forerun.storage.protocol import Append, Claim, Confirm, Park
+from forerun.workflows import gate
+from forerun.workflows.attempts import Attempts
+from forerun.workflows.parking import reason_to_park
+from forerun.workflows.pipeline import Pipeline
+from forerun.workflows.vm import VM
+
+if TYPE_CHECKING:
+    from forerun.workflows.holder import Holder
+
+DEFAULT_DEPTH = 2
+
+
+class Hold:
+    def __init__(self, holder: "Holder", claim: Claim, cached: VM | None) -> None:
+        self.holder = holder
+        self.clock: Callable[[], float] = holder.clock
+        self.claim = claim
+        self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
+        self.pipeline = Pipeline(claim.run_id, claim.token)
+        self.attempts = Attempts(self, holder.runner)
+        self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
+        self.length = claim.length
+        self.caught_up = False
+        self._replays = cached is None and claim.seen > claim.base
+        self.broken: Park | None = None
+        self.observation: gate.OutOfBandObservation | None = None
+        self.boundaries = self.inert_boundaries = 0
+        self._entries: list[bytes | None] = claim.entries if self.known == claim.start else []
+        self._confirmed: list[ev.Event] = []
+        self._delivering: set[type] = set()
+        self._ending_written = False
+        self._drained_at = -1
+        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
+
+    def stir(self) -> None:
+        self.holder.stir(self)
+
+    def write(self, event: ev.Event) -> None:
+        self.pipeline.write(event)
+        self.holder.stir(self)
+
+    def confirm(self, confirm: Confirm) -> None:
+        self._confirmed = self.pipeline.confirm()
+        self._entries = confirm.entries
+        self.length = max(self.length, confirm.length)
+        if self.attempts.on_room:
+            self.attempts.make_room()
+
+    def advance(self) -> None:
+        """Gives the code all that it may have now, and acts on what it decides."""
+        flight, vm = self.pipeline.flight, self.vm
+        if self.broken or (flight and flight.leave):
+            return
+        vm.wall = self.clock()
+        try:
+            with vm.loop:
+                if self._entries:
+                    self._consume_log()
+                if self.pipeline.inputs:
+                    self._run_ahead()
+        except Exception as error:
+            self._break(error)
+            return
+        if self.caught_up or self._catch_up():
+            self._act()
+
+    def take(self) -> Append | None:
+        """The next append, if one is needed and none is in flight. Call it after `advance`."""
+        pipeline = self.pipeline
+        if pipeline.flight:
+            return None
+        self.attempts.log_starts()
+        leave = self.broken or self._leaving()
+        if not (pipeline.unsent or leave or self.known < self.length):
+            return None
+        append = pipeline.send(self.known)
+        if not pipeline.unsent:
+            append.leave = leave
+        if self.vm.blob_keys:
+            append.blobs, self.vm.blob_keys = self.vm.blob_keys, []
+        return append
+
+    def ask_for_news(self) -> Append:
+        """An append with no writes, whose confirmation brings what others have written."""
+        return self.pipeline.send(self.known, room=0)
+
+    def next_due(self) -> float:
+        flight, vm = self.pipeline.flight, self.vm
+        busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
+        return vm.agenda.first() if busy and vm.agenda.times else math.inf
+
+    def drop(self) -> None:
+        self.attempts.abandon()
+        self.vm.close()
+
+    def _consume_log(self) -> None:
+        vm, entries, self._entries = self.vm, self._entries, []
+        for entry in entries:
+            vm.replaying = self.known < self.claim.seen
+            if entry is None:
+                for event in self._confirmed:
+                    self._deliver(event)
+            else:
+                for event in ev.unpack_events(entry):
+                    vm.feed(event)
+            self.known += 1
+        vm.replaying = False
+
+    def _run_ahead(self) -> None:
+        pipeline, vm = self.pipeline, self.vm
+        depth = 0 if self.alone else DEFAULT_DEPTH if vm.options.run_ahead is None else vm.options.run_ahead
+        while pipeline.ahead < min(depth, len(pipeline.inputs)):
+            event = pipeline.inputs[pipeline.ahead]
+            if type(event) is not ev.StepCompleted or vm.calls.open_calls[event.position].step.barrier:
+                return
+            if self._drained_at == pipeline.confirmed:
+                return
+            self.boundaries += 1
+            self.observation = gate.observe(vm, vm.wall)
+            if not self.observation.inert:
+                self._drained_at = pipeline.confirmed
+                return
+            self.inert_boundaries += 1
+            pipeline.ahead += 1
+            self._deliver(event)
+
+    def _deliver(self, event: ev.Event) -> None:
+        if isinstance(event, ev.StepEvent):
+            self.attempts.delivered(event.position)
+        else:
+            self._delivering.discard(type(event))
+        self.vm.feed(event)
+
+    def _catch_up(self) -> bool:
+        if self.known < self.claim.length:
+            return False
+        self.caught_up = True
+        if self._replays and self.vm.calls.any_started():
+            self._write_decisions()
+            self.attempts.recover(self.claim.crashed)
+        elif self.claim.crashed:
+            reason = "its process died again and again with no step running: look at the workflow's own code"
+            self._give_up(Park("stalled", reason, force=True))
+            return False
+        return True
+
+    def _act(self) -> None:
+        vm, pipeline = self.vm, self.pipeline
+        if vm.unwritten:
+            self._write_decisions()
+        if vm.ending:
+            if not self._ending_written and not isinstance(vm.ending, ev.Continued):
+                self._ending_written = True
+                pipeline.write(vm.ending)
+            return
+        if vm.cancel_requested:
+            self._deliver_request(ev.CancelDelivered)
+        if vm.wake_requested:
+            self._deliver_request(ev.Woken)
+        for position in vm.agenda.pop_due(vm.wall) if vm.agenda.times else ():
+            if call := vm.calls.open_calls.get(position):
+                vm.calls.end_rest(call)
+            else:
+                pipeline.write(ev.TimerFired(vm.wall, position))
+        self.attempts.review()
+
+    def _write_decisions(self) -> None:
+        decisions, self.vm.unwritten = self.vm.unwritten, {}
+        for decision in decisions.values():
+            self.pipeline.write(decision)
+            if isinstance(decision, ev.HookOpened):
+                self.attempts.wait_for_writes()  # a step may hand out its token
+            elif isinstance(decision, ev.AbortRaised):
+                self.attempts.spread_abort(decision.position, decision.reason)
+
+    def _deliver_request(self, kind: type[ev.CancelDelivered | ev.Woken]) -> None:
+        if kind not in self._delivering:
+            self._delivering.add(kind)
+            self.pipeline.write(kind(self.vm.wall))
+
+    def _leaving(self) -> Park | ev.Continued | None:
+        vm, pipeline = self.vm, self.pipeline
+        if self.attempts.live or not self.caught_up or self.known < self.length:
+            return None
+        if isinstance(vm.ending, ev.Continued):
+            return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread())
+        if vm.ending or len(pipeline.inputs) > pipeline.ahead:
+            return None
+        return reason_to_park(vm, self.holder.linger)
+
+    def _break(self, error: Exception) -> None:
+        if isinstance(error, StoreUnavailable):
+            self._give_up(Park("waiting", printable(str(error)), self.clock() + 1, force=True))
+            return
+        text = (
+            str(error)
+            if isinstance(error, ForerunError)
+            else "".join(traceback.format_exception(error, limit=-2))
+        )
+        self._give_up(Park("stalled", printable(text.strip()[-4000:]), force=True))
+
+    def _give_up(self, park: Park) -> None:
+        """What is written already is sound, and is still sent."""
+        self.broken = park
+        self.drop()

@@ -1,0 +1,157 @@
+"""The holder's state machine: mail from one log in, appends out. A driver brings clock and runner."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from forerun.storage.events import Continued
+from forerun.storage.protocol import Append, Claim, Confirm, Fenced, FromLog, Hello, Poke, ToLog
+from forerun.workflows import definition
+from forerun.workflows.agenda import Agenda
+from forerun.workflows.attempts import Runner
+from forerun.workflows.hold import Hold
+from forerun.workflows.vm import VM, Shelf
+
+_CACHED_VMS = 1000
+_CACHED_BYTES = 256 << 20
+
+
+class Observer:
+    """Hears of holds, for telemetry."""
+
+    def began(self, hold: Hold) -> None: ...
+
+    def ended(self, hold: Hold, fenced: bool) -> None: ...
+
+
+class Holder:
+    def __init__(
+        self,
+        runner: Runner,
+        shelf: Shelf,
+        clock: Callable[[], float],
+        on_work: Callable[[], object],
+        *,
+        linger: float = 0.02,
+        cached_vms: int = _CACHED_VMS,
+        observer: Observer | None = None,
+        body_of: Callable[[str], definition.Body] = definition.body_of,
+    ) -> None:
+        """`on_work` is called when `advance` has something to do."""
+        self.runner = runner
+        self.shelf = shelf
+        self.clock = clock
+        self.linger = linger
+        self.body_of = body_of
+        self.holds: dict[str, Hold] = {}
+        self._on_work = on_work
+        self._observer = observer
+        self._stirred: dict[Hold, None] = {}
+        self._advanced: dict[Hold, None] = {}
+        self._agenda = Agenda()
+        self._cached_vms = cached_vms
+        self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last token, oldest first
+        self._cached_bytes = 0
+
+    def hello(self, pool: str, capacity: int) -> list[ToLog]:
+        """Opens a session. Anything may have been missed, so every hold asks again."""
+        mail: list[ToLog] = [Hello(pool, capacity, {id: hold.token for id, hold in self.holds.items()})]
+        self.advance()  # so that each has read all that it was sent
+        for hold in self.holds.values():
+            mail.append(hold.pipeline.flight or hold.ask_for_news())
+        return mail
+
+    def receive(self, mail: Iterable[FromLog]) -> None:
+        for each in mail:
+            if isinstance(each, Claim):
+                self._claim(each)
+            elif isinstance(each, Confirm | Fenced | Poke) and (hold := self.holds.get(each.run_id)):
+                if isinstance(each, Poke):
+                    hold.length = max(hold.length, each.length)
+                    self.stir(hold)
+                elif each.token != hold.token:
+                    continue
+                elif isinstance(each, Fenced):
+                    self._end(hold, fenced=True)
+                else:
+                    self._confirm(hold, each)
+
+    def stir(self, hold: Hold) -> None:
+        if not self._stirred:
+            self._on_work()
+        self._stirred[hold] = None
+
+    def advance(self) -> bool:
+        """Runs every hold to its next boundary. False if none had anything to do."""
+        if self._agenda.times:
+            for run_id in self._agenda.pop_due(self.clock()):
+                self._stirred[self.holds[run_id]] = None
+        stirred, self._stirred = self._stirred, {}
+        for hold in stirred:
+            hold.advance()
+            self._advanced[hold] = None
+            if (due := hold.next_due()) < math.inf:
+                self._agenda.set(hold.run_id, due)
+        return bool(stirred)
+
+    def take(self) -> list[Append]:
+        """What to send now. Call it when the runs can go no further, so that batches are large."""
+        advanced, self._advanced = self._advanced, {}
+        return [append for hold in advanced if hold not in self._stirred and (append := hold.take())]
+
+    def next_due(self) -> float:
+        return self._agenda.first()
+
+    def evict(self, run_id: str) -> None:
+        if vm := self._uncache(run_id):
+            vm[0].close()
+
+    def close(self) -> None:
+        for hold in list(self.holds.values()):
+            self._end(hold, fenced=True)
+        for run_id in list(self._cache):
+            self.evict(run_id)
+
+    def _claim(self, claim: Claim) -> None:
+        if old := self.holds.get(claim.run_id):
+            if old.token >= claim.token:
+                return
+            self._end(old, fenced=True)
+        cached = self._uncache(claim.run_id)
+        if cached and (cached[1] != claim.token - 1 or claim.start == claim.base):
+            cached[0].close()
+            cached = None
+        hold = self.holds[claim.run_id] = Hold(self, claim, cached[0] if cached else None)
+        if self._observer:
+            self._observer.began(hold)
+        self.stir(hold)
+
+    def _confirm(self, hold: Hold, confirm: Confirm) -> None:
+        flight = hold.pipeline.flight
+        if flight is None or flight.number != confirm.number:
+            return
+        if confirm.released:
+            parked = flight.leave is not None and not isinstance(flight.leave, Continued) and not hold.broken
+            self._end(hold, fenced=False, keep=parked)
+        else:
+            hold.confirm(confirm)
+            self.stir(hold)
+
+    def _end(self, hold: Hold, fenced: bool, keep: bool = False) -> None:
+        del self.holds[hold.run_id]
+        self._stirred.pop(hold, None)
+        self._advanced.pop(hold, None)
+        self._agenda.discard(hold.run_id)
+        if self._observer:
+            self._observer.ended(hold, fenced)
+        if not keep:
+            hold.drop()
+            return
+        self._cache[hold.run_id] = hold.vm, hold.token
+        self._cached_bytes += hold.vm.loaded_bytes
+        while len(self._cache) > self._cached_vms or self._cached_bytes > _CACHED_BYTES:
+            self.evict(next(iter(self._cache)))
+
+    def _uncache(self, run_id: str) -> tuple[VM, int] | None:
+        if cached := self._cache.pop(run_id, None):
+            self._cached_bytes -= cached[0].loaded_bytes
+        return cached

@@ -1,0 +1,81 @@
+"""A hold's writes on their way to the log: in order, with one append in flight."""
+
+from collections import deque
+from typing import get_args
+
+from msgspec import Raw
+
+from forerun.storage import events as ev
+from forerun.storage.protocol import Append, Chunk
+
+_APPEND_BYTES = 1 << 20
+_BACKLOG_BYTES = 2 << 20
+_CHUNK_OVERHEAD = 64
+_EFFECTS = frozenset(get_args(ev.Effect))
+_PROGRESS = frozenset((ev.StepCompleted, ev.StepFailed))
+# The events that are fed to the code. The rest only record what it has done.
+_INPUTS = frozenset((*get_args(ev.StepOutcome), ev.TimerFired, ev.Aborted, ev.CancelDelivered, ev.Woken))
+
+
+class Pipeline:
+    def __init__(self, run_id: str, token: int) -> None:
+        self._run_id = run_id
+        self._token = token
+        self._appends = 0
+        self.unsent: deque[ev.Event | Chunk] = deque()
+        self.flight: Append | None = None
+        self.inputs: deque[ev.Event] = deque()  # unconfirmed
+        self.ahead = 0  # how many of `inputs` the code has been given already
+        self.written = 0  # events and chunks, as are the next two
+        self.confirmed = 0
+        self._sent = 0
+        self._inputs_in_flight = 0
+        self._chunk_bytes = 0
+
+    def write(self, event: ev.Event) -> None:
+        self.unsent.append(event)
+        self.written += 1
+        if type(event) in _INPUTS:
+            self.inputs.append(event)
+
+    def write_chunk(self, chunk: Chunk) -> None:
+        self.unsent.append(chunk)
+        self.written += 1
+        self._chunk_bytes += len(chunk.value) + _CHUNK_OVERHEAD
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._chunk_bytes > _BACKLOG_BYTES
+
+    def send(self, known: int, room: int = _APPEND_BYTES) -> Append:
+        """Makes the next append, from as many of the unsent writes as fit."""
+        self._appends += 1
+        append = self.flight = Append(self._run_id, self._token, self._appends, known)
+        unsent, packed, size, inputs = self.unsent, [], 0, 0
+        while unsent and size < room:
+            item = unsent.popleft()
+            if isinstance(item, Chunk):
+                append.chunks.append(item)
+                size += (weight := len(item.value) + _CHUNK_OVERHEAD)
+                self._chunk_bytes -= weight
+                continue
+            data, kind = ev.pack(item), type(item)
+            packed.append(Raw(data))
+            size += len(data)
+            if kind in _INPUTS:
+                inputs += 1
+                append.progress = append.progress or kind in _PROGRESS
+            elif kind in _EFFECTS:
+                append.effects.append(item)  # type: ignore[arg-type]
+        if packed:
+            append.events = ev.pack(packed)
+        self._sent, self._inputs_in_flight = self.written - len(unsent), inputs
+        return append
+
+    def confirm(self) -> list[ev.Event]:
+        """The append in flight is stored. Returns those of its inputs that the code hasn't had."""
+        stored = [self.inputs.popleft() for _ in range(self._inputs_in_flight)]
+        seen = min(self.ahead, len(stored))
+        self.ahead -= seen
+        self.flight, self.confirmed = None, self._sent
+        return stored[seen:]

@@ -1,0 +1,296 @@
+"""The VM: one run's code on a deterministic loop. Feed it an event, and it runs to the next boundary.
+
+It reads no clock and writes nothing. What the code decides gathers in `unwritten` and `calls.stirred`.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from forerun.storage import blobs
+from forerun.storage import events as ev
+from forerun.storage.errors import Divergence, LimitExceeded, UnstorableValue
+from forerun.storage.failures import Failure, capture, rebuild
+from forerun.storage.requests import Options, Outcome
+from forerun.storage.values import decode
+from forerun.workflows.abort import Aborts
+from forerun.workflows.agenda import Agenda
+from forerun.workflows.calls import Calls, encode_as
+from forerun.workflows.decisions import describe, describe_step
+from forerun.workflows.definition import Body
+from forerun.workflows.errands import Errands
+from forerun.workflows.hooks import Hooks
+from forerun.workflows.loop import Loop, Task
+from forerun.workflows.suspension import Suspensions
+from forerun.workflows.timers import Timer, Timers
+
+_RUN_TIMEOUT = "timeout"  # the position of the run's own timer
+_NO_OPTIONS = Options()
+
+
+class Shelf(Protocol):
+    """Where large values are put and found."""
+
+    def keep(self, key: str, data: bytes) -> None: ...
+
+    def fetch(self, key: str) -> bytes: ...
+
+
+class ContinueAsNew(BaseException):
+    """Carries a run out of its code. Like a cancellation, `except Exception` lets it pass."""
+
+
+class VM:
+    def __init__(self, find_body: Callable[[], Body], shelf: Shelf) -> None:
+        self._find_body = find_body
+        self.fn: Body
+        self.shelf = shelf
+        self.loop = Loop(self)  # type: ignore[abstract]  # it lacks what a workflow may not use
+        self.agenda = Agenda()  # timers and retries, by position
+        self.calls = Calls(self)
+        self.timers = Timers(self)
+        self.hooks = Hooks(self)
+        self.suspensions = Suspensions()
+        self.errands = Errands(self)
+        self.aborts = Aborts(self)
+
+        self.run_id = ""
+        self.nonce = b""
+        self.options = _NO_OPTIONS
+        self.started: ev.Started | None = None
+        self.now = 0.0  # the code's clock, which moves when an event is delivered to it
+        self.wall = 0.0  # the holder's clock, which only stamps decisions
+        self.replaying = False
+        self.closed = False
+        self.loaded_bytes = 0  # a rough measure of the memory that the code may hold
+
+        self.unwritten: dict[tuple[type, str], ev.Decision] = {}
+        self.blob_keys: list[str] = []
+        self.attribute_names: set[str] = set()
+        self.cancel_requested = False
+        self.wake_requested = False
+        self.continuation: bytes | None = None
+        self.ending: ev.Ending | None = None
+
+        self._root: Task | None = None
+        self._interrupted = False
+        self._timed_out = False
+        self._leftovers_cancelled = False
+
+    def feed(self, event: ev.Event) -> None:
+        """Call inside `with vm.loop`. After any exception, the VM is good only for `close`."""
+        _HANDLERS.get(type(event), VM._check_decision)(self, event)
+        loop, hooks = self.loop, self.hooks
+        while self.ending is None:
+            if loop.ready:
+                loop.run_until_idle()
+            if self._root is not None and self._root.done() and self._wind_up(self._root):
+                continue
+            if not hooks.deliverable:
+                break
+            hooks.deliver_oldest()
+
+    def close(self) -> None:
+        """Unwinds the code. Nothing that it does from here on is logged or run."""
+        self.closed = self.replaying = True
+        if self.loop.has_leftovers():
+            with self.loop:
+                for waiter in [call.waiter for call in self.calls.open_calls.values()]:
+                    waiter.release()
+                for errand in list(self.errands.open.values()):
+                    errand.waiter.release()
+                self.loop.unwind()
+
+    # For the durable operations.
+
+    def decide(self, decision: ev.Decision) -> None:
+        self.unwritten[type(decision), decision.position] = decision
+
+    def tick(self, at: float) -> None:
+        if at > self.now:
+            self.now = at
+
+    def derive(self, purpose: str, position: str) -> str:
+        """32 hex digits that belong to this position of this log, and that nobody can guess."""
+        return hashlib.blake2b(f"{purpose}/{position}".encode(), key=self.nonce, digest_size=16).hexdigest()
+
+    def shrink(self, data: bytes) -> bytes:
+        return blobs.shrink(data, self._keep)
+
+    def expand(self, data: bytes) -> bytes:
+        data = blobs.expand(data, self.shelf.fetch)
+        self.loaded_bytes += len(data)
+        return data
+
+    def load(self, data: bytes) -> Any:
+        return decode(self.expand(data), importing=True)
+
+    def check_readable(self, outcome: Outcome) -> None:
+        """Raises here, where it stalls the run, what would else be raised in the code."""
+        if outcome.status == "completed":
+            decode(outcome.value, importing=True)
+        elif outcome.failure:
+            rebuild(outcome.failure, importing=True)
+
+    def divergence(self, position: str, logged: ev.Event | str) -> Divergence:
+        made = [describe(decision) for decision in self.unwritten.values() if decision.position == position]
+        if call := self.calls.open_calls.get(position):
+            made.append(describe_step(call.step.name, call.digest))
+        if self.ending and not made:
+            made.append(f"ended already, with {describe(self.ending)}")
+        return Divergence(
+            f"at position {position} the log has {logged if isinstance(logged, str) else describe(logged)}, "
+            f"but the code has {made[0] if made else 'nothing'}"
+        )
+
+    def time_left(self) -> float | None:
+        due = self.agenda.times.get(_RUN_TIMEOUT)
+        return None if self.options.timeout is None else max(due[0] - self.wall if due else 0.0, 0.0)
+
+    def _keep(self, key: str, data: bytes) -> None:
+        if not self.closed:
+            self.blob_keys.append(key)
+            self.shelf.keep(key, data)
+
+    # Events.
+
+    def _start(self, event: ev.Started) -> None:
+        self.fn = self._find_body()
+        self.started, self.run_id, self.nonce, self.options = event, event.run_id, event.nonce, event.options
+        # asyncio keeps all tasks in one set, so hashes must differ between runs too.
+        self.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
+        if not event.queued:
+            self._begin(event)
+
+    def _begin(self, event: ev.Event) -> None:
+        assert self.started is not None
+        args, kwargs = self.load(self.started.args)
+        self.tick(event.at)
+        self._root = self.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
+        if self.options.timeout is not None:
+            timer = Timer(self._time_out, (), Context())
+            self.timers.set(timer, _RUN_TIMEOUT, "timeout", self.wall + self.options.timeout)
+
+    async def _main(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return await self.fn(*args, **kwargs)
+
+    def _fork(self, event: ev.Forked) -> None:
+        self.run_id, self.nonce = event.run_id, event.nonce
+        self.errands.renew_children()
+
+    def _reply(self, event: ev.Replied) -> None:
+        if event.position in self.hooks.claims:
+            self.hooks.judge(event)
+        else:
+            self.errands.reply(event)
+
+    def _cancel(self, event: ev.CancelDelivered) -> None:
+        self.cancel_requested = False
+        self.tick(event.at)
+        self._interrupt()
+
+    def _time_out(self) -> None:
+        self._timed_out = not self._interrupted
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        # Only once, so that nothing interrupts the compensation.
+        if self._root is not None and not self._interrupted:
+            self._interrupted = True
+            self._root.cancel()
+
+    def _wake(self, event: ev.Woken) -> None:
+        self.wake_requested = False
+        self.timers.end_sleeps(event.at)
+        for call in self.calls.open_calls.values():
+            self.calls.end_rest(call)
+
+    def _check_decision(self, event: Any) -> None:
+        key = type(event), event.position
+        made = self.unwritten.get(key)
+        if made is None or describe(made) != describe(event):
+            raise self.divergence(event.position, event)
+        del self.unwritten[key]
+        if isinstance(event, ev.TimerSet):
+            self.timers.restore(event)
+
+    def _check_ending(self, event: ev.Ending) -> None:
+        if self.ending is None or describe(self.ending) != describe(event):
+            made = describe(self.ending) if self.ending else "not ended"
+            raise Divergence(f"the log ends with {describe(event)}, but the code has {made}")
+
+    # Ending.
+
+    def _wind_up(self, root: Task) -> bool:
+        """Cancels tasks that outlive the workflow, and ends once their steps and children have ended."""
+        if not self._leftovers_cancelled:
+            self._leftovers_cancelled = True
+            for task in self.loop.live_tasks():
+                task.cancel()
+        elif not self.calls.open_calls and not self.errands.open:
+            self.ending = self._ending_of(root)
+        else:
+            return False
+        return True
+
+    def _ending_of(self, root: Task) -> ev.Ending:
+        if root.cancelled():
+            if not self._timed_out:
+                return ev.Cancelled(self.wall)
+            return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")))
+        if (error := root.exception()) is None:
+            try:
+                data = encode_as(root.result(), "the result of the workflow", self.fn.__qualname__)
+            except (UnstorableValue, LimitExceeded) as unstorable:
+                return ev.Failed(self.wall, capture(unstorable))
+            return ev.Completed(self.wall, self.shrink(data))
+        if self.continuation is not None and _only_continues(error):
+            return ev.Continued(self.wall, self.shrink(self.continuation), None, [])
+        return ev.Failed(self.wall, self._failure_of(error))
+
+    def _failure_of(self, error: BaseException) -> Failure:
+        """A rebuilt exception has no frames of the step that raised it, so those are put in front."""
+        failure = capture(error)
+        related = [error, error.__cause__, error.__context__, *getattr(error, "exceptions", ())]
+        for raised, origin in reversed(self.calls.raised):
+            if any(raised is each for each in related):
+                joined = f"{origin.traceback}\nThe workflow got that error here:\n\n{failure.traceback}"
+                return replace(failure, traceback=joined)
+        return failure
+
+
+def _only_continues(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split((ContinueAsNew, asyncio.CancelledError))[1] is None
+    return isinstance(error, ContinueAsNew)
+
+
+def _ignore(vm: VM, event: ev.Event) -> None:
+    """The event is there for those who read the log."""
+
+
+_HANDLERS: dict[type, Callable[[VM, Any], object]] = {
+    ev.Started: VM._start,
+    ev.Admitted: VM._begin,
+    ev.Forked: VM._fork,
+    ev.Replied: VM._reply,
+    ev.CancelDelivered: VM._cancel,
+    ev.Woken: VM._wake,
+    ev.CancelRequested: lambda vm, event: setattr(vm, "cancel_requested", True),
+    ev.WakeRequested: lambda vm, event: setattr(vm, "wake_requested", True),
+    ev.StepStarted: lambda vm, event: vm.calls.started(event),
+    ev.StepRetrying: lambda vm, event: vm.calls.retrying(event),
+    ev.TimerFired: lambda vm, event: vm.timers.fire(event.position, event.at),
+    ev.Answered: lambda vm, event: vm.suspensions.answer(event),
+    ev.Aborted: lambda vm, event: vm.aborts.raised_by_step(event),
+    **dict.fromkeys(
+        (ev.StepCompleted, ev.StepFailed, ev.StepCancelled), lambda vm, event: vm.calls.settle(event)
+    ),
+    **dict.fromkeys((ev.Message, ev.HookTaken), lambda vm, event: vm.hooks.buffer(event)),
+    **dict.fromkeys((ev.Completed, ev.Failed, ev.Cancelled, ev.Continued), VM._check_ending),
+    **dict.fromkeys((ev.AnswerUnused, ev.StepAttributesSet, ev.Killed, ev.Upgraded), _ignore),
+}
