@@ -1,0 +1,107 @@
+"""Durable workflows for Python on Ray."""
+
+from forerun import testing
+from forerun.client.client import Client, init, shutdown
+from forerun.client.runs import Chunk, Run, get_run, list_runs, log_actor, send
+from forerun.client.steps import StepRecord
+from forerun.client.workflow import Queue, Workflow, workflow
+from forerun.storage.errors import (
+    AnswerRefused,
+    DefinitionError,
+    Divergence,
+    EngineError,
+    FatalError,
+    ForerunError,
+    HookConflict,
+    HookDisposed,
+    InvalidArguments,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    RetryableError,
+    RunCancelled,
+    RunConflict,
+    RunEnded,
+    RunFailed,
+    RunStalled,
+    StepCrashed,
+    StepError,
+    StepTimeout,
+    StoreError,
+    StoreUnavailable,
+    UnreadableValue,
+    UnstorableValue,
+    WaitTimeout,
+)
+from forerun.storage.tags import Record
+from forerun.workflows.abort import Abort
+from forerun.workflows.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.workflows.gate import OutOfBandObservation
+from forerun.workflows.hooks import Hook, hook
+from forerun.workflows.retry import Retry
+from forerun.workflows.steps import Step, StepInfo, emit, step, step_info
+from forerun.workflows.suspension import Suspension, suspend, suspension_middleware
+
+__all__ = [
+    "Abort",
+    "AnswerRefused",
+    "Chunk",
+    "Client",
+    "DefinitionError",
+    "Divergence",
+    "EngineError",
+    "FatalError",
+    "ForerunError",
+    "Hook",
+    "HookConflict",
+    "HookDisposed",
+    "InvalidArguments",
+    "InvalidInput",
+    "LimitExceeded",
+    "NotFound",
+    "OutOfBandObservation",
+    "Queue",
+    "Record",
+    "Retry",
+    "RetryableError",
+    "Run",
+    "RunCancelled",
+    "RunConflict",
+    "RunEnded",
+    "RunFailed",
+    "RunStalled",
+    "Step",
+    "StepCrashed",
+    "StepError",
+    "StepInfo",
+    "StepRecord",
+    "StepTimeout",
+    "StoreError",
+    "StoreUnavailable",
+    "Suspension",
+    "UnreadableValue",
+    "UnstorableValue",
+    "WaitTimeout",
+    "Workflow",
+    "continue_as_new",
+    "emit",
+    "get_run",
+    "hook",
+    "init",
+    "list_runs",
+    "log_actor",
+    "now",
+    "random",
+    "run_id",
+    "send",
+    "set_attributes",
+    "shutdown",
+    "sleep",
+    "step",
+    "step_info",
+    "suspend",
+    "suspension_middleware",
+    "testing",
+    "uuid",
+    "workflow",
+]

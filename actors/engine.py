@@ -1,0 +1,131 @@
+"""Starts an engine, or finds the one that a store has."""
+
+import logging
+import os
+import secrets
+import sys
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from forerun.actors import private_ray
+from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
+from forerun.storage import lease as leases
+from forerun.storage.errors import EngineError, InvalidInput
+from forerun.storage.lease import Lease, Owner
+from forerun.storage.store import Store, sqlite_path
+
+_START_SECONDS = 120.0
+_POSTGRES_LOG_ACTORS = 8
+
+
+def has_joined_ray() -> bool:
+    # Another thread may be halfway through importing it.
+    return bool(getattr(sys.modules.get("ray"), "is_initialized", bool)())
+
+
+class Launcher:
+    """One program's dealings with Ray."""
+
+    def __init__(self, address: str | None, settings: Settings, dashboard: bool) -> None:
+        self._address = address or os.environ.get("RAY_ADDRESS")
+        self._settings = settings
+        self._dashboard = dashboard
+        self._dashboard_url: str | None = None
+        self._private = self._joined = False
+        self._started: list[tuple[Store, str]] = []
+
+    @property
+    def has_cluster(self) -> bool:
+        return bool(self._address) or (has_joined_ray() and not self._private)
+
+    def find(self, home: Home, lease: Lease) -> Home | None:
+        """The live engine's home, if its actors are on this program's Ray."""
+        if not has_joined_ray():
+            if lease.private or not self._address:
+                return None
+            self._join()
+        home = replace(home, engine=lease.engine, shards=lease.shards)
+        try:
+            for index in range(home.shards):
+                home.actor(log_name(index))
+        except ValueError:
+            return None
+        return home
+
+    def start(self, home: Home, store: Store) -> Home | None:
+        """None if another program was first."""
+        if sqlite_path(home.url) and (self._settings.log_actors or 1) != 1:
+            raise InvalidInput("a SQLite store has one log actor. Use PostgreSQL for more")
+        name = f"forerun-{store.id[:8]}-{secrets.token_hex(4)}"
+        lease = Lease(name, Owner.of(os.getpid()), private=not self.has_cluster)
+        if not leases.acquire(store, lease, _START_SECONDS):
+            return None
+        try:
+            self._started.append((store, name))
+            return self._spawn(home, store, lease)
+        except BaseException:
+            leases.release(store, name)
+            raise
+
+    def stop_engine(self, home: Home) -> None:
+        import ray
+
+        from forerun.actors import spawn
+
+        with suppress(ray.exceptions.RayActorError):  # it ends itself last
+            ray.get(home.actor(SUPERVISOR).stop.remote())
+        spawn.kill(home, SUPERVISOR)
+
+    def stop(self) -> None:
+        """A private Ray ends, and its engine with it. An engine on a cluster goes on."""
+        if self._private:
+            private_ray.stop()
+            for store, name in self._started:
+                leases.release(store, name)
+        elif self._joined:
+            sys.modules["ray"].shutdown()
+        self._private = self._joined = False
+        self._started.clear()
+
+    def _spawn(self, home: Home, store: Store, lease: Lease) -> Home:
+        if not has_joined_ray():
+            self._join()
+        import ray
+
+        from forerun.actors import spawn
+        from forerun.actors.supervisor import Supervisor
+
+        shards = self._settings.log_actors or 1
+        if not sqlite_path(home.url) and not self._settings.log_actors:
+            shards = min(max(int(ray.cluster_resources().get("CPU", 1)) // 4, 1), _POSTGRES_LOG_ACTORS)
+        lease = structs.replace(lease, shards=shards, dashboard=self._dashboard_url)
+        leases.renew(store, lease, _START_SECONDS)
+        home = replace(home, engine=lease.engine, shards=shards)
+        logs = spawn.log_actors(home)
+        supervisor = spawn.spawn(
+            home, SUPERVISOR, Supervisor, home, self._settings, lease, **spawn.near_store(home)
+        )
+        try:
+            ray.get([actor.describe.remote() for actor in (*logs, supervisor)], timeout=_START_SECONDS)
+        except ray.exceptions.RayError as error:
+            for name in spawn.actor_names(home):
+                spawn.kill(home, name)
+            raise EngineError(f"the engine's actors could not start: {error}") from None
+        return home
+
+    def _join(self) -> None:
+        if not self._address:
+            self._dashboard_url = private_ray.start(dashboard=self._dashboard)
+            self._private = True
+            return
+        private_ray.prepare()
+        import ray
+
+        try:
+            context = ray.init(self._address, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise EngineError(f"the Ray cluster at {self._address} can't be joined: {error}") from None
+        self._joined = True
+        self._dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None

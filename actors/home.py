@@ -1,0 +1,87 @@
+"""Where an engine lives, how it is set up, and how any process reaches its store."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from forerun.storage.errors import StoreUnavailable
+from forerun.storage.lease import this_machine
+from forerun.storage.store import Store, open_store, sqlite_path
+
+P = ParamSpec("P")
+T = TypeVar("T")
+SUPERVISOR = "supervisor"
+
+
+def log_name(shard: int) -> str:
+    return f"log-{shard}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fixed by whoever starts the engine."""
+
+    pool_size: int | None = None  # run actors a code version; by default one for each of the cluster's CPUs
+    idle_after: float = 60.0  # an idle run actor is ended after this long
+    stuck_after: float = 5.0  # code that keeps an actor's loop for this long loses its neighbours
+    lease: float = 10.0  # an actor that is silent for this long is replaced
+    log_actors: int | None = None  # on PostgreSQL only
+    runtime_env: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Home:
+    url: str = field(repr=False)  # may hold a password
+    machine: str = field(default_factory=this_machine)  # the one that has a SQLite store's file
+    engine: str = ""  # the Ray namespace of the engine's actors, if it is known
+    shards: int = 1
+
+    @property
+    def is_reachable(self) -> bool:
+        """Whether this process can open the store itself."""
+        return sqlite_path(self.url) is None or self.machine == this_machine()
+
+    def actor(self, name: str) -> Any:
+        """Raises `ValueError` if the Ray that this process has joined has no such actor."""
+        import ray
+
+        return ray.get_actor(name, namespace=self.engine)
+
+
+# Set in the engine's own processes, so that steps use the store of their run.
+here: Home | None = None
+
+
+class StoreAccess:
+    """Calls functions on the store: directly, or from another node than a SQLite file's, in the log actor."""
+
+    def __init__(self, home: Home, store: Store | None = None) -> None:
+        self.home = home
+        self._store = store
+        self._lock = threading.Lock()
+
+    def open(self, create: bool = True) -> Store:
+        with self._lock:
+            if self._store is None:
+                self._store = open_store(self.home.url, create)
+            return self._store
+
+    def call(self, fn: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        if self.home.is_reachable:
+            return fn(self._store or self.open(create=False), *args, **kwargs)
+        import ray
+
+        try:
+            result: T = self.home.actor(log_name(0)).call.remote(fn, args, kwargs).future().result()
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except (ray.exceptions.RayError, ValueError) as error:
+            raise StoreUnavailable(f"the node with the store's file can't be reached: {error}") from None
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            if self._store:
+                self._store.close()
+            self._store = None

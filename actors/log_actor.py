@@ -1,0 +1,198 @@
+"""The log actor: gathers its peers' mail, commits it in one transaction, and sends what follows."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from forerun.actors.channel import Return, unpack_call
+from forerun.actors.home import SUPERVISOR, Home, StoreAccess, log_name
+from forerun.actors.sessions import Session
+from forerun.storage.errors import StoreError, StoreUnavailable
+from forerun.storage.events import pack
+from forerun.storage.log import Commit, Letter, Log
+from forerun.storage.protocol import Drain, Evict
+from forerun.storage.rows import Shard
+from forerun.storage.store import Store, open_store
+from forerun.workflows.loop import resolve
+
+logger = logging.getLogger("forerun")
+
+_TICK_SECONDS = 0.05  # how long a write that went straight to the store may go unnoticed
+_UNRESPONSIVE_SECONDS = 1.0
+_FORGOTTEN_SECONDS = 120.0
+_NUDGE_SECONDS = 0.25
+
+
+class LogActor:
+    def __init__(self, home: Home, index: int) -> None:
+        self._home = home
+        self._shard = Shard(index, home.shards)
+        self._loop = asyncio.get_running_loop()
+        self._store: Store | None = None
+        self._log: Log | None = None
+        self._access = StoreAccess(home)
+        self._sessions: dict[str, Session] = {}
+        self._letters: list[Letter] = []
+        self._callers: set[str] = set()
+        self._orders: list[asyncio.Future[bool]] = []
+        self._scheduled = self._sweep = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = math.inf
+        self._nudged: dict[str, float] = {}
+        self._actors: dict[str, Any] = {}
+        self._trouble = ""
+        self._commits = self._letters_committed = 0
+        self._loop.call_soon(self._tick)
+
+    def __repr__(self) -> str:
+        return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
+
+    async def exchange(self, data: bytes) -> bytes:
+        call = unpack_call(data)
+        session = self._sessions.get(call.peer)
+        if session is None or session.id != call.session:
+            if call.number or (session and session.id > call.session):
+                return pack(Return(-1))
+            self._disconnect(call.peer)
+            session = self._sessions[call.peer] = Session(call.session, time.monotonic())
+        returned = self._loop.create_future()
+        session.calls.append(returned)
+        session.active_at = time.monotonic()
+        if self._log and (seat := self._log.placement.seats.get(call.peer)):
+            seat.responsive = True
+        self._letters += [(call.peer, mail) for mail in call.mail]
+        self._callers.add(call.peer)
+        self._schedule()
+        result: bytes = await returned
+        return result
+
+    async def order(self, mail: Drain | Evict) -> bool:
+        """For the supervisor. Returns whether it was committed."""
+        self._letters.append((SUPERVISOR, mail))
+        self._orders.append(done := self._loop.create_future())
+        self._schedule()
+        return bool(await done)
+
+    async def notify(self) -> None:
+        """Another log actor has made something in this shard due."""
+        self._schedule(sweep=True)
+
+    async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Uses the store for a process that can't open its file."""
+        return await asyncio.to_thread(self._access.call, fn, *args, **kwargs)
+
+    async def describe(self) -> dict[str, Any]:
+        seats = self._log.placement.seats if self._log else {}
+        return {
+            "shard": self._shard.index,
+            "pid": os.getpid(),
+            "commits": self._commits,
+            "writes": self._letters_committed,
+            "holders": {name: len(seat.runs) for name, seat in seats.items()},
+            "trouble": self._trouble,
+        }
+
+    def _schedule(self, sweep: bool = False) -> None:
+        self._sweep = self._sweep or sweep
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._commit)
+
+    def _open_log(self) -> Log:
+        if self._log is None:
+            self._store = self._store or open_store(self._home.url, create=False)
+            self._log = Log(self._store, self._shard)
+        return self._log
+
+    def _commit(self) -> None:
+        letters, callers, orders, sweep = self._letters, self._callers, self._orders, self._sweep
+        self._letters, self._callers, self._orders, self._scheduled, self._sweep = [], set(), [], False, False
+        committed = True
+        if letters or sweep:
+            try:
+                commit = self._open_log().commit(letters, sweep)
+            except Exception as error:
+                self._start_over(error)
+                committed = False
+            else:
+                self._commits += 1
+                self._letters_committed += len(letters)
+                self._trouble = ""
+                self._follow(commit)
+        now = time.monotonic()
+        for peer in callers:
+            if session := self._sessions.get(peer):
+                session.answer(now)
+        for done in orders:
+            resolve(done, committed)
+
+    def _follow(self, commit: Commit) -> None:
+        now = time.monotonic()
+        for peer, mail in commit.mail.items():
+            if session := self._sessions.get(peer):
+                session.add(mail)
+                session.answer(now)
+        self._set_alarm(commit.next_due)
+        for index in commit.other_shards:
+            self._signal(log_name(index), "notify")
+        if pools := [pool for pool in commit.short_pools if now > self._nudged.get(pool, 0.0)]:
+            self._nudged = {pool: until for pool, until in self._nudged.items() if until > now}
+            self._nudged.update(dict.fromkeys(pools, now + _NUDGE_SECONDS))
+            self._signal(SUPERVISOR, "grow", pools)
+
+    def _signal(self, name: str, method: str, *args: object) -> None:
+        """Only saves time: each receiver also finds the same thing in the store."""
+        with suppress(ValueError):
+            actor = self._actors.get(name) or self._actors.setdefault(name, self._home.actor(name))
+            getattr(actor, method).remote(*args)
+
+    def _start_over(self, error: Exception) -> None:
+        if str(error) != self._trouble:
+            self._trouble = str(error)
+            logger.warning("%s", error, exc_info=not isinstance(error, StoreError))
+        lasting = isinstance(error, StoreError) and not isinstance(error, StoreUnavailable)
+        for session in self._sessions.values():
+            session.end(Return(-1, error=str(error) or repr(error), lasting=lasting))
+        self._sessions.clear()
+        self._letters = [letter for letter in self._letters if letter[0] == SUPERVISOR]
+        self._log = None
+
+    def _disconnect(self, peer: str) -> None:
+        if session := self._sessions.pop(peer, None):
+            session.end(Return(-1))
+            self._letters = [letter for letter in self._letters if letter[0] != peer]
+            if self._log:
+                self._log.disconnect(peer)
+
+    def _set_alarm(self, due: float | None) -> None:
+        if due is not None and due < self._alarm_at and (delay := due - time.time()) < _TICK_SECONDS:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm, self._alarm_at = self._loop.call_later(max(delay, 0), self._ring), due
+
+    def _ring(self) -> None:
+        self._alarm, self._alarm_at = None, math.inf
+        self._schedule(sweep=True)
+
+    def _tick(self) -> None:
+        self._loop.call_later(_TICK_SECONDS, self._tick)
+        try:
+            log = self._open_log()
+            self._set_alarm(log.next_due())
+        except StoreError as error:
+            self._start_over(error)
+            return
+        now = time.monotonic()
+        for peer, session in list(self._sessions.items()):
+            session.hurry()
+            session.answer(now)
+            silence = 0.0 if session.calls else now - session.active_at
+            if seat := log.placement.seats.get(peer):
+                seat.responsive = silence < _UNRESPONSIVE_SECONDS
+            if silence > _FORGOTTEN_SECONDS:
+                self._disconnect(peer)

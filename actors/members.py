@@ -1,0 +1,117 @@
+"""The supervisor's watch over one run actor, from its birth until its runs are someone else's."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from forerun.actors.home import Settings
+from forerun.actors.run_actor import Pulse
+from forerun.storage.protocol import Drain, Evict
+from forerun.storage.rows import Pool
+
+logger = logging.getLogger("forerun")
+
+_BUSY_LEASES = 6  # how long one run may keep a shared actor from answering, in leases
+_IDLE_WHEN_NOT_SHARED = 2.0
+
+
+def _is_computing(pid: int) -> bool:
+    process = psutil.Process(pid)
+    before = process.cpu_times()
+    time.sleep(0.5)
+    after = process.cpu_times()
+    return after.user + after.system - before.user - before.system > 0.02
+
+
+class Member:
+    def __init__(
+        self,
+        name: str,
+        actor: Any,
+        pool: str,
+        settings: Settings,
+        order: Callable[[Drain | Evict], Awaitable[None]],
+    ) -> None:
+        self.name = name
+        self.actor = actor
+        self.pool = pool  # empty for an adopted actor that hasn't answered yet
+        self.pulse: Pulse | None = None
+        self.draining = False
+        self.load = 0  # as of the supervisor's last look at the store
+        self._settings = settings
+        self._order = order
+        self._verdict = ""
+
+    @property
+    def is_idle(self) -> bool:
+        shared = Pool.named(self.pool).kind == "shared"
+        limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
+        return self.pulse is not None and self.pulse.idle_for > limit
+
+    async def drain(self) -> None:
+        await self._order(Drain(self.name))
+        self.draining = True
+
+    async def watch(self) -> None:
+        """Returns once the actor is gone and its runs are released."""
+        eviction = Evict(self.name, strikes=1)
+        try:
+            while pulse := await self._next_pulse():
+                self.pulse, self.pool = pulse, pulse.pool
+                if (blockage := pulse.blockage) and blockage.verdict != self._verdict:
+                    logger.warning("run %s: %s", blockage.run_id, blockage.reason)
+                    self._verdict = blockage.verdict
+                    verdict = Evict(self.name, 0, blockage.run_id, blockage.verdict, blockage.reason)
+                    if blockage.verdict != "keep":
+                        eviction = verdict
+                        break
+                    await self._order(verdict)
+                    self.draining = True
+        except RayError as error:
+            if self.pulse is None and not self.draining:
+                logger.warning("a run actor could not start: %s", error)
+                await asyncio.sleep(1)
+        ray.kill(self.actor)
+        await self._order(eviction)
+
+    async def _next_pulse(self) -> Pulse | None:
+        """None once its lease has run out."""
+        expired = 0
+        answer = asyncio.ensure_future(self._ask())
+        try:
+            while not (await asyncio.wait([answer], timeout=self._settings.lease))[0]:
+                if self.pulse is None and not self.load:
+                    continue  # it may be waiting for a node, and it has nothing to lose
+                expired += 1
+                if (self.load > 1 and expired > _BUSY_LEASES) or not await self._is_busy():
+                    return answer.result() if answer.done() else None
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def _ask(self) -> Pulse:
+        while True:
+            try:
+                pulse: Pulse = await self.actor.pulse.remote(self.pulse is None)
+            except ActorUnavailableError:  # not known to be dead
+                await asyncio.sleep(0.05)
+            else:
+                return pulse
+
+    async def _is_busy(self) -> bool:
+        """Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU."""
+        if self.pulse is None:
+            return False
+        there = NodeAffinitySchedulingStrategy(self.pulse.node, soft=False)
+        probe = ray.remote(_is_computing).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        try:
+            return bool(await asyncio.wait_for(probe.remote(self.pulse.pid), max(self._settings.lease, 5)))
+        except (RayError, TimeoutError):
+            return False

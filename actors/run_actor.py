@@ -1,0 +1,79 @@
+"""The run actor. Its runs live on a loop of their own, so it can still answer while one of them blocks."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from forerun.actors import home as homes
+from forerun.actors.hold_loop import HoldLoop
+from forerun.actors.home import Home, Settings
+from forerun.actors.watchdog import Blockage, Watchdog
+from forerun.storage.rows import Pool
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pulse:
+    pool: str
+    pid: int
+    node: str
+    idle_for: float
+    blockage: Blockage | None
+
+
+class RunActor:
+    def __init__(self, home: Home, settings: Settings, name: str, pool: str) -> None:
+        import ray
+
+        homes.here = home
+        self._node = ray.get_runtime_context().get_node_id()
+        self._driver = HoldLoop(home, name, pool)
+        self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
+        self._watchdog = Watchdog(self._driver, settings.stuck_after, self._interval)
+
+    def __repr__(self) -> str:
+        pool = Pool.named(self._driver.pool)
+        whose = f"run {pool.key}" if pool.kind == "run" else f"{pool.kind} runs"
+        return f"Forerun {whose}, code {pool.version[:8]}"
+
+    async def pulse(self, at_once: bool = False) -> Pulse:
+        """The supervisor keeps one of these calls open. Each answer renews the actor's lease."""
+        driver, blockage = self._driver, None
+        if not at_once:
+            await asyncio.sleep(self._interval)
+            blockage = self._watchdog.check()
+        idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
+        return Pulse(driver.pool, os.getpid(), self._node, idle_for, blockage)
+
+    async def describe(self, run_id: str) -> dict[str, Any] | None:
+        """The run's live state, or None if this actor doesn't hold it."""
+        return await self._on_loop(lambda: self._describe(run_id))
+
+    async def runs(self) -> list[str]:
+        return self._driver.held()
+
+    def _describe(self, run_id: str) -> dict[str, Any] | None:
+        if (hold := self._driver.hold_of(run_id)) is None:
+            return None
+        return {
+            "run_id": run_id,
+            "workflow": hold.claim.workflow,
+            "pid": os.getpid(),
+            "token": hold.token,
+            "alone": hold.alone,
+            "steps": {position: each.call.step.name for position, each in hold.attempts.live.items()},
+            "unconfirmed": hold.pipeline.written - hold.pipeline.confirmed,
+            "ahead": hold.pipeline.ahead,
+            "boundaries": hold.boundaries,
+            "inert_boundaries": hold.inert_boundaries,
+        }
+
+    async def _on_loop(self, fn: Callable[[], T]) -> T:
+        async def call() -> T:
+            return fn()
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._driver.loop))

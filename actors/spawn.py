@@ -1,0 +1,71 @@
+"""Makes and ends an engine's actors. They are detached and named, in a namespace of the engine's own."""
+
+import secrets
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from forerun.actors.home import Home, Settings, log_name
+from forerun.storage.rows import Pool
+from forerun.storage.store import sqlite_path
+
+RUN_ACTOR = "runs-"
+_OPEN_CALLS = 20_000  # each peer keeps a call open, and those must never crowd out the rest
+
+
+@cache
+def _remote(cls: type) -> Any:
+    return ray.remote(cls)
+
+
+def spawn(home: Home, name: str, cls: type, *args: object, **options: Any) -> Any:
+    defaults = {"num_cpus": 0, "max_concurrency": _OPEN_CALLS, "enable_task_events": False}
+    named = {"name": name, "namespace": home.engine, "lifetime": "detached", "get_if_exists": True}
+    return _remote(cls).options(**(defaults | named | options)).remote(*args)
+
+
+def near_store(home: Home) -> dict[str, Any]:
+    """Options for an actor that opens the store. Call it in a process that can."""
+    node = ray.get_runtime_context().get_node_id()
+    strategy = NodeAffinitySchedulingStrategy(node, soft=sqlite_path(home.url) is None)
+    return {"scheduling_strategy": strategy, "max_restarts": -1}
+
+
+def log_actors(home: Home) -> list[Any]:
+    from forerun.actors.log_actor import LogActor
+
+    return [
+        spawn(home, log_name(index), LogActor, home, index, **near_store(home))
+        for index in range(home.shards)
+    ]
+
+
+def run_actor(
+    home: Home, settings: Settings, pool: str, label: str, needs: dict[str, float], private: bool
+) -> tuple[str, Any]:
+    from forerun.actors.run_actor import RunActor
+
+    name = f"{RUN_ACTOR}{label or Pool.named(pool).version[:8]}-{secrets.token_hex(4)}"
+    environment = dict(settings.runtime_env or {})
+    if not private:  # a set of strings must iterate the same way wherever a log is replayed
+        environment["env_vars"] = {**environment.get("env_vars", {}), "PYTHONHASHSEED": "0"}
+    options = {**resource_options(needs), "runtime_env": environment or None, "scheduling_strategy": "SPREAD"}
+    return name, spawn(home, name, RunActor, home, settings, name, pool, **options)
+
+
+def resource_options(needs: dict[str, float]) -> dict[str, Any]:
+    custom = {name: amount for name, amount in needs.items() if name not in ("CPU", "GPU")}
+    return {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0), "resources": custom}
+
+
+def actor_names(home: Home) -> list[str]:
+    everyone: Any = ray.util.list_named_actors(all_namespaces=True)
+    return [each["name"] for each in everyone if each["namespace"] == home.engine]
+
+
+def kill(home: Home, name: str) -> None:
+    with suppress(ValueError):
+        ray.kill(home.actor(name))

@@ -1,0 +1,197 @@
+"""The supervisor: keeps the engine's lease, its log actors and its pools. It can be restarted."""
+
+import asyncio
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+
+from forerun.actors import spawn
+from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess
+from forerun.actors.members import Member
+from forerun.storage import lease as leases
+from forerun.storage import queries
+from forerun.storage.errors import StoreError
+from forerun.storage.lease import Lease, Owner
+from forerun.storage.protocol import Drain, Evict
+from forerun.storage.rows import BACKLOG, Pool
+
+logger = logging.getLogger("forerun")
+
+_TICK_SECONDS = 1.0
+_STARTING_AT_ONCE = 8  # in one pool
+_ALONE_A_CPU = 4
+
+
+class Supervisor:
+    def __init__(self, home: Home, settings: Settings, lease: Lease) -> None:
+        self._home = home
+        self._settings = settings
+        # On a cluster the engine outlives the program that started it, but not this node.
+        self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
+        self._access = StoreAccess(home)
+        self._logs = spawn.log_actors(home)
+        self._members: dict[str, Member] = {}
+        self._crowded: set[str] = set()
+        self._wake = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        for name in spawn.actor_names(home):
+            if name.startswith(spawn.RUN_ACTOR):
+                with suppress(ValueError):
+                    self._adopt(name, home.actor(name), "")
+        self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
+        self._start(self._repeat(self._keep_pools, 0))
+        for log in self._logs:
+            self._start(self._watch_log(log))
+
+    def __repr__(self) -> str:
+        return "Forerun supervisor"
+
+    async def grow(self, pools: list[str]) -> None:
+        """A log actor found no idle holder in these pools."""
+        self._crowded.update(pools)
+        self._wake.set()
+
+    async def describe(self) -> dict[str, Any]:
+        members = {
+            name: {"pool": each.pool, "pid": each.pulse and each.pulse.pid, "draining": each.draining}
+            for name, each in self._members.items()
+        }
+        return {"pid": os.getpid(), "run_actors": members}
+
+    async def stop(self) -> None:
+        """Ends the engine. Its runs go on when another starts."""
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        for name in spawn.actor_names(self._home):
+            if name != SUPERVISOR:
+                spawn.kill(self._home, name)
+        with suppress(StoreError):
+            await self._store(leases.release, self._home.engine)
+        spawn.kill(self._home, SUPERVISOR)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.get_running_loop().create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _store(self, fn: Callable[..., Any], *args: object) -> Any:
+        return await asyncio.to_thread(self._access.call, fn, *args)
+
+    async def _repeat(self, work: Callable[[], Coroutine[Any, Any, None]], pause: float) -> None:
+        while True:
+            try:
+                await work()
+                await asyncio.sleep(pause)
+            except Exception as error:
+                if not isinstance(error, StoreError):  # the log actor reports those
+                    logger.exception("the supervisor failed, and will try again")
+                await asyncio.sleep(_TICK_SECONDS / 2)
+
+    async def _renew_lease(self) -> None:
+        if not await self._store(leases.renew, self._lease):
+            logger.warning("another engine has taken over the store, so this one stops")
+            await self.stop()
+
+    async def _watch_log(self, log: Any) -> None:
+        """Ray restarts a log actor that dies. One that is frozen has to be ended first."""
+        answered = False
+        while True:
+            try:
+                # Twice the lease, since it doesn't answer while it waits for the database.
+                await asyncio.wait_for(log.describe.remote(), 2 * max(self._settings.lease, 5))
+                answered = True
+            except TimeoutError:
+                if answered:
+                    ray.kill(log, no_restart=False)
+                answered = False
+            except RayError:
+                answered = False
+            await asyncio.sleep(self._settings.lease / 4)
+
+    async def _order(self, mail: Drain | Evict) -> None:
+        async def deliver(log: Any) -> None:
+            while True:
+                with suppress(RayError):
+                    if await log.order.remote(mail):
+                        return
+                await asyncio.sleep(0.1)
+
+        await asyncio.gather(*map(deliver, self._logs))
+
+    def _adopt(self, name: str, actor: Any, pool: str) -> None:
+        async def watch() -> None:
+            try:
+                await member.watch()
+            finally:
+                del self._members[name]
+                self._wake.set()
+
+        member = self._members[name] = Member(name, actor, pool, self._settings, self._order)
+        self._start(watch())
+
+    async def _keep_pools(self) -> None:
+        self._wake.clear()
+        crowded, self._crowded = self._crowded, set()
+        # Only an actor that was drained before the look at the store is sure to have no run on its way.
+        drained = [member for member in self._members.values() if member.draining]
+        loads: dict[str, int] = await self._store(queries.loads)
+        demand: Counter[str] = Counter()
+        for member in self._members.values():
+            member.load = loads.get(member.name, 0)
+            demand[member.pool] += 0 if member.draining else member.load
+        for holder, count in loads.items():
+            if holder.startswith(BACKLOG):
+                demand[holder.removeprefix(BACKLOG)] += count
+            elif holder not in self._members:
+                await self._order(Evict(holder))
+        for member in drained:
+            if not member.load:
+                ray.kill(member.actor)
+        for pool in (demand.keys() | crowded) - {""}:
+            await self._resize(pool, demand[pool], pool in crowded)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
+
+    async def _resize(self, name: str, demand: int, crowded: bool) -> None:
+        pool = Pool.named(name)
+        members = [each for each in self._members.values() if each.pool == name and not each.draining]
+        starting = sum(member.pulse is None for member in members)
+        if crowded and pool.kind == "shared" and not starting:
+            demand = max(demand, len(members) + 1)
+        if demand > len(members):
+            wanted = min(demand, self._limit(pool)) - len(members)
+            for _ in range(min(wanted, _STARTING_AT_ONCE - starting)):
+                await self._add(name, pool)
+            return
+        for member in members:
+            never_needed = member.pulse is None and not demand and pool.kind == "run"
+            if not member.load and (member.is_idle or never_needed):
+                await member.drain()
+
+    def _limit(self, pool: Pool) -> int:
+        cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        if pool.kind == "shared":
+            return self._settings.pool_size or cpus
+        return _ALONE_A_CPU * cpus if pool.kind == "alone" else 1
+
+    async def _add(self, name: str, pool: Pool) -> None:
+        label, needs = "", dict[str, float]()
+        if pool.kind == "run":
+            run = await self._store(queries.get_run, pool.key)
+            label, needs = f"{run.name}-{run.id}", run.options.resources or {}
+        self._adopt(
+            *spawn.run_actor(self._home, self._settings, name, label, needs, self._lease.private), name
+        )
+
+
+def _raylet_pid() -> int:
+    import psutil
+
+    parents = psutil.Process().parents()
+    return next((each.pid for each in parents if each.name() == "raylet"), os.getpid())

@@ -1,0 +1,212 @@
+"""Which store a program uses, and with what defaults."""
+
+import asyncio
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from forerun.actors import home as homes
+from forerun.actors import private_ray
+from forerun.actors.engine import Launcher
+from forerun.actors.home import Home, Settings, StoreAccess
+from forerun.client.connection import Connection
+from forerun.client.tickets import Doorbell, Ticket
+from forerun.storage.blobs import code_key
+from forerun.storage.errors import EngineError, InvalidInput, NotFound
+from forerun.storage.lease import live_lease
+from forerun.storage.store import put_blob, resolve_url
+from forerun.workflows import snapshot
+from forerun.workflows.retry import Duration, seconds
+from forerun.workflows.snapshot import Snapshot
+
+_CODE_FRESH_SECONDS = 600.0  # stored again this often, so that pruning never takes code that is in use
+
+
+class Transport(Protocol):
+    @property
+    def home(self) -> Home: ...
+
+    def submit(self, new: Sequence[Ticket]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def forget(self, abandoned: Sequence[Ticket]) -> None: ...
+
+    def ensure_engine(self, start: bool = True) -> bool: ...
+
+    def stop_engine(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Client:
+    """What `init` returns."""
+
+    def __init__(
+        self, access: StoreAccess, transport: Transport, run_ahead: int | None = None, dedicated: bool = False
+    ) -> None:
+        self.access = access
+        self.transport = transport
+        self.run_ahead = run_ahead
+        self.dedicated = dedicated
+        self._code_stored_at: dict[str, float] = {}
+        self._doorbells: dict[asyncio.AbstractEventLoop, Doorbell] = {}
+
+    def start(self) -> None:
+        """Starts an engine now if the store has no live one, which resumes every unfinished run."""
+        self.transport.ensure_engine()
+
+    def stop(self) -> None:
+        """Ends the store's engine, also on a cluster. Its runs go on when another starts."""
+        self.transport.stop_engine()
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """The address of the Ray dashboard that shows the engine. Starts one if none is live."""
+        self.start()
+        lease = self.access.call(live_lease)
+        return lease.dashboard if lease else None
+
+    def code_of(self, fn: Callable[..., Any]) -> Snapshot:
+        code = snapshot.capture(fn)
+        snapshot.check_guard(code)
+        return code
+
+    def has_stored(self, code: Snapshot) -> bool:
+        return time.monotonic() < self._code_stored_at.get(code.version, -1e9) + _CODE_FRESH_SECONDS
+
+    def store_code(self, code: Snapshot) -> None:
+        if not self.has_stored(code):
+            self.store_blob(code_key(code.version), code.data)
+            self._code_stored_at[code.version] = time.monotonic()
+
+    def store_blob(self, key: str, data: bytes) -> None:
+        if self.access.home.is_reachable:
+            self.access.open()
+        self.access.call(put_blob, key, data)
+
+    def doorbell(self, loop: asyncio.AbstractEventLoop) -> Doorbell:
+        if (doorbell := self._doorbells.get(loop)) is None:
+            for closed in [each for each in list(self._doorbells) if each.is_closed()]:
+                self._doorbells.pop(closed, None)
+            doorbell = self._doorbells[loop] = Doorbell(loop)
+        return doorbell
+
+    def before_result(self) -> None:
+        private_ray.flush_output()
+
+    def close(self) -> None:
+        self.transport.close()
+        self.access.close()
+
+
+_lock = threading.RLock()
+_default: Client | None = None
+_default_asked: object = None
+_others: dict[str, Client] = {}
+
+
+def init(
+    store: str | None = None,
+    *,
+    address: str | None = None,
+    run_ahead: int = 2,
+    dedicated: bool = False,
+    dashboard: bool = True,
+    start_engine: bool = True,
+    pool_size: int | None = None,
+    log_actors: int | None = None,
+    idle_after: Duration = Settings.idle_after,
+    stuck_after: Duration = Settings.stuck_after,
+    lease: Duration = Settings.lease,
+    runtime_env: dict[str, Any] | None = None,
+) -> Client:
+    """Chooses the store and the Ray. The engine starts when a run is first started or waited for."""
+    global _default, _default_asked
+    check_count(run_ahead, "run_ahead", least=0)
+    for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
+        check_count(1 if value is None else value, name)
+    times = seconds(idle_after, "idle_after"), seconds(stuck_after, "stuck_after"), seconds(lease, "lease")
+    if min(times[1:]) < 0.1:
+        raise InvalidInput("stuck_after and lease must be at least 0.1 s")
+    settings = Settings(pool_size, *times, log_actors, runtime_env)
+    inside = homes.here if homes.here and store in (None, homes.here.url) else None
+    home = inside or Home(resolve_url(store))
+    asked = home.url, address, run_ahead, dedicated, dashboard, start_engine, settings
+    with _lock:
+        if _default is not None:
+            if asked != _default_asked:
+                raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
+            return _default
+        client = _connect(home, Launcher(address, settings, dashboard), start_engine and not inside)
+        client.run_ahead, client.dedicated = run_ahead, dedicated
+        if home.is_reachable:
+            with suppress(NotFound):
+                client.access.open(create=False)  # a store that can't be used is refused now
+        _default, _default_asked = client, asked
+        return client
+
+
+def shutdown() -> None:
+    """Ends a private Ray and its engine. Unfinished runs go on when an engine next starts."""
+    global _default
+    with _lock:
+        clients = [*_others.values(), *([_default] if _default else [])]
+        _default = None
+        _others.clear()
+    for client in clients:
+        client.close()
+
+
+def current(home: Home | None = None) -> Client:
+    """The client for a handle's store, or the program's own."""
+    if (client := _default) and (home is None or home.url == client.access.home.url):
+        return client
+    with _lock:
+        if home is None:
+            return _default or init()
+        if home.url not in _others:
+            _others[home.url] = _connect(home, Launcher(None, Settings(), True), homes.here is None)
+        return _others[home.url]
+
+
+@contextmanager
+def using(client: Client) -> Iterator[None]:
+    """Makes another client the program's own for a while."""
+    global _default, _default_asked
+    with _lock:
+        before, _default, _default_asked = (_default, _default_asked), client, None
+    try:
+        yield
+    finally:
+        _default, _default_asked = before
+
+
+def check_count(value: object, what: str, least: int = 1) -> None:
+    if type(value) is not int or not least <= value < 2**31:
+        raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
+
+
+def _connect(home: Home, launcher: Launcher, may_start: bool) -> Client:
+    access = StoreAccess(home)
+    return Client(access, Connection(access, launcher, may_start))
+
+
+def _forget_in_child() -> None:
+    """A forked child has none of its parent's threads, and must not end its engine."""
+    global _lock, _default
+    _inherited.extend([_default, *_others.values()])  # closing an inherited SQLite connection is unsafe
+    _lock = threading.RLock()
+    _others.clear()
+    if parent := _default:
+        _default = _connect(parent.access.home, Launcher(None, Settings(), True), may_start=False)
+        _default.run_ahead, _default.dedicated = parent.run_ahead, parent.dedicated
+
+
+_inherited: list[Client | None] = []
+atexit.register(shutdown)
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,216 @@
+"""A program's way to one store's engine.
+
+With the engine on the program's own Ray, requests go to its log actors. Otherwise one thread carries them
+through the store, by the same transaction code, and starts an engine when one is needed and none is live.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from forerun.actors.engine import Launcher, has_joined_ray
+from forerun.actors.home import Home, StoreAccess
+from forerun.client import tickets
+from forerun.client.tickets import Ticket
+from forerun.storage import commands, queries
+from forerun.storage.errors import EngineError, NotFound, StoreUnavailable
+from forerun.storage.lease import live_lease
+from forerun.storage.requests import OK, Outcome, Start
+from forerun.storage.store import Store
+
+if TYPE_CHECKING:
+    from forerun.client.ray_link import RayLink
+
+_WRITE_PATIENCE = 60.0
+_WRITES_A_COMMIT = 1000
+_QUICKEST_POLL, _SLOWEST_POLL = 0.002, 0.1
+_LOOK_AGAIN_SECONDS = 1.0
+
+
+class Connection:
+    def __init__(self, access: StoreAccess, launcher: Launcher, may_start: bool) -> None:
+        self.lock = threading.RLock()
+        self._access = access
+        self._launcher = launcher
+        self._may_start = may_start
+        self._tickets: dict[int, Ticket] = {}
+        self._link: RayLink | None = None
+        self._engine_lock = threading.Lock()
+        self._next_look = 0.0
+        self._work = threading.Event()
+        self._carrier: threading.Thread | None = None
+        self._closed = False
+        self._pid = os.getpid()
+
+    @property
+    def home(self) -> Home:
+        return link.home if (link := self._link) else self._access.home
+
+    def submit(self, new: Sequence[Ticket]) -> None:
+        """They leave at the next `flush`."""
+        with self.lock:
+            for ticket in new:
+                self._tickets[ticket.number] = ticket
+                if self._link:
+                    self._link.add(ticket)
+
+    def flush(self) -> None:
+        with self.lock:
+            if self._closed:
+                self._fail_all(EngineError("Forerun was shut down"))
+            elif self._link:
+                self._link.flush()
+            elif self._tickets:
+                self._work.set()
+                if self._carrier is None:
+                    self._carrier = threading.Thread(target=self._carry, name="forerun-client", daemon=True)
+                    self._carrier.start()
+
+    def forget(self, abandoned: Sequence[Ticket]) -> None:
+        with self.lock:
+            for ticket in abandoned:
+                if self._tickets.pop(ticket.number, None) and self._link:
+                    self._link.forget(ticket)
+
+    def settle(self, outcomes: Sequence[tuple[Ticket, Outcome | Exception]]) -> None:
+        with self.lock:
+            tickets.settle([each for each in outcomes if self._tickets.pop(each[0].number, None)])
+
+    def unlink(self) -> None:
+        """The log actors or the store failed. What is open goes through the store until they are back."""
+        with self.lock:
+            if self._link:
+                self._link.close()
+            self._link, self._next_look = None, time.monotonic() + _SLOWEST_POLL
+            self.flush()
+
+    def ensure_engine(self, start: bool = True) -> bool:
+        """Links to the live engine if it can, or starts one. Returns whether one is live."""
+        with self._engine_lock:
+            if self._link or self._closed:
+                return not self._closed
+            home = self._access.home
+            if not home.is_reachable:
+                return self._use(home)
+            store = self._access.open(create=start)
+            if lease := live_lease(store):
+                if time.monotonic() >= self._next_look and (start or has_joined_ray()):
+                    self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
+                    self._use(self._launcher.find(home, lease))
+                return True
+            if not (start and self._may_start):
+                return False
+            self._use(self._launcher.start(home, store))
+            return True
+
+    def stop_engine(self) -> None:
+        if not self.ensure_engine(start=False):
+            return
+        self._next_look = 0.0
+        self.ensure_engine()
+        if (link := self._link) is None:
+            raise EngineError("the engine is on a Ray that this program has not joined")
+        self.unlink()
+        self._launcher.stop_engine(link.home)
+
+    def close(self) -> None:
+        if self._pid != os.getpid():
+            return
+        atexit.unregister(self.close)
+        self._closed = True
+        self.unlink()
+        self._work.set()
+        with self._engine_lock:
+            self._launcher.stop()
+        if self._carrier and self._carrier is not threading.current_thread():
+            self._carrier.join()
+
+    def _use(self, home: Home | None) -> bool:
+        if home is None:
+            return False
+        from forerun.client.ray_link import RayLink
+
+        try:
+            link = RayLink(self, home)
+        except ValueError:
+            raise EngineError("the engine is gone, and its store is a file on another machine") from None
+        # Exit hooks run last first, and no call may be open while Ray's own shuts it down.
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        with self.lock:
+            self._link = link
+            for ticket in self._tickets.values():
+                link.add(ticket)
+            self.flush()
+        return True
+
+    def _carry(self) -> None:
+        pause: float | None = None
+        while not self._closed:
+            if self._work.wait(pause):
+                pause = _QUICKEST_POLL
+            self._work.clear()
+            began = time.monotonic()
+            try:
+                self._carry_once()
+            except StoreUnavailable as error:
+                self._give_up_on_writes(error)
+                pause = _SLOWEST_POLL
+            except Exception as error:
+                self._fail_all(error)
+            if self._link or not self._tickets:
+                pause = None
+            else:  # however many wait, polling takes a small share of the time
+                spent = min(time.monotonic() - began, 0.2)
+                pause = max(min((pause or 0) * 1.3, _SLOWEST_POLL), _QUICKEST_POLL, 4 * spent)
+
+    def _carry_once(self) -> None:
+        if not (open := self._open_tickets()):
+            return
+        live = self.ensure_engine(start=any(isinstance(ticket.request, Start) for ticket in open))
+        if not (open := self._open_tickets()):
+            return
+        store = self._access.open(create=False)
+        self._write(
+            store, [ticket for ticket in open if not ticket.stored and commands.writes(ticket.request)]
+        )
+        ended = [(each, _check(store, each, live)) for each in open if commands.waits(each.request)]
+        self.settle([(ticket, outcome) for ticket, outcome in ended if outcome])
+        if any(ticket.number in self._tickets for ticket, _ in ended):
+            self.ensure_engine()
+
+    def _open_tickets(self) -> list[Ticket]:
+        with self.lock:
+            return [] if self._link else list(self._tickets.values())
+
+    def _write(self, store: Store, writes: list[Ticket]) -> None:
+        for start in range(0, len(writes), _WRITES_A_COMMIT):
+            batch = writes[start : start + _WRITES_A_COMMIT]
+            done = []
+            for ticket, outcome in zip(batch, store.perform([each.request for each in batch]), strict=True):
+                ticket.stored = True
+                if outcome is not OK or not commands.waits(ticket.request):
+                    done.append((ticket, outcome))
+            self.settle(done)
+
+    def _give_up_on_writes(self, error: StoreUnavailable) -> None:
+        """A wait outlasts any outage. A plain write fails after a while, so that its caller can react."""
+        too_old = time.monotonic() - _WRITE_PATIENCE
+        late = [each for each in self._open_tickets() if each.made_at < too_old]
+        self.settle([(each, error) for each in late if not commands.waits(each.request)])
+
+    def _fail_all(self, error: Exception) -> None:
+        with self.lock:
+            self.settle([(ticket, error) for ticket in self._tickets.values()])
+
+
+def _check(store: Store, ticket: Ticket, live: bool) -> Outcome | Exception | None:
+    try:
+        outcome = commands.awaited(queries.get_run(store, ticket.request.run_id), ticket.request)
+    except NotFound as error:
+        return error
+    # A new engine tries stalled runs again, so only a live one's verdict counts.
+    return None if outcome and outcome.status == "stalled" and not live else outcome

@@ -1,0 +1,82 @@
+"""A log as JSON: readable, and exact enough to replay."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from forerun.storage import events as ev
+from forerun.storage import queries
+from forerun.storage.blobs import blob_key
+from forerun.storage.errors import InvalidInput
+from forerun.storage.store import Store, get_blob
+from forerun.storage.values import to_json
+
+FORMAT = 1
+_VALUE_FIELDS = {"args", "value", "reason"}
+_JSON_FIELDS = {"request", "schema"}
+_HIDDEN_FIELDS = {"nonce", "data"}  # the nonce is what makes tokens unguessable
+
+
+def readable(event: msgspec.Struct) -> dict[str, Any]:
+    """An event with its values as plain JSON, for people and pages. It needs none of the user's code."""
+    fields = {name: getattr(event, name) for name in event.__struct_fields__ if name not in _HIDDEN_FIELDS}
+    shown = {name: _show(event, name, value) for name, value in fields.items()}
+    return {"type": type(event).__name__, **shown} if event.__struct_config__.tag else shown
+
+
+def _show(owner: msgspec.Struct, name: str, value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return readable(value)
+    if isinstance(value, list | tuple):
+        return [_show(owner, name, each) for each in value]
+    if isinstance(value, float) and value - value != 0:
+        return None
+    if not isinstance(value, bytes):
+        return value
+    if not value:
+        return None
+    if name in _JSON_FIELDS or type(owner).__name__ in ("Answer", "Answered"):
+        return json.loads(value)
+    if name in _VALUE_FIELDS:
+        return {"large_value": key} if (key := blob_key(value)) else to_json(value)
+    return value.hex()
+
+
+def export(store: Store, run_id: str) -> dict[str, Any]:
+    """`events` is for reading. `log` and `values` are the stored bytes, which a replay needs."""
+    events = queries.history(store, run_id)
+    keys = {key for event in events for key in large_values(event)}
+    return {
+        "format": FORMAT,
+        "run_id": run_id,
+        "events": [readable(event) for event in events],
+        "log": base64.b64encode(ev.pack(events)).decode(),
+        "values": {key: base64.b64encode(get_blob(store, key)).decode() for key in sorted(keys)},
+    }
+
+
+def large_values(item: object) -> list[str]:
+    """The keys of the large values that an event refers to."""
+    if not isinstance(item, msgspec.Struct):
+        return [key for each in item for key in large_values(each)] if isinstance(item, list) else []
+    keys: list[str] = []
+    for name in item.__struct_fields__:
+        value = getattr(item, name)
+        if name in _VALUE_FIELDS and isinstance(value, bytes):
+            keys += filter(None, [blob_key(value)])
+        else:
+            keys += large_values(value)
+    return keys
+
+
+def parse(exported: Mapping[str, Any]) -> tuple[list[ev.AnyEvent], dict[str, bytes]]:
+    if exported.get("format") != FORMAT:
+        raise InvalidInput(f"this is no history of format {FORMAT}, as `forerun history --json` prints it")
+    try:
+        values = {key: base64.b64decode(text) for key, text in exported["values"].items()}
+        return ev.unpack_events(base64.b64decode(exported["log"])), values
+    except (KeyError, ValueError, TypeError, AttributeError) as error:
+        raise InvalidInput(f"the exported history is damaged: {error!r}") from None

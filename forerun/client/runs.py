@@ -1,0 +1,308 @@
+"""Run handles, and finding runs."""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
+
+from forerun.actors.home import Home, log_name
+from forerun.client.client import Client, check_count, current
+from forerun.client.operations import (
+    Asking,
+    Call,
+    Method,
+    Operation,
+    accepted,
+    ask,
+    deadline_after,
+    function,
+    read,
+    shelve,
+    unshelve,
+)
+from forerun.client.steps import StepRecord, steps_of
+from forerun.storage import commands, limits, queries
+from forerun.storage import requests as rq
+from forerun.storage.errors import (
+    AnswerRefused,
+    EngineError,
+    InvalidInput,
+    NotFound,
+    RunCancelled,
+    RunEnded,
+    RunFailed,
+    RunStalled,
+    WaitTimeout,
+)
+from forerun.storage.events import AnyEvent
+from forerun.storage.failures import rebuild
+from forerun.storage.rows import Shard, Status, slot_of
+from forerun.storage.schemas import canonical_json
+from forerun.storage.values import decode, encode, register
+from forerun.workflows.loop import current_vm
+from forerun.workflows.retry import Duration
+from forerun.workflows.suspension import Suspension
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+R = TypeVar("R")
+
+
+def client_for(home: Home | None = None) -> Client | None:
+    """None in a workflow, whose requests go through its own pipeline."""
+    return None if current_vm() else current(home)
+
+
+class Run(Generic[R]):
+    """A handle on a run. It can be pickled, stored, and passed to steps, Ray tasks and actors."""
+
+    def __init__(self, id: str, home: Home | None = None) -> None:
+        self.id = id
+        self._home = home
+
+    def __repr__(self) -> str:
+        return f"Run({self.id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def _client(self) -> Client | None:
+        return client_for(self._home)
+
+    @Method
+    def status(self) -> Operation[Status]:
+        return (yield from read(self._client, queries.get_run, self.id)).status
+
+    @Method
+    def result(self, timeout: Duration | None = None) -> Operation[R]:
+        """The workflow's value. Raises `RunFailed`, `RunCancelled` or `RunStalled` if there is none."""
+        outcome = yield from self._wait(rq.AwaitResult(self.id), deadline_after(timeout))
+        result: R = yield from result_of(self._client, self.id, outcome)
+        return result
+
+    @Method
+    def send(self, name: str, value: Any, key: str | None = None) -> Operation[None]:
+        """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
+        yield from _send(self._client, self.id, limits.check_name(name, "a hook's name"), "", value, key)
+
+    @Method
+    def suspensions(self) -> Operation[list[Suspension]]:
+        rows = yield from read(self._client, queries.open_suspensions, self.id)
+        return [Suspension.of(row.wait) for row in rows]
+
+    @Method
+    def next_suspension(self, timeout: Duration | None = None) -> Operation[Suspension]:
+        """The oldest open suspension, once there is one."""
+        deadline = deadline_after(timeout)
+        while True:
+            outcome = yield from self._wait(rq.AwaitSuspension(self.id), deadline)
+            if outcome.status != "ok":
+                yield from result_of(self._client, self.id, outcome)
+                raise RunEnded(f"the run {self.id!r} has completed, so it won't suspend again")
+            for row in (yield from read(self._client, queries.open_suspensions, self.id, 1)):
+                return Suspension.of(row.wait)
+
+    @Method
+    def answer(self, suspension_id: str, value: Any) -> Operation[None]:
+        """Raises `AnswerRefused`, and stores nothing, unless the value fits the suspension's schema."""
+        try:
+            limits.check_name(suspension_id, "a suspension's id")
+            data = canonical_json(value, "an answer", limits.SUSPENSION_BYTES, models=True)
+        except InvalidInput as error:
+            raise AnswerRefused(str(error)) from None
+        yield from ask(self._client, rq.Answer(self.id, suspension_id, data))
+
+    @Method
+    def wake_up(self) -> Operation[None]:
+        """Ends its sleeps and retry delays now, and not its timeouts. A stalled run is tried again."""
+        yield from ask(self._client, rq.Wake(self.id, _fresh_key()))
+
+    @Method
+    def cancel(self) -> Operation[None]:
+        """Raises `CancelledError` in the workflow, once."""
+        yield from ask(self._client, rq.Cancel(self.id))
+
+    @Method
+    def kill(self) -> Operation[None]:
+        """Ends it at once, running no more of its code."""
+        yield from ask(self._client, rq.Kill(self.id))
+
+    @Method
+    def set_attributes(self, /, **values: str | None) -> Operation[None]:
+        limits.check_attributes(values)
+        yield from ask(self._client, rq.SetAttributes(self.id, values))
+
+    @Method
+    def attributes(self) -> Operation[dict[str, str]]:
+        return (yield from read(self._client, queries.attributes, self.id))
+
+    @Method
+    def history(self) -> Operation[list[AnyEvent]]:
+        return (yield from read(self._client, queries.history, self.id))
+
+    @Method
+    def steps(self) -> Operation[list[StepRecord]]:
+        return steps_of((yield from read(self._client, queries.history, self.id)))
+
+    @Method
+    def actor(self) -> Operation["ActorHandle[Any] | None"]:
+        """The Ray actor that holds it, or None if none does."""
+        run = yield from read(self._client, queries.get_run, self.id)
+        if not run.held or run.holder is None:
+            return None
+        home: Home = yield lambda: _engine_home(self._home, start=False)
+        try:
+            return home.actor(run.holder)  # type: ignore[no-any-return]
+        except ValueError:
+            return None
+
+    def stream(self, name: str = "default", start: int = 0, timeout: Duration | None = None) -> "Stream":
+        """The stream's chunks, live, until the run ends. `timeout` bounds each wait for the next."""
+        check_count(start, "start", least=0)
+        return Stream(self, limits.check_name(name, "a stream's name"), start, timeout)
+
+    def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
+        if outcomes := (yield Asking(self._client, (request,), deadline)):
+            return accepted(outcomes[0])
+        run = yield from read(self._client, queries.get_run, self.id)
+        if outcome := commands.awaited(run, request):
+            return outcome
+        detail = f" for {run.detail}" if run.status in ("waiting", "suspended") else ""
+        raise WaitTimeout(f"the run {self.id!r} is still {run.status}{detail}")
+
+
+register(Run, "Run", lambda run: run.id, Run)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    index: int
+    value: Any
+    step_id: str
+    execution: str  # differs after a retry or a crash, so that a reader can drop an abandoned attempt
+
+
+class Stream:
+    """Read it with `for` or `async for`. It is read by cursor, so a slow reader holds nothing up."""
+
+    def __init__(self, run: Run[Any], name: str, start: int, timeout: Duration | None) -> None:
+        self._run, self._name, self._start, self._timeout = run, name, start, timeout
+
+    def __iter__(self) -> Iterator[Chunk]:
+        index = self._start
+        while chunks := Call(self._read)(index):
+            yield from chunks
+            index += len(chunks)
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        index = self._start
+        while chunks := await Call(self._read).aio(index):
+            for chunk in chunks:
+                yield chunk
+            index += len(chunks)
+
+    def _read(self, start: int) -> Operation[list[Chunk]]:
+        run, client = self._run, self._run._client
+        outcome = yield from run._wait(
+            rq.AwaitChunks(run.id, self._name, start), deadline_after(self._timeout)
+        )
+        if outcome.status == "stalled":
+            yield from result_of(client, run.id, outcome)
+        chunks: list[Chunk] = []
+        for each in (yield from read(client, queries.chunks, run.id, self._name, start)):
+            data = yield from unshelve(client, each.value)
+            chunks.append(Chunk(start + len(chunks), decode(data), each.step_id, each.execution))
+            if data is not each.value:
+                break  # one large value at a time
+        return chunks
+
+
+def result_of(client: Client | None, run_id: str, outcome: rq.Outcome) -> Operation[Any]:
+    if client:
+        client.before_result()
+    if outcome.status == "completed":
+        return decode((yield from unshelve(client, outcome.value)), importing=client is None)
+    if outcome.status == "stalled":
+        raise RunStalled(f"the run {run_id!r} is stalled: {outcome.reason}")
+    if (failure := outcome.failure) is None:
+        raise RunCancelled(f"the run {run_id!r} was {outcome.reason or 'cancelled'}")
+    error = RunFailed(f"the run {run_id!r} failed: {failure.kind}: {failure.message}")
+    error.cause, error.traceback = rebuild(failure, importing=client is None), failure.traceback
+    error.add_note(failure.traceback.rstrip())
+    raise error from error.cause
+
+
+def _fresh_key() -> str:
+    """Makes a write safe to resend. A workflow's own are stored once by its pipeline."""
+    return "" if current_vm() else os.urandom(12).hex()
+
+
+def _send(
+    client: Client | None, run_id: str, name: str, token: str, value: Any, key: str | None
+) -> Operation[None]:
+    key = _fresh_key() if key is None else limits.check_name(key, "a message's key")
+    data = yield from shelve(client, encode(value))
+    yield from ask(client, rq.Send(run_id, name, token, data, key))
+
+
+@function
+def send(token: str, value: Any, key: str | None = None) -> Operation[None]:
+    """Sends to the hook that holds `token`. A repeated `key` is stored once."""
+    yield from _send(client_for(), "", "", limits.check_name(token, "a hook's token"), value, key)
+
+
+@function
+def get_run(id: str) -> Operation[Run[Any]]:
+    limits.check_name(id, "a run's id")
+    if (client := client_for()) is None:
+        return Run(id)
+    yield from read(client, queries.get_run, id)
+    return Run(id, client.transport.home)
+
+
+@function
+def list_runs(
+    status: Status | None = None,
+    workflow: Any = None,
+    attributes: Mapping[str, str] | None = None,
+    limit: int = 100,
+    before: str | None = None,
+) -> Operation[list[Run[Any]]]:
+    """Newest first. `workflow` is a workflow or its name, and `before` the previous page's last id."""
+    if status is not None and status not in get_args(Status):
+        raise InvalidInput(f"a status is one of {', '.join(get_args(Status))}: got {status!r}")
+    check_count(limit, "limit", least=0)
+    limits.check_attributes(attributes or {})
+    client, name = client_for(), getattr(workflow, "name", workflow)
+
+    def find() -> list[Run[Any]]:
+        assert client is not None
+        try:
+            rows = client.access.call(queries.list_runs, status, name, attributes, limit, before)
+        except NotFound:  # no store yet
+            return []
+        return [Run(row.id, client.transport.home) for row in rows]
+
+    runs: list[Run[Any]] = yield find
+    return runs
+
+
+@function
+def log_actor(run_id: str) -> Operation["ActorHandle[Any]"]:
+    """The log actor that looks after this run."""
+    home: Home = yield lambda: _engine_home(None, start=True)
+    return home.actor(log_name(Shard(0, home.shards).owning(slot_of(run_id))))  # type: ignore[no-any-return]
+
+
+def _engine_home(home: Home | None, start: bool) -> Home:
+    transport = current(home).transport
+    if transport.ensure_engine(start=False) or start:
+        transport.ensure_engine()
+    if not transport.home.engine:
+        raise EngineError("the engine's actors are not on a Ray that this program has joined")
+    return transport.home

@@ -1,0 +1,47 @@
+"""A run's steps, as its log tells them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from forerun.storage import events as ev
+from forerun.storage.failures import Failure
+
+StepStatus = Literal["running", "retrying", "completed", "failed", "cancelled"]
+_STATUS: dict[type, StepStatus] = {
+    ev.StepStarted: "running",
+    ev.StepRetrying: "retrying",
+    ev.StepCompleted: "completed",
+    ev.StepFailed: "failed",
+    ev.StepCancelled: "cancelled",
+}
+
+
+@dataclass
+class StepRecord:
+    id: str
+    name: str
+    started_at: float
+    status: StepStatus = "running"
+    attempts: int = 0
+    ended_at: float | None = None
+    error: Failure | None = None  # of the latest attempt that failed
+    trace: list[Any] = field(default_factory=list)  # the candidates that a routed step reached, in order
+
+
+def steps_of(history: Iterable[ev.Event]) -> list[StepRecord]:
+    steps: dict[str, StepRecord] = {}
+    for event in history:
+        if isinstance(event, ev.StepEvent):
+            began = getattr(event, "began", event.at)
+            step = steps.setdefault(event.position, StepRecord(event.position, event.name, began))
+            step.status, step.attempts = _STATUS[type(event)], event.attempt
+            step.error = getattr(event, "failure", step.error)
+            step.trace += getattr(event, "trace", None) or []
+            if isinstance(event, ev.StepOutcome):
+                step.ended_at = event.at
+        elif isinstance(event, ev.Killed):
+            for step in steps.values():
+                if step.ended_at is None:
+                    step.status, step.ended_at = "cancelled", event.at
+    return sorted(steps.values(), key=lambda step: step.started_at)

@@ -1,0 +1,215 @@
+"""`@workflow`, and starting runs."""
+
+import os
+import time
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property, partial, update_wrapper
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
+
+from forerun.client.client import Client, check_count
+from forerun.client.operations import Asking, Call, Operation, accepted, ask, read, shelve
+from forerun.client.runs import Run, client_for, result_of
+from forerun.storage import limits, queries
+from forerun.storage.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
+from forerun.storage.requests import Options, QueueLimits, Start
+from forerun.workflows import snapshot
+from forerun.workflows.calls import encode_as
+from forerun.workflows.definition import Definition, define, parameters_of
+from forerun.workflows.loop import current_vm
+from forerun.workflows.retry import Duration, seconds
+from forerun.workflows.steps import ray_needs
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Cluster-wide limits on how many of its runs are under way, and on `(count, per)` admissions."""
+
+    name: str
+    concurrency: int | None = None
+    rate: tuple[int, Duration] | None = None
+
+    def __post_init__(self) -> None:
+        self.limits()
+
+    def limits(self) -> QueueLimits:
+        limits.check_name(self.name, "a queue's name")
+        if self.concurrency is not None:
+            check_count(self.concurrency, "concurrency")
+        if self.rate is None:
+            return QueueLimits(self.name, self.concurrency)
+        if not isinstance(self.rate, tuple | list) or len(self.rate) != 2 or not seconds(self.rate[1], "per"):
+            raise InvalidInput(
+                f"a rate is (count, per), where per is a duration above zero: got {self.rate!r}"
+            )
+        check_count(self.rate[0], "a rate's count")
+        return QueueLimits(self.name, self.concurrency, (self.rate[0], seconds(self.rate[1])))
+
+
+class Choices(TypedDict, total=False):
+    id: str | None
+    dedicated: bool | None
+    run_ahead: int | None
+    attributes: Mapping[str, str] | None
+    timeout: Duration | None
+    queue: Queue | None
+    priority: int
+    num_cpus: float | None
+    num_gpus: float | None
+    resources: dict[str, float] | None
+
+
+class Workflow(Definition, Generic[P, R]):
+    def __init__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> None:
+        define(fn)
+        update_wrapper(self, fn)
+        self.fn = fn
+        self.name = fn.__qualname__
+        self._choices: Choices = {}
+        self._options = Options()
+
+    def __repr__(self) -> str:
+        return f"<workflow {self.name}>"
+
+    def options(self, **choices: Unpack[Choices]) -> "Workflow[P, R]":
+        """A copy with these options. Asking for Ray resources makes a run dedicated."""
+        if unknown := choices.keys() - Choices.__annotations__.keys():
+            raise InvalidInput(
+                f"{unknown.pop()!r} is no option. There are {', '.join(Choices.__annotations__)}"
+            )
+        if (id := choices.get("id")) is not None:
+            limits.check_name(id, "a run's id")
+        limits.check_attributes(choices.get("attributes") or {})
+        other = copy(self)
+        other._choices = {**self._choices, **choices}
+        other._options = _options(other._choices)
+        return other
+
+    @property
+    def start(self) -> Call[P, Run[R]]:
+        """Returns once the run is stored."""
+        return Call(self._start)
+
+    @property
+    def run(self) -> Call[P, R]:
+        """Starts a run and returns its result."""
+        return Call(self._run)
+
+    @property
+    def start_many(self) -> Call[[Iterable[tuple[Any, ...]]], list[Run[R]]]:
+        """Starts a run for each tuple of arguments. If any tuple is wrong, none is started."""
+        return Call(self._start_many)
+
+    @property
+    def get(self) -> Call[[str], Run[R]]:
+        return Call(self._get)
+
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """In a workflow: runs this one as a child, and raises what it raises."""
+        if not current_vm():
+            raise DefinitionError(f"outside a workflow, use {self.name}.run(...) or {self.name}.start(...)")
+        try:
+            return await self.run.aio(*args, **kwargs)
+        except RunFailed as failed:
+            error = failed.cause
+        raise error
+
+    @cached_property
+    def reference(self) -> str:
+        return snapshot.reference(self.fn)
+
+    def request(self, client: Client | None, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
+        """Checks a call, and stores the code and any large arguments that its start refers to."""
+        arguments = parameters_of(self.fn).check(args, kwargs)
+        data = encode_as(arguments, "the arguments of the workflow", self.name)
+        id, options, version = self._choices.get("id"), self._options, ""
+        if client:
+            code = client.code_of(self.fn)
+            if not client.has_stored(code):
+                yield partial(client.store_code, code)
+            id, version = id or _new_id(), code.version
+            if options.run_ahead is None or client.dedicated:
+                depth = client.run_ahead if options.run_ahead is None else options.run_ahead
+                options = replace(options, run_ahead=depth, all_dedicated=client.dedicated or None)
+        elif id is None and not wait and (vm := current_vm()):
+            id = vm.derive("start", vm.loop.next_position())
+        data = yield from shelve(client, data)
+        attributes = self._choices.get("attributes")
+        return Start(
+            id or "", self.reference, version, data, options, dict(attributes) if attributes else None, wait
+        )
+
+    def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
+        client = client_for()
+        request = yield from self.request(client, args, kwargs)
+        yield from ask(client, request)
+        return Run(request.run_id, client.transport.home if client else None)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
+        client = client_for()
+        request = yield from self.request(client, args, kwargs, wait=True)
+        outcome = yield from ask(client, request)
+        result: R = yield from result_of(client, request.run_id or self.name, outcome)
+        return result
+
+    def _start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
+        if self._choices.get("id") is not None:
+            raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
+        client, requests = client_for(), []
+        for args in calls:
+            if not isinstance(args, tuple | list):
+                raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
+            requests.append((yield from self.request(client, tuple(args), {})))
+        for outcome in (yield Asking(client, requests)) if requests else ():
+            accepted(outcome)
+        return [Run(request.run_id, client.transport.home if client else None) for request in requests]
+
+    def _get(self, id: str) -> Operation[Run[R]]:
+        limits.check_name(id, "a run's id")
+        if (client := client_for()) is None:
+            return Run(id)
+        run = yield from read(client, queries.get_run, id)
+        if run.name != self.name:
+            raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
+        return Run(id, client.transport.home)
+
+
+def _new_id() -> str:
+    # Ids that rise with time keep new rows together in the store's indexes.
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+
+
+def _options(choices: Choices) -> Options:
+    depth, timeout, queue = choices.get("run_ahead"), choices.get("timeout"), choices.get("queue")
+    if depth is not None:
+        check_count(depth, "run_ahead", least=0)
+    check_count(priority := choices.get("priority", 0), "priority", least=-(2**31))
+    if queue is not None and not isinstance(queue, Queue):
+        raise InvalidInput(f"queue must be a forerun.Queue: got {queue!r}")
+    needs = ray_needs(choices.get("num_cpus"), choices.get("num_gpus"), choices.get("resources"))
+    dedicated = True if needs else choices.get("dedicated")
+    return Options(
+        run_ahead=depth,
+        dedicated=None if dedicated is None else bool(dedicated),
+        resources=needs,
+        timeout=None if timeout is None else seconds(timeout, "timeout"),
+        queue=queue.limits() if queue else None,
+        priority=priority,
+    )
+
+
+@overload
+def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+@overload
+def workflow(
+    **choices: Unpack[Choices],
+) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], Workflow[P, R]]: ...
+def workflow(fn: Any = None, /, **choices: Unpack[Choices]) -> Any:
+    """Makes an `async def` a workflow. Takes the same options as `Workflow.options`."""
+    return Workflow(fn) if fn is not None else lambda fn: Workflow(fn).options(**choices)

@@ -1,0 +1,224 @@
+"""The whole engine on one thread of this process, on a memory store and a clock that can jump."""
+
+import asyncio
+import inspect
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from forerun.actors.home import Home, StoreAccess
+from forerun.actors.shelf import StoreShelf
+from forerun.client import tickets
+from forerun.client.tickets import Ticket
+from forerun.storage import commands, queries
+from forerun.storage.errors import Divergence, EngineError
+from forerun.storage.log import Letter, Log
+from forerun.storage.protocol import Ask, Forget, Reply
+from forerun.storage.requests import Outcome
+from forerun.storage.rows import Pool
+from forerun.storage.sqlite import MEMORY, Sqlite
+from forerun.storage.store import Store
+from forerun.workflows.definition import defined
+from forerun.workflows.hold import Hold
+from forerun.workflows.holder import Holder, Observer
+from forerun.workflows.replay import check_replay
+from forerun.workflows.runner import Execution, LoopRunner
+from forerun.workflows.steps import Step
+
+Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
+_CLIENT = "client"
+_QUIET_SECONDS = 1.0
+
+
+class _Runner(LoopRunner):
+    def __init__(self, loop: asyncio.AbstractEventLoop, mocks: Mocks) -> None:
+        super().__init__(loop)
+        self._mocks = mocks
+
+    def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
+        if (fake := self._mocks.get(step)) is None:
+            return super().body(execution, step)
+        fake = fake.fn if isinstance(fake, Step) else fake
+        return self.call(execution, fake, inspect.iscoroutinefunction(fake))
+
+
+class LocalEngine(Observer):
+    """A client's transport. All but the transport's methods run on the engine's own thread."""
+
+    def __init__(self, mocks: Mocks) -> None:
+        self.skipped = 0.0
+        self.divergences: dict[str, Divergence] = {}
+        self.home = Home(f"memory:{id(self)}")
+        self.store = Store(Sqlite(MEMORY), self.now)
+        self.access = StoreAccess(self.home, self.store)
+        self.loop = asyncio.new_event_loop()
+        self._log = Log(self.store)
+        self._shelf = StoreShelf(self.access)
+        self._runner = _Runner(self.loop, mocks)
+        self._holders: dict[str, Holder] = {}
+        self._letters: list[Letter] = []
+        self._tickets: dict[int, Ticket] = {}
+        self._skips: list[tuple[float, Future[None]]] = []
+        self._asked_at = time.monotonic()
+        self._scheduled = self._closed = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._thread = threading.Thread(target=self.loop.run_forever, name="forerun-local", daemon=True)
+        self._thread.start()
+
+    def now(self) -> float:
+        return time.time() + self.skipped
+
+    def submit(self, new: Sequence[Ticket]) -> None:
+        if self._closed:
+            raise EngineError("this run belongs to a testing.local() block that has ended")
+        self.loop.call_soon_threadsafe(self._accept, new)
+
+    def flush(self) -> None:
+        self.loop.call_soon_threadsafe(self._schedule)
+
+    def forget(self, abandoned: Sequence[Ticket]) -> None:
+        if not self._closed:
+            self.loop.call_soon_threadsafe(self._forget, abandoned)
+
+    def ensure_engine(self, start: bool = True) -> bool:
+        return True
+
+    def stop_engine(self) -> None:
+        raise EngineError("the local engine ends with its `with` block")
+
+    def skip(self, seconds: float) -> None:
+        """Returns once that much time has passed, and every run is idle."""
+        done: Future[None] = Future()
+        self.loop.call_soon_threadsafe(self._skips.append, (self.now() + seconds, done))
+        self.flush()
+        done.result()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            asyncio.run_coroutine_threadsafe(self._wind_down(), self.loop).result()
+            self.loop.call_soon_threadsafe(self.loop.stop)
+            self._thread.join()
+            self.loop.close()
+
+    def ended(self, hold: Hold, fenced: bool) -> None:
+        if hold.vm.ending and not fenced:
+            self._check(hold.run_id, hold.claim.workflow, hold.claim.base)
+
+    def _check(self, run_id: str, workflow: str, base: int) -> None:
+        try:
+            check_replay(
+                defined[workflow],
+                queries.events_between(self.store, run_id, base, 1 << 62),
+                self._shelf.fetch,
+            )
+        except Divergence as error:
+            self.divergences[run_id] = Divergence(f"the run {run_id!r} of {workflow} doesn't replay: {error}")
+
+    async def _wind_down(self) -> None:
+        self._fail_all(EngineError("the testing.local() block has ended"))
+        for holder in self._holders.values():
+            holder.close()
+        self._runner.close()
+        self._shelf.save()
+        for status in ("running", "waiting", "suspended"):
+            for run in queries.list_runs(self.store, status, limit=1 << 30):
+                self._check(run.id, run.workflow, run.base)
+        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
+
+    def _accept(self, new: Sequence[Ticket]) -> None:
+        self._asked_at = time.monotonic()
+        for ticket in new:
+            self._tickets[ticket.number] = ticket
+            self._letters.append((_CLIENT, Ask(ticket.number, ticket.request)))
+
+    def _forget(self, abandoned: Sequence[Ticket]) -> None:
+        for ticket in abandoned:
+            self._tickets.pop(ticket.number, None)
+            self._letters.append((_CLIENT, Forget(ticket.number)))
+
+    def _fail_all(self, error: Exception) -> None:
+        failed, self._tickets = self._tickets, {}
+        tickets.settle((ticket, error) for ticket in failed.values())
+
+    def _schedule(self) -> None:
+        if not self._scheduled and not self._closed:
+            self._scheduled = True
+            self.loop.call_soon(self._round)
+
+    def _round(self) -> None:
+        self._scheduled = False
+        if self._closed:
+            return
+        try:
+            for name, holder in self._holders.items():
+                if holder.advance():
+                    self._schedule()
+                self._letters += [(name, append) for append in holder.take()]
+            due = self._log.next_due()
+            if self._letters or (due is not None and due <= self.now()):
+                self._commit()
+            elif not self._scheduled:
+                self._pass_time(min([math.inf if due is None else due, *(at for at, _ in self._skips)]))
+        except Exception as error:
+            self._fail_all(error)
+            raise
+
+    def _commit(self) -> None:
+        self._shelf.save()
+        letters, self._letters = self._letters, []
+        commit = self._log.commit(letters, sweep=True)
+        for pool in commit.short_pools - self._holders.keys():
+            holder = self._holders[pool] = Holder(
+                self._runner,
+                self._shelf,
+                self.now,
+                self._schedule,
+                linger=0,
+                observer=self,
+                body_of=defined.__getitem__,
+            )
+            self._letters += [(pool, mail) for mail in holder.hello(pool, 1 << 30)]
+        for name, mail in commit.mail.items():
+            if name != _CLIENT:
+                self._holders[name].receive(mail)
+        for pool, holder in list(self._holders.items()):
+            if Pool.named(pool).kind == "run" and not holder.holds and pool not in commit.short_pools:
+                self._log.disconnect(pool)
+                self._holders.pop(pool).close()
+        self._reply([each for each in commit.mail[_CLIENT] if isinstance(each, Reply)])
+        self._schedule()
+
+    def _reply(self, replies: list[Reply]) -> None:
+        outcomes: list[tuple[Ticket, Outcome | Exception]] = []
+        for reply in replies:
+            if ticket := self._tickets.pop(reply.ticket, None):
+                request = ticket.request
+                fault = self.divergences.pop(request.run_id, None) if commands.waits(request) else None
+                outcomes.append((ticket, fault or reply.outcome))
+        tickets.settle(outcomes)
+
+    def _pass_time(self, due: float) -> None:
+        """Jumps at once for a caller who waits. Else the test gets a moment to send something first."""
+        due = min([due, *(holder.next_due() for holder in self._holders.values())])
+        idle = not any(holder.holds for holder in self._holders.values())
+        quiet_for = time.monotonic() - self._asked_at
+        if idle and due < math.inf and (self._tickets or self._skips or quiet_for >= _QUIET_SECONDS):
+            reached = [skip for skip in self._skips if skip[0] <= self.now()]
+            for skip in reached:
+                self._skips.remove(skip)
+                skip[1].set_result(None)
+            if not reached:
+                self.skipped += max(due - self.now(), 0.0)
+            self._asked_at = time.monotonic()
+            self._schedule()
+        elif due < math.inf:
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = self.loop.call_later(min(max(due - self.now(), 0.001), 0.1), self._schedule)

@@ -1,0 +1,88 @@
+"""`local` and `replay`."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forerun.client import export
+from forerun.client.client import Client, current, using
+from forerun.client.workflow import Workflow
+from forerun.storage.errors import InvalidInput
+from forerun.storage.events import Event, Started
+from forerun.storage.store import get_blob
+from forerun.workflows.replay import check_replay
+from forerun.workflows.retry import Duration, seconds
+from forerun.workflows.snapshot import Snapshot
+from forerun.workflows.steps import Step
+
+if TYPE_CHECKING:
+    from forerun.testing.engine import LocalEngine, Mocks
+
+_IN_PLACE = Snapshot("local", b"-")
+
+
+class Local(Client):
+    """The client inside `local()`."""
+
+    def __init__(self, engine: "LocalEngine", run_ahead: int) -> None:
+        super().__init__(engine.access, engine, run_ahead)
+        self._engine = engine
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._engine.now(), UTC)
+
+    def skip(self, duration: Duration = 0) -> None:
+        """Lets this much time pass, and returns once every run is idle."""
+        self._engine.skip(seconds(duration))
+
+    def code_of(self, fn: Callable[..., Any]) -> Snapshot:
+        return _IN_PLACE
+
+
+@contextmanager
+def local(mocks: "Mocks | None" = None, *, run_ahead: int = 2) -> Iterator[Local]:
+    """Runs workflows in this process, skipping time. `mocks` maps steps to functions that replace them.
+
+    Every run is replayed too. One that decides otherwise raises `Divergence`, from `result` or at the end.
+    """
+    from forerun.testing.engine import LocalEngine
+
+    for step, fake in (mocks or {}).items():
+        if not isinstance(step, Step) or not callable(fake):
+            raise InvalidInput(f"mocks maps steps to functions: got {step!r}: {fake!r}")
+    engine = LocalEngine(mocks or {})
+    client = Local(engine, run_ahead)
+    try:
+        with using(client):
+            yield client
+    finally:
+        client.close()
+    for divergence in engine.divergences.values():
+        raise divergence
+
+
+def replay(
+    workflow: Workflow[Any, Any],
+    history: Sequence[Event] | Mapping[str, Any] | str | bytes | os.PathLike[str],
+) -> None:
+    """Raises `Divergence` if that code would not make that log.
+
+    `history` is `run.history()`, or what `forerun history --json` printed: parsed, as text, or a file's path.
+    """
+    if isinstance(history, os.PathLike) or (isinstance(history, str) and "{" not in history):
+        history = Path(history).read_bytes()
+    if isinstance(history, str | bytes):
+        try:
+            history = json.loads(history)
+        except ValueError as error:
+            raise InvalidInput(f"the history is not JSON: {error}") from None
+    values: dict[str, bytes] = {}
+    events: Sequence[object]
+    events, values = export.parse(history) if isinstance(history, Mapping) else (history, {})
+    if not isinstance(events, Sequence) or not events or not isinstance(events[0], Started):
+        raise InvalidInput("a history comes from `run.history()` or `forerun history --json`")
+    check_replay(workflow.fn, events, lambda key: values.get(key) or current().access.call(get_blob, key))  # type: ignore[arg-type]
