@@ -22,6 +22,10 @@ from processes import run_to_end  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
 SECONDS_A_SYSTEM = 180  # only a system that hangs comes near this
+NEEDS_ISOLATION = (
+    "its server asks GitHub for the latest release even with telemetry off, so it runs only where "
+    "loopback is the only interface, such as in a new network namespace"
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, 
     found: dict[str, Any] = {"title": setup.title, "is_peer": setup.is_peer, "samples": {}}
     if setup.is_peer and not peers.is_installed(setup.adapter):
         return found | {"skipped": "not installed; run once with --install"}
+    if setup.adapter == "restate" and not peers.only_loopback():
+        return found | {"skipped": NEEDS_ISOLATION}
     if setup.on_postgres and postgres.binaries() is None:
         return found | {"skipped": "PostgreSQL isn't installed"}
     print(f"Measuring {setup.title}", file=sys.stderr)

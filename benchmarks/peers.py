@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 FOLDER = Path(__file__).resolve().parent / ".peers"
 PYTHON = FOLDER / "python/bin/python"
 RESTATE_SERVER = FOLDER / "restate/node_modules/.bin/restate-server"
@@ -31,6 +33,11 @@ def is_installed(peer: str) -> bool:
         return False
     probe = "import sys, importlib.metadata as m; [m.version(name) for name in sys.argv[1:]]"
     return subprocess.run([PYTHON, "-c", probe, *PACKAGES[peer]], capture_output=True).returncode == 0
+
+
+def only_loopback() -> bool:
+    """Whether nothing started here can reach another machine."""
+    return all("loopback" in link.flags for link in psutil.net_if_stats().values() if link.isup)
 
 
 def install(peer: str) -> None:

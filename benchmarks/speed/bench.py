@@ -61,7 +61,7 @@ class Bench:
         self.report(what, elapsed / await self.round_trip(), "R", most=most)
 
     async def scaling(self, what: str, cost: Callable[[int], Awaitable[float]], usual: int) -> None:
-        """Reports `cost(size)`, in ms a unit, and with --large how it grows. `what` has a `{}` for the size."""
+        """Reports `cost(size)`, in ms a unit, and with --large its growth. The size fills `{}` in `what`."""
         await cost(max(1, usual // 10))
         small = await cost(usual)
         self.report(what.format(f"{usual:,}"), small, "ms")

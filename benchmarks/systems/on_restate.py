@@ -67,7 +67,9 @@ class Restate:
         self._ingress = ingress
 
     async def _post(self, path: str, body: object = None) -> Any:
-        async with self._ingress.post(path, json=body, raise_for_status=True) as response:
+        skipped = ["Content-Type"] if body is None else []  # a handler with no input refuses one
+        async with self._ingress.post(path, json=body, skip_auto_headers=skipped) as response:
+            response.raise_for_status()
             return await response.json(content_type=None)
 
     async def chain(self, start: int, steps: int) -> Any:
@@ -98,11 +100,12 @@ def versions() -> str:
 
 async def post_until_accepted(session: aiohttp.ClientSession, url: str, body: object) -> None:
     """The server's ports open some time before it can serve."""
-    while True:
-        with contextlib.suppress(aiohttp.ClientError):
-            async with session.post(url, json=body, raise_for_status=True):
-                return
-        await asyncio.sleep(0.1)
+    async with asyncio.timeout(20):
+        while True:
+            with contextlib.suppress(aiohttp.ClientError):
+                async with session.post(url, json=body, raise_for_status=True):
+                    return
+            await asyncio.sleep(0.1)
 
 
 @contextlib.asynccontextmanager
@@ -112,7 +115,7 @@ async def connect() -> AsyncIterator[Restate]:
         disable-telemetry = true
         disable-prometheus = true
         default-num-partitions = 1
-        log-filter = "error"
+        log-filter = "error,octocrab=off"  # its release check fails, as there is no network
         listen-mode = "tcp"
         bind-ip = "127.0.0.1"
         advertised-host = "127.0.0.1"
@@ -136,7 +139,6 @@ async def connect() -> AsyncIterator[Restate]:
     ):
         async with aiohttp.ClientSession(
             f"http://127.0.0.1:{ingress}",
-            skip_auto_headers=["Content-Type"],  # a handler with no input refuses one
             connector=aiohttp.TCPConnector(limit=0),
         ) as session:
             deployment = {"uri": f"http://127.0.0.1:{endpoint}"}

@@ -108,6 +108,7 @@ async def connect() -> AsyncIterator[Temporal]:
         server start-dev --headless --ip 127.0.0.1 --port {port} --log-level never
         --db-filename temporal.db --sqlite-pragma journal_mode=WAL --sqlite-pragma synchronous=FULL
         --dynamic-config-value system.enableEagerWorkflowStart=true
+        --dynamic-config-value history.transferProcessorMaxPollRPS=10000
         --dynamic-config-value matching.numTaskqueueReadPartitions=1
         --dynamic-config-value matching.numTaskqueueWritePartitions=1
     """
