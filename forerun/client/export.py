@@ -41,8 +41,13 @@ def _show(owner: msgspec.Struct, name: str, value: Any) -> Any:
     if name in _JSON_FIELDS or type(owner).__name__ in ("Answer", "Answered"):
         return json.loads(value)
     if name in _VALUE_FIELDS:
-        return {"large_value": key} if (key := blob_key(value)) else to_json(value)
+        return plain_value(value)
     return value.hex()
+
+
+def plain_value(data: bytes) -> Any:
+    """A stored value as JSON data. One that is kept beside the log is only named."""
+    return {"large_value": key} if (key := blob_key(data)) else to_json(data)
 
 
 def export(store: Store, run_id: str) -> dict[str, Any]:

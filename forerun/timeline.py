@@ -1,0 +1,177 @@
+"""Folds a run's log into spans: its steps with their tries, its waits, and what others did to it."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from forerun.client.export import plain_value
+from forerun.storage import events as ev
+from forerun.storage import requests as rq
+from forerun.storage.failures import Failure
+
+Json = dict[str, Any]
+
+_MARKS: dict[type, str] = {
+    ev.Admitted: "admitted by its queue",
+    ev.CancelRequested: "cancel requested",
+    ev.WakeRequested: "wake requested",
+    ev.Killed: "killed",
+    ev.AnswerUnused: "an answer came too late",
+}
+_STEP_STATUS: dict[type, str] = {
+    ev.StepStarted: "running",
+    ev.StepRetrying: "retrying",
+    ev.StepCompleted: "completed",
+    ev.StepFailed: "failed",
+    ev.StepCancelled: "cancelled",
+}
+
+
+def error_view(failure: Failure | None) -> Json | None:
+    if failure is None:
+        return None
+    return {"kind": failure.kind, "message": failure.message, "traceback": failure.traceback}
+
+
+class Timeline:
+    """Feed it events in log order, all at once or as they come.
+
+    Every span has `kind`, `id`, `name`, `status`, `started_at` and `ended_at`.
+    """
+
+    def __init__(self, events: Iterable[ev.Event] = ()) -> None:
+        self._spans: list[Json] = []
+        self.open: dict[tuple[str, str], Json] = {}  # by kind and id
+        self._answered: dict[str, Json] = {}  # the code may yet reject the answer
+        self.feed(events)
+
+    def feed(self, events: Iterable[ev.Event]) -> None:
+        for event in events:
+            if isinstance(event, ev.StepEvent):
+                self._step(event)
+            else:
+                self._wait(event)
+                self._mark(event)
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def spans(self, limit: int | None = None) -> list[Json]:
+        """The last `limit` to begin, in that order."""
+        ordered = sorted(self._spans, key=lambda span: span["started_at"])
+        return [_shown(span) for span in ordered[0 if limit is None else max(len(ordered) - limit, 0) :]]
+
+    def settle_timers(self, next_due: float | None) -> None:
+        """The log doesn't say when code drops a timer. But none that is kept is due before the next."""
+        for (kind, id), span in list(self.open.items()):
+            if kind == "timer" and (next_due is None or (span["due"] or math.inf) < next_due):
+                self._end(kind, id, "dropped", None)
+
+    def _begin(self, kind: str, id: str, name: str, at: float, **more: Any) -> Json:
+        span = {"kind": kind, "id": id, "name": name, "status": "open", "started_at": at, "ended_at": None}
+        span |= more
+        self._spans.append(span)
+        self.open[kind, id] = span
+        return span
+
+    def _end(self, kind: str, id: str, status: str, at: float | None, **more: Any) -> Json | None:
+        if span := self.open.pop((kind, id), None):
+            span.update(more, status=status, ended_at=at)
+        return span
+
+    def _step(self, event: ev.StepEvent) -> None:
+        began, status = getattr(event, "began", event.at), _STEP_STATUS[type(event)]
+        span = self.open.get(("step", event.position))
+        span = span or self._begin("step", event.position, event.name, began, tries=[])
+        span.update(status=status, attempts=event.attempt, retry_at=_time(getattr(event, "retry_at", None)))
+        if span["tries"] and span["tries"][-1]["attempt"] == event.attempt:
+            began = min(began, span["tries"].pop()["started_at"])
+        span["tries"].append(
+            {
+                "attempt": event.attempt,
+                "status": "failed" if status == "retrying" else status,
+                "started_at": began,
+                "ended_at": None if status == "running" else event.at,
+                "error": error_view(getattr(event, "failure", None)),
+                "trace": getattr(event, "trace", None) or [],
+            }
+        )
+        if isinstance(event, ev.StepCompleted):
+            span["value"] = event.value
+        if isinstance(event, ev.StepOutcome):
+            self._end("step", event.position, status, event.at)
+
+    def _wait(self, event: ev.Event) -> None:
+        at = event.at
+        match event:
+            case ev.TimerSet():
+                self._begin("timer", event.position, event.kind, at, due=_time(event.due))
+            case ev.TimerFired():
+                self._end("timer", event.position, "fired", at)
+            case ev.Woken():
+                for kind, id in [key for key, span in self.open.items() if span["name"] == "sleep"]:
+                    if kind == "timer":
+                        self._end(kind, id, "woken", at)
+            case ev.HookOpened():
+                schema = json.loads(event.schema) if event.schema else None
+                self._begin("hook", event.position, event.name, at, token=event.token, schema=schema)
+            case ev.HookClosed():
+                self._end("hook", event.position, "closed", at)
+            case ev.HookTaken():
+                self._end("hook", event.position, "taken", at)
+            case ev.Suspended():
+                self._begin("suspension", event.suspension_id, "", at, request=json.loads(event.request))
+            case ev.Answered():
+                answer = json.loads(event.value)
+                if span := self._end("suspension", event.suspension_id, "answered", at, answer=answer):
+                    self._answered[event.suspension_id] = span
+            case ev.Rejected() if span := self._answered.pop(event.suspension_id, None):
+                del span["answer"]
+                span.update(status="open", ended_at=None)
+                self.open["suspension", event.suspension_id] = span
+            case ev.SuspensionLeft():
+                self._end("suspension", event.suspension_id, "left", at)
+            case ev.Requested(request=rq.Start() as start):
+                name = start.workflow.partition(":")[2]
+                self._begin("run", event.position, name, at, run_id=start.run_id)
+                if not start.wait:
+                    self._end("run", event.position, "started", at)
+            case ev.Requested(request=rq.AwaitResult() as wait):
+                self._begin("run", event.position, "", at, run_id=wait.run_id)
+            case ev.Replied(outcome=outcome):
+                self._end("run", event.position, outcome.status, at, error=error_view(outcome.failure))
+                if outcome.status == "refused":
+                    self._end("hook", event.position, "refused", at, error=error_view(outcome.failure))
+            case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
+                self.settle_timers(None)
+                for kind, id in list(self.open):
+                    self._end(kind, id, "cancelled" if kind == "step" else "left", at)
+
+    def _mark(self, event: ev.Event) -> None:
+        more: Json = {}
+        match event:
+            case ev.Message():
+                name, more = f"message for the hook {event.name!r}", {"value": event.value}
+            case ev.Rejected():
+                name = f"rejected {event.reason}"
+            case ev.Forked():
+                name = f"forked from {event.source}"
+            case ev.Upgraded():
+                name = f"upgraded to the code version {event.version}"
+            case ev.Aborted() | ev.AbortRaised():
+                name, more = "aborted", {"value": event.reason}
+            case _:
+                name = _MARKS.get(type(event), "")
+        if name:
+            self._begin("event", "", name, event.at, **more)
+            self._end("event", "", "", event.at)
+
+
+def _shown(span: Json) -> Json:
+    """Values stay packed until here, as most of a long log is never shown."""
+    return {**span, "value": plain_value(span["value"])} if "value" in span else span
+
+
+def _time(at: float | None) -> float | None:
+    return at if at is not None and math.isfinite(at) else None

@@ -1,0 +1,191 @@
+"""The store as plain JSON data, for the command line and the web page. Needs no user code and no Ray.
+
+Times are seconds since the epoch. Text is as users gave it, so whoever shows it must escape it.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from forerun.client.client import check_count
+from forerun.client.export import plain_value
+from forerun.storage import blobs, browse, limits, queries
+from forerun.storage import events as ev
+from forerun.storage.errors import InvalidInput
+from forerun.storage.lease import live_lease
+from forerun.storage.rows import PARKED, RunRow, Status, SuspensionRow
+from forerun.storage.store import Store, get_blob
+from forerun.timeline import Json, Timeline, error_view
+
+STATUSES: tuple[str, ...] = get_args(Status)
+ENDED = browse.ENDED
+_CHILDREN_SHOWN = 100
+
+
+def summary(run: RunRow) -> Json:
+    """`detail` is one line: what it waits for, or why it stalled, failed or was cancelled."""
+    detail = run.detail
+    if outcome := run.outcome:
+        detail = f"{outcome.failure.kind}: {outcome.failure.message}" if outcome.failure else outcome.reason
+    return {
+        "id": run.id,
+        "workflow": run.name,
+        "status": run.status,
+        "detail": detail,
+        "created_at": run.created_at,
+        "updated_at": run.updated_at,
+        "ended_at": run.ended_at,
+        "parent": run.parent,
+        "queue": run.queue,
+        "version": run.version,
+    }
+
+
+def search(
+    store: Store,
+    text: str | None = None,
+    *,
+    status: str | None = None,
+    workflow: str | None = None,
+    attributes: Mapping[str, str] | None = None,
+    parent: str | None = None,
+    limit: int = 50,
+    before: str | None = None,
+) -> list[Json]:
+    """Summaries, newest first. `before` is the id of the previous page's last run.
+
+    `text` is the start of an id, a workflow's name, or an attribute as `name=value`.
+    """
+    if status is not None and status not in STATUSES:
+        raise InvalidInput(f"a status is one of {', '.join(STATUSES)}: got {status!r}")
+    check_count(limit, "limit", least=0)
+    if text and "=" in text:
+        name, _, value = text.partition("=")
+        text, attributes = None, {**(attributes or {}), name: value}
+    limits.check_attributes(attributes or {})
+    for word in (text or None, workflow, parent, before):
+        if word is not None:
+            limits.check_name(word, "an id or name to search for")
+    rows = browse.find_runs(store, status, workflow, attributes, parent, text, limit, before)
+    return [summary(row) for row in rows]
+
+
+def inbox(store: Store, limit: int = 50, after: int = 0) -> list[Json]:
+    """Every run's open suspensions, oldest first. `after` is the previous page's last `cursor`."""
+    check_count(limit, "limit", least=0)
+    rows = browse.inbox(store, limit, after)
+    return [{**_suspension(row), "workflow": name, "cursor": number} for number, row, name in rows]
+
+
+def engine(store: Store) -> Json | None:
+    """None if no engine is live. A private one ends with the process `pid`."""
+    if (lease := live_lease(store)) is None:
+        return None
+    pid = lease.owner.pid if lease.private else None
+    return {"namespace": lease.engine, "private": lease.private, "pid": pid, "dashboard": lease.dashboard}
+
+
+def outcome(store: Store, run: RunRow, whole: bool = True) -> Json:
+    """The summary, with `result` and `error`. Unless `whole`, a large value is `{"large_value": key}`."""
+    ending = run.outcome
+    result = _value(store, ending.value, whole) if ending and ending.status == "completed" else None
+    return {**summary(run), "result": result, "error": error_view(ending.failure if ending else None)}
+
+
+def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = False) -> Json:
+    """All about one run. `timeline` has its last `spans` spans, and `waits` is as `waits` gives it."""
+    run = queries.get_run(store, limits.check_name(run_id, "a run's id"))
+    events = queries.events_between(store, run.id, run.base, run.length)
+    timeline = Timeline(events)
+    if run.status in PARKED:
+        timeline.settle_timers(run.due_at)
+    assert isinstance(started := events[0], ev.Started)
+    arguments = _value(store, started.args, whole)
+    if isinstance(arguments, list):
+        arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
+    return {
+        **outcome(store, run, whole),
+        "arguments": arguments,
+        "attributes": queries.attributes(store, run.id),
+        "children": search(store, parent=run.id, limit=_CHILDREN_SHOWN) if run.has_children else [],
+        "child_count": browse.count_children(store, run.id) if run.has_children else 0,
+        "holder": run.holder if run.held else None,
+        "cancelling": run.cancelling and not run.outcome,
+        "continued": run.base > 0,
+        "streams": run.streams,
+        "engine": engine(store),
+        "waits": waits(store, run, timeline),
+        "timeline": timeline.spans(spans),
+        "span_count": len(timeline),
+    }
+
+
+def waits(store: Store, run: RunRow, timeline: Timeline) -> list[Json]:
+    """What stands between the run and its end. Each has a `kind`, and a `text` that says it in words.
+
+    The kinds are `stalled`, `engine`, `queue`, `backlog`, `crashes`, `suspension`, `hook`, `timer`, `retry`,
+    `step` and `run`.
+    """
+    if run.outcome:
+        return []
+    found = list(_obstacles(store, run))
+    for row in queries.open_suspensions(store, run.id):
+        found.append({"kind": "suspension", "text": "an answer", **_suspension(row)})
+    found += filter(None, (_open_span(run, span) for span in timeline.open.values()))
+    return found
+
+
+def _obstacles(store: Store, run: RunRow) -> Iterator[Json]:
+    if run.status == "stalled":
+        yield {"kind": "stalled", "text": f"a repair: {run.detail}"}
+    if live_lease(store) is None:
+        yield {"kind": "engine", "text": "an engine: none is running on this store"}
+    elif run.status == "running" and not run.held:
+        needs = run.options.resources
+        wanted = f" with {json.dumps(needs)}" if needs else ""
+        yield {"kind": "backlog", "text": f"a run actor{wanted}: none has taken it yet", "resources": needs}
+    if run.status == "queued" and (queue := run.options.queue):
+        rules = [f"{queue.concurrency} at a time"] if queue.concurrency else []
+        rules += [f"{queue.rate[0]} in {queue.rate[1]:g} s"] if queue.rate else []
+        text = f"room in the queue {queue.name!r} ({', '.join(rules) or 'no limit'})"
+        yield {"kind": "queue", "text": text, "name": queue.name}
+    if run.alone and run.status == "running":
+        yield {"kind": "crashes", "text": "progress on an actor of its own, as it has lost its actor before"}
+
+
+def _open_span(run: RunRow, span: Json) -> Json | None:
+    kind, name = span["kind"], span["name"]
+    wait = {"kind": kind, "id": span["id"], "name": name, "since": span["started_at"]}
+    if kind == "hook":
+        return wait | {"text": f"a message for the hook {name!r}", **_pick(span, "token", "schema")}
+    if kind == "timer" and run.status in PARKED and span["due"] == run.due_at:
+        # Only the next timer is known to be kept: see `Timeline.settle_timers`.
+        return wait | {"text": f"the end of a {name}", "due": span["due"]}
+    if kind == "step" and span["status"] == "retrying":
+        text, error = f"try {span['attempts'] + 1} of the step {name}", span["tries"][-1]["error"]
+        return wait | {"kind": "retry", "text": text, "due": span["retry_at"], "error": error}
+    if kind == "step":
+        return wait | {"text": f"the step {name}"}
+    if kind == "run":
+        return wait | {"text": f"the run {span['run_id']!r}", "run_id": span["run_id"]}
+    return None
+
+
+def _pick(span: Json, *names: str) -> Json:
+    return {name: span[name] for name in names}
+
+
+def _suspension(row: SuspensionRow) -> Json:
+    wait = row.wait
+    return {
+        "run_id": row.run_id,
+        "id": wait.suspension_id,
+        "since": wait.at,
+        "request": json.loads(wait.request),
+        "schema": json.loads(wait.schema),
+        "fingerprint": wait.fingerprint,
+    }
+
+
+def _value(store: Store, data: bytes, whole: bool) -> Any:
+    return plain_value(blobs.expand(data, lambda key: get_blob(store, key)) if whole else data)
