@@ -3,9 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from forerun.storage.errors import StoreUnavailable
+
+
+class Contended(StoreUnavailable):
+    """Another transaction was in the way, and nothing was stored. The next one runs alone, so try again."""
+
 
 class Database(Protocol):
-    """One connection. SQL has `?` for parameters. Every failure is a `StoreError`."""
+    """One connection. SQL has `?` for parameters. Every failure is a `StoreError`.
+
+    Within a transaction a write may be held back, and then fails at a later read or at the commit.
+    """
 
     label: str  # names the store in messages, without any password
     types: dict[str, str]  # what the schema's {serial}, {bytes} and {real} stand for
@@ -22,6 +31,9 @@ class Database(Protocol):
 
     def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
         """Reads the `id` and `state` of these rows, and keeps other writers off them until the commit."""
+
+    def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
+        """As `lock`, for rows that still meet the condition once locked. ORDER BY and LIMIT may follow."""
 
     def lock_store(self) -> None:
         """Keeps others who call this waiting until the commit."""

@@ -70,6 +70,9 @@ class Sqlite:
             found += self.query(f"SELECT id, state FROM {table} WHERE id IN ({_marks(len(some))})", some)
         return found
 
+    def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
+        return self.query(f"SELECT id, state FROM {table} WHERE {condition}", params)
+
     def lock_store(self) -> None:
         """A transaction has the whole file already."""
 
