@@ -1,9 +1,14 @@
 """Fixtures. `local` needs no Ray. `engine` is a real engine, on one Ray that the whole session shares."""
 
+import os
+from contextlib import ExitStack, closing
+
+import postgres
 import pytest
 
 import forerun as fr
 from forerun.actors import private_ray
+from forerun.storage.store import open_store
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +44,42 @@ def engine(shared_ray, engine_settings, tmp_path_factory):
     yield client
     client.stop()
     fr.shutdown()
+
+
+@pytest.fixture(scope="session")
+def postgres_installed():
+    if postgres.binaries() is None:
+        give_up = pytest.fail if os.environ.get("FORERUN_TEST_ALL") == "1" else pytest.skip
+        give_up("PostgreSQL isn't installed: there is no initdb on the PATH or under /usr/lib/postgresql")
+
+
+@pytest.fixture(scope="session")
+def postgres_server(postgres_installed):
+    with postgres.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """An empty database. A fixture of a wider scope calls `postgres_server.new_database()` itself."""
+    return postgres_server.new_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, tmp_path):
+    """Where a store can be made, on each database in turn."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
+    return f"sqlite:///{tmp_path}/forerun.db"
+
+
+@pytest.fixture
+def connect():
+    """Opens stores, and closes them after the test."""
+    with ExitStack() as stack:
+        yield lambda url: stack.enter_context(closing(open_store(url)))
+
+
+@pytest.fixture
+def store(connect, store_url):
+    return connect(store_url)

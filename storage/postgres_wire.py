@@ -1,0 +1,200 @@
+"""Talking to PostgreSQL: many statements a round trip, and errors that never hold the password.
+
+This uses psycopg's libpq layer, since its cursors cost more than the short statements that they would run.
+"""
+
+import re
+import select
+import struct
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
+
+from forerun.storage.errors import InvalidInput, StoreError, StoreUnavailable
+
+Statement = tuple[str, Sequence[object]]
+
+SILENCE_SECONDS = 60.0  # keepalives can't tell that a server is frozen
+_PREPARED = 512
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 15_000,
+    "application_name": "forerun",
+}
+# libpq gives a failure to connect no code.
+_LASTING = re.compile(
+    r"authentication failed|no password supplied|does not exist|permission denied|pg_hba\.conf"
+    r"|not permitted to log in|invalid .*value|bad value|certificate|does not support SSL"
+)
+_NUMBERS = {"int4": (23, "i", 4), "int8": (20, "q", 8), "float8": (701, "d", 8)}
+_STRINGS = {"text": 25, "bytea": 17}
+_HEADER = struct.Struct("!5i").pack
+_LENGTH = struct.Struct("!i").pack
+_NULL = _LENGTH(-1)
+
+
+class Refused(Exception):
+    """The server refused a statement, and skipped those after it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Lost(Exception):
+    """The connection is gone. Any of the statements may have run."""
+
+
+class Address:
+    def __init__(self, url: str) -> None:
+        self._options = _parse(url)
+        host, port, name = (self._options.get(key) or "" for key in ("host", "port", "dbname"))
+        self.label = f"postgresql://{host}{f':{port}' if port else ''}/{name}"
+
+    def connect(self) -> "Wire":
+        try:
+            return Wire(psycopg.connect(**_DEFAULTS | self._options | {"client_encoding": "UTF8"}))
+        except psycopg.Error as error:
+            reason = " ".join(str(error).split())
+        # Raised out here, since psycopg's error carries the connection's password.
+        if _LASTING.search(reason):
+            raise StoreError(f"the store at {self.label} can't be opened: {reason}")
+        raise StoreUnavailable(f"the store at {self.label} can't be reached for now: {reason}")
+
+
+def _parse(url: str) -> dict[str, Any]:
+    try:
+        options: dict[str, Any] | None = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):  # these quote the URL
+        options = None
+    # A bare @ or / in a password spills the rest of it into these parts, which messages do show.
+    if (
+        options is None
+        or "@" in options.get("host", "") + options.get("dbname", "")
+        or not re.fullmatch(r"[\d,]*", options.get("port", ""))
+    ):
+        raise InvalidInput(
+            "the store's URL is malformed. Write postgresql://user:password@host:port/database, "
+            "and percent-encode any @, /, % or space in the password"
+        )
+    return options
+
+
+class Wire:
+    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+        self._connection = connection
+        self._pq = connection.pgconn
+        self._rows = Transformer(connection)
+        self._names: dict[str, bytes] = {}
+        self._numbers = count()
+        self._poll = select.poll()
+        self._pq.enter_pipeline_mode()
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._pq.transaction_status != TransactionStatus.IDLE
+
+    def exchange(self, statements: Sequence[Statement]) -> list[Any]:
+        """Runs them all in one round trip, and returns the last one's rows."""
+        try:
+            sent = self._send(statements)
+            results = self._receive()
+        except psycopg.OperationalError as error:
+            raise Lost(" ".join(str(error).split())) from None
+        for preparing, result in zip(sent, results, strict=True):
+            if result.status == ExecStatus.FATAL_ERROR:
+                raise Refused(
+                    _field(result, DiagnosticField.SQLSTATE), _field(result, DiagnosticField.MESSAGE_PRIMARY)
+                )
+            if preparing:
+                self._names[preparing[0]] = preparing[1]
+        if not (last := results[-1]).ntuples:
+            return []
+        self._rows.set_pgresult(last)
+        rows = self._rows.load_rows(0, last.ntuples, tuple)
+        self._rows.set_pgresult(None)
+        return rows
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _send(self, statements: Sequence[Statement]) -> list[tuple[str, bytes] | None]:
+        """For each result to come, the statement that it prepares, if any."""
+        pq = self._pq
+        sent: list[tuple[str, bytes] | None] = []
+        for sql, params in statements:
+            if (name := self._names.get(sql)) is None:
+                name = b"s%d" % next(self._numbers) if len(self._names) < _PREPARED else b""
+                pq.send_prepare(name, _numbered(sql))
+                sent.append((sql, name) if name else None)
+            binary = [isinstance(param, bytes | memoryview) for param in params]
+            pq.send_query_prepared(name, [_param(param) for param in params], binary, 1)
+            sent.append(None)
+        pq.pipeline_sync()
+        return sent
+
+    def _receive(self) -> list[PGresult]:
+        pq, results = self._pq, []
+        while pq.flush():
+            self._wait(select.POLLIN | select.POLLOUT)
+        while True:
+            while pq.is_busy():
+                self._wait(select.POLLIN)
+            if (result := pq.get_result()) is None:
+                if pq.status != psycopg.pq.ConnStatus.OK:
+                    raise Lost("the server closed the connection")
+            elif result.status == ExecStatus.PIPELINE_SYNC:
+                return results
+            else:
+                results.append(result)
+
+    def _wait(self, events: int) -> None:
+        self._poll.register(self._pq.socket, events)
+        if not self._poll.poll(SILENCE_SECONDS * 1000):
+            raise Lost(f"the server has been silent for {SILENCE_SECONDS:g} s")
+        self._pq.consume_input()
+
+
+def _field(result: PGresult, field: DiagnosticField) -> str:
+    return (result.error_field(field) or b"").decode(errors="replace")
+
+
+@lru_cache(_PREPARED)
+def _numbered(sql: str) -> bytes:
+    numbers = count(1)
+    return re.sub(r"'[^']*'|\?", lambda m: f"${next(numbers)}" if m[0] == "?" else m[0], sql).encode()
+
+
+def _param(value: object) -> bytes | memoryview | None:
+    if value is None or isinstance(value, bytes | memoryview):
+        return value
+    text = str(value)
+    # No stored text has a NUL or a surrogate. NULL matches nothing either, where libpq would cut it short.
+    try:
+        return None if "\0" in text else text.encode()
+    except UnicodeEncodeError:
+        return None
+
+
+def array(kind: str, values: Sequence[Any]) -> bytes:
+    """A column of values, in PostgreSQL's binary form for an array of that type."""
+    if kind in _NUMBERS:
+        oid, code, size = _NUMBERS[kind]
+        item = struct.Struct(f"!i{code}").pack
+        items = [_NULL if value is None else item(size, value) for value in values]
+    else:
+        oid = _STRINGS[kind]
+        if kind == "text":
+            values = [None if value is None else value.encode() for value in values]
+        items = [_NULL if value is None else _LENGTH(len(value)) + value for value in values]
+    return b"".join([_HEADER(1, 1, oid, len(values), 1), *items])
