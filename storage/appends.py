@@ -112,7 +112,9 @@ def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
             if child := tx.runs.get(effect.child_id):
                 _cancel_child(tx, run, child, effect.position)
         case ev.HookOpened():
-            open_hook(tx, run, effect)
+            verdict = open_hook(tx, run, effect, force=effect.claim == "forced")
+            if effect.claim != "generated":
+                tx.deliver(run, ev.Replied(tx.now, effect.position, verdict))
         case ev.HookClosed():
             _close_hook(tx, run, effect)
         case ev.Suspended():
@@ -144,28 +146,23 @@ def _cancel_child(tx: Transaction, run: RunRow, child: RunRow, position: str) ->
         lifecycle.cancel(tx, child)
 
 
-def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened) -> None:
-    verdict = OK
+def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) -> Outcome:
     held = tx.tokens.get(hook.token)
-    owner = tx.runs.get(held.run_id) if held else None
-    if held and owner and not owner.outcome:
-        from_earlier_log = owner is run and held.base != run.base
-        if hook.claim != "forced" and not from_earlier_log:
-            verdict = commands.refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
-        else:
-            owner.tokens -= 1
-            if held.base == owner.base:
-                tx.deliver(owner, ev.HookTaken(tx.now, held.hook.position))
-            tx.runs.put(owner)
-    if verdict is OK:
-        tx.tokens.put(TokenRow(hook.token, run.id, run.base, hook))
-        run.tokens += 1
-        if hook.schema:
-            run.hook_schemas[hook.name] = hook.schema
-        else:
-            run.hook_schemas.pop(hook.name, None)
-    if hook.claim != "generated":
-        tx.deliver(run, ev.Replied(tx.now, hook.position, verdict))
+    if held and (owner := tx.runs.get(held.run_id)) and not owner.outcome:
+        from_earlier_log = held.base != owner.base
+        if not force and not (owner is run and from_earlier_log):
+            return commands.refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
+        owner.tokens -= 1
+        tx.runs.put(owner)
+        if not from_earlier_log:
+            tx.deliver(owner, ev.HookTaken(tx.now, held.hook.position))
+    tx.tokens.put(TokenRow(hook.token, run.id, run.base, hook))
+    run.tokens += 1
+    if hook.schema:
+        run.hook_schemas[hook.name] = hook.schema
+    else:
+        run.hook_schemas.pop(hook.name, None)
+    return OK
 
 
 def _close_hook(tx: Transaction, run: RunRow, event: ev.HookClosed) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forerun.storage import appends, commands, lifecycle, queries, queues
+from forerun.storage import appends, commands, lifecycle, queries, queues, schedules
 from forerun.storage.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.failures import printable
 from forerun.storage.placement import Placement, Seat
@@ -162,6 +162,7 @@ class Log:
         if len(tx.noticed) >= _RUNS_A_SWEEP:
             commit.due(tx.now)
         queues.stir_due(tx)
+        schedules.fire_due(tx)
 
     def _answer(
         self, tx: Transaction, peer: str, mail: ToLog, result: Outcome | RunRow | None, commit: Commit

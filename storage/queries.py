@@ -91,7 +91,8 @@ def next_due(store: Store, slots: tuple[int, int]) -> float | None:
     """The earliest time at which something in this shard needs attention."""
     (times,) = store.query(
         "SELECT (SELECT due_at FROM runs WHERE due_at IS NOT NULL AND slot >= ? AND slot < ?"
-        " ORDER BY due_at LIMIT 1), (SELECT min(due_at) FROM queues WHERE due_at IS NOT NULL)",
+        " ORDER BY due_at LIMIT 1), (SELECT min(due_at) FROM queues WHERE due_at IS NOT NULL),"
+        " (SELECT min(due_at) FROM schedules WHERE due_at IS NOT NULL)",
         slots,
     )
     return min((time for time in times if time is not None), default=None)

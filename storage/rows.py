@@ -106,6 +106,7 @@ class RunRow(Row):
 
     cancelling: bool = False
     parent: str | None = None
+    forked_to: str | None = None  # its latest fork
     watchers: list[Watcher] = []
     has_slot: bool = False
     has_children: bool = False

@@ -105,8 +105,8 @@ def put_blob(store: Store, key: str, data: bytes) -> None:
     starts = range(0, len(data), _PART_BYTES)
 
     def touch(tx: Transaction) -> int:
+        tx.db.update("blobs", ("touched_at",), [(tx.now, key)])  # first, as it waits out a prune
         tx.db.insert("blobs", ("id", "parts", "touched_at"), [(key, len(starts), tx.now)], ignore=True)
-        tx.db.update("blobs", ("touched_at",), [(tx.now, key)])
         return len(tx.db.query("SELECT part FROM blob_parts WHERE blob_id = ?", (key,)))
 
     def add(tx: Transaction, part: int) -> None:

@@ -20,6 +20,7 @@ from forerun.storage.errors import EngineError, InvalidInput, NotFound
 from forerun.storage.lease import live_lease
 from forerun.storage.store import put_blob, resolve_url
 from forerun.workflows import snapshot
+from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
 
@@ -172,6 +173,11 @@ def current(home: Home | None = None) -> Client:
         if home.url not in _others:
             _others[home.url] = _connect(home, Launcher(None, Settings(), True), homes.here is None)
         return _others[home.url]
+
+
+def client_for(home: Home | None = None) -> Client | None:
+    """None in a workflow, whose requests go through its own pipeline."""
+    return None if current_vm() else current(home)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ Three drivers run it: one blocks, one awaits, and one goes through a workflow's 
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from functools import partial, update_wrapper
@@ -12,7 +13,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 from forerun.client.client import Client
 from forerun.client.tickets import Doorbell, LoopWaiter, Ticket, Waiter
 from forerun.storage import blobs
-from forerun.storage.errors import DefinitionError
+from forerun.storage.errors import DefinitionError, NotFound
 from forerun.storage.failures import rebuild
 from forerun.storage.requests import AnyRequest, Outcome, WorkflowRequest
 from forerun.storage.store import get_blob
@@ -23,6 +24,7 @@ from forerun.workflows.vm import VM
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S")
+_NOT_IN_A_WORKFLOW = "a workflow can't make this call, as a replay would differ. Make it in a step"
 
 
 class Asking(NamedTuple):
@@ -127,7 +129,7 @@ def _flush(doorbell: Doorbell, flush: Callable[[], None]) -> None:
 async def _in_workflow(vm: VM, need: Asking | Callable[[], Any]) -> list[Outcome]:
     requests = [each for each in getattr(need, "requests", ()) if isinstance(each, WorkflowRequest)]
     if not isinstance(need, Asking) or len(requests) != len(need.requests):
-        raise DefinitionError("a workflow can't read the store, as a replay would differ. Do that in a step")
+        raise DefinitionError(_NOT_IN_A_WORKFLOW)
     waiters = [vm.errands.ask(request) for request in requests]
     return [await waiters[0]] if len(waiters) == 1 else await asyncio.gather(*waiters)
 
@@ -148,6 +150,17 @@ def _outcomes(tickets: list[Ticket]) -> list[Outcome]:
 # Parts of operations.
 
 
+def new_run_id() -> str:
+    # Ids that rise with time keep new rows together in the store's indexes.
+    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
+
+
+def outside_workflow(client: Client | None) -> Client:
+    if client is None:
+        raise DefinitionError(_NOT_IN_A_WORKFLOW)
+    return client
+
+
 def deadline_after(timeout: Duration | None) -> float | None:
     if timeout is not None and current_vm():
         raise DefinitionError("in a workflow, use asyncio.timeout in place of `timeout=`")
@@ -166,7 +179,21 @@ def ask(client: Client | None, request: AnyRequest) -> Operation[Outcome]:
 
 
 def read(client: Client | None, query: Callable[..., T], *args: object) -> Operation[T]:
-    result: T = yield lambda: client and client.access.call(query, *args)
+    """Calls a function on the store, with no engine involved."""
+    result: T = yield partial(outside_workflow(client).access.call, query, *args)
+    return result
+
+
+def read_or(empty: T, client: Client, query: Callable[..., T], *args: object) -> Operation[T]:
+    """As `read`, for a listing, which is empty while there is no store."""
+
+    def attempt() -> T:
+        try:
+            return client.access.call(query, *args)
+        except NotFound:
+            return empty
+
+    result: T = yield attempt
     return result
 
 

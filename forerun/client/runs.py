@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from forerun.actors.home import Home, log_name
-from forerun.client.client import Client, check_count, current
+from forerun.client import repair
+from forerun.client.client import Client, check_count, client_for, current
 from forerun.client.operations import (
     Asking,
     Call,
@@ -16,7 +17,9 @@ from forerun.client.operations import (
     ask,
     deadline_after,
     function,
+    outside_workflow,
     read,
+    read_or,
     shelve,
     unshelve,
 )
@@ -27,7 +30,6 @@ from forerun.storage.errors import (
     AnswerRefused,
     EngineError,
     InvalidInput,
-    NotFound,
     RunCancelled,
     RunEnded,
     RunFailed,
@@ -36,7 +38,7 @@ from forerun.storage.errors import (
 )
 from forerun.storage.events import AnyEvent
 from forerun.storage.failures import rebuild
-from forerun.storage.rows import Shard, Status, slot_of
+from forerun.storage.rows import RunRow, Shard, Status, slot_of
 from forerun.storage.schemas import canonical_json
 from forerun.storage.values import decode, encode, register
 from forerun.workflows.loop import current_vm
@@ -46,12 +48,9 @@ from forerun.workflows.suspension import Suspension
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
 
+    from forerun.client.workflow import Workflow
+
 R = TypeVar("R")
-
-
-def client_for(home: Home | None = None) -> Client | None:
-    """None in a workflow, whose requests go through its own pipeline."""
-    return None if current_vm() else current(home)
 
 
 class Run(Generic[R]):
@@ -148,6 +147,22 @@ class Run(Generic[R]):
     @Method
     def steps(self) -> Operation[list[StepRecord]]:
         return steps_of((yield from read(self._client, queries.history, self.id)))
+
+    @Method
+    def fork(
+        self,
+        from_step: str | None = None,
+        *,
+        workflow: "Workflow[..., Any] | None" = None,
+        id: str | None = None,
+    ) -> Operation["Run[R]"]:
+        """A new run that keeps the results before that step, by default the one that failed."""
+        return Run((yield from repair.fork(self._client, self.id, from_step, workflow, id)), self._home)
+
+    @Method
+    def upgrade(self, workflow: "Workflow[..., Any]") -> Operation[None]:
+        """Moves an unfinished run to that code. If its log doesn't replay there, raises `Divergence`."""
+        yield from repair.upgrade(self._client, self.id, workflow)
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any] | None"]:
@@ -278,18 +293,10 @@ def list_runs(
         raise InvalidInput(f"a status is one of {', '.join(get_args(Status))}: got {status!r}")
     check_count(limit, "limit", least=0)
     limits.check_attributes(attributes or {})
-    client, name = client_for(), getattr(workflow, "name", workflow)
-
-    def find() -> list[Run[Any]]:
-        assert client is not None
-        try:
-            rows = client.access.call(queries.list_runs, status, name, attributes, limit, before)
-        except NotFound:  # no store yet
-            return []
-        return [Run(row.id, client.transport.home) for row in rows]
-
-    runs: list[Run[Any]] = yield find
-    return runs
+    client, name = outside_workflow(client_for()), getattr(workflow, "name", workflow)
+    none = list[RunRow]()
+    rows = yield from read_or(none, client, queries.list_runs, status, name, attributes, limit, before)
+    return [Run(row.id, client.transport.home) for row in rows]
 
 
 @function

@@ -1,21 +1,34 @@
 """`@workflow`, and starting runs."""
 
-import os
-import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from forerun.client.client import Client, check_count
-from forerun.client.operations import Asking, Call, Operation, accepted, ask, read, shelve
-from forerun.client.runs import Run, client_for, result_of
+from forerun.client import repair
+from forerun.client.client import Client, check_count, client_for
+from forerun.client.operations import (
+    Asking,
+    Call,
+    Method,
+    Operation,
+    accepted,
+    ask,
+    new_run_id,
+    outside_workflow,
+    read,
+    shelve,
+)
+from forerun.client.runs import Run, result_of
+from forerun.client.schedules import Cron
 from forerun.storage import limits, queries
 from forerun.storage.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.requests import Options, QueueLimits, Start
+from forerun.storage.schedules import Overlap
 from forerun.workflows import snapshot
 from forerun.workflows.calls import encode_as
 from forerun.workflows.definition import Definition, define, parameters_of
@@ -110,6 +123,19 @@ class Workflow(Definition, Generic[P, R]):
     def get(self) -> Call[[str], Run[R]]:
         return Call(self._get)
 
+    @Method
+    def fork_failed(self, limit: int | None = None) -> Operation[list[Run[R]]]:
+        """Forks onto this code each failed run of this name that has no fork yet, oldest first."""
+        check_count(0 if limit is None else limit, "limit", least=0)
+        client = outside_workflow(client_for())
+        return [Run(id, client.transport.home) for id in (yield from repair.fork_failed(client, self, limit))]
+
+    def cron(
+        self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
+    ) -> Cron[P]:
+        """A schedule, which `.start(*args)` stores. Its id is the workflow's name unless one is given."""
+        return Cron(self, expression, self.name if id is None else id, str(tz), overlap)
+
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a workflow: runs this one as a child, and raises what it raises."""
         if not current_vm():
@@ -133,7 +159,7 @@ class Workflow(Definition, Generic[P, R]):
             code = client.code_of(self.fn)
             if not client.has_stored(code):
                 yield partial(client.store_code, code)
-            id, version = id or _new_id(), code.version
+            id, version = id or new_run_id(), code.version
             if options.run_ahead is None or client.dedicated:
                 depth = client.run_ahead if options.run_ahead is None else options.run_ahead
                 options = replace(options, run_ahead=depth, all_dedicated=client.dedicated or None)
@@ -178,11 +204,6 @@ class Workflow(Definition, Generic[P, R]):
         if run.name != self.name:
             raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
         return Run(id, client.transport.home)
-
-
-def _new_id() -> str:
-    # Ids that rise with time keep new rows together in the store's indexes.
-    return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
 
 
 def _options(choices: Choices) -> Options:

@@ -1,0 +1,15 @@
+"""Deleting old runs, from Python."""
+
+from forerun.client.client import client_for
+from forerun.client.operations import Operation, function, read
+from forerun.storage import pruning
+from forerun.storage.pruning import Pruned
+from forerun.workflows.retry import Duration, seconds
+
+__all__ = ["Pruned", "prune"]
+
+
+@function
+def prune(older_than: Duration, dry_run: bool = False) -> Operation[Pruned]:
+    """Deletes the runs that ended longer ago than this, with their streams and what only they used."""
+    return (yield from read(client_for(), pruning.prune, seconds(older_than, "older_than"), dry_run))

@@ -1,0 +1,101 @@
+"""Schedules, from Python."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec
+from zoneinfo import ZoneInfo
+
+from forerun.actors.home import Home
+from forerun.client.client import client_for
+from forerun.client.operations import Call, Method, Operation, function, outside_workflow, read, read_or
+from forerun.storage import schedules
+from forerun.storage.limits import check_name
+from forerun.storage.schedules import Overlap, ScheduleRow
+
+if TYPE_CHECKING:
+    from forerun.client.workflow import Workflow
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class ScheduleInfo:
+    id: str
+    workflow: str
+    cron: str
+    tz: str
+    overlap: Overlap
+    paused: bool
+    next_tick: datetime | None
+    last_run: str | None
+    skipped: int  # ticks that started no run, because the last one was still under way
+
+
+class Schedule:
+    def __init__(self, id: str, home: Home | None = None) -> None:
+        self.id = id
+        self._home = home
+
+    def __repr__(self) -> str:
+        return f"Schedule({self.id!r})"
+
+    @Method
+    def describe(self) -> Operation[ScheduleInfo]:
+        row = yield from read(client_for(self._home), schedules.get, self.id)
+        tick = None if row.due_at is None else datetime.fromtimestamp(row.due_at, ZoneInfo(row.zone))
+        name = row.start.workflow.partition(":")[2]
+        return ScheduleInfo(
+            row.id, name, row.cron, row.zone, row.overlap, row.paused, tick, row.last_run, row.skipped
+        )
+
+    @Method
+    def pause(self) -> Operation[None]:
+        yield from read(client_for(self._home), schedules.set_paused, self.id, True)
+
+    @Method
+    def resume(self) -> Operation[None]:
+        """Goes on from the next tick. Those that passed meanwhile never run."""
+        yield from read(client_for(self._home), schedules.set_paused, self.id, False)
+
+    @Method
+    def delete(self) -> Operation[None]:
+        """Runs that it has started go on."""
+        yield from read(client_for(self._home), schedules.delete, self.id)
+
+
+class Cron(Generic[P]):
+    """A schedule that `start` has yet to store."""
+
+    def __init__(
+        self, workflow: "Workflow[P, Any]", expression: str, id: str, tz: str, overlap: Overlap
+    ) -> None:
+        schedules.check(id, expression, tz, overlap)
+        self._workflow = workflow
+        self._row = partial(ScheduleRow, id, expression, tz, overlap)
+
+    @property
+    def start(self) -> Call[P, Schedule]:
+        """Stores the schedule, replacing one with the same id."""
+        return Call(self._start)
+
+    def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Schedule]:
+        client = outside_workflow(client_for())
+        row = self._row((yield from self._workflow.request(client, args, kwargs)))
+        yield from read(client, schedules.put, row)
+        yield client.start
+        return Schedule(row.id, client.transport.home)
+
+
+@function
+def list_schedules() -> Operation[list[Schedule]]:
+    client = outside_workflow(client_for())
+    ids = yield from read_or(list[str](), client, schedules.ids)
+    return [Schedule(id, client.transport.home) for id in ids]
+
+
+@function
+def get_schedule(id: str) -> Operation[Schedule]:
+    client = outside_workflow(client_for())
+    yield from read(client, schedules.get, check_name(id, "a schedule's id"))
+    return Schedule(id, client.transport.home)

@@ -1,0 +1,110 @@
+"""Deletes ended runs, and what only they used. It works in small commits, beside a live engine."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from forerun.storage.blobs import code_key
+from forerun.storage.events import unpack_events
+from forerun.storage.rows import RunRow
+from forerun.storage.store import Store
+from forerun.storage.transaction import Transaction, unpack_row
+
+# A value is stored before the write that refers to it. One that is newer than this may be about to be used.
+GRACE_SECONDS = 3600.0
+_RUNS_A_COMMIT = 200
+_RUN_TABLES = ("log", "chunks", "attributes", "tokens", "write_keys", "suspensions", "blob_uses")
+
+
+@dataclass
+class Pruned:
+    runs: int = 0
+    values: int = 0  # large values
+    code_versions: int = 0
+    continued_entries: int = 0  # of the earlier logs of runs that have continued as new
+
+
+def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
+    now, pruned = store.clock(), Pruned()
+    cutoff = now - older_than
+    for page in _pages(store, "id", "ended_at <= ?", cutoff):
+        pruned.runs += (
+            len(page) if dry_run else store.transact(partial(_delete_runs, ids=page, cutoff=cutoff))
+        )
+    for page in _pages(store, "state", "ended_at IS NULL"):
+        for run in (unpack_row(RunRow, state) for state in page):
+            pruned.continued_entries += _trim(store, run, cutoff, dry_run) if run.base else 0
+    for key in _unused_blobs(store, cutoff, now - GRACE_SECONDS):
+        if dry_run or store.transact(partial(_delete_blob, key=key, untouched_since=now - GRACE_SECONDS)):
+            is_code = key.startswith(code_key(""))
+            pruned.code_versions += is_code
+            pruned.values += not is_code
+    return pruned
+
+
+def _pages(store: Store, column: str, condition: str, *params: object) -> Iterator[list[Any]]:
+    sql = f"SELECT number, {column} FROM runs WHERE number > ? AND {condition} ORDER BY number LIMIT ?"
+    after = 0
+    while rows := store.query(sql, (after, *params, _RUNS_A_COMMIT)):
+        after = rows[-1][0]
+        yield [value for _, value in rows]
+
+
+def _delete_runs(tx: Transaction, ids: list[str], cutoff: float) -> int:
+    tx.runs.load(ids)
+    ended = [
+        (id,)
+        for id in ids
+        if (run := tx.runs.get(id)) and run.ended_at is not None and run.ended_at <= cutoff
+    ]
+    for (id,) in ended:
+        tx.runs.delete(id)
+    for table in _RUN_TABLES if ended else ():
+        tx.db.delete(table, ("run_id",), ended)
+    return len(ended)
+
+
+def _trim(store: Store, run: RunRow, cutoff: float, dry_run: bool) -> int:
+    """Deletes old entries from before the run's current log, which nothing replays."""
+
+    def is_recent(seq: int) -> bool:
+        rows = store.query("SELECT data FROM log WHERE run_id = ? AND seq = ?", (run.id, seq))
+        return bool(rows) and unpack_events(rows[0][0])[0].at > cutoff
+
+    ((first,),) = store.query("SELECT min(seq) FROM log WHERE run_id = ?", (run.id,))
+    old = range(first or 0, run.base)
+    old = old[: bisect_left(old, True, key=is_recent)]
+    for start in () if dry_run else old[::_RUNS_A_COMMIT]:
+        rows = [(run.id, seq) for seq in range(start, min(start + _RUNS_A_COMMIT, old.stop))]
+        store.transact(lambda tx: tx.db.delete("log", ("run_id", "seq"), rows))  # noqa: B023
+    return len(old)
+
+
+def _unused_blobs(store: Store, cutoff: float, untouched_since: float) -> list[str]:
+    """Counts the runs that are past the cutoff as gone, so that a dry run gets the same answer."""
+    versions = store.query(
+        "SELECT version FROM runs WHERE ended_at IS NULL OR ended_at > ? UNION SELECT version FROM schedules",
+        (cutoff,),
+    )
+    code = {code_key(version) for (version,) in versions}
+    unused = store.query(
+        "SELECT id FROM blobs WHERE touched_at < ? AND NOT EXISTS ("
+        " SELECT 1 FROM blob_uses LEFT JOIN runs ON runs.id = blob_uses.run_id"
+        " WHERE blob_id = blobs.id AND (ended_at IS NULL OR ended_at > ?))",
+        (untouched_since, cutoff),
+    )
+    return [key for (key,) in unused if key not in code]
+
+
+def _delete_blob(tx: Transaction, key: str, untouched_since: float) -> bool:
+    tx.db.execute(
+        "DELETE FROM blobs WHERE id = ? AND touched_at < ?"
+        " AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE blob_id = ?)",
+        (key, untouched_since, key),
+    )
+    if tx.db.query("SELECT 1 FROM blobs WHERE id = ?", (key,)):
+        return False
+    tx.db.delete("blob_parts", ("blob_id",), [(key,)])
+    return True

@@ -1,0 +1,167 @@
+"""Schedules. A tick starts its run in the commit that moves the schedule on, so each starts one run."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Literal
+from zoneinfo import ZoneInfo
+
+from msgspec.structs import replace
+
+from forerun.storage import commands
+from forerun.storage.blobs import blob_key
+from forerun.storage.errors import InvalidInput, LimitExceeded, NotFound
+from forerun.storage.limits import NAME_BYTES, check_name
+from forerun.storage.requests import OK, Start
+from forerun.storage.rows import Row
+from forerun.storage.transaction import Rows, Transaction, unpack_row
+
+if TYPE_CHECKING:
+    from forerun.storage.store import Store
+
+Overlap = Literal["skip", "allow"]
+_TICK_FORMAT = "@%Y-%m-%dT%H:%M:%SZ"
+_ID_BYTES = NAME_BYTES - len("@2000-01-01T00:00:00Z")
+_CLOCK_CHANGE_SECONDS = 7200
+
+
+class ScheduleRow(Row):
+    TABLE = "schedules"
+    COLUMNS = ("version", "due_at")
+
+    cron: str
+    zone: str
+    overlap: Overlap
+    start: Start
+    due_at: float | None = None  # None while it is paused
+    paused: bool = False
+    last_run: str | None = None
+    skipped: int = 0
+
+    @property
+    def version(self) -> str:
+        return self.start.version
+
+
+def check(id: str, cron: str, zone: str, overlap: str) -> None:
+    from cronsim import CronSimError
+
+    if len(check_name(id, "a schedule's id").encode()) > _ID_BYTES:
+        raise LimitExceeded(f"a schedule's id can have {_ID_BYTES} bytes, since its runs' ids add the time")
+    if overlap not in ("skip", "allow"):
+        raise InvalidInput(f"overlap is 'skip' or 'allow': got {overlap!r}")
+    try:
+        ZoneInfo(check_name(zone, "a time zone"))
+    except (KeyError, ValueError, OSError):
+        raise InvalidInput(f"{zone!r} is no known time zone. Use a name such as 'Europe/Paris'") from None
+    try:
+        next(_ticks(check_name(cron, "a cron expression"), zone, 0.0))
+    except (CronSimError, StopIteration) as error:
+        raise InvalidInput(f"the cron expression {cron!r} is wrong: {error or 'it never matches'}") from None
+
+
+def put(store: "Store", new: ScheduleRow) -> None:
+    """A schedule with the same id takes the new code and arguments, and keeps its place in time."""
+
+    def work(tx: Transaction) -> None:
+        schedules = tx.table(ScheduleRow)
+        row = replace(new, due_at=_next_tick(new, tx.now))
+        if old := schedules.get(new.id):
+            row.paused, row.last_run, row.skipped = old.paused, old.last_run, old.skipped
+            if old.paused or (old.cron, old.zone) == (new.cron, new.zone):
+                row.due_at = old.due_at
+        _drop_values(tx, new.id)
+        if key := blob_key(new.start.args):
+            tx.blob_uses.append((_as_user(new.id), key))
+        schedules.put(row)
+
+    store.transact(work)
+
+
+def set_paused(store: "Store", id: str, paused: bool) -> None:
+    """Ticks that pass while it is paused never run."""
+
+    def work(tx: Transaction) -> None:
+        row = _existing(schedules := tx.table(ScheduleRow), id)
+        if row.paused != paused:
+            row.paused, row.due_at = paused, None if paused else _next_tick(row, tx.now)
+            schedules.put(row)
+
+    store.transact(work)
+
+
+def delete(store: "Store", id: str) -> None:
+    def work(tx: Transaction) -> None:
+        _existing(schedules := tx.table(ScheduleRow), id)
+        schedules.delete(id)
+        _drop_values(tx, id)
+
+    store.transact(work)
+
+
+def get(store: "Store", id: str) -> ScheduleRow:
+    for (state,) in store.query("SELECT state FROM schedules WHERE id = ?", (id,)):
+        return unpack_row(ScheduleRow, state)
+    raise _unknown(id)
+
+
+def ids(store: "Store") -> list[str]:
+    return [id for (id,) in store.query("SELECT id FROM schedules ORDER BY id")]
+
+
+def fire_due(tx: Transaction) -> None:
+    schedules = tx.table(ScheduleRow)
+    for row in schedules.where("due_at <= ? ORDER BY id", tx.now):
+        if row.due_at is None or row.due_at > tx.now:
+            continue
+        tick, row.due_at = _latest_and_next(row, row.due_at, tx.now)
+        last = tx.runs.get(row.last_run) if row.last_run else None
+        run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
+        overlaps = row.overlap == "skip" and last is not None and last.outcome is None
+        if not overlaps and commands.perform(tx, replace(row.start, run_id=run_id)) is OK:
+            row.last_run = run_id
+        else:
+            row.skipped += 1
+        schedules.put(row)
+
+
+def _ticks(cron: str, zone: str, after: float, reverse: bool = False) -> Iterator[float]:
+    from cronsim import CronSim
+
+    return (
+        tick.timestamp() for tick in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(zone)), reverse)
+    )
+
+
+def _next_tick(row: ScheduleRow, now: float) -> float | None:
+    return next((tick for tick in _ticks(row.cron, row.zone, now) if tick > now), None)
+
+
+def _latest_and_next(row: ScheduleRow, due: float, now: float) -> tuple[float, float | None]:
+    """Counts forward from a tick, since a time in a repeated hour doesn't say whether its tick has run."""
+    latest = since = due
+    if now - due > _CLOCK_CHANGE_SECONDS:
+        since = max(due, next(_ticks(row.cron, row.zone, now, reverse=True)) - _CLOCK_CHANGE_SECONDS)
+    for tick in _ticks(row.cron, row.zone, since):
+        if tick > now:
+            return latest, tick
+        latest = max(latest, tick)
+    return latest, None
+
+
+def _existing(schedules: Rows[ScheduleRow], id: str) -> ScheduleRow:
+    if (row := schedules.get(id)) is None:
+        raise _unknown(id)
+    return row
+
+
+def _unknown(id: str) -> NotFound:
+    return NotFound(f"there is no schedule {id!r}")
+
+
+def _as_user(id: str) -> str:
+    """Stands where a run's id would, in the record of who uses a large value. No run's id is this long."""
+    return id.ljust(NAME_BYTES + 1, "/")
+
+
+def _drop_values(tx: Transaction, id: str) -> None:
+    tx.db.delete("blob_uses", ("run_id",), [(_as_user(id),)])
