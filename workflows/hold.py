@@ -86,7 +86,7 @@ class Hold:
         leave = self.broken or self._leaving()
         if not (pipeline.unsent or leave or self.known < self.length):
             return None
-        append = pipeline.send(self.known)
+        append = pipeline.send(self.known, self.holder.append_bytes)
         if not pipeline.unsent:
             append.leave = leave
         if self.vm.blob_keys:

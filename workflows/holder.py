@@ -11,6 +11,7 @@ from forerun.workflows.attempts import Runner
 from forerun.workflows.hold import Hold
 from forerun.workflows.vm import VM, Shelf
 
+_APPEND_BYTES = 1 << 20
 _CACHED_VMS = 1000
 _CACHED_BYTES = 256 << 20
 
@@ -33,6 +34,7 @@ class Holder:
         *,
         linger: float = 0.02,
         cached_vms: int = _CACHED_VMS,
+        append_bytes: int = _APPEND_BYTES,
         observer: Observer | None = None,
         body_of: Callable[[str], definition.Body] = definition.body_of,
     ) -> None:
@@ -41,6 +43,7 @@ class Holder:
         self.shelf = shelf
         self.clock = clock
         self.linger = linger
+        self.append_bytes = append_bytes
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
         self._on_work = on_work

@@ -8,7 +8,6 @@ from msgspec import Raw
 from forerun.storage import events as ev
 from forerun.storage.protocol import Append, Chunk
 
-_APPEND_BYTES = 1 << 20
 _BACKLOG_BYTES = 2 << 20
 _CHUNK_OVERHEAD = 64
 _EFFECTS = frozenset(get_args(ev.Effect))
@@ -47,7 +46,7 @@ class Pipeline:
     def is_backed_up(self) -> bool:
         return self._chunk_bytes > _BACKLOG_BYTES
 
-    def send(self, known: int, room: int = _APPEND_BYTES) -> Append:
+    def send(self, known: int, room: int) -> Append:
         """Makes the next append, from as many of the unsent writes as fit."""
         self._appends += 1
         append = self.flight = Append(self._run_id, self._token, self._appends, known)

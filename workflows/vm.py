@@ -77,6 +77,7 @@ class VM:
         self.ending: ev.Ending | None = None
 
         self._root: Task | None = None
+        self._queued = False
         self._interrupted = False
         self._timed_out = False
         self._leftovers_cancelled = False
@@ -163,10 +164,15 @@ class VM:
         self.started, self.run_id, self.nonce, self.options = event, event.run_id, event.nonce, event.options
         # asyncio keeps all tasks in one set, so hashes must differ between runs too.
         self.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
+        self._queued = event.queued
         if not event.queued:
             self._begin(event)
 
     def _begin(self, event: ev.Event) -> None:
+        self._queued = False
+        if self._root is not None:  # a fork, which has waited in its queue again
+            self.tick(event.at)
+            return
         assert self.started is not None
         args, kwargs = self.load(self.started.args)
         self.tick(event.at)
@@ -180,6 +186,7 @@ class VM:
 
     def _fork(self, event: ev.Forked) -> None:
         self.run_id, self.nonce = event.run_id, event.nonce
+        self._queued = self.options.queue is not None
         self.errands.renew_children()
 
     def _reply(self, event: ev.Replied) -> None:
@@ -219,6 +226,8 @@ class VM:
             self.timers.restore(event)
 
     def _check_ending(self, event: ev.Ending) -> None:
+        if isinstance(event, ev.Cancelled) and self._queued:
+            return  # the store ends a queued run, without its code
         if self.ending is None or describe(self.ending) != describe(event):
             made = describe(self.ending) if self.ending else "not ended"
             raise Divergence(f"the log ends with {describe(event)}, but the code has {made}")

@@ -1,0 +1,140 @@
+"""Checks by fresh replay: whenever the engine is at rest, and once every run has ended."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from forerun.storage import events as ev
+from forerun.storage import queries
+from forerun.storage.errors import Divergence
+from forerun.storage.rows import QueueRow
+from forerun.storage.transaction import unpack_row
+from forerun.storage.values import decode
+from forerun.workflows.vm import VM
+
+from .hosts import CRASH_LOOP
+from .ledger import Violation, require
+from .program import program
+
+
+@dataclass
+class Replay:
+    sights: list
+    undone: list  # what a holder would have to do at once
+    hooks: list  # the names that the code waits on
+    suspensions: list
+    due: float
+
+
+def replay(world, log):
+    vm = VM(lambda: program.fn, world.shelf)
+    vm.replaying = True
+    try:
+        with vm.loop:
+            for event in log.events:
+                vm.feed(event)
+        undone = [
+            *vm.unwritten.values(),
+            *(f"the step at {call.position}" for call in vm.calls.open_calls.values() if _is_ready(call)),
+            *(name for name in ("ending", "cancel_requested", "wake_requested") if getattr(vm, name)),
+        ]
+        hooks = [hook.name for hook in vm.hooks.observed.values()]
+        sights = world.witness.view_of(vm).sights
+        return Replay(sights, undone, hooks, list(vm.suspensions.open), vm.agenda.first())
+    except Divergence as error:
+        raise Violation(f"the log of {log.run.id} doesn't replay: {error}") from None
+    finally:
+        vm.close()
+        world.witness.views.pop(vm, None)
+
+
+def _is_ready(call):
+    return not call.resting or call.waiter.held_back
+
+
+class Audit:
+    def __init__(self, world):
+        self.world, self.ledger, self.store = world, world.ledger, world.store
+        self._replays = {}
+
+    def replay(self, log):
+        key = log, len(log.events)
+        return self._replays.get(key) or self._replays.setdefault(key, replay(self.world, log))
+
+    def at_rest(self, run):
+        """Nothing is on its way, so the run must be waiting for something that hasn't happened."""
+        row = queries.get_run(self.store, run.id)
+        if row.status == "stalled":
+            require(CRASH_LOOP in row.detail, f"{run.id} stalled: {row.detail}")
+        elif row.status == "queued":
+            full = self.ledger.slots_taken(run.queue.name) == run.queue.concurrency
+            require(full or run.queue.rate, f"{run.id} is queued, and its queue has room")
+        elif row.status == "running":
+            hold = self.world.hold_of(row)
+            require(hold and hold.next_due() < self.world.now + 1, f"{run.id} is stranded with {row.holder}")
+        else:
+            found = self.replay(run.log)
+            require(row.detail, f"{run.id} is {row.status} for nothing that it names")
+            require(not found.undone, f"{run.id} is parked, and has this to do: {found.undone}")
+            wakes = row.due_at is not None and row.due_at <= found.due
+            require(wakes or found.due == float("inf"), f"{run.id} would sleep through {found.due}")
+        return row
+
+    def at_end(self):
+        views = defaultdict(list)
+        for view in self.world.witness.views.values():
+            views[view.log].append(view)
+        for run in self.ledger.runs.values():
+            if not run.pruned:
+                self.check_run(run, views)
+        for (state,) in self.store.query("SELECT state FROM queues"):
+            queue = unpack_row(QueueRow, state)
+            require((queue.running, queue.waiting) == (0, 0), f"a slot has leaked: {queue}")
+        for table in ("tokens", "suspensions WHERE status = 'open'", "runs WHERE ended_at IS NULL"):
+            require(not self.store.query(f"SELECT id FROM {table}"), f"rows are left in {table}")
+        for counter in self.world.client.counters:
+            require(not counter.open, f"the client never got a reply to {counter.open}")
+
+    def check_run(self, run, views):
+        stored = self.store.query("SELECT token, data FROM log WHERE run_id = ? ORDER BY seq", (run.id,))
+        require([tuple(row) for row in stored] == run.entries, f"the store lost part of the log of {run.id}")
+        for log in run.logs.values():
+            sights = self.replay(log).sights
+            for view in views[log]:
+                for index, live in enumerate(view.sights[: view.firm]):
+                    again = sights[index] if index < len(sights) else "nothing"
+                    require(live == again, f"{run.id} saw {live} live, and {again} on replay")
+            self._check_messages(log, sights)
+        self._check_stream(run)
+
+    def _check_messages(self, log, sights):
+        """Each is received at most once, in the order of its mailbox, and continuing loses none."""
+        received = [sight[1] for sight in sights if sight[0] == "message"]
+        mailboxes = defaultdict(list)
+        for event in log.events:
+            if type(event) is ev.Message:
+                value = decode(self.world.shelf.expand(event.value))
+                if event.name != "number" or isinstance(value, int):
+                    mailboxes[event.token or event.name].append(value)
+        unread = []
+        for address, values in mailboxes.items():
+            read = [value for value in received if value in values]
+            require(read == values[: len(read)], f"{log.run.id} was sent {values}, and received {read}")
+            unread += [] if address.startswith("frh_") else values[len(read) :]
+        if type(last := log.events[-1]) is ev.Continued:
+            carried = [decode(self.world.shelf.expand(each.value)) for each in last.unread]
+            require(not Counter(unread) - Counter(carried), f"{log.run.id} lost some of {unread}")
+            require(not set(carried) & set(received), f"{log.run.id} carried over what it had read")
+
+    def _check_stream(self, run):
+        """Every execution's chunks are in order, and all there if its result is."""
+        executions, index = defaultdict(list), 0
+        while chunks := queries.chunks(self.store, run.id, "default", index):
+            index += len(chunks)
+            for chunk in chunks:
+                serial, number = decode(chunk.value)
+                executions[serial].append(number)
+        for serial, numbers in executions.items():
+            require(numbers == list(range(len(numbers))), f"execution {serial} has the chunks {numbers}")
+        for serial in run.results:
+            whole = len(executions[serial]) == self.world.witness.chunks[serial]
+            require(whole, f"execution {serial} of {run.id} has a result, and lost chunks")

@@ -1,0 +1,172 @@
+"""The outside world: starts runs, disturbs them, and holds the engine to its receipts."""
+
+from itertools import count
+
+from forerun.storage import events as ev
+from forerun.storage import requests as rq
+from forerun.storage.errors import StoreUnavailable
+from forerun.storage.protocol import Ask
+from forerun.storage.rows import slot_of
+from forerun.storage.values import decode, encode
+
+from .ledger import require
+from .network import Line
+from .plans import HOOKS, RUN_IDS, Planner
+from .program import QUEUES, program
+
+VERSIONS = ("v1", "v2")
+_MEDDLING = ("send", "send_to_token", "answer", "wake", "cancel", "kill", "await_result")
+_REFUSALS = {
+    rq.Send: ("NotFound", "RunEnded", "InvalidInput"),
+    rq.Answer: ("AnswerRefused",),
+}
+
+
+class Counter:
+    """The client's open requests to one log. Each new session asks them all again."""
+
+    def __init__(self, client, log):
+        self.client = client
+        self.open, self.unsent = {}, []
+        self.line = Line("client", self, log)
+
+    def hello(self):
+        self.unsent = []
+        return list(self.open.values())
+
+    def take(self):
+        unsent, self.unsent = self.unsent, []
+        return unsent
+
+    def has_mail(self):
+        return bool(self.unsent)
+
+    def receive(self, mail):
+        for reply in mail:
+            if ask := self.open.pop(reply.ticket, None):
+                self.client.check_receipt(ask.request, reply.outcome)
+
+
+class Client:
+    def __init__(self, world):
+        self.world, self.ledger, self.rng = world, world.ledger, world.rng
+        self.counters = [Counter(self, log) for log in world.logs]
+        self.unstarted = list(RUN_IDS[: self.rng.choice((1, 1, 1, 2, 2, 3))])
+        self.planner = Planner(self.rng)
+        self.habits = ["send", "send", *self.rng.sample(_MEDDLING, 3)]
+        self.numbers = count(1)
+        self._queued = self.rng.random() < 0.25
+
+    def meddle(self):
+        if self.unstarted:
+            self.start()
+        elif runs := [run for run in self.ledger.runs.values() if not run.pruned]:
+            run = self.rng.choice([run for run in runs if not run.ending] or runs)
+            getattr(self, self.rng.choice(self.habits))(run.id)
+
+    def new_start(self, run_id, plans):
+        rng = self.rng
+        options = rq.Options(
+            run_ahead=self.world.depth,
+            dedicated=rng.random() < 0.03 or None,
+            timeout=rng.choice((0.05, 30)) if rng.random() < 0.1 else None,
+            queue=QUEUES["q0"].limits() if self._queued else None,
+            priority=rng.randrange(2),
+        )
+        version, args = VERSIONS[rng.random() < 0.1], encode([[plans], {}])
+        return rq.Start(run_id, program.reference, version, args, options, wait=rng.random() < 0.5)
+
+    def start(self):
+        start = self.new_start(self.unstarted.pop(0), self.planner.plans())
+        self.ledger.versions[start.run_id] = start.version
+        self.ask(start)
+
+    def send(self, run_id, name=None):
+        number = next(self.numbers)
+        value = f"wrong {number}" if name is None and self.rng.random() < 0.1 else number
+        self.ask(rq.Send(run_id, name or self.rng.choice(HOOKS), "", encode(value), f"key {number}"))
+
+    def send_to_token(self, run_id):
+        if self.ledger.tokens:
+            number = next(self.numbers)
+            self.ask(
+                rq.Send("", "", self.rng.choice(self.ledger.tokens[-3:]), encode(number), f"key {number}")
+            )
+
+    def answer(self, run_id, suspension_id=None):
+        value = b"%d" % next(self.numbers)
+        if suspension_id is None and self.ledger.suspensions:
+            run_id, suspension_id = self.rng.choice(self.ledger.suspensions[-3:])
+            value = self.rng.choice((value, value, b'"wrong"'))
+        if suspension_id:
+            self.ask(rq.Answer(run_id, suspension_id, value))
+
+    def wake(self, run_id):
+        self.ask(rq.Wake(run_id, f"key {next(self.numbers)}"))
+
+    def cancel(self, run_id):
+        self.ask(rq.Cancel(run_id))
+
+    def kill(self, run_id):
+        if self.rng.random() < 0.5:
+            self.ask(rq.Kill(run_id))
+
+    def await_result(self, run_id):
+        self.ask(rq.AwaitResult(run_id))
+
+    def ask(self, request):
+        world = self.world
+        if world.tell:
+            world.tell(f"    client: {request!r:.2000}")
+        waits = isinstance(request, rq.AwaitResult) or getattr(request, "wait", False)
+        if not waits and self.rng.random() < 0.25 and self._write_directly(request):
+            return
+        counter = self.counters[world.logs[0].shard.owning(slot_of(request.run_id))]
+        ticket = next(self.numbers)
+        counter.open[ticket] = Ask(ticket, request)
+        counter.unsent.append(counter.open[ticket])
+        counter.line.flush()
+
+    def _write_directly(self, request):
+        """As a program without the engine does. The logs find the write when they next look."""
+        self.world.store_changed = True
+        try:
+            with self.world.shaky_store():
+                (outcome,) = self.world.store.perform([request])
+        except StoreUnavailable:
+            return False
+        self.check_receipt(request, outcome)
+        return True
+
+    def check_receipt(self, request, outcome):
+        """Whatever a caller is told is in the ledger by now, and what is refused is not."""
+        ledger, run = self.ledger, self.ledger.runs.get(request.run_id)
+        told, accepted = f"{request!r:.150} got {outcome!r:.300}", outcome.status != "refused"
+        self.world.happened["receipts" if accepted else "refusals"] += 1
+        if run and run.pruned:
+            return
+        if not accepted:
+            kind = outcome.failure.kind.rpartition(".")[2].rpartition(":")[2]
+            require(kind in _REFUSALS.get(type(request), ()), told)
+        match request:
+            case rq.Send():
+                stored = ledger.messages[decode(request.value)] == 1
+            case rq.Answer():
+                stored = ledger.answers[run.id, request.suspension_id] == [request.value]
+                require(not stored or request.value.isdigit(), f"an invalid answer is stored: {told}")
+            case rq.Cancel():
+                stored = run.ending or run.log.cancel_requested
+            case rq.Kill():
+                stored = run.ending
+            case _:
+                stored = run and (outcome.status in ("ok", "stalled") or _is_result(outcome, run.ending))
+        require(bool(stored) == accepted, f"{told}, but the log says otherwise")
+
+
+def _is_result(outcome, ending):
+    match ending:
+        case ev.Completed():
+            return (outcome.status, outcome.value) == ("completed", ending.value)
+        case ev.Failed():
+            return (outcome.status, outcome.failure) == ("failed", ending.failure)
+    return ending is not None and outcome.status == "cancelled"

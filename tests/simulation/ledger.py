@@ -1,0 +1,214 @@
+"""What has been committed, as seen from under the store: the yardstick for every other check."""
+
+import hashlib
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from forerun.storage import events as ev
+from forerun.storage.errors import StoreUnavailable
+from forerun.storage.requests import Start
+from forerun.storage.values import decode
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Violation(complaint)
+
+
+class TappedDatabase:
+    """Tells the ledger of each commit, and fails where it is told to."""
+
+    def __init__(self, db):
+        self._db = db
+        self.on_commit = lambda entries: None
+        self.writes_left = None  # a crash comes after this many writes
+        self.lose_receipt = False  # the commit succeeds, and its caller hears that it failed
+        self._entries = []
+
+    def __getattr__(self, name):
+        setattr(self, name, found := getattr(self._db, name))
+        return found
+
+    def insert(self, table, columns, rows, ignore=False):
+        self._count_write()
+        self._db.insert(table, columns, rows, ignore)
+        if table == "log":
+            self._entries += rows
+
+    def update(self, table, columns, rows):
+        self._count_write()
+        self._db.update(table, columns, rows)
+
+    def delete(self, table, columns, rows):
+        self._count_write()
+        self._db.delete(table, columns, rows)
+
+    def commit(self):
+        self._count_write()
+        self._db.commit()
+        entries, self._entries = self._entries, []
+        self.on_commit(entries)
+        if self.lose_receipt:
+            raise StoreUnavailable("the connection was lost during the commit")
+
+    def rollback(self):
+        self._entries = []
+        self._db.rollback()
+
+    def _count_write(self):
+        if self.writes_left is not None:
+            self.writes_left -= 1
+            if self.writes_left < 0:
+                raise StoreUnavailable("the connection was lost before the commit")
+
+
+@dataclass(eq=False)
+class LogRecord:
+    """One log of a run: from a start to an ending, or to `continue_as_new`."""
+
+    run: "RunRecord"
+    events: list = field(default_factory=list)
+    started: set = field(default_factory=set)  # positions
+    settled: dict = field(default_factory=dict)  # the token that wrote each position's outcome
+    cancel_requested: bool = False
+    cancel_delivered_by: int | None = None
+
+
+@dataclass(eq=False)
+class RunRecord:
+    id: str
+    version: str | None
+    entries: list = field(default_factory=list)
+    logs: dict = field(default_factory=dict)  # by their first entry
+    results: list = field(default_factory=list)
+    token: int = 0  # no holder with a lower one may write
+    ending: ev.Event | None = None
+    queue: object = None
+    admitted: bool = False
+    copied: int = 0  # how many of a fork's entries are its source's
+    pruned: bool = False
+
+    @property
+    def log(self):
+        return next(reversed(self.logs.values()))
+
+    def events(self):
+        return [event for log in self.logs.values() for event in log.events]
+
+
+class Ledger:
+    def __init__(self, expand, happened, tell):
+        self.runs = {}
+        self.versions = {}  # the version on which each run was asked for
+        self.results = set()  # the serial numbers of the executions whose results are committed
+        self.messages = Counter()
+        self.answers = defaultdict(list)
+        self.tokens = []
+        self.suspensions = []
+        self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
+        self.digest = hashlib.blake2b(digest_size=8)
+        self._admissions = defaultdict(list)
+        self._expand, self._happened, self._tell = expand, happened, tell
+
+    def expect(self, condition, complaint):
+        if not condition:
+            self.faults.append(complaint)
+
+    def record(self, entries):
+        unpacked = [(*entry, ev.unpack_events(entry[3])) for entry in entries]
+        for run_id, seq, token, data, events in unpacked:
+            run = self.runs.get(run_id) or self.runs.setdefault(run_id, RunRecord(run_id, None))
+            self.expect(seq == len(run.entries), f"the log of {run_id} has a gap before entry {seq}")
+            if forked := [each for each in unpacked if each[0] == run_id and type(each[4][-1]) is ev.Forked]:
+                run.copied = forked[-1][1] + 1
+            if token and seq >= run.copied:
+                self.expect(token >= run.token, f"a stale holder wrote to {run_id} with token {token}")
+                self.expect(not run.ending, f"a holder wrote to {run_id} after its end")
+                run.token = token
+            run.entries.append((token, data))
+            for event in events:
+                self.digest.update(f"{run_id} {seq} {token} {type(event).__name__} {event.at}".encode())
+                if self._tell:
+                    self._tell(f"    {run_id}[{seq}] token {token}: {event!r:.200}")
+                self._note(run, seq, token, event)
+        for run_id, seq, _, _, events in unpacked:
+            if seq >= self.runs[run_id].copied:
+                self._check_children(run_id, events)
+        if self._admissions:
+            self._check_queues()
+
+    def claimed(self, run_id, token, version):
+        run = self.runs[run_id]
+        self.expect(token > run.token, f"{run_id} was claimed twice with token {token}")
+        run.token = token
+        run.version = run.version or self.versions.get(run_id)
+        self.expect(run.version == version, f"{run_id} is on {run.version} and was given to {version}")
+
+    def slots_taken(self, name):
+        return sum(run.admitted and not run.ending and run.queue.name == name for run in self.runs.values())
+
+    def _note(self, run, seq, token, event):
+        kind, own = type(event), seq >= run.copied
+        self._happened[kind.__name__] += 1
+        if kind is ev.Started:
+            self.expect(not run.logs or type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
+            run.logs[seq], run.queue = LogRecord(run), event.options.queue
+        log = run.log
+        log.events.append(event)
+        if kind is ev.StepStarted:
+            log.started.add(event.position)
+        elif isinstance(event, ev.StepOutcome):
+            self.expect(event.position not in log.settled, f"{run.id} has two outcomes at {event.position}")
+            log.settled[event.position] = token if own else 0
+            if kind is ev.StepCompleted:
+                self.results.add(serial := decode(self._expand(event.value))[0])
+                run.results += [serial] if own else []
+        elif kind is ev.CancelRequested:
+            log.cancel_requested = True
+        elif kind is ev.CancelDelivered:
+            log.cancel_delivered_by = token if own else 0
+        elif kind is ev.HookOpened:
+            self.tokens.append(event.token)
+        elif kind is ev.Suspended:
+            self.suspensions.append((run.id, event.suspension_id))
+        elif own:
+            self._note_own(run, seq, event)
+
+    def _note_own(self, run, seq, event):
+        match event:
+            case ev.Message() if seq not in run.logs:  # else it is carried over from the log before
+                self.messages[value := decode(self._expand(event.value))] += 1
+                self.expect(self.messages[value] == 1, f"the message {value} was stored twice")
+            case ev.Answered():
+                self.answers[run.id, event.suspension_id].append(event.value)
+            case ev.Requested(request=Start() as start):
+                self.versions[start.run_id] = run.version
+            case ev.Upgraded():
+                run.version, run.token = event.version, run.token + 1
+            case ev.Admitted():
+                self.expect(not run.admitted, f"{run.id} was admitted twice")
+                run.admitted = True
+                self._admissions[run.queue].append(event.at)
+            case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
+                self.expect(not run.ending, f"{run.id} ended twice")
+                run.ending = event
+
+    def _check_children(self, run_id, events):
+        """A child is started, and cancelled, in the commit that has its parent's decision."""
+        for event in events:
+            if type(event) is ev.Requested and isinstance(event.request, Start):
+                self.expect(event.request.run_id in self.runs, f"a child of {run_id} never began")
+            elif type(event) is ev.ChildCancelled and not self.runs[run_id].copied:
+                child = self.runs[event.child_id]
+                self.expect(child.ending or child.log.cancel_requested, f"{child.id} wasn't cancelled")
+
+    def _check_queues(self):
+        for queue, times in self._admissions.items():
+            self.expect(self.slots_taken(queue.name) <= queue.concurrency, f"{queue.name} overflowed")
+            if queue.rate and len(times) > queue.rate[0]:
+                count, per = queue.rate
+                self.expect(times[-1 - count] + per <= times[-1], f"{queue.name} went over its rate")

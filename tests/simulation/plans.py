@@ -1,0 +1,83 @@
+"""Generates workflows, as nested lists that `program.py` interprets."""
+
+from itertools import count
+
+HOOKS = ("any", "other", "number")
+TOKENS = ("red", "blue")
+RUN_IDS = ("r0", "r1", "r2")
+_DURATIONS = (0.001, 0.01, 0.05, 0.3, 20, 3600)
+_LEAVES = ("step", "chain", "sleep", "receive", "suspend", "send", "draw", "child", "start", "fail")
+_BRANCHING = ("gather", "group", "race", "as_completed")
+_WRAPPING = ("timeout", "wait_for", "claim", "abort", "compensate", "background", "sequence")
+
+
+class Planner:
+    """Each seed uses some features only, so that those few meet often."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self._labels = count()
+        self._leaves = ["step", "chain", *rng.sample(_LEAVES, 4), *rng.sample(("receive", "chain"), 1)]
+        self._inner = rng.sample(_BRANCHING + _WRAPPING, 4)
+        self._kinds = ["plain"] * 4 + rng.sample(("plain", "patient", "barrier", "once"), 2)
+        self._failing = rng.choice((0, 0, 0.15, 0.4))
+
+    def plans(self):
+        """One plan for each log of a run, which continues as new between them."""
+        logs = self.rng.choice((1, 1, 1, 1, 2, 3))
+        return [self._sequence(self.rng.randint(2, 7) // logs + 1, 0) for _ in range(logs)]
+
+    def _sequence(self, size, generation):
+        nodes = []
+        while size > 0:
+            share = self.rng.randint(1, min(size, 4))
+            nodes.append(self._node(share, generation))
+            size -= share
+        return ["sequence", *nodes]
+
+    def _node(self, size, generation):
+        rng = self.rng
+        if size == 1:
+            return self._leaf(generation)
+        kind = rng.choice(self._inner)
+        if kind in _BRANCHING:
+            sizes = (size // 2, size - size // 2, 1)[: rng.choice((2, 2, 3))]
+            return [kind, *(self._sequence(each, generation) for each in sizes)]
+        inner = self._sequence(size - 1, generation)
+        match kind:
+            case "timeout" | "wait_for":
+                return [kind, rng.choice(_DURATIONS), inner]
+            case "claim":
+                return [kind, rng.choice(TOKENS), rng.random() < 0.5, inner]
+            case "abort":
+                return [kind, self._step(), rng.random() < 0.5, inner]
+            case "compensate":
+                return [kind, inner, self._leaf(generation) if rng.random() < 0.3 else self._step()]
+        return [kind, inner]
+
+    def _leaf(self, generation):
+        rng = self.rng
+        match kind := rng.choice(self._leaves):
+            case "chain":
+                return ["sequence", *(self._step() for _ in range(rng.choice((2, 3, 4, 5, 13))))]
+            case "sleep":
+                return [kind, rng.choice(_DURATIONS)]
+            case "receive":
+                return [kind, rng.choice(HOOKS)]
+            case "suspend" | "draw":
+                return [kind, next(self._labels)]
+            case "send":
+                return [kind, next(self._labels), rng.choice(RUN_IDS + TOKENS)]
+            case "child" | "start" if generation < 2:
+                # A child in its parent's queue could wait for ever for the parent's slot.
+                queue = f"q{generation + 1}" if rng.random() < 0.3 else None
+                return [kind, queue, self._sequence(rng.randint(1, 2), generation + 1)]
+            case "fail" if rng.random() < 0.4:
+                return [kind]
+        return self._step()
+
+    def _step(self):
+        rng = self.rng
+        failures = rng.choice((1, 1, 2, 9)) if rng.random() < self._failing else 0
+        pauses, chunks = rng.choice((0, 0, 0, 1, 3)), rng.choice((0, 0, 0, 0, 0, 2))
+        return ["step", rng.choice(self._kinds), next(self._labels), pauses, chunks, failures]

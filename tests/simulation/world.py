@@ -1,0 +1,304 @@
+"""One simulation: a storm of faults, then calm, in which every run must end."""
+
+import logging
+import math
+import random
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from unittest.mock import patch
+
+from forerun.storage import blobs, queries
+from forerun.storage import log as log_module
+from forerun.storage.protocol import Evict
+from forerun.storage.rows import BACKLOG, Shard
+from forerun.storage.sqlite import MEMORY, Sqlite
+from forerun.storage.store import Store, get_blob, put_blob
+
+from . import program
+from .audit import Audit
+from .client import Client
+from .hosts import Host
+from .ledger import Ledger, TappedDatabase, Violation, require
+from .network import LogHost
+from .witness import Witness
+
+DEPTHS = (0, 1, 2, 10)
+_EPOCH = 1_700_000_000.0
+_MOVES_TO_HEAL = 20_000
+_BLOWS = ("host crash", "log crash", "engine crash", "lost session", "stale holder", "eviction", "time jump")
+_FAULTS = (*_BLOWS, "failed commit", "unknown commit", "repeated reply")
+
+
+class SimulationFailed(AssertionError):
+    pass
+
+
+@dataclass
+class Report:
+    digest: str  # of every committed event, with its place and time
+    happened: Counter
+
+
+def memory_database():
+    return Sqlite(MEMORY)
+
+
+def simulate(seed, database=memory_database, tell=None):
+    """`database` opens an empty `Database`. `tell` is given a line for each thing that happens."""
+    with ExitStack() as stack:
+        # A step's default backoff draws from the global generator.
+        stack.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        world = World(seed, database(), tell)
+        stack.callback(world.close)
+        # Limits that real runs seldom reach, brought within reach.
+        stack.enter_context(patch.object(log_module, "_PAGE_ENTRIES", world.rng.choice((1, 3, 2048, 2048))))
+        stack.enter_context(patch.object(blobs, "INLINE_BYTES", 100 if world.rng.random() < 0.1 else 1 << 18))
+        stack.enter_context(patch.object(program, "witness", world.witness))
+        stack.enter_context(patch.object(logging.getLogger("forerun"), "disabled", not tell))
+        try:
+            world.run()
+        except Exception as error:
+            what = error if isinstance(error, Violation) else repr(error)
+            again = f"python tests/simulation --seed {seed} --verbose"
+            raise SimulationFailed(
+                f"seed {seed}, depth {world.depth}: {what}\n  Repeat it: {again}"
+            ) from error
+        finally:
+            world.stop_hosts()
+    return Report(world.ledger.digest.hexdigest(), +world.happened)
+
+
+class Shelf:
+    def __init__(self, store):
+        self._store = store
+        self.kept = {}
+
+    def keep(self, key, data):
+        put_blob(self._store, key, data)
+        self.kept[key] = data
+
+    def fetch(self, key):
+        return get_blob(self._store, key)
+
+    def expand(self, data):
+        """For the checks, which also run inside a commit."""
+        return blobs.expand(data, self.kept.__getitem__)
+
+
+class World:
+    def __init__(self, seed, db, tell):
+        rng = self.rng = random.Random(seed)
+        self.tell = tell
+        self.depth = DEPTHS[seed % len(DEPTHS)]
+        self.now = _EPOCH
+        self.moves = 0
+        self.happened = Counter()
+        self.db = TappedDatabase(db)
+        self.store = Store(self.db, lambda: self.now, lambda: rng.randbytes(16))
+        self.shelf = Shelf(self.store)
+        self.ledger = Ledger(self.shelf.expand, self.happened, tell)
+        self.db.on_commit = self.ledger.record
+        self.witness = Witness(self.ledger, self.happened)
+        self.audit = Audit(self)
+        shards = rng.choice((1, 1, 2))
+        self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
+        self.hosts = []
+        self.client = Client(self)
+        self.supervisor_due = self.store_changed = False
+        self._host_numbers = count()
+        self._storm_ends = rng.choice((40, 100, 200, 400))
+        self._faults = rng.sample(_FAULTS, rng.choice((0, 2, 3, 5)))
+        self._blows = [fault for fault in self._faults if fault in _BLOWS]
+        self._fault_rate = rng.choice((0.005, 0.015, 0.04))
+        self._meddling = rng.choice((0.02, 0.06, 0.15))
+        # Slow logs and quick steps fill the pipeline. The reverse finds other things.
+        self._pace = {kind: rng.choice((1, 3, 10)) for kind in ("log", "line", "desk")}
+        self._pace["body"] = rng.choice((1, 10, 50))
+
+    @property
+    def stormy(self):
+        return self.moves < self._storm_ends
+
+    def strikes(self, fault, times=1):
+        struck = fault in self._faults and self.stormy and self.rng.random() < self._fault_rate * times
+        if struck:
+            self._announce(fault)
+        return struck
+
+    @contextmanager
+    def shaky_store(self):
+        if self.strikes("failed commit", 3):
+            self.db.writes_left = self.rng.randrange(4)
+        else:
+            self.db.lose_receipt = self.strikes("unknown commit", 3)
+        try:
+            yield
+        finally:
+            self.db.writes_left, self.db.lose_receipt = None, False
+
+    def hold_of(self, row):
+        desks = [desk for host in self.hosts if host.name == row.holder for desk in host.desks]
+        return next((hold for desk in desks if (hold := desk.holder.holds.get(row.id))), None)
+
+    def run(self):
+        self.client.start()
+        while self._move():
+            require(not self.ledger.faults, "; ".join(self.ledger.faults))
+            require(self.moves < self._storm_ends + _MOVES_TO_HEAL, "the runs don't end, though faults have")
+        self.audit.at_end()
+        require(not self.ledger.faults, "; ".join(self.ledger.faults))
+
+    def stop_hosts(self):
+        for host in list(self.hosts):
+            self._remove(host)
+
+    def close(self):
+        self.store.close()
+
+    def _move(self):
+        """Does one thing. False once nothing is left to do."""
+        rng = self.rng
+        self.moves += 1
+        self.now += rng.random() * 0.002
+        if self.stormy:
+            if rng.random() < self._meddling:
+                self.client.meddle()
+            if self._blows and rng.random() < self._fault_rate:
+                self._deal(rng.choice(self._blows))
+        actions, weights = self._possible()
+        if not actions:
+            return self._at_rest()
+        rng.choices(actions, weights)[0]()
+        return True
+
+    def _possible(self):
+        pace = self._pace
+        found = [(log.work, pace["log"]) for log in self.logs if log.is_due()]
+        for counter in self.client.counters:
+            if counter.line.returns:
+                found.append((counter.line.deliver, pace["line"]))
+            elif counter.line.can_flush():
+                found.append((counter.line.flush, pace["line"]))
+        for host in self.hosts:
+            if host.frozen_until > self.moves:
+                continue
+            if host.bodies:
+                found.append((host.resume_body, pace["body"]))
+            for desk in host.desks:
+                if desk.line.returns:
+                    found.append((desk.line.deliver, pace["line"]))
+                if desk.is_due() or desk.line.can_flush():
+                    found.append((desk.work, pace["desk"]))
+        if self.supervisor_due:
+            found.append((self._supervise, 3))
+        if self.store_changed:
+            found.append((self._look_at_store, 1))
+        return tuple(zip(*found, strict=True)) or ((), ())
+
+    def _look_at_store(self):
+        self.store_changed = False
+        for log in self.logs:
+            log.look_at_store()
+
+    def _at_rest(self):
+        """Nothing is on its way. Thaws a host, gives a run what it waits for, or lets time pass."""
+        if frozen := [host for host in self.hosts if host.frozen_until > self.moves]:
+            frozen[0].frozen_until = 0
+            return True
+        self._look_at_store()
+        self._supervise()
+        if self._possible()[0]:
+            return True
+        if self.client.unstarted:
+            self.client.start()
+            return True
+        unfinished = [run for run in self.ledger.runs.values() if not run.ending]
+        favours = [favour for run in unfinished for favour in self._favours(run)]
+        due = min(
+            [math.inf]
+            + [log.due for log in self.logs if log.due is not None]
+            + [desk.holder.next_due() - host.skew for host in self.hosts for desk in host.desks]
+        )
+        if not unfinished:
+            return False
+        require(favours or due < math.inf, f"nothing can end {[run.id for run in unfinished]}")
+        if favours and (due == math.inf or self.rng.random() < 0.6):
+            favour, *args = self.rng.choice(favours)
+            favour(*args)
+        else:
+            self.now = max(self.now, due)
+        return True
+
+    def _favours(self, run):
+        row, client = self.audit.at_rest(run), self.client
+        if row.status == "stalled":
+            return [(client.wake, run.id)]
+        if row.status in ("queued", "running"):
+            return []
+        found = self.audit.replay(run.log)
+        sends = [(client.send, run.id, name) for name in found.hooks]
+        return sends + [(client.answer, run.id, id) for id in found.suspensions]
+
+    def _supervise(self):
+        """As the supervisor does: takes runs from hosts that are gone, and starts hosts for backlogs."""
+        self.supervisor_due = False
+        for holder in sorted(queries.loads(self.store)):
+            if holder.startswith(BACKLOG):
+                pool = holder.removeprefix(BACKLOG)
+                if sum(host.pool == pool and not host.evicted for host in self.hosts) < 2:
+                    self._add_host(pool)
+            elif all(host.name != holder for host in self.hosts):
+                self._order(Evict(holder))
+
+    def _add_host(self, pool):
+        starting = any(
+            not desk.line.greeted for host in self.hosts if host.pool == pool for desk in host.desks
+        )
+        if not starting:
+            self.hosts.append(Host(self, f"host{next(self._host_numbers)}", pool))
+
+    def _order(self, order):
+        for log in self.logs:
+            log.orders.append(order)
+
+    def _remove(self, host):
+        host.close()
+        self.hosts.remove(host)
+
+    def _announce(self, fault):
+        self.happened[fault] += 1
+        if self.tell:
+            self.tell(f"move {self.moves}: {fault}")
+
+    def _deal(self, blow):
+        rng = self.rng
+        self._announce(blow)
+        host = rng.choice(self.hosts) if self.hosts else None
+        if blow == "log crash":
+            rng.choice(self.logs).restart()
+        elif blow == "engine crash":
+            self.stop_hosts()
+            for log in self.logs:
+                log.orders = []
+                log.calls = [call for call in log.calls if not call[0].closed]
+                log.restart()
+        elif blow == "lost session":
+            peers = [*self.client.counters, *(desk for each in self.hosts for desk in each.desks)]
+            rng.choice(peers).line.break_session()
+        elif blow == "time jump":
+            self.now += rng.choice((0.05, 1, 100))
+        elif host is None:
+            return
+        elif blow == "host crash":
+            self._remove(host)
+            self._order(Evict(host.name, strikes=1))
+        elif blow == "stale holder":
+            host.frozen_until, host.evicted = self.moves + rng.choice((0, 10, 40)), True
+            self._order(Evict(host.name, strikes=rng.randrange(2)))
+        else:
+            for desk in host.desks:
+                for run_id in self.ledger.runs:
+                    desk.holder.evict(run_id)
