@@ -62,6 +62,10 @@ class Timeline:
         ordered = sorted(self._spans, key=lambda span: span["started_at"])
         return [_shown(span) for span in ordered[0 if limit is None else max(len(ordered) - limit, 0) :]]
 
+    def forget_ended(self) -> None:
+        """For one who follows a run without end, and needs only what is open."""
+        self._spans = list(self.open.values())
+
     def settle_timers(self, next_due: float | None) -> None:
         """The log doesn't say when code drops a timer. But none that is kept is due before the next."""
         for (kind, id), span in list(self.open.items()):

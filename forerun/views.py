@@ -99,7 +99,8 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     timeline = Timeline(events)
     if run.status in PARKED:
         timeline.settle_timers(run.due_at)
-    assert isinstance(started := events[0], ev.Started)
+    started = events[0]
+    assert isinstance(started, ev.Started)
     arguments = _value(store, started.args, whole)
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))

@@ -1,21 +1,24 @@
-"""Queries for people who look through a store. Each reads about a page, however many runs there are."""
+"""Queries for people who look through a store. They stay quick among millions of runs."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from forerun.storage import queries
+from forerun.storage.errors import NotFound
 from forerun.storage.rows import RunRow, SuspensionRow
 from forerun.storage.store import Store
 from forerun.storage.transaction import unpack_row
 
 ENDED = ("completed", "failed", "cancelled")
-_FEW = 20_000  # up to this many matches are fetched and sorted; more are found sooner by a walk back in time
+_FEW = 60_000
+_ABOVE_ALL = 2**62
 _LAST_CHARACTER = "\U0010ffff"
 
 
-class _Term(NamedTuple):
-    sql: str
-    params: Sequence[object] = ()
+class _Filter(NamedTuple):
+    numbers: str  # selects the matching runs through an index
+    test: str  # says whether one run matches, in a form that no index serves
+    params: Sequence[object]
+    matches: str = ""  # a quicker way to count them
 
 
 def find_runs(
@@ -29,19 +32,12 @@ def find_runs(
     before: str | None = None,
 ) -> list[RunRow]:
     """Newest first. `text` is the start of an id, or a workflow's name."""
-    terms = [_attribute(store, *pair) for pair in (attributes or {}).items()]
-    for sql, value in (("status = ?", status), ("name = ?", workflow), ("parent = ?", parent)):
-        if value is not None:
-            terms.append(_Term(sql, (value,)))
-    if before is not None:
-        queries.get_run(store, before)
-        terms.append(_Term("number < (SELECT number FROM runs WHERE id = ?)", (before,)))
-    # Ended and unfinished runs are indexed apart, so each kind gets a query of its own.
-    halves = [_Term("ended_at IS NOT NULL"), _Term("ended_at IS NULL")]
-    if status is not None:
-        halves = [halves[status not in ENDED]]
-    ways = [[]] if not text else [[_id_prefix(store, text)], [_Term("name = ?", (text,))]]
-    numbers = {n for half in halves for way in ways for n in _newest(store, [*terms, half, *way], limit)}
+    filters = [_attribute(*pair) for pair in (attributes or {}).items()]
+    filters += [_status(status)] if status else []
+    filters += [_column(name, value) for name, value in (("name", workflow), ("parent", parent)) if value]
+    top = _ABOVE_ALL if before is None else _number(store, before)
+    ways = [[*filters, _id_prefix(text)], [*filters, _column("name", text)]] if text else [filters]
+    numbers = {number for way in ways for number in _newest(store, way, top, limit)}
     return [
         unpack_row(RunRow, state)
         for number in sorted(numbers, reverse=True)[:limit]
@@ -49,28 +45,52 @@ def find_runs(
     ]
 
 
-def _newest(store: Store, terms: Sequence[_Term], limit: int) -> list[int]:
-    sql = f"SELECT number FROM runs WHERE {' AND '.join(t.sql for t in terms)} ORDER BY number DESC LIMIT ?"
-    return [number for (number,) in store.query(sql, [*(p for term in terms for p in term.params), limit])]
+def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> list[int]:
+    """Starts from a filter's index if it has few matches, and otherwise walks back in time.
+
+    The database can't choose for itself, as it doesn't know how common a value is.
+    """
+    terms = ["number < ?"]
+    params: list[object] = [top]
+    if rare := next((each for each in filters if _has_few(store, each)), None):
+        terms, params = [f"number IN ({rare.numbers})", "number + 0 < ?"], [*rare.params, top]
+    terms += [each.test for each in filters]
+    sql = f"SELECT number FROM runs WHERE {' AND '.join(terms)} ORDER BY number DESC LIMIT ?"
+    rows = store.query(sql, [*params, *(value for each in filters for value in each.params), limit])
+    return [number for (number,) in rows]
 
 
-def _are_few(store: Store, select: str, params: Sequence[object]) -> bool:
-    return not store.query(f"{select} LIMIT 1 OFFSET {_FEW}", params)
+def _has_few(store: Store, filter: _Filter) -> bool:
+    return not store.query(f"{filter.matches or filter.numbers} LIMIT 1 OFFSET {_FEW}", filter.params)
 
 
-def _attribute(store: Store, name: str, value: str) -> _Term:
-    select, params = "SELECT run_id FROM attributes WHERE name = ? AND value = ?", (name, value)
-    if _are_few(store, select, params):
-        return _Term(f"number IN (SELECT number FROM runs WHERE id IN ({select}))", params)
-    sql = "EXISTS (SELECT 1 FROM attributes a WHERE a.run_id = runs.id AND a.name = ? AND a.value = ?)"
-    return _Term(sql, params)
+def _number(store: Store, run_id: str) -> int:
+    for (number,) in store.query("SELECT number FROM runs WHERE id = ?", (run_id,)):
+        return int(number)
+    raise NotFound(f"there is no run {run_id!r}")
 
 
-def _id_prefix(store: Store, prefix: str) -> _Term:
-    select, params = "SELECT number FROM runs WHERE id >= ? AND id < ?", (prefix, prefix + _LAST_CHARACTER)
-    if _are_few(store, select, params):
-        return _Term(f"number IN ({select})", params)
-    return _Term("substr(id, 1, ?) = ?", (len(prefix), prefix))
+def _column(name: str, value: str, index_condition: str = "") -> _Filter:
+    numbers = f"SELECT number FROM runs WHERE {name} = ? {index_condition}"
+    return _Filter(numbers, f"{name} || '' = ?", (value,))
+
+
+def _status(status: str) -> _Filter:
+    if status == "completed":
+        return _column("status", status)
+    unhappy = "AND status IN ('failed', 'cancelled')"
+    return _column("status", status, unhappy if status in ENDED else "AND ended_at IS NULL")
+
+
+def _attribute(name: str, value: str) -> _Filter:
+    ids = "SELECT run_id FROM attributes WHERE name = ? AND value = ?"
+    test = "(SELECT a.value FROM attributes a WHERE a.run_id = runs.id AND a.name = ?) = ?"
+    return _Filter(f"SELECT number FROM runs WHERE id IN ({ids})", test, (name, value), ids)
+
+
+def _id_prefix(prefix: str) -> _Filter:
+    numbers = "SELECT number FROM runs WHERE id >= ? AND id < ?"
+    return _Filter(numbers, "id || '' >= ? AND id || '' < ?", (prefix, prefix + _LAST_CHARACTER))
 
 
 def inbox(store: Store, limit: int, after: int) -> list[tuple[int, SuspensionRow, str]]:

@@ -1,0 +1,171 @@
+"""Lays out the views as text."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from forerun.cli.hints import Hints
+from forerun.cli.terminal import block, line, moment, relative, span, status, table, value
+from forerun.timeline import Json
+
+_BAR = 20
+_BRIEF = 80
+_LONG = 2000
+_WAITS_SHOWN = 20
+
+
+def runs(rows: Sequence[Json], header: bool = True) -> str:
+    cells = [
+        (
+            line(run["id"]),
+            line(run["workflow"]),
+            status(run["status"]),
+            moment(run["created_at"]),
+            span((run["ended_at"] or time.time()) - run["created_at"]),
+            line(run["detail"], _BRIEF),
+        )
+        for run in rows
+    ]
+    head = [("ID", "WORKFLOW", "STATUS", "STARTED", "TIME", "DETAIL")] if header and rows else []
+    return table([*head, *cells])
+
+
+def detail(run: Json, hints: Hints, whole: bool) -> str:
+    sections = [table(_facts(run, None if whole else _LONG))]
+    if run["timeline"]:
+        left_out = run["span_count"] - len(run["timeline"])
+        title = f"Timeline (--all shows {left_out:,} earlier)" if left_out else "Timeline"
+        sections.append(f"{title}\n{_timeline(run)}")
+    if run["children"]:
+        sections.append(f"Children ({run['child_count']:,})\n{_indented(runs(run['children']))}")
+    if run["error"]:
+        retry = hints.command("fork", run["id"])
+        sections.append(f"Error\n{error(run['error'], '  ')}\n\nTo go on from the failed step: {retry}")
+    if waits := run["waits"]:
+        shown = [wait(run["id"], each, hints) for each in (waits if whole else waits[:_WAITS_SHOWN])]
+        more = [f"{len(waits) - len(shown):,} more, which --all shows"] if len(shown) < len(waits) else []
+        sections.append("Waits for\n" + _indented("\n".join(shown + more)))
+    return "\n\n".join(sections)
+
+
+def error(failure: Json, indent: str = "") -> str:
+    return block(failure["traceback"] or f"{failure['kind']}: {failure['message']}", indent)
+
+
+def wait(run_id: str, wait: Json, hints: Hints) -> str:
+    rows = [line(wait["text"]) + (f" at {relative(wait['due'])}" if wait.get("due") else "")]
+    if wait["kind"] == "suspension":
+        rows[0] += f" to {value(wait['request'], _LONG)}"
+    if wait.get("error"):
+        rows.append(f"  last error: {_brief_error(wait['error'])}")
+    if wait.get("token"):
+        rows.append(f"  token: {line(wait['token'])}")
+    if wait.get("schema"):
+        rows.append(f"  schema: {value(wait['schema'], _LONG)}")
+    if command := hints.ending(run_id, wait):
+        rows.append(f"  {command}")
+    return "\n".join(rows)
+
+
+def event(event: Json) -> str:
+    """One line for what `export.readable` gives."""
+    skipped = ("type", "at", "digest", "began")
+    fields = {name: each for name, each in event.items() if name not in skipped and each is not None}
+    if failure := fields.get("failure"):
+        fields["failure"] = f"{failure['kind']}: {failure['message']}"
+    words = " ".join(f"{name}={value(each, 2 * _BRIEF)}" for name, each in fields.items())
+    return f"{moment(event['at'])}.{int(event['at'] % 1 * 1000):03}  {event['type']:<16} {words}".rstrip()
+
+
+def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
+    yield "Run", line(run["id"])
+    yield "Workflow", f"{line(run['workflow'])} (code version {line(run['version'])})"
+    remark = "cancelling" if run["cancelling"] else run["detail"]
+    yield "Status", status(run["status"]) + (f": {line(remark, 3 * _BRIEF)}" if remark else "")
+    yield "Started", relative(run["created_at"]) + (", and has continued as new" if run["continued"] else "")
+    if run["ended_at"]:
+        yield "Ended", f"{moment(run['ended_at'])} (after {span(run['ended_at'] - run['created_at'])})"
+    for name in ("parent", "queue", "holder"):
+        if run[name]:
+            yield name.title(), line(run[name])
+    given = run["arguments"]
+    if isinstance(given, dict) and "args" in given:
+        named = [f"{line(name)}={value(each, limit)}" for name, each in given["kwargs"].items()]
+        yield "Arguments", ", ".join([value(each, limit) for each in given["args"]] + named) or "none"
+    else:
+        yield "Arguments", value(given)
+    for name in ("attributes", "streams"):
+        if run[name]:
+            yield name.title(), value(run[name], limit)
+    if run["status"] == "completed":
+        yield "Result", value(run["result"], limit)
+
+
+def _timeline(run: Json) -> str:
+    spans = run["timeline"]
+    now = run["ended_at"] or time.time()
+    first = spans[0]["started_at"]
+    scale = _BAR / max(now - first, 1e-6)
+    rows = []
+    for each in spans:
+        start = each["started_at"]
+        end = each["ended_at"] or (start if each["status"] == "dropped" else now)
+        left = min(int((start - first) * scale), _BAR - 1)
+        length = min(max(round((end - start) * scale), 1), _BAR - left)
+        bar = " " * left + ("#" if each["kind"] == "step" else "*" if start == end else "-") * length
+        timed = span(end - start) if start != end else ""
+        offset = f"+{span(start - run['created_at'])}"
+        rows.append((offset, f"|{bar:<{_BAR}}|", timed, _title(each), status(each["status"]), _remark(each)))
+    lines = table(rows).split("\n")
+    return _indented(
+        "\n".join(row for top, each in zip(lines, spans, strict=True) for row in (top, *_tries(each)))
+    )
+
+
+def _title(span: Json) -> str:
+    match span["kind"]:
+        case "step":
+            return f"step {line(span['id'])} {line(span['name'])}"
+        case "hook":
+            return f"hook {line(span['name'], _BRIEF)}"
+        case "run":
+            return f"run {line(span['name'])}".rstrip()
+        case "suspension":
+            return "suspension"
+    return line(span["name"], 2 * _BRIEF)
+
+
+def _remark(span: Json) -> str:
+    if "request" in span:
+        answer = f" -> {value(span['answer'], _BRIEF // 2)}" if "answer" in span else ""
+        return value(span["request"], _BRIEF // 2) + answer
+    if span.get("due"):
+        return f"due {moment(span['due'])}"
+    return value(span["value"], _BRIEF // 2) if "value" in span else line(span.get("run_id", ""))
+
+
+def _tries(step: Json) -> Iterator[str]:
+    for each in step.get("tries", ()):
+        if each["error"]:
+            yield f"    try {each['attempt']}: {_brief_error(each['error'])}"
+        elif each["trace"] or each["attempt"] > 1:
+            yield f"    try {each['attempt']}: {each['status']}"
+        yield from (f"      {_candidate(reached)}" for reached in each["trace"])
+
+
+def _candidate(reached: Json) -> str:
+    words = f"{line(reached['candidate'])}: {line(reached['outcome'])}"
+    if reached["outcome"] == "skipped":
+        return words + (f" until {moment(reached['until'])}" if reached.get("until") else "")
+    words += f" after {reached['tries']} {'try' if reached['tries'] == 1 else 'tries'}"
+    words += f" in {span(reached['duration'])}"
+    if "error" in reached:
+        words += f" ({line(reached.get('kind'))}): {line(reached['error'], 2 * _BRIEF)}"
+    return words
+
+
+def _brief_error(failure: Json) -> str:
+    return line(f"{failure['kind']}: {failure['message']}", 2 * _BRIEF)
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"  {row}" for row in text.split("\n"))

@@ -1,0 +1,156 @@
+"""The commands that only read: `ls`, `show`, `history` and `inbox`."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+import click
+
+from forerun import views
+from forerun.cli import inputs, layout
+from forerun.cli.common import EXIT_BY_STATUS, Call, command
+from forerun.cli.follow import POLL_SECONDS, Follower
+from forerun.cli.hints import quote
+from forerun.cli.terminal import line, note, relative, status
+from forerun.client import export
+from forerun.storage import limits, queries
+from forerun.storage.errors import NotFound
+from forerun.storage.store import Store
+from forerun.timeline import Json
+
+_SPANS_SHOWN = 50
+_LIST_POLL_SECONDS = 0.5
+_limit_option = click.option(
+    "--limit",
+    "-n",
+    type=click.IntRange(1, 1_000_000),
+    default=50,
+    metavar="N",
+    help="Page size. Default: 50.",
+)
+
+
+@command
+@click.argument("text", required=False)
+@click.option("--status", type=click.Choice(views.STATUSES))
+@click.option("--workflow", metavar="NAME")
+@click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True)
+@click.option("--parent", metavar="RUN", help="Only this run's children.")
+@_limit_option
+@click.option("--before", metavar="RUN", help="The page after this run.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing runs as they start and change status.")
+def ls(call: Call, pairs: Sequence[str], follow: bool, limit: int, **filters: Any) -> None:
+    """Lists runs, newest first.
+
+    TEXT is the start of an id, a workflow's name, or NAME=VALUE.
+    """
+    search = partial(views.search, attributes=inputs.read_pairs(pairs), **filters)
+    if follow:
+        _follow_list(call, partial(search, limit=limit))
+    rows = _page(call, partial(search, limit=limit + 1))
+    call.print(rows[:limit], lambda: layout.runs(rows[:limit]))
+    if len(rows) > limit and not call.as_json:
+        note(f"There are more. For the next page add: --before {quote(rows[limit - 1]['id'])}")
+    elif not rows and not call.as_json:
+        note("No runs.")
+
+
+def _page(call: Call, read: Callable[[Store], list[Json]]) -> list[Json]:
+    """A folder with no store has no runs. A store that was asked for by name must exist."""
+    with ExitStack() as stack:
+        try:
+            store = stack.enter_context(call.reading())
+        except NotFound as error:
+            if call.store:
+                raise
+            note(f"note: {line(error)}")
+            return []
+        return read(store)
+
+
+def _follow_list(call: Call, read: Callable[[Store], list[Json]]) -> NoReturn:
+    known: dict[str, str] = {}
+    with call.reading() as store:
+        while True:
+            rows = read(store)[::-1]
+            changed = [row for row in rows if known.get(row["id"]) != row["status"]]
+            if call.as_json:
+                for row in changed:
+                    call.print(row, "", one_line=True)
+            else:
+                call.print(None, layout.runs(changed, header=not known))
+            known = {row["id"]: row["status"] for row in rows}
+            time.sleep(_LIST_POLL_SECONDS)
+
+
+@command
+@click.argument("run_id", metavar="RUN")
+@click.option("--all", "whole", is_flag=True, help="The whole timeline, and large values in full.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends or stalls.")
+def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
+    """Shows a run: its timeline, its result or error, and what it waits for."""
+
+    def print_detail() -> None:
+        run = views.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
+        call.print(run, lambda: layout.detail(run, call.hints, whole), one_line=follow)
+
+    with call.reading() as store:
+        if follow:
+            sys.exit(EXIT_BY_STATUS[_follow_run(call, Follower(store, _checked(run_id)), print_detail)])
+        print_detail()
+
+
+def _follow_run(call: Call, follower: Follower, print_detail: Callable[[], None]) -> str:
+    follower.new_events()
+    follower.new_waits()
+    print_detail()
+    while (before := follower.run.status) not in EXIT_BY_STATUS:
+        time.sleep(POLL_SECONDS)
+        events = follower.new_events()
+        changed = follower.run.status != before
+        if call.as_json:
+            if events or changed:
+                print_detail()
+            continue
+        for event in events:
+            click.echo(layout.event(export.readable(event)))
+        for wait in follower.new_waits():
+            click.echo(f"Waits for {layout.wait(follower.run.id, wait, call.hints)}")
+        if changed:
+            click.echo(f"Status: {status(follower.run.status)}")
+    return before
+
+
+@command
+@click.argument("run_id", metavar="RUN")
+def history(call: Call, run_id: str) -> None:
+    """Prints a run's log. With --json, `fr.testing.replay` can check new code against it."""
+    with call.reading() as store:
+        if call.as_json:
+            call.print(export.export(store, _checked(run_id)), "")
+            return
+        for event in queries.history(store, _checked(run_id)):
+            click.echo(layout.event(export.readable(event)))
+
+
+@command
+@_limit_option
+@click.option("--after", type=click.IntRange(0, 2**62), default=0, metavar="CURSOR", help="The next page.")
+def inbox(call: Call, limit: int, after: int) -> None:
+    """Lists every run's open suspensions, oldest first, with the commands that answer them."""
+
+    def entry(row: Json) -> str:
+        wait = layout.wait(row["run_id"], {**row, "kind": "suspension", "text": "  An answer"}, call.hints)
+        return f"{line(row['run_id'])} ({line(row['workflow'])}) since {relative(row['since'])}\n{wait}"
+
+    rows = _page(call, partial(views.inbox, limit=limit + 1, after=after))
+    call.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
+    if len(rows) > limit and not call.as_json:
+        note(f"There are more. For the next page add: --after {rows[limit - 1]['cursor']}")
+
+
+def _checked(run_id: str) -> str:
+    return limits.check_name(run_id, "a run's id")

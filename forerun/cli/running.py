@@ -1,0 +1,106 @@
+"""`forerun run`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+import click
+
+from forerun import views
+from forerun.cli import inputs, layout
+from forerun.cli.common import EXIT_BY_STATUS, Call, Exit, address_option, command
+from forerun.cli.follow import POLL_SECONDS, Follower, Progress
+from forerun.cli.terminal import block, line, note, value
+from forerun.client.runs import Run
+from forerun.storage import queries
+from forerun.storage.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
+from forerun.storage.store import Store
+from forerun.timeline import Json
+
+
+@command
+@click.argument("target", metavar="FILE.py:NAME")
+@click.argument("words", metavar="[ARG]...", nargs=-1)
+@click.option("--id", metavar="ID", help="The run's id. If that run exists, this goes on with it.")
+@click.option("--detach", is_flag=True, help="Print the run's id once it is stored, and don't wait.")
+@click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True, help="Set a searchable attribute.")
+@address_option
+def run(
+    call: Call,
+    target: str,
+    words: Sequence[str],
+    id: str | None,
+    detach: bool,
+    pairs: Sequence[str],
+    address: str | None,
+) -> None:
+    """Starts a workflow and prints its result.
+
+    Each ARG is read by its parameter's annotation: as text, JSON, @FILE, or - for standard input.
+    NAME=VALUE gives an argument by name.
+    """
+    # A private Ray would end with this command, so a detached run is left to the next engine.
+    start_engine = not detach or bool(address or os.environ.get("RAY_ADDRESS"))
+    # What the user's code prints must not mix with the result.
+    with redirect_stdout(sys.stderr), call.client(address, start_engine) as client:
+        workflow = inputs.load_workflow(target)
+        workflow = workflow if id is None else workflow.options(id=id)
+        workflow = workflow.options(attributes=inputs.read_pairs(pairs)) if pairs else workflow
+        bound = inputs.read_arguments(workflow, words)
+        handle = None
+        try:
+            handle = workflow.start(*bound.args, **bound.kwargs)
+            if detach:
+                call.warn_if_no_engine(client)
+            else:
+                note(f"Run {line(handle.id)}")
+                _wait(call, client.access.open(), handle)
+        except KeyboardInterrupt:
+            note(_how_to_go_on(call, handle, target, words))
+            sys.exit(Exit.INTERRUPTED)
+        store = client.access.open()
+        outcome = views.outcome(store, queries.get_run(store, handle.id))
+    if detach:
+        call.print(outcome, line(handle.id))
+    else:
+        _report(call, outcome)
+
+
+def _wait(call: Call, store: Store, handle: Run[Any]) -> None:
+    progress = Progress(Follower(store, handle.id), call.hints)
+    try:
+        with suppress(RunFailed, RunCancelled, RunStalled):
+            while True:
+                with suppress(WaitTimeout):
+                    handle.result(timeout=POLL_SECONDS)
+                    return
+                progress.update()
+    finally:
+        progress.clear()
+
+
+def _how_to_go_on(call: Call, handle: Run[Any] | None, target: str, words: Sequence[str]) -> str:
+    if handle is None:
+        return f"Stopped while starting. To see whether the run was stored: {call.hints.command('ls')}"
+    return (
+        f"Stopped. The run is stored, with all that it has done.\n"
+        f"To go on:  {call.hints.command('run', target, *words, options=('--id', handle.id))}\n"
+        f"To cancel: {call.hints.command('cancel', handle.id)}"
+    )
+
+
+def _report(call: Call, outcome: Json) -> None:
+    result, status = outcome["result"], outcome["status"]
+    if status == "completed":
+        return call.print(
+            outcome, lambda: block(result) if isinstance(result, str) else value(result, indent=2)
+        )
+    call.print(outcome, "")
+    if outcome["error"]:
+        note(layout.error(outcome["error"]))
+    reason = f" ({line(outcome['detail'])})" if outcome["detail"] else ""
+    verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, "is stalled")
+    note(f"error: the run {verb}{reason}. See: {call.hints.command('show', outcome['id'])}")
+    sys.exit(EXIT_BY_STATUS.get(status, Exit.STALLED))

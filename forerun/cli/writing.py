@@ -1,0 +1,85 @@
+"""The commands that write to a run. They start no engine, and need none."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from forerun import views
+from forerun.cli.common import Call, command
+from forerun.cli.inputs import read_json
+from forerun.cli.terminal import line
+from forerun.client import runs
+from forerun.client.runs import Run
+from forerun.storage import queries
+
+_run_argument = click.argument("run_id", metavar="RUN")
+
+
+@command
+@click.argument("words", metavar="[RUN NAME] JSON", nargs=-1)
+@click.option(
+    "--token", metavar="TOKEN", help="Send to the hook that holds this token, in place of RUN NAME."
+)
+@click.option("--key", metavar="KEY", help="A message with a repeated key is stored once.")
+def send(call: Call, words: Sequence[str], token: str | None, key: str | None) -> None:
+    """Sends a message to a hook.
+
+    JSON is a value, @FILE, or - for standard input.
+    """
+    if len(words) != (3 if token is None else 1):
+        raise click.UsageError("Give RUN NAME JSON, or --token TOKEN JSON.", click.get_current_context())
+    payload = read_json(words[-1])
+    if token is None:
+        _write(call, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
+        return
+    with call.client() as client:
+        runs.send(token, payload, key)
+        call.print({"sent": True}, "Sent.")
+        call.warn_if_no_engine(client)
+
+
+@command
+@_run_argument
+@click.argument("suspension")
+@click.argument("word", metavar="JSON")
+def answer(call: Call, run_id: str, suspension: str, word: str) -> None:
+    """Answers a suspension, if the value fits its schema.
+
+    JSON is a value, @FILE, or - for standard input.
+    """
+    value = read_json(word)
+    _write(call, run_id, lambda run: run.answer(suspension, value), "Answered")
+
+
+@command
+@_run_argument
+def wake(call: Call, run_id: str) -> None:
+    """Ends a run's sleeps and retry delays now, or tries a stalled run again."""
+    _write(call, run_id, lambda run: run.wake_up(), "Woke")
+
+
+@command
+@_run_argument
+def cancel(call: Call, run_id: str) -> None:
+    """Raises CancelledError in a run. Its clean-up steps still run."""
+    _write(call, run_id, lambda run: run.cancel(), "Asked to cancel")
+
+
+@command
+@_run_argument
+def kill(call: Call, run_id: str) -> None:
+    """Ends a run at once, with no clean-up."""
+    _write(call, run_id, lambda run: run.kill(), "Killed")
+
+
+def _write(call: Call, run_id: str, write: Callable[[Run[Any]], None], did: str) -> None:
+    with call.client() as client:
+        run = runs.get_run(run_id)
+        before = client.access.call(queries.get_run, run_id)
+        write(run)
+        after = client.access.call(queries.get_run, run_id)
+        unchanged = f"Nothing changed: the run {line(run_id)} has ended already, as {after.status}."
+        call.print(views.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
+        if not after.outcome:
+            call.warn_if_no_engine(client)
