@@ -55,7 +55,7 @@ def _stem(file: str) -> str:
     return PurePath(file).stem
 
 
-def _inside(scope: Any, qualname: str) -> Any:
+def _inside(scope: Any, qualname: str) -> type | None:
     # Reads the namespace itself, since a module's __getattr__ may import.
     for part in qualname.split("."):
         scope = getattr(scope, "__dict__", {}).get(part)

@@ -36,11 +36,12 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
     """Reads what these requests will need, in a number of queries that doesn't grow with them."""
     ids = [*run_ids, *(request.run_id for request in requests if request.run_id)]
     if keyed := [request for request in requests if isinstance(request, Send | Wake)]:
-        tx.keys.load(_key(request) for request in keyed if request.key)
         tokens = [request.token for request in keyed if isinstance(request, Send) and request.token]
         tx.tokens.load(tokens)
         ids += [row.run_id for token in tokens if (row := tx.tokens.get(token))]
     tx.runs.load(ids)
+    if keyed:  # once the runs are locked, so that a resend can't miss what its original is storing
+        tx.keys.load(_key(request) for request in keyed if request.key)
     if answers := [request for request in requests if isinstance(request, Answer)]:
         tx.suspensions.load(SuspensionRow.key(answer.run_id, answer.suspension_id) for answer in answers)
 

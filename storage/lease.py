@@ -68,7 +68,7 @@ def acquire(store: Store, lease: Lease, seconds: float) -> bool:
     """Takes the lease if it is free, and with it every run that the last engine held or stalled."""
 
     def work(tx: Transaction) -> bool:
-        if (current := _locked(tx)) and current.is_live(tx.now):
+        if (current := _locked(tx)) and current.engine != lease.engine and current.is_live(tx.now):
             return False
         _write(tx, lease, seconds)
         for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):

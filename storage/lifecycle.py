@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from forerun.storage import queues
 from forerun.storage.blobs import blob_key
-from forerun.storage.errors import RunConflict
+from forerun.storage.errors import InvalidInput, RunConflict
 from forerun.storage.events import (
     Cancelled,
     CancelRequested,
@@ -18,6 +18,7 @@ from forerun.storage.events import (
     Started,
     pack,
 )
+from forerun.storage.limits import check_attributes, check_name
 from forerun.storage.requests import Outcome, Start
 from forerun.storage.rows import RunRow, Watcher
 from forerun.storage.transaction import Transaction
@@ -30,6 +31,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
             return run
         other = "other arguments" if run.workflow == request.workflow else f"the workflow {run.workflow}"
         raise RunConflict(f"the run {run.id!r} exists already, with {other}. Choose another id")
+    _check(request)
     version, options = request.version, request.options
     if parent:
         version = parent.version
@@ -52,12 +54,24 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
     return run
 
 
+def _check(request: Start) -> None:
+    """What a database would refuse only at the commit, where it would fail the whole batch."""
+    check_name(request.run_id, "a run's id")
+    if request.attributes:
+        check_attributes(request.attributes)
+    if request.options.queue:
+        check_name(request.options.queue.name, "a queue's name")
+    if not -(2**31) <= request.options.priority < 2**31:
+        raise InvalidInput("a priority must fit in 32 bits")
+
+
 def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
     if key := blob_key(data):
         tx.blob_uses.append((run.id, key))
 
 
 def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:
+    check_attributes(values)
     for name, value in values.items():
         tx.attributes[run.id, name] = value
 

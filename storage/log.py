@@ -29,10 +29,11 @@ from forerun.storage.protocol import (
     Reply,
     ToLog,
 )
-from forerun.storage.requests import OK, Outcome, Request
+from forerun.storage.requests import OK, Outcome
 from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
+from forerun.storage.waits import Waits
 
 logger = logging.getLogger("forerun")
 
@@ -70,8 +71,7 @@ class Log:
         self.store = store
         self.shard = shard
         self.placement = Placement()
-        self._waits: dict[str, dict[tuple[str, int], Request]] = {}
-        self._tickets: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        self._waits = Waits()
         self._backlogs = {
             holder.removeprefix(BACKLOG): None
             for holder in queries.loads(store)
@@ -86,41 +86,37 @@ class Log:
 
     def disconnect(self, peer: str) -> None:
         self.placement.leave(peer)
-        for ticket in list(self._tickets.get(peer, ())):
-            self._forget(peer, ticket)
-        self._tickets.pop(peer, None)
+        self._waits.remove_peer(peer)
 
     def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
         """With `sweep`, also takes up what is due: timers, queues and what others wrote to the store."""
-        letters, commit = list(letters), Commit()
-        bulk = True
+        letters, refusals, bulk = list(letters), list[tuple[str, FromLog]](), True
+        backlogs = self._backlogs
+        self.placement.mark()
+        self._waits.mark()
+
+        def work(tx: Transaction) -> Commit:
+            # A transaction that lost a race is run again.
+            self.placement.undo()
+            self._waits.undo()
+            self._backlogs = dict(backlogs)
+            commit = Commit()
+            for peer, refusal in refusals:
+                commit.mail[peer].append(refusal)
+            self._work(tx, letters, sweep, bulk, commit)
+            return commit
+
         while True:
             try:
-                self.store.transact(lambda tx: self._work(tx, letters, sweep, bulk, commit))  # noqa: B023
-                return commit
+                return self.store.transact(work)
             except _Poisoned as poisoned:
                 if poisoned.index < 0:
                     bulk = False
                 else:
-                    self._set_aside(letters, poisoned.index, poisoned.error, commit)
-
-    def _set_aside(self, letters: list[Letter], index: int, error: Exception, commit: Commit) -> None:
-        """One bad write must not fail its neighbours: refuse it, or stall its run, and try the rest again."""
-        peer, mail = letters.pop(index)
-        logger.error("a write could not be stored", exc_info=error)
-        reason = printable(f"a write could not be stored: {error!r}")
-        if isinstance(mail, Ask):
-            refusal = commands.refusal(error if isinstance(error, ForerunError) else StoreError(reason))
-            commit.mail[peer].append(Reply(mail.ticket, refusal))
-        elif isinstance(mail, Append):
-            commit.mail[peer].append(Fenced(mail.run_id, mail.token))
-            if mail.events:
-                stall = Park("stalled", reason, force=True)
-                letters.append((peer, Append(mail.run_id, mail.token, mail.number, mail.known, leave=stall)))
+                    refusals.append(_set_aside(letters, poisoned.index, poisoned.error))
 
     def _work(self, tx: Transaction, letters: list[Letter], sweep: bool, bulk: bool, commit: Commit) -> None:
         results = self._write(tx, letters, bulk)
-        # Only from here on does this object's own state change.
         if sweep:
             self._sweep(tx, commit)
         stirred = list(tx.stirred_queues.values())
@@ -179,10 +175,9 @@ class Log:
                 if outcome:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
-                    self._waits.setdefault(mail.request.run_id, {})[peer, mail.ticket] = mail.request
-                    self._tickets[peer][mail.ticket] = mail.request.run_id
+                    self._waits.add((peer, mail.ticket), mail.request)
             case Forget():
-                self._forget(peer, mail.ticket)
+                self._waits.remove((peer, mail.ticket))
             case Hello():
                 self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
                 for run in self._held_by(tx, peer):
@@ -294,18 +289,26 @@ class Log:
                 mail.entries = [None if token == mail.token else data for token, data in page]
 
     def _end_waits(self, run: RunRow, commit: Commit) -> None:
-        if waits := self._waits.get(run.id):
-            for (peer, ticket), request in list(waits.items()):
+        if waits := self._waits.by_run.get(run.id):
+            for key, request in list(waits.items()):
                 if outcome := commands.awaited(run, request):
-                    commit.mail[peer].append(Reply(ticket, outcome))
-                    self._forget(peer, ticket)
+                    commit.mail[key[0]].append(Reply(key[1], outcome))
+                    self._waits.remove(key)
 
-    def _forget(self, peer: str, ticket: int) -> None:
-        if (run_id := self._tickets[peer].pop(ticket, None)) is not None:
-            waits = self._waits[run_id]
-            del waits[peer, ticket]
-            if not waits:
-                del self._waits[run_id]
+
+def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:
+    """One bad write must not fail its neighbours. It is refused, and if it is a run's own, the run stalls."""
+    peer, mail = letters.pop(index)
+    logger.error("a write could not be stored", exc_info=error)
+    reason = printable(f"a write could not be stored: {error!r}")
+    if isinstance(mail, Ask):
+        refusal = commands.refusal(error if isinstance(error, ForerunError) else StoreError(reason))
+        return peer, Reply(mail.ticket, refusal)
+    assert isinstance(mail, Append)
+    if mail.events:
+        stall = Park("stalled", reason, force=True)
+        letters.append((peer, Append(mail.run_id, mail.token, mail.number, mail.known, leave=stall)))
+    return peer, Fenced(mail.run_id, mail.token)
 
 
 def _page(run: RunRow, start: int) -> tuple[str, int, int]:

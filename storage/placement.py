@@ -25,6 +25,17 @@ class Placement:
         self.holds: dict[str, tuple[Seat, int]] = {}
         self._pools: dict[str, list[Seat]] = {}
         self._drained: dict[str, None] = {}
+        self._before: dict[str, tuple[Seat, int] | None] = {}
+
+    def mark(self) -> None:
+        self._before = {}
+
+    def undo(self) -> None:
+        """Puts the holds back as they were at the last `mark`."""
+        for run_id, held in list(self._before.items()):
+            self.release(run_id)
+            if held and self.seats.get(held[0].name) is held[0]:
+                self.hold(held[0], run_id, held[1])
 
     def join(self, name: str, pool: str, capacity: int, holds: dict[str, int]) -> None:
         self.leave(name)
@@ -54,7 +65,8 @@ class Placement:
         seat.runs.add(run_id)
 
     def release(self, run_id: str) -> None:
-        if held := self.holds.pop(run_id, None):
+        self._before.setdefault(run_id, held := self.holds.pop(run_id, None))
+        if held:
             held[0].runs.remove(run_id)
 
     def room(self, pool: str) -> int:

@@ -39,7 +39,7 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
         uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (source_id,))
         tx.blob_uses += [(run_id, key) for (key,) in uses]
         attributes = tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source_id,))
-        lifecycle.set_attributes(tx, run, dict(attributes))
+        tx.attributes.update({(run_id, name): value for name, value in attributes})
         if run.queue:
             queues.enqueue(tx, run)
         source.forked_to = run_id

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from forerun.storage import commands, queues, schema
-from forerun.storage.database import Database
+from forerun.storage.database import Contended, Database
 from forerun.storage.errors import InvalidInput, StoreError
 from forerun.storage.requests import Outcome, Request
 from forerun.storage.sqlite import MEMORY, Sqlite
@@ -40,7 +40,7 @@ def open_store(url: str, create: bool = True) -> "Store":
         return Store(Sqlite(path, create))
     from forerun.storage.postgres import Postgres
 
-    return Store(Postgres(url))
+    return Store(Postgres(url, create))
 
 
 def _random_nonce() -> bytes:
@@ -68,18 +68,27 @@ class Store:
             raise
 
     def transact(self, work: Callable[[Transaction], T]) -> T:
-        """Commits all of `work` or none. After `StoreUnavailable`, which of the two is unknown."""
+        """Commits all of `work` or none. After `StoreUnavailable`, which of the two is unknown.
+
+        `work` is run a second time if it loses a race with another transaction.
+        """
         with self._lock:
             try:
-                self.db.begin()
-                tx = Transaction(self.db, self.clock(), self._nonce)
-                result = work(tx)
-                queues.admit(tx)
-                tx.flush()
-                self.db.commit()
-            except BaseException:
-                self.db.rollback()
-                raise
+                return self._attempt(work)
+            except Contended:  # the second try runs alone
+                return self._attempt(work)
+
+    def _attempt(self, work: Callable[[Transaction], T]) -> T:
+        try:
+            self.db.begin()
+            tx = Transaction(self.db, self.clock(), self._nonce)
+            result = work(tx)
+            queues.admit(tx)
+            tx.flush()
+            self.db.commit()
+        except BaseException:
+            self.db.rollback()
+            raise
         return result
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:

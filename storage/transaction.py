@@ -46,8 +46,7 @@ class Rows(Generic[R]):
         if wanted := {id: None for id in ids if id not in self.loaded}:
             self.loaded.update(wanted)
             for id, state in self._db.lock(self._kind.TABLE, list(wanted)):
-                row = self.loaded[id] = unpack_row(self._kind, state)
-                self._stored[id] = self._columns(row)
+                self._adopt(id, state)
 
     def get(self, id: str) -> R | None:
         if id not in self.loaded:
@@ -55,12 +54,15 @@ class Rows(Generic[R]):
         return self.loaded[id]
 
     def where(self, condition: str, *params: object) -> list[R]:
-        """The rows that a query finds. Another writer may have changed them before they were locked."""
         self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
         self._write()
-        ids = [id for (id,) in self._db.query(f"SELECT id FROM {self._kind.TABLE} WHERE {condition}", params)]
-        self.load(ids)
-        return [row for id in ids if (row := self.loaded[id])]
+        found = self._db.lock_where(self._kind.TABLE, condition, params)
+        return [self.loaded.get(id) or self._adopt(id, state) for id, state in found]
+
+    def _adopt(self, id: str, state: bytes) -> R:
+        row = self.loaded[id] = unpack_row(self._kind, state)
+        self._stored[id] = self._columns(row)
+        return row
 
     def put(self, row: R) -> None:
         """Saves a row as it is at the commit. One that wasn't read first is taken to be new."""

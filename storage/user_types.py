@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
 from types import MemberDescriptorType, NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, cast, Literal, Union, get_args, get_origin
 
 from msgpack import ExtType
 
@@ -77,7 +77,11 @@ def _dump_enum(head: ExtType, member: Enum) -> tuple[ExtType, Parts]:
 def _dump_model(model: Any) -> tuple[ExtType, Parts]:
     state, extra, private = model.__dict__, model.__pydantic_extra__ or (), model.__pydantic_private__ or ()
     head, fields = _model_head(
-        type(model), tuple(state), frozenset(model.__pydantic_fields_set__), tuple(extra), tuple(private)
+        cast(Any, type(model)),
+        tuple(state),
+        frozenset(model.__pydantic_fields_set__),
+        tuple(extra),
+        tuple(private),
     )
     parts = list(state.values()) if fields is None else [state[name] for name in fields]
     if extra:
@@ -148,7 +152,7 @@ def _dump_dataclass(members: dict[str, MemberDescriptorType], value: Any) -> tup
     state = getattr(value, "__dict__", {})
     if members:
         state = state | {name: getattr(value, name) for name in members if hasattr(value, name)}
-    head, names = _dataclass_head(type(value), tuple(state))
+    head, names = _dataclass_head(cast(Any, type(value)), tuple(state))
     return head, [state[name] if name in state else getattr(value, name) for name in names]
 
 

@@ -54,6 +54,7 @@ class Client:
         self.transport = transport
         self.run_ahead = run_ahead
         self.dedicated = dedicated
+        self.runtime_env: dict[str, Any] | None = None
         self._code_stored_at: dict[str, float] = {}
         self._doorbells: dict[asyncio.AbstractEventLoop, Doorbell] = {}
 
@@ -144,7 +145,7 @@ def init(
                 raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
         client = _connect(home, Launcher(address, settings, dashboard), start_engine and not inside)
-        client.run_ahead, client.dedicated = run_ahead, dedicated
+        client.run_ahead, client.dedicated, client.runtime_env = run_ahead, dedicated, runtime_env
         if home.is_reachable:
             with suppress(NotFound):
                 client.access.open(create=False)  # a store that can't be used is refused now
