@@ -2,9 +2,14 @@
 
 from forerun import testing
 from forerun.client.client import Client, init, shutdown
+from forerun.client.retention import Pruned, prune
 from forerun.client.runs import Chunk, Run, get_run, list_runs, log_actor, send
+from forerun.client.schedules import Schedule, get_schedule, list_schedules
 from forerun.client.steps import StepRecord
 from forerun.client.workflow import Queue, Workflow, workflow
+from forerun.routes.candidates import Candidate, candidate
+from forerun.routes.definition import route
+from forerun.routes.handle import RouterHandle, router
 from forerun.storage.errors import (
     AnswerRefused,
     DefinitionError,
@@ -36,6 +41,9 @@ from forerun.storage.errors import (
 from forerun.storage.tags import Record
 from forerun.workflows.abort import Abort
 from forerun.workflows.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
+from forerun.workflows.failover.health import HealthPolicy, HealthState
+from forerun.workflows.failover.verdicts import Classification, Observation
 from forerun.workflows.gate import OutOfBandObservation
 from forerun.workflows.hooks import Hook, hook
 from forerun.workflows.retry import Retry
@@ -44,14 +52,19 @@ from forerun.workflows.suspension import Suspension, suspend, suspension_middlew
 
 __all__ = [
     "Abort",
+    "AfterOutputError",
     "AnswerRefused",
+    "Candidate",
     "Chunk",
+    "Classification",
     "Client",
     "DefinitionError",
     "Divergence",
     "EngineError",
     "FatalError",
     "ForerunError",
+    "HealthPolicy",
+    "HealthState",
     "Hook",
     "HookConflict",
     "HookDisposed",
@@ -59,17 +72,22 @@ __all__ = [
     "InvalidInput",
     "LimitExceeded",
     "NotFound",
+    "Observation",
     "OutOfBandObservation",
+    "ProviderError",
+    "Pruned",
     "Queue",
     "Record",
     "Retry",
     "RetryableError",
+    "RouterHandle",
     "Run",
     "RunCancelled",
     "RunConflict",
     "RunEnded",
     "RunFailed",
     "RunStalled",
+    "Schedule",
     "Step",
     "StepCrashed",
     "StepError",
@@ -79,19 +97,26 @@ __all__ = [
     "StoreError",
     "StoreUnavailable",
     "Suspension",
+    "UnavailableError",
     "UnreadableValue",
     "UnstorableValue",
     "WaitTimeout",
     "Workflow",
+    "candidate",
     "continue_as_new",
     "emit",
     "get_run",
+    "get_schedule",
     "hook",
     "init",
     "list_runs",
+    "list_schedules",
     "log_actor",
     "now",
+    "prune",
     "random",
+    "route",
+    "router",
     "run_id",
     "send",
     "set_attributes",

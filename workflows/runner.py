@@ -7,11 +7,13 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
+from forerun.storage.blobs import INLINE_BYTES
 from forerun.storage.errors import LimitExceeded, StepError, StepTimeout, UnstorableValue
 from forerun.storage.values import decode
 from forerun.workflows.abort import Abort
 from forerun.workflows.attempts import Attempt
 from forerun.workflows.calls import encode_as
+from forerun.workflows.failover.classify import is_terminal
 from forerun.workflows.loop import resolve, running_loop
 from forerun.workflows.steps import Step, StepInfo, running_step
 
@@ -44,12 +46,14 @@ class Execution:
             return
         attempt = self.attempt
         attempt.emit(stream, value)
-        if attempt.live and attempt.hold.pipeline.is_backed_up:
+        pipeline = attempt.hold.pipeline
+        # A large value waits on the shelf, where the pipeline doesn't weigh it, so it goes one at a time.
+        stored_at = pipeline.written if len(value) > INLINE_BYTES else 0
+        await asyncio.sleep(0)  # lets the chunk leave while the step goes on
+        while attempt.live and (pipeline.is_backed_up or pipeline.confirmed < stored_at):
             room = self.loop.create_future()
             attempt.attempts.on_room.append(partial(resolve, room))
             await room
-        else:
-            await asyncio.sleep(0)  # lets the chunk leave while the step goes on
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
         self.attempt.attempts.check_attributes(values)
@@ -132,7 +136,7 @@ class LoopRunner:
             elif execution.cancelling and isinstance(error, asyncio.CancelledError):
                 attempt.cancelled()
             else:
-                attempt.fail(error, execution.trace, execution.final)
+                attempt.fail(error, execution.trace, execution.final or is_terminal(error))
         else:
             attempt.complete(value, execution.trace)
         finally:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forerun.cli import engine, reading, running, upkeep, writing
+from forerun.cli import engine, reading, routes, running, upkeep, writing
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
 from forerun.storage.errors import ForerunError
@@ -54,6 +54,7 @@ for _command in (
     writing.kill,
     upkeep.fork,
     upkeep.upgrade,
+    routes.routes,
     upkeep.schedules,
     upkeep.prune,
 ):

@@ -49,6 +49,7 @@ class LocalEngine(Observer):
     """A client's transport. All but the transport's methods run on the engine's own thread."""
 
     def __init__(self, mocks: Mocks) -> None:
+        self.mocks = mocks
         self.skipped = 0.0
         self.divergences: dict[str, Divergence] = {}
         self.home = Home(f"memory:{id(self)}")

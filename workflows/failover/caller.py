@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from contextlib import aclosing
 from operator import attrgetter
 
+from forerun.workflows.failover.classify import Classifier
 from forerun.workflows.failover.executor import Executor, Sleep
 from forerun.workflows.failover.health import AVAILABLE, Availability, Clock, Observer, observation_of
 from forerun.workflows.failover.router import DECISION_TTL, Decision, Outcome, Replica, Report, replicas_of
@@ -34,12 +35,13 @@ class Caller:
         sleep: Sleep,
         retry: Retry | None = None,
         observe: Observer | None = None,
+        classifier: Classifier | None = None,
         max_wait: Duration = 10.0,
     ) -> None:
         self._groups = replicas_of(candidates)
         self._view = _View(send, now, observe)
         self._executor: Executor[Replica] = Executor(
-            now=now, sleep=sleep, key=attrgetter("key"), retry=retry, max_wait=max_wait
+            now=now, sleep=sleep, key=attrgetter("key"), retry=retry, classifier=classifier, max_wait=max_wait
         )
         self.in_flight = {replica.key: 0 for group in self._groups for replica in group}
         # Ties take turns, from a random start so that new callers don't all pick the same replica.

@@ -33,6 +33,12 @@ def carried(error: BaseException) -> Classification | None:
     return None if data is None else Classification.from_data(data)
 
 
+def is_terminal(error: BaseException) -> bool:
+    """Whether a route has found that no other try would do better."""
+    found = carried(error)
+    return found is not None and found.disposition is Disposition.TERMINAL
+
+
 def classify(
     error: BaseException,
     now: float,

@@ -63,6 +63,11 @@ class HealthState:
     open_until: float | None = None
     cooldown_until: float | None = None
 
+    @property
+    def until(self) -> float:
+        """The later of the two deadlines, or zero."""
+        return max(self.open_until or 0.0, self.cooldown_until or 0.0)
+
 
 def observation_of(error: BaseException | None, now: Clock, observe: Observer | None = None) -> Observation:
     if error is None:

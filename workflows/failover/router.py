@@ -1,6 +1,6 @@
 """A route's health for the whole cluster. The router actor is a shell around `Router`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -64,20 +64,28 @@ class Router:
 
     def __init__(
         self,
-        candidates: Mapping[str, int],
+        candidates: Mapping[str, int] | None = None,
         *,
         now: Clock,
         policy: Policies = None,
         decision_ttl: Duration = DECISION_TTL,
         probe_ttl: Duration = 30.0,
     ) -> None:
-        self._keys = dict.fromkeys(replica.key for group in replicas_of(candidates) for replica in group)
+        groups = [] if candidates is None else replicas_of(candidates)
+        self._keys = dict.fromkeys(replica.key for group in groups for replica in group)
         self._now = now
         self._tracker = HealthTracker(now=now, policy=policy)
         self._decision_ttl = seconds(decision_ttl, "decision_ttl")
         self._probe_ttl = seconds(probe_ttl, "probe_ttl")
         self._probes: dict[str, float] = {}
         self.revision = 0
+
+    def set_keys(self, keys: Iterable[str]) -> None:
+        before, self._keys = self._keys, dict.fromkeys(keys)
+        for key in before.keys() - self._keys.keys():
+            self._tracker.reset(key)
+            self._probes.pop(key, None)
+        self.revision += before != self._keys
 
     def report(self, report: Report) -> Decision:
         """Applies the outcomes in order, then decides."""

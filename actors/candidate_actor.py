@@ -1,0 +1,95 @@
+"""The candidate actor: one replica of a user's class, imported from a code snapshot. It ends when idle."""
+
+import asyncio
+import hashlib
+import os
+import pickle
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from forerun.actors import home as homes
+from forerun.actors.home import Home, StoreAccess
+from forerun.actors.shelf import StoreShelf
+from forerun.storage.values import decode
+from forerun.workflows import snapshot
+from forerun.workflows.failover import wire
+from forerun.workflows.failover.classify import Classifier
+from forerun.workflows.failover.service import Service, texts_in
+
+LEAST_IDLE = 2.0
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """It goes to Ray and never to the store, since the arguments may hold keys."""
+
+    route: str
+    key: str
+    version: str
+    reference: str
+    arguments: bytes = field(repr=False)
+    classifier: bytes = field(repr=False)
+    classifier_name: str  # its pickle differs from process to process
+    needs: dict[str, float]
+    runtime_env: dict[str, Any] | None = field(repr=False)
+    idle_after: float
+
+    @property
+    def family(self) -> str:
+        """What the names of all this replica's versions have in common."""
+        return f"candidate-{self.route}-{self.key}"
+
+    def name(self, home: Home) -> str:
+        code = self.version, self.reference, self.classifier_name
+        parts = home.engine, self.route, code, self.arguments, self.needs, self.runtime_env, self.idle_after
+        return f"{self.family}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
+
+
+class CandidateActor:
+    def __init__(self, home: Home, blueprint: Blueprint) -> None:
+        homes.here = self._home = home
+        self._blueprint = blueprint
+        self._idle_after = max(blueprint.idle_after, LEAST_IDLE)
+        # The user's constructor runs at the first call, so one that kills the process can't loop.
+        self._service = Service(blueprint.key, self._build, time.time, _texts(blueprint.arguments))
+        self._ending = False
+        self._watch = asyncio.get_running_loop().create_task(self._end_when_idle())
+
+    def __repr__(self) -> str:
+        return f"Forerun candidate {self._blueprint.key} of {self._blueprint.route}"
+
+    async def serve(self, message: bytes) -> bytes:
+        if self._ending:  # its caller hears of the end, and makes a new actor
+            await asyncio.Event().wait()
+        return await self._service.serve(message)
+
+    async def prepare(self) -> None:
+        self._service.prepare()
+
+    async def make_way(self) -> None:
+        """Another version waits for resources, so this one ends at its next pause."""
+        self._idle_after = LEAST_IDLE
+
+    async def describe(self) -> dict[str, Any]:
+        plan = self._blueprint
+        return {"route": plan.route, "key": plan.key, "version": plan.version, "pid": os.getpid()}
+
+    def _build(self) -> tuple[object, Classifier | None]:
+        plan = self._blueprint
+        StoreShelf(StoreAccess(self._home)).install(plan.version)
+        cls = snapshot.resolve(plan.reference)
+        args, kwargs = wire.load(plan.arguments)
+        return cls(*args, **kwargs), pickle.loads(plan.classifier)
+
+    async def _end_when_idle(self) -> None:
+        while self._service.idle_for() < self._idle_after:
+            await asyncio.sleep(LEAST_IDLE / 4)
+        self._ending = True
+        ray.kill(ray.get_runtime_context().current_actor)
+
+
+def _texts(arguments: bytes) -> list[str]:
+    return texts_in(decode(arguments))

@@ -1,0 +1,1 @@
+"""Routes: calls that fail over between candidates."""

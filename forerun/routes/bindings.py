@@ -1,0 +1,64 @@
+"""What a route needs to make calls from one event loop."""
+
+import asyncio
+from typing import NamedTuple
+
+from forerun.routes import places
+from forerun.routes.places import Place
+from forerun.routes.plan import Plan
+from forerun.routes.shipping import code_of
+from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.workflows import snapshot
+from forerun.workflows.failover.caller import Caller
+from forerun.workflows.failover.classify import attach
+from forerun.workflows.failover.link import Link
+from forerun.workflows.failover.verdicts import Classification
+
+
+class Binding(NamedTuple):
+    situation: object
+    place: Place
+    caller: Caller
+    links: dict[str, Link]
+
+
+class Bindings:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._made: dict[asyncio.AbstractEventLoop, Binding] = {}
+        self._making: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
+
+    def current(self) -> Binding | None:
+        binding = self._made.get(asyncio.get_running_loop())
+        return binding if binding and binding.situation == places.situation() else None
+
+    async def make(self) -> Binding:
+        loop = asyncio.get_running_loop()
+        for closed in [each for each in list(self._making) if each.is_closed()]:
+            self._made.pop(closed, None)
+            self._making.pop(closed, None)
+        async with self._making.setdefault(loop, asyncio.Lock()):
+            try:
+                binding = self._made[loop] = self.current() or await self._bind()
+            except (DefinitionError, InvalidInput) as error:  # trying again won't help
+                attach(error, Classification.of("unclassified"))
+                raise
+        return binding
+
+    async def _bind(self) -> Binding:
+        plan = self._plan
+        if not places.is_local(places.situation()[0]):
+            for each in plan.candidates.values():
+                if each.actor_name is None:
+                    snapshot.check_guard(code_of(each, plan.classify))
+        place = await asyncio.to_thread(places.find_place)
+        caller = Caller(
+            plan.counts(),
+            place.sender(plan),
+            now=place.now,
+            sleep=place.sleep,
+            retry=plan.retry,
+            observe=plan.observe,
+            classifier=plan.classify,
+        )
+        return Binding(places.situation(), place, caller, place.links(plan))

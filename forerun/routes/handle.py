@@ -1,0 +1,54 @@
+"""`router`: a route's health, and its router actor."""
+
+from typing import TYPE_CHECKING, Any
+
+from forerun.client.client import current
+from forerun.client.operations import Method, Operation
+from forerun.routes.definition import Route
+from forerun.routes.places import find_place
+from forerun.routes.plan import Plan
+from forerun.storage.errors import InvalidInput, NotFound
+from forerun.storage.routes import load_route
+from forerun.workflows.failover.health import HealthState
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+
+class RouterHandle:
+    def __init__(self, plan: Plan) -> None:
+        self._name = plan.name
+        self._keys = [key for key, _ in plan.replicas()]
+
+    def __repr__(self) -> str:
+        return f"<router of {self._name}>"
+
+    @Method
+    def health(self) -> Operation[dict[str, HealthState]]:
+        """Each key's state. It is read from the store, so this starts no engine."""
+        states = yield self._saved
+        return {key: HealthState(**states.get(key, {})) for key in self._keys}
+
+    @Method
+    def reset(self, key: str) -> Operation[None]:
+        """Forgets a key's failures and cooldown. Callers hear of it within a second."""
+        if key not in self._keys:
+            raise NotFound(f"the route has no key {key!r}: its keys are {', '.join(self._keys)}")
+        yield lambda: find_place().reset(self._name, key)
+
+    @Method
+    def actor(self) -> Operation["ActorHandle[Any]"]:
+        actor: ActorHandle[Any] = yield lambda: find_place().router(self._name)
+        return actor
+
+    def _saved(self) -> Any:
+        try:
+            return current().access.call(load_route, self._name)["states"]
+        except NotFound:  # no store yet
+            return {}
+
+
+def router(route: object) -> RouterHandle:
+    if not isinstance(route, Route):
+        raise InvalidInput(f"router takes what forerun.route returned: got a {type(route).__name__}")
+    return RouterHandle(route._plan)

@@ -1,0 +1,74 @@
+"""Routes on the engine's Ray."""
+
+from dataclasses import replace
+from typing import Any
+
+from forerun.actors.candidate_actor import Blueprint
+from forerun.actors.candidate_links import ActorLink, NamedLink
+from forerun.actors.home import Home, StoreAccess
+from forerun.actors.router_actor import RouterLink, ask_router, router_actor
+from forerun.routes import shipping
+from forerun.routes.candidates import Candidate
+from forerun.routes.places import Place
+from forerun.routes.plan import Plan
+from forerun.workflows import snapshot
+from forerun.workflows.calls import encode_as
+from forerun.workflows.failover.caller import Send
+from forerun.workflows.failover.health import HealthPolicy
+from forerun.workflows.failover.link import Link
+
+
+class OnRay(Place):
+    """`runtime_env` is the engine's, for a process that doesn't pass it on by running in it."""
+
+    def __init__(self, home: Home, access: StoreAccess, runtime_env: dict[str, Any] | None) -> None:
+        self._home, self._access, self._runtime_env = home, access, runtime_env
+
+    def links(self, plan: Plan) -> dict[str, Link]:
+        return {key: self._link(plan, key, each) for key, each in plan.replicas()}
+
+    def sender(self, plan: Plan) -> Send:
+        link = RouterLink(self._home, plan.name)
+        _policies(plan)  # one that can't be sent is refused now
+        return lambda report: link.report(_policies(plan), report)
+
+    def reset(self, route: str, key: str) -> None:
+        ask_router(self._home, route, "reset", key)
+
+    def router(self, route: str) -> Any:
+        ask_router(self._home, route, "health")
+        return router_actor(self._home, route)
+
+    def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
+        if each.actor_name is not None:
+            return NamedLink(each.actor_name, each.namespace, plan.timeout)
+        code = shipping.code_of(each, plan.classify)
+        blueprint = Blueprint(
+            plan.name,
+            key,
+            code.version,
+            snapshot.reference(each.cls),
+            encode_as([list(each.args), each.kwargs], "the constructor's arguments of the candidate", key),
+            shipping.for_candidate(plan.classify),
+            shipping.name_of(plan.classify),
+            each.needs,
+            each.runtime_env,
+            each.idle_after,
+        )
+        return ActorLink(
+            self._home,
+            self._access,
+            blueprint,
+            code.data,
+            timeout=plan.timeout,
+            start_timeout=each.start_timeout,
+            is_last=each is [*plan.candidates.values()][-1],
+            base_env=self._runtime_env,
+        )
+
+
+def _policies(plan: Plan) -> dict[str, HealthPolicy]:
+    return {
+        key: replace(policy, backoff=shipping.for_router(policy.backoff)) if policy.backoff else policy
+        for key, policy in plan.policies().items()
+    }

@@ -1,0 +1,57 @@
+"""A route's definition, checked."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.routes.candidates import Candidate
+from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.storage.limits import check_name
+from forerun.workflows.failover.classify import Classifier
+from forerun.workflows.failover.health import HealthPolicy, Observer, Policies
+from forerun.workflows.failover.router import replicas_of
+from forerun.workflows.retry import Retry
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    candidates: Mapping[str, Candidate[Any]]
+    retry: Retry | None
+    step_retry: Retry | None
+    health: Policies
+    timeout: float | None
+    classify: Classifier | None
+    observe: Observer | None
+    is_output: Callable[[Any], bool] | None
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "a route's name")
+        for name, each in self.candidates.items():
+            if not isinstance(each, Candidate):
+                raise DefinitionError(
+                    f"{name!r} must be a forerun.candidate(...): got a {type(each).__name__}"
+                )
+        for name in ("retry", "step_retry"):
+            if not isinstance(value := getattr(self, name), Retry | None):
+                raise InvalidInput(f"{name} must be a forerun.Retry: got {value!r}")
+        for name in ("classify", "observe", "is_output"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise InvalidInput(f"{name} must be a function: got {value!r}")
+        self.policies()
+
+    def counts(self) -> dict[str, int]:
+        return {name: each.replicas for name, each in self.candidates.items()}
+
+    def replicas(self) -> Iterator[tuple[str, Candidate[Any]]]:
+        """Each health key with its candidate, in order."""
+        for group in replicas_of(self.counts()):
+            yield from ((replica.key, self.candidates[replica.candidate]) for replica in group)
+
+    def policies(self) -> dict[str, HealthPolicy]:
+        health = HealthPolicy() if self.health is None else self.health
+        policies = {key: health(key) if callable(health) else health for key, _ in self.replicas()}
+        for key, policy in policies.items():
+            if not isinstance(policy, HealthPolicy):
+                raise DefinitionError(f"the health policy of {key!r} must be a HealthPolicy: got {policy!r}")
+        return policies

@@ -1,0 +1,256 @@
+"""A candidate's side of its calls. The candidate actor is a shell around `Service`."""
+
+import asyncio
+import inspect
+import math
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from forerun.storage.errors import StepError
+from forerun.storage.values import Record
+from forerun.workflows.calls import encode_as
+from forerun.workflows.failover import wire
+from forerun.workflows.failover.classify import Classifier, classify
+from forerun.workflows.failover.errors import ProviderError
+from forerun.workflows.failover.health import Clock
+from forerun.workflows.failover.trace import describe
+from forerun.workflows.failover.verdicts import Classification
+from forerun.workflows.failover.wire import Fault, Reply
+
+ABANDONED_AFTER = 6 * wire.KEEP_EVERY
+BUFFER_FRAMES, _BUFFER_BYTES = 1024, 1 << 20
+_REBUILD_AFTER = 5.0
+_THREADS = 256
+_SHORTEST_SECRET = 6
+_END = object()
+
+
+class Service:
+    """For one event loop. `build` gives the user's object and the route's classifier.
+
+    `secrets` are texts that a constructor's error must not repeat.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        build: Callable[[], tuple[object, Classifier | None]],
+        now: Clock,
+        secrets: list[str],
+    ) -> None:
+        self._label = label
+        self._build = build
+        self._now = now
+        self._secrets = sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len)[::-1]
+        self._instance: object = None
+        self._classifier: Classifier | None = None
+        self._broken, self._rebuild_at = "", -math.inf
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._stopping: set[str] = set()
+        self._streams: dict[str, _Buffer] = {}
+        self._cancelled: deque[str] = deque(maxlen=256)  # a cancellation can overtake its call
+        self._threads = ThreadPoolExecutor(_THREADS, "forerun-candidate")
+        self._active_at = now()
+
+    def prepare(self) -> None:
+        """Constructs the object, unless that is done or has only just failed."""
+        if self._instance is not None or self._now() < self._rebuild_at:
+            return
+        try:
+            self._instance, self._classifier = self._build()
+            self._active_at = self._now()
+        except (Exception, SystemExit) as error:
+            text = f"{type(error).__name__}: {error}"
+            for secret in self._secrets:
+                text = text.replace(secret, "***")
+            self._broken, self._rebuild_at = text, self._now() + _REBUILD_AFTER
+
+    def idle_for(self) -> float:
+        """Also closes the streams whose readers have gone silent."""
+        now = self._now()
+        for id in [id for id, buffer in self._streams.items() if now - buffer.heard_at > ABANDONED_AFTER]:
+            self._stop(id)
+        return 0.0 if self._tasks or self._streams else now - self._active_at
+
+    async def serve(self, message: bytes) -> bytes:
+        request = wire.unpack_request(message)
+        try:
+            reply = await (self._invoke(request) if type(request) is wire.Invoke else self._other(request))
+        except BaseException as error:
+            reply = Reply(fault=self._fault(error))
+        if self._instance is not None:
+            self._active_at = self._now()
+        return wire.pack(reply)
+
+    async def _invoke(self, request: wire.Invoke) -> Reply:
+        method = self._method(request)
+        args, kwargs = wire.load(request.args)
+        id, timeout = request.id, request.timeout
+        self._tasks[id] = asyncio.current_task()  # type: ignore[assignment]
+        # The caller keeps time too, but it may die.
+        timer = None if timeout is None else asyncio.get_running_loop().call_later(timeout, self._stop, id)
+        try:
+            if inspect.iscoroutinefunction(method):
+                value = await method(*args, **kwargs)
+            elif inspect.isawaitable(value := await self._on_thread(partial(method, *args, **kwargs))):
+                value = await value  # an `async def` under a plain decorator
+        except asyncio.CancelledError:
+            if id in self._stopping:  # only a caller whose time ran out is still listening
+                raise TimeoutError(f"{self._label} did not answer in time") from None
+            raise
+        finally:
+            self._ended(id)
+            if timer:
+                timer.cancel()
+        return Reply([encode_as(value, "the result of", request.method)])
+
+    async def _other(self, request: wire.Request) -> Reply:
+        id = request.id
+        if isinstance(request, wire.Cancel):
+            if task := self._stop(id):
+                await asyncio.wait([task])
+            else:
+                self._cancelled.append(id)
+            return Reply()
+        if isinstance(request, wire.Open):
+            frames = self._frames(self._method(request), *wire.load(request.args))
+            opened = self._streams[id] = _Buffer()
+            self._tasks[id] = task = asyncio.create_task(self._pump(frames, opened, request.method))
+            task.add_done_callback(lambda _: self._ended(id))
+            task.add_done_callback(lambda _: opened.end())
+        if (buffer := self._streams.get(id)) is None:
+            raise ProviderError(f"{self._label} no longer has this stream", kind="transport")
+        buffer.heard_at = self._now()
+        if isinstance(request, wire.Keep):
+            return Reply()
+        reply = await buffer.read(request.cursor if isinstance(request, wire.Read) else 0)
+        if reply.ended:
+            self._streams.pop(id, None)
+        return reply
+
+    def _method(self, request: wire.Invoke | wire.Open) -> Any:
+        if request.id in self._cancelled:
+            raise asyncio.CancelledError
+        self.prepare()
+        if self._instance is None:
+            raise ProviderError(f"{self._label} can't be constructed: {self._broken}", kind="misconfigured")
+        if (method := getattr(self._instance, request.method, None)) is None:
+            raise ProviderError(f"{self._label} has no method {request.method}", kind="unsupported")
+        return method
+
+    def _stop(self, id: str) -> asyncio.Task[Any] | None:
+        if buffer := self._streams.pop(id, None):
+            # A read that is still open must not take this for a clean end.
+            error = ProviderError(f"{self._label} closed a stream that nobody read", kind="transport")
+            buffer.fault = self._fault(error)
+        if (task := self._tasks.get(id)) and id not in self._stopping:  # a second would cut its clean-up
+            self._stopping.add(id)
+            task.cancel()
+        return task
+
+    def _ended(self, id: str) -> None:
+        del self._tasks[id]
+        self._stopping.discard(id)
+
+    async def _pump(self, frames: AsyncGenerator[Any, None], buffer: "_Buffer", method: str) -> None:
+        try:
+            async with aclosing(frames):
+                async for frame in frames:
+                    await buffer.put(encode_as(frame, "a frame of", method))
+        except BaseException as error:
+            buffer.fault = buffer.fault or self._fault(error)
+
+    async def _frames(
+        self, method: Any, args: list[Any], kwargs: dict[str, Any]
+    ) -> AsyncGenerator[Any, None]:
+        source = method(*args, **kwargs)
+        if not isinstance(source, Generator):
+            async with aclosing(source):
+                async for frame in source:
+                    yield frame
+            return
+        thread = ThreadPoolExecutor(1, "forerun-stream")  # so that closing waits for a running `next`
+        try:
+            while (frame := await asyncio.wrap_future(thread.submit(next, source, _END))) is not _END:
+                yield frame
+        finally:
+            thread.submit(source.close)
+            thread.shutdown(wait=False)
+
+    async def _on_thread(self, work: Callable[[], Any]) -> Any:
+        running = self._threads.submit(_guarded, work)
+        try:
+            return await asyncio.wrap_future(running)
+        except asyncio.CancelledError:
+            # A thread can't be interrupted, so the call goes on until the thread has ended.
+            await asyncio.gather(asyncio.wrap_future(running), return_exceptions=True)
+            raise
+
+    def _fault(self, error: BaseException) -> Fault:
+        if not isinstance(error, Exception):  # in the caller it would not read as a call that failed
+            error = StepError(f"{self._label} raised {error!r}")
+        try:
+            return Fault.of(error, classify(error, self._now(), self._classifier))
+        except Exception as fault:
+            error.add_note(f"The route's classify function raised {describe(fault)}")
+            return Fault.of(error, Classification.of("unclassified"))
+
+
+class _Buffer:
+    """The frames that a reader has yet to confirm. The stream pauses while it is full."""
+
+    def __init__(self) -> None:
+        self.heard_at = math.inf
+        self.fault: Fault | None = None
+        self._frames: list[bytes] = []
+        self._first = self._size = 0
+        self._ended = False
+        self._news, self._room = asyncio.Event(), asyncio.Event()
+
+    async def put(self, frame: bytes) -> None:
+        self._frames.append(frame)
+        self._size += len(frame)
+        self._news.set()
+        while len(self._frames) >= BUFFER_FRAMES or self._size >= _BUFFER_BYTES:
+            self._room.clear()
+            await self._room.wait()
+        await asyncio.sleep(0)  # a stream that never awaits must not hold back its first frames
+
+    def end(self) -> None:
+        self._ended = True
+        self._news.set()
+
+    async def read(self, cursor: int) -> Reply:
+        del self._frames[: cursor - self._first]
+        self._first, self._size = cursor, sum(map(len, self._frames))
+        self._room.set()
+        while not self._frames and not self._ended:
+            self._news.clear()
+            await self._news.wait()
+        return Reply(self._frames.copy(), self._ended, self.fault if self._ended else None)
+
+
+def _guarded(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except StopIteration as error:  # a future can't carry it
+        raise StepError(f"the candidate raised {error!r}") from error
+
+
+def texts_in(value: object) -> list[str]:
+    """The strings among a constructor's arguments, at any depth."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif isinstance(value, Record):
+        value = [part for _, part in value]
+    elif hasattr(value, "__dataclass_fields__") or hasattr(value, "__pydantic_fields_set__"):
+        value = list(getattr(value, "__dict__", {}).values())
+    if not isinstance(value, list | tuple | set | frozenset):
+        return []
+    return [text for item in value for text in texts_in(item)]

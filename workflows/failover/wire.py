@@ -1,0 +1,85 @@
+"""What a caller and a candidate say to each other. Each message is one short string of bytes."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from forerun.storage.errors import UnreadableValue
+from forerun.storage.failures import Failure, capture, rebuild
+from forerun.storage.values import decode
+from forerun.workflows.failover.classify import attach
+from forerun.workflows.failover.verdicts import Classification
+
+
+class Invoke(Struct, array_like=True, tag=0):
+    id: str
+    method: str
+    args: bytes
+    timeout: float | None
+
+
+class Open(Struct, array_like=True, tag=1):
+    """Starts a stream and reads from its beginning."""
+
+    id: str
+    method: str
+    args: bytes
+
+
+class Read(Struct, array_like=True, tag=2):
+    id: str
+    cursor: int  # how many frames the reader has had
+
+
+class Keep(Struct, array_like=True, tag=3):
+    """The stream's reader is alive, however slow."""
+
+    id: str
+
+
+class Cancel(Struct, array_like=True, tag=4):
+    """Answered once the call or stream has ended."""
+
+    id: str
+
+
+class Fault(Struct, array_like=True):
+    """An error with the classification that it got where it was raised."""
+
+    failure: Failure
+    classification: Classification
+
+    @classmethod
+    def of(cls, error: BaseException, classification: Classification) -> "Fault":
+        return cls(capture(error), classification)
+
+    def error(self) -> BaseException:
+        try:
+            error = rebuild(self.failure, importing=True)
+        except UnreadableValue:  # its library may be in the candidate's environment only
+            error = rebuild(self.failure)
+        error.add_note(f"In the candidate:\n{self.failure.traceback.rstrip()}")
+        return attach(error, self.classification)
+
+
+class Reply(Struct, array_like=True):
+    values: list[bytes] = []  # a call's result, or frames
+    ended: bool = True
+    fault: Fault | None = None  # it came after the values
+
+
+Request = Invoke | Open | Read | Keep | Cancel
+KEEP_EVERY = 10.0
+
+pack = msgspec.msgpack.Encoder().encode
+unpack_request = msgspec.msgpack.Decoder(Request).decode
+unpack_reply = msgspec.msgpack.Decoder(Reply).decode
+
+
+def load(data: bytes) -> Any:
+    """The two sides hold different code, so a class that this one lacks comes as a `Record`."""
+    try:
+        return decode(data, importing=True)
+    except UnreadableValue:
+        return decode(data)
