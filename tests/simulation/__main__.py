@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from simulation import SimulationFailed, simulate
+from simulation import SimulationFailed, simulate  # noqa: E402
 
 BATCH = 100
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from forerun.storage import events as ev
 from forerun.storage import queries
 from forerun.storage.errors import Divergence
-from forerun.storage.rows import QueueRow
+from forerun.storage.rows import BACKLOG, QueueRow
 from forerun.storage.transaction import unpack_row
 from forerun.storage.values import decode
 from forerun.workflows.vm import VM
@@ -68,6 +68,12 @@ class Audit:
         elif row.status == "queued":
             full = self.ledger.slots_taken(run.queue.name) == run.queue.concurrency
             require(full or run.queue.rate, f"{run.id} is queued, and its queue has room")
+        elif row.status == "running" and not row.held:
+            hosts = [
+                host for host in self.world.hosts if row.holder == BACKLOG + host.pool and not host.evicted
+            ]
+            full = [any(len(desk.holder.holds) >= host.capacity for desk in host.desks) for host in hosts]
+            require(full and all(full), f"{run.id} is stranded in the backlog {row.holder}")
         elif row.status == "running":
             hold = self.world.hold_of(row)
             require(hold and hold.next_due() < self.world.now + 1, f"{run.id} is stranded with {row.holder}")
@@ -80,12 +86,9 @@ class Audit:
         return row
 
     def at_end(self):
-        views = defaultdict(list)
-        for view in self.world.witness.views.values():
-            views[view.log].append(view)
         for run in self.ledger.runs.values():
             if not run.pruned:
-                self.check_run(run, views)
+                self.check_run(run)
         for (state,) in self.store.query("SELECT state FROM queues"):
             queue = unpack_row(QueueRow, state)
             require((queue.running, queue.waiting) == (0, 0), f"a slot has leaked: {queue}")
@@ -94,12 +97,14 @@ class Audit:
         for counter in self.world.client.counters:
             require(not counter.open, f"the client never got a reply to {counter.open}")
 
-    def check_run(self, run, views):
+    def check_run(self, run):
         stored = self.store.query("SELECT token, data FROM log WHERE run_id = ? ORDER BY seq", (run.id,))
-        require([tuple(row) for row in stored] == run.entries, f"the store lost part of the log of {run.id}")
+        first = len(run.entries) - len(stored)  # pruning may take the logs before the current one
+        whole = 0 <= first <= max(run.logs) and [tuple(row) for row in stored] == run.entries[first:]
+        require(whole, f"the store has lost part of the log of {run.id}")
         for log in run.logs.values():
             sights = self.replay(log).sights
-            for view in views[log]:
+            for view in log.views:
                 for index, live in enumerate(view.sights[: view.firm]):
                     again = sights[index] if index < len(sights) else "nothing"
                     require(live == again, f"{run.id} saw {live} live, and {again} on replay")
@@ -123,7 +128,8 @@ class Audit:
         if type(last := log.events[-1]) is ev.Continued:
             carried = [decode(self.world.shelf.expand(each.value)) for each in last.unread]
             require(not Counter(unread) - Counter(carried), f"{log.run.id} lost some of {unread}")
-            require(not set(carried) & set(received), f"{log.run.id} carried over what it had read")
+            twice = Counter(value for value in carried if value in received) - Counter(unread)
+            require(not twice, f"{log.run.id} carried over what it had read")
 
     def _check_stream(self, run):
         """Every execution's chunks are in order, and all there if its result is."""

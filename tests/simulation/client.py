@@ -53,7 +53,7 @@ class Client:
         self.counters = [Counter(self, log) for log in world.logs]
         self.unstarted = list(RUN_IDS[: self.rng.choice((1, 1, 1, 2, 2, 3))])
         self.planner = Planner(self.rng)
-        self.habits = ["send", "send", *self.rng.sample(_MEDDLING, 3)]
+        self.habits = ["send", "send", "answer", *self.rng.sample(_MEDDLING, 3)]
         self.numbers = count(1)
         self._queued = self.rng.random() < 0.25
 
@@ -63,6 +63,11 @@ class Client:
         elif runs := [run for run in self.ledger.runs.values() if not run.pruned]:
             run = self.rng.choice([run for run in runs if not run.ending] or runs)
             getattr(self, self.rng.choice(self.habits))(run.id)
+
+    def is_asking(self):
+        lines = [counter.line for counter in self.counters]
+        late = any(call[0] in lines for log in self.world.logs for call in log.calls)
+        return late or any(counter.open for counter in self.counters)
 
     def new_start(self, run_id, plans):
         rng = self.rng
@@ -83,7 +88,7 @@ class Client:
 
     def send(self, run_id, name=None):
         number = next(self.numbers)
-        value = f"wrong {number}" if name is None and self.rng.random() < 0.1 else number
+        value = f"wrong {number}" if name is None and self.rng.random() < 0.25 else number
         self.ask(rq.Send(run_id, name or self.rng.choice(HOOKS), "", encode(value), f"key {number}"))
 
     def send_to_token(self, run_id):

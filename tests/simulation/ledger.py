@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from forerun.storage import events as ev
 from forerun.storage.errors import StoreUnavailable
-from forerun.storage.requests import Start
+from forerun.storage.requests import Send, Start
 from forerun.storage.values import decode
 
 
@@ -74,6 +74,7 @@ class LogRecord:
     events: list = field(default_factory=list)
     started: set = field(default_factory=set)  # positions
     settled: dict = field(default_factory=dict)  # the token that wrote each position's outcome
+    views: list = field(default_factory=list)  # of the VMs that have run it
     cancel_requested: bool = False
     cancel_delivered_by: int | None = None
 
@@ -81,7 +82,7 @@ class LogRecord:
 @dataclass(eq=False)
 class RunRecord:
     id: str
-    version: str | None
+    version: str | None = None  # once it has been upgraded
     entries: list = field(default_factory=list)
     logs: dict = field(default_factory=dict)  # by their first entry
     results: list = field(default_factory=list)
@@ -111,6 +112,9 @@ class Ledger:
         self.suspensions = []
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
         self.digest = hashlib.blake2b(digest_size=8)
+        self.claims = {}  # the log that each was for
+        self._sends = Counter()
+        self._arrived = []
         self._admissions = defaultdict(list)
         self._expand, self._happened, self._tell = expand, happened, tell
 
@@ -120,11 +124,13 @@ class Ledger:
 
     def record(self, entries):
         unpacked = [(*entry, ev.unpack_events(entry[3])) for entry in entries]
+        copied = {run_id: seq + 1 for run_id, seq, *_, events in unpacked if type(events[-1]) is ev.Forked}
         for run_id, seq, token, data, events in unpacked:
-            run = self.runs.get(run_id) or self.runs.setdefault(run_id, RunRecord(run_id, None))
+            if run_id not in self.runs or (self.runs[run_id].pruned and not seq):
+                self.runs[run_id] = RunRecord(run_id)
+            run = self.runs[run_id]
             self.expect(seq == len(run.entries), f"the log of {run_id} has a gap before entry {seq}")
-            if forked := [each for each in unpacked if each[0] == run_id and type(each[4][-1]) is ev.Forked]:
-                run.copied = forked[-1][1] + 1
+            run.copied = copied.get(run_id, run.copied)
             if token and seq >= run.copied:
                 self.expect(token >= run.token, f"a stale holder wrote to {run_id} with token {token}")
                 self.expect(not run.ending, f"a holder wrote to {run_id} after its end")
@@ -138,15 +144,24 @@ class Ledger:
         for run_id, seq, _, _, events in unpacked:
             if seq >= self.runs[run_id].copied:
                 self._check_children(run_id, events)
+        while self._arrived:
+            value = self._arrived.pop()
+            self.expect(self.messages[value] <= max(self._sends[value], 1), f"{value} was stored twice")
         if self._admissions:
             self._check_queues()
 
-    def claimed(self, run_id, token, version):
+    def version_of(self, run):
+        return run.version or self.versions[run.id.partition("@")[0]]  # a tick has its schedule's
+
+    def claimed(self, claim, version):
+        run_id, token = claim.run_id, claim.token
         run = self.runs[run_id]
+        self.claims[id(claim)] = claim, run.logs[claim.base]
         self.expect(token > run.token, f"{run_id} was claimed twice with token {token}")
         run.token = token
-        run.version = run.version or self.versions.get(run_id)
-        self.expect(run.version == version, f"{run_id} is on {run.version} and was given to {version}")
+        self.expect(
+            self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
+        )
 
     def slots_taken(self, name):
         return sum(run.admitted and not run.ending and run.queue.name == name for run in self.runs.values())
@@ -182,11 +197,14 @@ class Ledger:
         match event:
             case ev.Message() if seq not in run.logs:  # else it is carried over from the log before
                 self.messages[value := decode(self._expand(event.value))] += 1
-                self.expect(self.messages[value] == 1, f"the message {value} was stored twice")
+                self._arrived.append(value)
             case ev.Answered():
                 self.answers[run.id, event.suspension_id].append(event.value)
             case ev.Requested(request=Start() as start):
-                self.versions[start.run_id] = run.version
+                if start.run_id not in self.versions or self.runs.get(start.run_id, run).pruned:
+                    self.versions[start.run_id] = self.version_of(run)
+            case ev.Requested(request=Send() as send):
+                self._sends[decode(send.value)] += 1  # a fork may repeat its source's
             case ev.Upgraded():
                 run.version, run.token = event.version, run.token + 1
             case ev.Admitted():

@@ -127,7 +127,7 @@ class LogHost:
             for each in mail:
                 if isinstance(each, Claim):
                     version = Pool.named(self.log.placement.seats[name].pool).version
-                    world.ledger.claimed(each.run_id, each.token, version)
+                    world.ledger.claimed(each, version)
                 elif world.tell and not isinstance(each, Reply):
                     world.tell(f"    to {name}: {each!r:.120}")
             if name in self.sessions:

@@ -17,9 +17,9 @@ class Planner:
     def __init__(self, rng):
         self.rng = rng
         self._labels = count()
-        self._leaves = ["step", "chain", *rng.sample(_LEAVES, 4), *rng.sample(("receive", "chain"), 1)]
+        self._leaves = ["step", "chain", *rng.sample(_LEAVES, 4), *rng.sample(("receive", "contest"), 1)]
         self._inner = rng.sample(_BRANCHING + _WRAPPING, 4)
-        self._kinds = ["plain"] * 4 + rng.sample(("plain", "patient", "barrier", "once"), 2)
+        self._kinds = ["plain"] * 3 + rng.sample(("plain", "patient", "barrier", "once"), 2)
         self._failing = rng.choice((0, 0, 0.15, 0.4))
 
     def plans(self):
@@ -60,6 +60,10 @@ class Planner:
         match kind := rng.choice(self._leaves):
             case "chain":
                 return ["sequence", *(self._step() for _ in range(rng.choice((2, 3, 4, 5, 13))))]
+            case "contest":
+                wait = rng.choice((["receive", rng.choice(HOOKS)], ["suspend", next(self._labels)]))
+                steps = ["sequence", *(self._step() for _ in range(rng.randint(1, 4)))]
+                return [rng.choice(("race", "race", "gather")), wait, steps]
             case "sleep":
                 return [kind, rng.choice(_DURATIONS)]
             case "receive":

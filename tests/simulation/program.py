@@ -94,6 +94,10 @@ class _Mind:
         witness.call_began(self.view, label)
         try:
             serial, _ = await STEPS[kind](label, self.checksum, *behaviour)
+        except Flaky as error:
+            if label % 3 == 0:
+                raise LookupError(label) from error  # which nothing catches
+            raise
         finally:
             witness.call_ended(self.view, label)
         witness.result_seen(self.view, serial, STEPS[kind].barrier)

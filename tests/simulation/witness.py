@@ -24,6 +24,7 @@ class Witness:
         self.ledger = ledger
         self.views = {}
         self.body = None  # the one that is running now
+        self.ran_ahead = False  # in the latest move
         self.chunks = []  # how many each execution emits, by its serial number
         self._happened = happened
         self._executions = defaultdict(list)
@@ -34,7 +35,11 @@ class Witness:
         return self.views.get(vm) or self.views.setdefault(vm, View(vm))
 
     def hold_began(self, hold):
-        self.view_of(hold.vm).log = self.ledger.runs[hold.run_id].logs[hold.claim.base]
+        view, (_, log) = self.view_of(hold.vm), self.ledger.claims[id(hold.claim)]
+        self.ledger.expect(view.log in (None, log), f"{hold.run_id} went on in the VM of another log")
+        if view.log is None:
+            view.log = log
+            log.views.append(view)
 
     def settle(self, hold):
         view = self.views[hold.vm]
@@ -86,6 +91,7 @@ class Witness:
             ahead, depth = len(view.uncommitted), 0 if barrier else view.vm.options.run_ahead
             self.ledger.expect(ahead <= depth, f"{view.vm.run_id} saw {ahead} uncommitted results")
             self._happened["results seen ahead"] += 1
+            self.ran_ahead = True
             self._happened["results seen 10 ahead"] += ahead == 10
 
     def _check_lateness(self, hold, log, position):

@@ -22,13 +22,14 @@ from .client import Client
 from .hosts import Host
 from .ledger import Ledger, TappedDatabase, Violation, require
 from .network import LogHost
+from .upkeep import Upkeep
 from .witness import Witness
 
 DEPTHS = (0, 1, 2, 10)
 _EPOCH = 1_700_000_000.0
 _MOVES_TO_HEAL = 20_000
 _BLOWS = ("host crash", "log crash", "engine crash", "lost session", "stale holder", "eviction", "time jump")
-_FAULTS = (*_BLOWS, "failed commit", "unknown commit", "repeated reply")
+FAULTS = (*_BLOWS, "failed commit", "unknown commit", "repeated reply")
 
 
 class SimulationFailed(AssertionError):
@@ -107,10 +108,11 @@ class World:
         self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
         self.hosts = []
         self.client = Client(self)
+        self.upkeep = Upkeep(self)
         self.supervisor_due = self.store_changed = False
         self._host_numbers = count()
         self._storm_ends = rng.choice((40, 100, 200, 400))
-        self._faults = rng.sample(_FAULTS, rng.choice((0, 2, 3, 5)))
+        self._faults = rng.sample(FAULTS, rng.choice((0, 2, 4, 6)))
         self._blows = [fault for fault in self._faults if fault in _BLOWS]
         self._fault_rate = rng.choice((0.005, 0.015, 0.04))
         self._meddling = rng.choice((0.02, 0.06, 0.15))
@@ -164,9 +166,14 @@ class World:
         self.moves += 1
         self.now += rng.random() * 0.002
         if self.stormy:
-            if rng.random() < self._meddling:
+            # Most can go wrong while code is ahead of its log.
+            danger, self.witness.ran_ahead = 4 if self.witness.ran_ahead else 1, False
+            if rng.random() < self._meddling * danger:
                 self.client.meddle()
-            if self._blows and rng.random() < self._fault_rate:
+            if rng.random() < 0.02 * danger:
+                self.upkeep.do_chore()
+            busy = any(host.bodies for host in self.hosts)
+            if self._blows and rng.random() < self._fault_rate * (danger + 2 * busy):
                 self._deal(rng.choice(self._blows))
         actions, weights = self._possible()
         if not actions:
@@ -215,6 +222,7 @@ class World:
         if self.client.unstarted:
             self.client.start()
             return True
+        self.upkeep.at_rest()
         unfinished = [run for run in self.ledger.runs.values() if not run.ending]
         favours = [favour for run in unfinished for favour in self._favours(run)]
         due = min(
@@ -222,8 +230,8 @@ class World:
             + [log.due for log in self.logs if log.due is not None]
             + [desk.holder.next_due() - host.skew for host in self.hosts for desk in host.desks]
         )
-        if not unfinished:
-            return False
+        if not unfinished and not self.upkeep.scheduled:
+            return self.upkeep.do_chore()
         require(favours or due < math.inf, f"nothing can end {[run.id for run in unfinished]}")
         if favours and (due == math.inf or self.rng.random() < 0.6):
             favour, *args = self.rng.choice(favours)
@@ -276,7 +284,8 @@ class World:
     def _deal(self, blow):
         rng = self.rng
         self._announce(blow)
-        host = rng.choice(self.hosts) if self.hosts else None
+        holding = [host for host in self.hosts if any(desk.holder.holds for desk in host.desks)]
+        host = rng.choice(holding or self.hosts or [None])
         if blow == "log crash":
             rng.choice(self.logs).restart()
         elif blow == "engine crash":
@@ -298,6 +307,8 @@ class World:
         elif blow == "stale holder":
             host.frozen_until, host.evicted = self.moves + rng.choice((0, 10, 40)), True
             self._order(Evict(host.name, strikes=rng.randrange(2)))
+            for desk in host.desks if rng.random() < 0.7 else ():
+                desk.line.break_session()  # so that it isn't told
         else:
             for desk in host.desks:
                 for run_id in self.ledger.runs:

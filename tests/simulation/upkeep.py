@@ -1,0 +1,125 @@
+"""What an operator does, straight on the store and beside the engine: fork, upgrade, schedule and prune."""
+
+from contextlib import suppress
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from forerun.storage import events as ev
+from forerun.storage import forking, pruning, queries, repair, schedules
+from forerun.storage.errors import NotFound, RunEnded, StoreUnavailable
+
+from .client import VERSIONS
+from .ledger import require
+from .plans import RUN_IDS
+from .program import program
+
+_CHORES = ("fork", "upgrade", "schedule", "prune")
+_SCHEDULE = "tick"
+_RESTS_A_SCHEDULE = 8
+
+
+class Upkeep:
+    def __init__(self, world):
+        self.world, self.ledger, self.store, self.rng = world, world.ledger, world.store, world.rng
+        self.chores = self.rng.sample(_CHORES, self.rng.choice((0, 0, 1, 1, 2)))
+        self.scheduled = False
+        self._left = 4
+        self._rests = 0
+        self._checked = {}  # the length at which each run's log was checked for an upgrade
+        self._overlap = self.rng.choice(("skip", "allow"))
+
+    def do_chore(self):
+        """False if none is left to do."""
+        runs = [run for run in self.ledger.runs.values() if not run.pruned]
+        if self.chores and self._left and runs:
+            chore, run = self.rng.choice(self.chores), self.rng.choice(runs)
+            if self.world.tell:
+                self.world.tell(f"    operator: {chore} {run.id}")
+            self._left -= 1
+            self.world.store_changed = True
+            getattr(self, "_" + chore)(run)
+            return True
+        return False
+
+    def at_rest(self):
+        """Checks the schedule, and deletes it after a while so that the simulation can end."""
+        if not self.scheduled:
+            return
+        row = schedules.get(self.store, _SCHEDULE)
+        require(row.paused or row.due_at > self.world.now - 0.01, f"the schedule missed {row.due_at}")
+        ticks = [run for run in self.ledger.runs.values() if run.id.startswith(_SCHEDULE + "@")]
+        began = [run.logs[0].events[0].at for run in ticks]
+        for run, at in zip(ticks, began, strict=True):
+            tick = datetime.fromisoformat(run.id.partition("@")[2]).timestamp()
+            require(0 <= at - tick < 60, f"{run.id} began at {at}, when it wasn't the latest tick")
+        for run, next_began in zip(ticks, began[1:], strict=False) if self._overlap == "skip" else ():
+            require(run.ending and run.ending.at < next_began + 0.01, f"a tick overlapped {run.id}")
+        self._rests += 1
+        if self._rests >= _RESTS_A_SCHEDULE or len(ticks) >= 3 or row.paused:
+            schedules.delete(self.store, _SCHEDULE)
+            self.world.happened["ticks"] += len(ticks)
+            self.scheduled = False
+
+    def _insist(self, write, *args):
+        """Repeats a write whose outcome is unknown, as its caller would."""
+        while True:
+            with suppress(StoreUnavailable), self.world.shaky_store():
+                return write(self.store, *args)
+
+    def _fork(self, source):
+        history = queries.history(self.store, source.id)
+        steps = [each.position for each in history if isinstance(each, ev.StepEvent)]
+        kept = forking.kept_events(history, self.rng.choice([None, None, *steps[-4:]]))
+        run_id = f"fork{next(self.world.client.numbers)}"
+        code = self.rng.choice((None, (program.reference, VERSIONS[1])))
+        self.ledger.versions[run_id] = code[1] if code else self.ledger.version_of(source)
+        self._insist(repair.fork, source.id, run_id, kept, code)
+        require(self.ledger.runs[run_id].copied, f"{run_id} was not stored")
+
+    def _upgrade(self, run):
+        length = self._checked.pop(run, len(run.entries))
+        stale, before = length != len(run.entries), len(run.entries)
+        with suppress(RunEnded, StoreUnavailable), self.world.shaky_store():
+            moved = repair.upgrade(self.store, run.id, length, (program.reference, self.rng.choice(VERSIONS)))
+            require(
+                moved != stale, f"{run.id} was checked at {length} of {before} entries, and moved: {moved}"
+            )
+        if self.rng.random() < 0.3:
+            self._checked[run] = before
+
+    def _schedule(self, run):
+        if self.scheduled:
+            self._insist(schedules.set_paused, _SCHEDULE, self.rng.random() < 0.3)
+        elif not self._rests:
+            client = self.world.client
+            start = replace(client.new_start("", client.planner.plans()[:1]), wait=False)
+            self.ledger.versions[_SCHEDULE] = start.version
+            self._insist(
+                schedules.put, schedules.ScheduleRow(_SCHEDULE, "* * * * *", "UTC", self._overlap, start)
+            )
+            self.scheduled = True
+
+    def _prune(self, run):
+        world = self.world
+        # Pruning forgets idempotency keys, so a request that is still being resent could count twice.
+        if world.client.is_asking():
+            self._left += 1
+            return
+        age = self.rng.choice((0, 0, 10))
+        runs = [run for run in self.ledger.runs.values() if not run.pruned]
+        for ended in (run for run in runs if run.ending):
+            world.audit.check_run(ended)
+        self._insist(pruning.prune, age)
+        for run in runs:
+            try:
+                row = queries.get_run(self.store, run.id)
+                require(not row.ended_at or row.ended_at > world.now - age, f"{run.id} was not pruned")
+            except NotFound:
+                require(
+                    run.ending and run.ending.at < world.now - age + 0.01, f"{run.id} was pruned too soon"
+                )
+                run.pruned = True
+                world.happened["pruned runs"] += 1
+                if run.id in RUN_IDS:
+                    world.client.unstarted.append(run.id)  # its id is free again
