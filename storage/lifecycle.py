@@ -19,8 +19,9 @@ from forerun.storage.events import (
     pack,
 )
 from forerun.storage.limits import check_attributes, check_name
+from forerun.storage.protocol import Evict
 from forerun.storage.requests import Outcome, Start
-from forerun.storage.rows import RunRow, Watcher
+from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
 from forerun.storage.transaction import Transaction
 
 
@@ -83,6 +84,23 @@ def fence(tx: Transaction, run: RunRow) -> None:
     tx.notice(run)
 
 
+def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
+    if run.id != order.culprit and (order.culprit or order.verdict != "stall"):
+        run.strikes += order.strikes
+        fence(tx, run)
+        return
+    run.detail = order.reason
+    tx.runs.put(run)
+    if order.verdict == "keep":
+        return
+    if order.culprit:
+        spends_attempt = run.alone and order.verdict == "isolate"
+        run.strikes = STRIKES_TO_ISOLATE + spends_attempt
+    fence(tx, run)
+    if order.verdict == "stall":
+        run.status, run.due_at = "stalled", None
+
+
 def cancel(tx: Transaction, run: RunRow) -> None:
     # A second request would interrupt the compensation that the first one began.
     if run.outcome or run.cancelling:
@@ -102,7 +120,8 @@ def kill(tx: Transaction, run: RunRow) -> None:
     fence(tx, run)
     end(tx, run, Outcome("cancelled", reason="killed"))
     if run.has_children:
-        for child in tx.runs.where("parent = ? AND ended_at IS NULL", run.id):
+        # With IS NULL, PostgreSQL might walk the index of all open runs.
+        for child in tx.runs.where("parent = ? AND coalesce(ended_at, -1) < 0", run.id):
             if any(watcher.run_id == run.id for watcher in child.watchers):
                 cancel(tx, child)
 
@@ -158,6 +177,6 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
 def _close_suspensions(tx: Transaction, run: RunRow) -> None:
     if run.open_suspensions:
         run.open_suspensions = 0
-        for suspension in tx.suspensions.where("run_id = ? AND status = 'open'", run.id):
+        for suspension in tx.suspensions.where("run_id = ? AND status = ?", run.id, "open"):
             suspension.status = "left"
             tx.suspensions.put(suspension)

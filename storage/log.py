@@ -40,7 +40,11 @@ logger = logging.getLogger("forerun")
 _RUNS_A_SWEEP = 1000
 _PAGE_BYTES = 4 << 20
 _PAGE_ENTRIES = 2048
-_HELD_BY = "ended_at IS NULL AND status = 'running' AND holder = ? AND slot >= ? AND slot < ?"
+# The holder is given as a range, so that only the index of open runs has this order.
+_HELD_BY = (
+    "ended_at IS NULL AND status = 'running' AND holder BETWEEN ? AND ? AND slot >= ? AND slot < ?"
+    " ORDER BY holder, number LIMIT ?"
+)
 
 Letter = tuple[str, ToLog]
 
@@ -209,24 +213,12 @@ class Log:
         self._end_waits(run, commit)
 
     def _held_by(self, tx: Transaction, holder: str, limit: int = 1 << 30) -> list[RunRow]:
-        found = tx.runs.where(f"{_HELD_BY} ORDER BY number LIMIT ?", holder, *self.shard.slots, limit)
-        return [run for run in found if run.holder == holder]
+        return tx.runs.where(_HELD_BY, holder, holder, *self.shard.slots, limit)
 
     def _evict(self, tx: Transaction, evict: Evict) -> None:
         self.placement.drain(evict.holder)
         for run in self._held_by(tx, evict.holder):
-            if run.id != evict.culprit:
-                run.strikes += evict.strikes
-                lifecycle.fence(tx, run)
-                continue
-            run.detail = evict.reason
-            tx.runs.put(run)
-            if evict.verdict != "keep":
-                spends_attempt = run.alone and evict.verdict == "isolate"
-                run.strikes = STRIKES_TO_ISOLATE + spends_attempt
-                lifecycle.fence(tx, run)
-            if evict.verdict == "stall":
-                run.status, run.due_at = "stalled", None
+            lifecycle.evict(tx, run, evict)
 
     def _release_if_lost(self, run: RunRow, commit: Commit) -> None:
         held = self.placement.holds.get(run.id)
@@ -270,6 +262,8 @@ class Log:
     def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
         crashed = run.strikes > STRIKES_TO_ISOLATE
+        if not run.alone:
+            run.detail = ""
         run.token += 1
         run.strikes = min(run.strikes, STRIKES_TO_ISOLATE)
         run.holder, run.appended, run.progressed, run.parked_by = seat.name, 0, False, ""

@@ -79,7 +79,7 @@ class Evict(Mail):
 
     holder: str
     strikes: int = 0
-    culprit: str = ""  # a run that is treated apart, as `verdict` says
+    culprit: str = ""  # the run that `verdict` is for. Without one, a stall is for them all
     verdict: Literal["keep", "isolate", "stall"] = "keep"
     reason: str = ""
 

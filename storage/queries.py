@@ -69,8 +69,8 @@ def attributes(store: Store, run_id: str) -> dict[str, str]:
 
 
 def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:
-    sql = "SELECT state FROM suspensions WHERE run_id = ? AND status = 'open' ORDER BY number LIMIT ?"
-    return [unpack_row(SuspensionRow, state) for (state,) in store.query(sql, (run_id, limit))]
+    sql = "SELECT state FROM suspensions WHERE run_id = ? AND status = ? ORDER BY number LIMIT ?"
+    return [unpack_row(SuspensionRow, state) for (state,) in store.query(sql, (run_id, "open", limit))]
 
 
 def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:

@@ -110,7 +110,7 @@ def ids(store: "Store") -> list[str]:
 
 def fire_due(tx: Transaction) -> None:
     schedules = tx.table(ScheduleRow)
-    for row in schedules.where("due_at <= ? ORDER BY id", tx.now):
+    for row in schedules.where("due_at <= ? ORDER BY due_at", tx.now):
         if row.due_at is None or row.due_at > tx.now:
             continue
         tick, row.due_at = _latest_and_next(row, row.due_at, tx.now)

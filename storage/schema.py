@@ -15,6 +15,8 @@ MIGRATIONS = [
         version TEXT NOT NULL, status TEXT NOT NULL, holder TEXT, due_at {real}, ended_at {real},
         parent TEXT, queue TEXT, priority INTEGER NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX runs_open ON runs (status, holder, number) WHERE ended_at IS NULL;
+    CREATE INDEX runs_unhappy ON runs (status) WHERE status IN ('failed', 'cancelled');
+    CREATE INDEX runs_named ON runs (name, number);
     CREATE INDEX runs_due ON runs (due_at) WHERE due_at IS NOT NULL;
     CREATE INDEX runs_children ON runs (parent) WHERE parent IS NOT NULL;
     CREATE INDEX runs_queued ON runs (queue, priority DESC, number) WHERE status = 'queued';

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -19,7 +20,8 @@ OUTSIDE = 0  # the token on entries that no holder wrote
 
 @cache
 def _codec(kind: type[Row]) -> tuple[Any, Any]:
-    return msgspec.msgpack.Decoder(kind).decode, attrgetter(*kind.COLUMNS, "id")
+    get = attrgetter(*kind.COLUMNS)
+    return msgspec.msgpack.Decoder(kind).decode, get if len(kind.COLUMNS) > 1 else lambda row: (get(row),)
 
 
 def unpack_row(kind: type[R], state: bytes) -> R:
@@ -81,7 +83,8 @@ class Rows(Generic[R]):
     def _write(self) -> None:
         if not self._changed:
             return
-        new, moved, same, gone = [], [], [], []
+        new, gone = [], []
+        updates: defaultdict[tuple[bool, ...], list[Any]] = defaultdict(list)
         for id, row in self._changed.items():
             stored = self._stored.pop(id, None)
             if row is None:
@@ -89,21 +92,18 @@ class Rows(Generic[R]):
                 continue
             columns = self._stored[id] = self._columns(row)
             if stored is None:
-                new.append((pack(row), *columns))
-            elif stored == columns:
-                same.append((pack(row), id))  # spares the indexes
-            else:
-                moved.append((pack(row), *columns))
+                new.append((pack(row), *columns, id))
+            else:  # naming only the columns that differ spares the others' indexes
+                differs = tuple(map(ne, stored, columns))
+                updates[differs].append((pack(row), *compress(columns, differs), id))
         self._changed.clear()
-        db, table, names = self._db, self._kind.TABLE, ("state", *self._kind.COLUMNS)
+        db, table, names = self._db, self._kind.TABLE, self._kind.COLUMNS
         if gone:
             db.delete(table, ("id",), gone)
         if new:
-            db.insert(table, (*names, "id"), new)
-        if moved:
-            db.update(table, names, moved)
-        if same:
-            db.update(table, ("state",), same)
+            db.insert(table, ("state", *names, "id"), new)
+        for differs, rows in updates.items():
+            db.update(table, ("state", *compress(names, differs)), rows)
 
 
 class Transaction:
