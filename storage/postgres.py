@@ -60,6 +60,7 @@ def _settings() -> dict[str, str]:
         "default_transaction_isolation": "read committed",
         "lock_timeout": f"{LOCK_SECONDS}s",
         "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
+        "tcp_keepalives_idle": "60",  # frees the connections of a lost node
         "client_min_messages": "error",
         # Every statement has an index to use, whatever the statistics of a fast-growing table say.
         "plan_cache_mode": "force_generic_plan",
@@ -69,6 +70,11 @@ def _settings() -> dict[str, str]:
         "enable_mergejoin": "off",
         "jit": "off",
     }
+
+
+def _matching(table: str, columns: Sequence[str]) -> str:
+    # With a plain =, the planner may walk a whole index that it believes to be empty.
+    return " AND ".join(f"{table}.{column} = ANY(ARRAY[given.{column}])" for column in columns)
 
 
 class Postgres:
@@ -145,12 +151,12 @@ class Postgres:
 
     def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         changes = ",".join(f"{column} = given.{column}" for column in columns)
-        sql = f"UPDATE {table} SET {changes} FROM {{given}} WHERE {table}.id = given.id"
+        sql = f"UPDATE {table} SET {changes} FROM {{given}} WHERE {_matching(table, ['id'])}"
         self._write(sql, table, (*columns, "id"), rows)
 
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
-        same = " AND ".join(f"{table}.{column} = given.{column}" for column in columns)
-        self._write(f"DELETE FROM {table} USING {{given}} WHERE {same}", table, columns, rows)
+        sql = f"DELETE FROM {table} USING {{given}} WHERE {_matching(table, columns)}"
+        self._write(sql, table, columns, rows)
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
         columns = list(zip(*ranges, strict=True))

@@ -14,7 +14,7 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import DiagnosticField, ExecStatus, TransactionStatus
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from forerun.storage.errors import InvalidInput, StoreError, StoreUnavailable
@@ -23,7 +23,7 @@ Statement = tuple[str, Sequence[object]]
 
 SILENCE_SECONDS = 60.0  # keepalives can't tell that a server is frozen
 _PREPARED = 512
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "connect_timeout": 5,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
@@ -57,13 +57,13 @@ class Lost(Exception):
 
 class Address:
     def __init__(self, url: str) -> None:
-        self._options = _parse(url)
+        self._options = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, name = (self._options.get(key) or "" for key in ("host", "port", "dbname"))
         self.label = f"postgresql://{host}{f':{port}' if port else ''}/{name}"
 
     def connect(self) -> "Wire":
         try:
-            return Wire(psycopg.connect(**_DEFAULTS | self._options | {"client_encoding": "UTF8"}))
+            return Wire(psycopg.connect(**self._options))
         except psycopg.Error as error:
             reason = " ".join(str(error).split())
         # Raised out here, since psycopg's error carries the connection's password.
@@ -144,14 +144,15 @@ class Wire:
         return sent
 
     def _receive(self) -> list[PGresult]:
-        pq, results = self._pq, []
+        pq = self._pq
+        results: list[PGresult] = []
         while pq.flush():
             self._wait(select.POLLIN | select.POLLOUT)
         while True:
             while pq.is_busy():
                 self._wait(select.POLLIN)
             if (result := pq.get_result()) is None:
-                if pq.status != psycopg.pq.ConnStatus.OK:
+                if pq.status != ConnStatus.OK:
                     raise Lost("the server closed the connection")
             elif result.status == ExecStatus.PIPELINE_SYNC:
                 return results

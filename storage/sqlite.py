@@ -22,6 +22,8 @@ class Sqlite:
     def __init__(self, path: str, create: bool = True) -> None:
         self.label = path
         self.types = {"serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "real": "REAL"}
+        if os.path.isdir(path):
+            raise StoreError(f"the store's path {path} is a folder. Name a file in it")
         if path != MEMORY and not os.path.exists(path):
             if not create:
                 raise NotFound(f"there is no store at {path}")
@@ -30,8 +32,12 @@ class Sqlite:
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
             raise self._explain(error) from None
-        self.execute("PRAGMA synchronous=FULL")
-        self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+        try:
+            self.execute("PRAGMA synchronous=FULL")
+            self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+        except StoreError:
+            self.close()
+            raise
 
     def prepare(self) -> None:
         # Changing the journal mode doesn't wait for a lock, and two programs may create a store at once.
@@ -51,12 +57,17 @@ class Sqlite:
         self.execute("COMMIT")
 
     def rollback(self) -> None:
-        if self._db.in_transaction:
-            self.execute("ROLLBACK")
+        try:
+            self._db.rollback()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         try:
             return self._db.execute(sql, params).fetchall()
+        except UnicodeEncodeError:
+            # No stored text has a lone surrogate, and NULL matches nothing either.
+            return self.query(sql, [None if _has_surrogate(param) else param for param in params])
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
@@ -99,10 +110,10 @@ class Sqlite:
     def _many(self, sql: str, rows: Sequence[Any]) -> None:
         try:
             self._db.executemany(sql, rows)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
             raise self._explain(error) from None
 
-    def _explain(self, error: sqlite3.Error) -> StoreError:
+    def _explain(self, error: Exception) -> StoreError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code in _PASSING:
             return StoreUnavailable(f"the store at {self.label} can't be used for now: {error}")
@@ -111,6 +122,10 @@ class Sqlite:
         if code in _UNWRITABLE:
             return StoreError(f"the store at {self.label} can't be written: {error}")
         return StoreError(f"the store at {self.label} failed: {error}")
+
+
+def _has_surrogate(value: object) -> bool:
+    return isinstance(value, str) and any("\ud800" <= char <= "\udfff" for char in value)
 
 
 @cache
