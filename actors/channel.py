@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import msgspec
 from msgspec import Struct
 
+from forerun.actors.home import check_joined
 from forerun.storage.errors import EngineError, StoreError, StoreUnavailable
 from forerun.storage.events import pack
 from forerun.storage.protocol import FromLog, ToLog
@@ -84,20 +85,27 @@ class Channel:
         mail = self._peer.take() if self._calls else self._peer.hello()
         if not mail and (self._open or not self._peer.expects_mail()):
             return
-        data = pack(Call(self._name, self._session, self._calls, mail))
-        self._calls += 1
-        self._open += 1
         try:
+            data = pack(Call(self._name, self._session, self._calls, mail))
+            self._calls += 1
+            self._open += 1
             prepare = self._peer.preparation()
-            self._jobs.put((self._session, prepare, data if prepare else self._log.exchange.remote(data)))
+            self._jobs.put((self._session, prepare, data if prepare else self._call(data)))
         except Exception as error:
             self._fail(self._session, error)
+        except BaseException:  # Ctrl-C: the call may never return, and its mail has been taken
+            self._fail(self._session, None)
+            raise
 
     def close(self) -> None:
         self._paused = self._closed = True
         self._session += 1
         for _ in range(_OPEN_CALLS + 1):
             self._jobs.put(None)
+
+    def _call(self, data: bytes) -> Any:
+        check_joined()
+        return self._log.exchange.remote(data)
 
     def _begin_session(self) -> None:
         self._session += 1
@@ -110,7 +118,7 @@ class Channel:
             try:
                 if prepare:
                     prepare()
-                    call = self._log.exchange.remote(call)
+                    call = self._call(call)
                 if self._closed:
                     continue
                 returned = _unpack_return(call.future().result(_CALL_SECONDS))
@@ -146,7 +154,8 @@ class Channel:
         pause = min(0.02 * (2**self._failures - 1), 0.5)
         self._failures = min(self._failures + 1, 10)
         self._peer.failed(error)
-        threading.Thread(target=self._resume_after, args=(pause,), daemon=True).start()
+        if not self._closed:
+            threading.Thread(target=self._resume_after, args=(pause,), daemon=True).start()
 
     def _resume_after(self, pause: float) -> None:
         time.sleep(pause)

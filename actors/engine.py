@@ -10,19 +10,15 @@ from dataclasses import replace
 from msgspec import structs
 
 from forerun.actors import private_ray
-from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
+from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_name
 from forerun.storage import lease as leases
-from forerun.storage.errors import EngineError, InvalidInput
+from forerun.storage.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.lease import Lease, Owner
 from forerun.storage.store import Store, sqlite_path
 
 _START_SECONDS = 120.0
+_ANSWER_SECONDS = 10.0
 _POSTGRES_LOG_ACTORS = 8
-
-
-def has_joined_ray() -> bool:
-    # Another thread may be halfway through importing it.
-    return bool(getattr(sys.modules.get("ray"), "is_initialized", bool)())
 
 
 class Launcher:
@@ -34,6 +30,7 @@ class Launcher:
         self._dashboard = dashboard
         self._dashboard_url: str | None = None
         self._private = self._joined = False
+        self._next_name = ""
         self._started: list[tuple[Store, str]] = []
 
     @property
@@ -54,14 +51,26 @@ class Launcher:
             return None
         return home
 
+    def is_alive(self, home: Home) -> bool:
+        """An engine can't renew its lease while the store is out, and is none the worse for that."""
+        if not has_joined_ray():
+            return False
+        import ray
+
+        with suppress(ValueError, ray.exceptions.RayError):
+            return bool(ray.get(home.actor(SUPERVISOR).describe.remote(), timeout=_ANSWER_SECONDS))
+        return False
+
     def start(self, home: Home, store: Store) -> Home | None:
         """None if another program was first."""
         if sqlite_path(home.url) and (self._settings.log_actors or 1) != 1:
             raise InvalidInput("a SQLite store has one log actor. Use PostgreSQL for more")
-        name = f"forerun-{store.id[:8]}-{secrets.token_hex(4)}"
+        # If it is unknown whether the lease was stored, the next try must ask under the same name.
+        name = self._next_name = self._next_name or f"forerun-{store.id[:8]}-{secrets.token_hex(4)}"
         lease = Lease(name, Owner.of(os.getpid()), private=not self.has_cluster)
         if not leases.acquire(store, lease, _START_SECONDS):
             return None
+        self._next_name = ""
         try:
             self._started.append((store, name))
             return self._spawn(home, store, lease)
@@ -74,16 +83,17 @@ class Launcher:
 
         from forerun.actors import spawn
 
-        with suppress(ray.exceptions.RayActorError):  # it ends itself last
-            ray.get(home.actor(SUPERVISOR).stop.remote())
-        spawn.kill(home, SUPERVISOR)
+        with suppress(ValueError, ray.exceptions.RayError):  # it ends itself last
+            ray.get(home.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
+        spawn.kill_all(home)  # it may have been frozen or restarting
 
     def stop(self) -> None:
         """A private Ray ends, and its engine with it. An engine on a cluster goes on."""
         if self._private:
             private_ray.stop()
             for store, name in self._started:
-                leases.release(store, name)
+                with suppress(StoreError):  # the lease also ends with this process
+                    leases.release(store, name)
         elif self._joined:
             sys.modules["ray"].shutdown()
         self._private = self._joined = False
@@ -110,8 +120,7 @@ class Launcher:
         try:
             ray.get([actor.describe.remote() for actor in (*logs, supervisor)], timeout=_START_SECONDS)
         except ray.exceptions.RayError as error:
-            for name in spawn.actor_names(home):
-                spawn.kill(home, name)
+            spawn.kill_all(home)
             raise EngineError(f"the engine's actors could not start: {error}") from None
         return home
 

@@ -1,5 +1,6 @@
 """Where an engine lives, how it is set up, and how any process reaches its store."""
 
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,17 @@ from forerun.storage.store import Store, open_store, sqlite_path
 P = ParamSpec("P")
 T = TypeVar("T")
 SUPERVISOR = "supervisor"
+
+
+def has_joined_ray() -> bool:
+    # Another thread may be halfway through importing it.
+    return bool(getattr(sys.modules.get("ray"), "is_initialized", bool)())
+
+
+def check_joined() -> None:
+    """Ray's calls start a new Ray, with its own defaults, in a program that has none or has left it."""
+    if not has_joined_ray():
+        raise ValueError("this program has not joined a Ray")
 
 
 def log_name(shard: int) -> str:
@@ -44,6 +56,7 @@ class Home:
 
     def actor(self, name: str) -> Any:
         """Raises `ValueError` if the Ray that this process has joined has no such actor."""
+        check_joined()
         import ray
 
         return ray.get_actor(name, namespace=self.engine)

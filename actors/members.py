@@ -23,10 +23,13 @@ _IDLE_WHEN_NOT_SHARED = 2.0
 
 
 def _is_computing(pid: int) -> bool:
-    process = psutil.Process(pid)
-    before = process.cpu_times()
-    time.sleep(0.5)
-    after = process.cpu_times()
+    try:
+        process = psutil.Process(pid)
+        before = process.cpu_times()
+        time.sleep(0.5)
+        after = process.cpu_times()
+    except psutil.Error:
+        return False
     return after.user + after.system - before.user - before.system > 0.02
 
 
@@ -45,6 +48,7 @@ class Member:
         self.pulse: Pulse | None = None
         self.draining = False
         self.load = 0  # as of the supervisor's last look at the store
+        self.start_failure = ""
         self._settings = settings
         self._order = order
         self._verdict = ""
@@ -76,7 +80,7 @@ class Member:
                     self.draining = True
         except RayError as error:
             if self.pulse is None and not self.draining:
-                logger.warning("a run actor could not start: %s", error)
+                self.start_failure = str(error)
                 await asyncio.sleep(1)
         ray.kill(self.actor)
         await self._order(eviction)
@@ -109,6 +113,9 @@ class Member:
         """Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU."""
         if self.pulse is None:
             return False
+        if self.pulse.node == ray.get_runtime_context().get_node_id():
+            # A task might first need a new worker, and this node's CPUs are the ones that are busy.
+            return await asyncio.to_thread(_is_computing, self.pulse.pid)
         there = NodeAffinitySchedulingStrategy(self.pulse.node, soft=False)
         probe = ray.remote(_is_computing).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
         try:

@@ -29,7 +29,7 @@ def containment(scratch: Path) -> dict[str, str]:
     # Without this file in its home, Ray's dashboard asks cloud metadata addresses where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
-        (scratch / ".ray").mkdir()
+        (scratch / ".ray").mkdir(mode=0o700)
         (scratch / ".ray" / "auth_token").symlink_to(_users_token())
     return {
         "HOME": str(scratch),

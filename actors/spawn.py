@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from forerun.actors.home import Home, Settings, log_name
+from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
 from forerun.storage.rows import Pool
 from forerun.storage.store import sqlite_path
 
@@ -69,3 +69,9 @@ def actor_names(home: Home) -> list[str]:
 def kill(home: Home, name: str) -> None:
     with suppress(ValueError):
         ray.kill(home.actor(name))
+
+
+def kill_all(home: Home) -> None:
+    kill(home, SUPERVISOR)  # first, or it would replace the others
+    for name in actor_names(home):
+        kill(home, name)

@@ -18,6 +18,7 @@ from forerun.actors.members import Member
 from forerun.storage import lease as leases
 from forerun.storage import queries
 from forerun.storage.errors import StoreError
+from forerun.storage.failures import printable
 from forerun.storage.lease import Lease, Owner
 from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import BACKLOG, Pool
@@ -27,6 +28,8 @@ logger = logging.getLogger("forerun")
 _TICK_SECONDS = 1.0
 _STARTING_AT_ONCE = 8  # in one pool
 _ALONE_A_CPU = 4
+_START_TRIES = 3
+_MISSES_WHILE_STARTING = 6
 
 
 class Supervisor:
@@ -39,6 +42,7 @@ class Supervisor:
         self._logs = spawn.log_actors(home)
         self._members: dict[str, Member] = {}
         self._crowded: set[str] = set()
+        self._failed_starts: Counter[str] = Counter()  # in a row, by pool
         self._wake = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         for name in spawn.actor_names(home):
@@ -100,18 +104,19 @@ class Supervisor:
 
     async def _watch_log(self, log: Any) -> None:
         """Ray restarts a log actor that dies. One that is frozen has to be ended first."""
-        answered = False
+        misses_left = _MISSES_WHILE_STARTING
         while True:
             try:
                 # Twice the lease, since it doesn't answer while it waits for the database.
                 await asyncio.wait_for(log.describe.remote(), 2 * max(self._settings.lease, 5))
-                answered = True
+                misses_left = 1
             except TimeoutError:
-                if answered:
+                misses_left -= 1
+                if not misses_left:
                     ray.kill(log, no_restart=False)
-                answered = False
+                    misses_left = _MISSES_WHILE_STARTING
             except RayError:
-                answered = False
+                misses_left = _MISSES_WHILE_STARTING
             await asyncio.sleep(self._settings.lease / 4)
 
     async def _order(self, mail: Drain | Evict) -> None:
@@ -128,6 +133,10 @@ class Supervisor:
         async def watch() -> None:
             try:
                 await member.watch()
+                if member.start_failure and pool:
+                    self._failed_starts[pool] += 1
+                    if self._failed_starts[pool] >= _START_TRIES:
+                        await self._stall(pool, member.start_failure)
             finally:
                 del self._members[name]
                 self._wake.set()
@@ -140,10 +149,14 @@ class Supervisor:
         crowded, self._crowded = self._crowded, set()
         # Only an actor that was drained before the look at the store is sure to have no run on its way.
         drained = [member for member in self._members.values() if member.draining]
+        for member in drained:
+            await member.drain()  # again, since a log actor that has started over doesn't know
         loads: dict[str, int] = await self._store(queries.loads)
         demand: Counter[str] = Counter()
         for member in self._members.values():
             member.load = loads.get(member.name, 0)
+            if member.pulse:
+                self._failed_starts.pop(member.pool, None)
             demand[member.pool] += 0 if member.draining else member.load
         for holder, count in loads.items():
             if holder.startswith(BACKLOG):
@@ -185,9 +198,23 @@ class Supervisor:
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
-        self._adopt(
-            *spawn.run_actor(self._home, self._settings, name, label, needs, self._lease.private), name
-        )
+        try:
+            started = spawn.run_actor(self._home, self._settings, name, label, needs, self._lease.private)
+        except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
+            await self._stall(name, str(error))
+            return
+        self._adopt(*started, name)
+        have = ray.cluster_resources()
+        if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
+            reason = printable(f"it waits for a node with {', '.join(lacking)}")
+            logger.warning("run %s: %s", pool.key, reason)
+            await self._order(Evict(BACKLOG + name, 0, pool.key, "keep", reason))
+
+    async def _stall(self, pool: str, error: str) -> None:
+        """Stalls the runs that wait for an actor in this pool."""
+        self._failed_starts.pop(pool, None)
+        reason = printable(f"its run actor could not start: {error.strip()[-4000:]}")
+        await self._order(Evict(BACKLOG + pool, verdict="stall", reason=reason))
 
 
 def _raylet_pid() -> int:

@@ -11,13 +11,13 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from forerun.actors.engine import Launcher, has_joined_ray
-from forerun.actors.home import Home, StoreAccess
+from forerun.actors.engine import Launcher
+from forerun.actors.home import Home, StoreAccess, has_joined_ray
 from forerun.client import tickets
 from forerun.client.tickets import Ticket
 from forerun.storage import commands, queries
 from forerun.storage.errors import EngineError, NotFound, StoreUnavailable
-from forerun.storage.lease import live_lease
+from forerun.storage.lease import live_lease, release
 from forerun.storage.requests import OK, Outcome, Start
 from forerun.storage.store import Store
 
@@ -38,6 +38,7 @@ class Connection:
         self._may_start = may_start
         self._tickets: dict[int, Ticket] = {}
         self._link: RayLink | None = None
+        self._last_home: Home | None = None
         self._engine_lock = threading.Lock()
         self._next_look = 0.0
         self._work = threading.Event()
@@ -103,6 +104,8 @@ class Connection:
                 return True
             if not (start and self._may_start):
                 return False
+            if self._last_home and self._launcher.is_alive(self._last_home):
+                return self._use(self._last_home)
             self._use(self._launcher.start(home, store))
             return True
 
@@ -115,6 +118,8 @@ class Connection:
             raise EngineError("the engine is on a Ray that this program has not joined")
         self.unlink()
         self._launcher.stop_engine(link.home)
+        if link.home.is_reachable:
+            self._access.call(release, link.home.engine)
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -129,7 +134,7 @@ class Connection:
             self._carrier.join()
 
     def _use(self, home: Home | None) -> bool:
-        if home is None:
+        if home is None or self._closed:
             return False
         from forerun.client.ray_link import RayLink
 
@@ -141,7 +146,10 @@ class Connection:
         atexit.unregister(self.close)
         atexit.register(self.close)
         with self.lock:
-            self._link = link
+            if self._closed:
+                link.close()
+                return False
+            self._link, self._last_home = link, home
             for ticket in self._tickets.values():
                 link.add(ticket)
             self.flush()

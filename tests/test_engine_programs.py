@@ -1,0 +1,158 @@
+"""Whole programs, each with its own store and its own Ray, from start to exit."""
+
+import signal
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+from harness import Program, marks, script
+
+APP = """
+    import sys
+    from pathlib import Path
+
+    from harness import gate, mark
+    from pydantic import BaseModel
+
+    import forerun as fr
+
+    class Order(BaseModel):
+        item: str
+
+    @fr.step
+    async def link(here: Path, order: Order, index: int):
+        mark(here / order.item, index)
+        if index == 20:
+            await gate(here / "go")
+        return type(order).__name__
+
+    @fr.workflow
+    async def job(here: Path, order: Order):
+        return {await link(here, order, index) for index in range(40)}, "first version"
+
+    if __name__ == "__main__":
+        fr.init(dashboard=False)
+        try:
+            print(job.options(id=sys.argv[1]).run(Path.cwd(), Order(item=sys.argv[1])))
+        except KeyboardInterrupt:
+            print("interrupted")
+"""
+RESULT = "({'Order'}, 'first version')\n"
+WAIT = "import forerun as fr; fr.init(dashboard=False); print(fr.get_run('tea').result())"
+
+
+def at_the_gate(folder, *items):
+    return lambda: all(len(marks(folder / item)) >= 21 for item in items)
+
+
+def repeats(path):
+    counts = Counter(marks(path))
+    assert len(counts) == 40
+    return counts.total() - 40
+
+
+def test_a_killed_program_s_run_finishes_elsewhere_on_its_own_code(tmp_path):
+    with Program(tmp_path, script(tmp_path, APP), "tea") as first:
+        first.until(lambda: marks(tmp_path / "tea"))
+        script(tmp_path, APP.replace("first version", "second version"))
+        first.until(at_the_gate(tmp_path, "tea"))
+    (tmp_path / "app.py").unlink()
+    read = """
+        import sys, forerun as fr
+        (run,) = fr.list_runs()
+        print(run.status(), len(run.steps()) > 10, len(run.history()) > 10)
+        print("ray" in sys.modules)
+    """
+    with Program(tmp_path, script(tmp_path, read, "read.py")) as reader:
+        assert reader.output() == "running True True\nFalse\n"
+    with Program(tmp_path, "-m", "forerun", "history", "tea") as cli:
+        assert "Order" in cli.output()
+    (tmp_path / "go").touch()
+    with Program(tmp_path, "-c", WAIT) as second:
+        assert second.output() == RESULT
+    assert 1 <= repeats(tmp_path / "tea") <= 3
+    with Program(tmp_path, "-c", WAIT + "; import sys; print('ray' in sys.modules)") as reader:
+        assert reader.output() == RESULT + "False\n"
+
+
+@pytest.mark.parametrize("ending", ["killed", "interrupted"])
+def test_two_programs_share_one_engine_and_the_second_takes_over(tmp_path, ending):
+    app = script(tmp_path, APP)
+    with Program(tmp_path, app, "tea") as tea, Program(tmp_path, app, "jam") as jam:
+        tea.until(at_the_gate(tmp_path, "tea"))
+        jam.until(at_the_gate(tmp_path, "jam"))
+        (owner,) = (each for each in (tea, jam) if each.descendants())
+        guest, item = (jam, "jam") if owner is tea else (tea, "tea")
+        if ending == "killed":
+            owner.process.kill()
+            assert owner.wait() == -signal.SIGKILL
+        else:
+            owner.interrupt()
+            assert owner.output() == "interrupted\n"
+        (tmp_path / "go").touch()
+        assert guest.output() == RESULT
+    assert 1 <= repeats(tmp_path / item) <= 3
+
+
+@pytest.mark.parametrize("moment", ["its host", "its first actor"])
+def test_ctrl_c_while_the_engine_starts(tmp_path, moment):
+    def has_begun():
+        with suppress(psutil.NoSuchProcess):
+            names = [psutil.Process(pid).name() for pid in program.descendants()]
+            return names if moment == "its host" else any(name.startswith("ray::") for name in names)
+
+    with Program(tmp_path, script(tmp_path, APP), "tea") as program:
+        program.until(has_begun)
+        program.interrupt()
+        assert program.output() == "interrupted\n"
+
+
+def test_a_program_with_its_own_ray(tmp_path):
+    source = """
+        import logging, psutil, ray
+        import forerun as fr
+        from forerun.actors import private_ray
+
+        @fr.workflow
+        async def where():
+            return await node()
+
+        @fr.step
+        def node():
+            return ray.get_runtime_context().get_node_id()
+
+        @ray.remote
+        def result_of(run):
+            return run.result()
+
+        if __name__ == "__main__":
+            with private_ray.contained():
+                ray.init(num_cpus=1, include_dashboard=False, logging_level=logging.ERROR)
+                run = where.start()
+                print(ray.get(result_of.remote(run)) == ray.get_runtime_context().get_node_id())
+                ray.shutdown()
+                # The engine went with that Ray. The store still answers, and no Ray starts for it.
+                run.cancel()
+                print(run.result() == run.result(), ray.is_initialized())
+    """
+    with Program(tmp_path, script(tmp_path, source)) as program:
+        assert program.wait() == 0, program.err
+        assert program.out == "True\nTrue False\n"
+        assert "Traceback" not in program.err
+
+
+def test_an_unguarded_script_is_told_so_before_anything_starts(tmp_path):
+    source = """
+        import forerun as fr
+
+        @fr.workflow
+        async def job():
+            return 1
+
+        print(job.run())
+    """
+    with Program(tmp_path, script(tmp_path, source)) as program:
+        assert program.wait() == 1
+        assert 'if __name__ == "__main__":' in program.err.rpartition("DefinitionError")[2]
+    assert not (tmp_path / ".forerun").exists()
