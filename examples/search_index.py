@@ -17,6 +17,7 @@ import sysconfig
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +26,8 @@ import forerun as fr
 FILES_A_STEP = 40
 LARGEST_FILE = 16 << 20
 LEFT_OUT = ("__pycache__", "site-packages", "node_modules")  # as are folders that start with a dot
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")  # Chinese and Japanese go by the character
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Shard:
 
 
 @fr.step(num_cpus=1)  # asking for a CPU makes each call a Ray task, so they use every core
-async def index_files(folder: Path, names: list[str]) -> Shard:
+def index_files(folder: Path, names: list[str]) -> Shard:
     shard = Shard()
     for name in names:
         try:
@@ -50,7 +53,6 @@ async def index_files(folder: Path, names: list[str]) -> Shard:
             shard.postings.setdefault(word, {})[len(shard.files)] = count
         shard.files.append(name)
         shard.lengths.append(counts.total())
-    await fr.emit(len(names))
     return shard
 
 
@@ -77,7 +79,7 @@ def read_text(path: Path) -> str:
 
 
 def words_in(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
+    return WORD.findall(unicodedata.normalize("NFKC", COLOUR_CODE.sub("", text)).casefold())
 
 
 def files_in(folder: Path) -> Iterator[str]:
@@ -107,12 +109,13 @@ def index_of(folder: Path) -> list[Shard]:
     except fr.NotFound:
         say(f"Indexing {len(names):,} files in {shown(str(folder))} as {run_id}")
         run = build_index.options(id=run_id).start(folder, names)
-    if run.status() != "completed":
-        done = {}
-        for chunk in run.stream():
-            done[chunk.step_id] = chunk.value  # a step that was cut short reports again
-            say(f"{sum(done.values()):,} of {len(names):,} files", end="\r" if sys.stderr.isatty() else "\n")
-    return run.result()
+    steps, reported = math.ceil(len(names) / FILES_A_STEP), None
+    while True:
+        with suppress(TimeoutError):
+            return run.result(timeout=0.3)
+        if (done := sum(step.status == "completed" for step in run.steps())) != reported:
+            say(f"{done} of {steps} steps done", end="\r" if sys.stderr.isatty() else "\n")
+            reported = done
 
 
 def search(index: list[Shard], query: str) -> list[tuple[float, str]]:
@@ -144,6 +147,7 @@ def say(text: str, end: str = "\n") -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     parser = argparse.ArgumentParser(description="Indexes a folder and searches it.")
     library = sysconfig.get_path("stdlib")
     parser.add_argument("folder", nargs="?", type=Path, default=library, help="default: Python's own library")
