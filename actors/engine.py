@@ -113,7 +113,7 @@ class Launcher:
         lease = structs.replace(lease, shards=shards, dashboard=self._dashboard_url)
         leases.renew(store, lease, _START_SECONDS)
         home = replace(home, engine=lease.engine, shards=shards)
-        logs = spawn.log_actors(home)
+        logs = spawn.log_actors(home, self._settings)
         supervisor = spawn.spawn(
             home, SUPERVISOR, Supervisor, home, self._settings, lease, **spawn.near_store(home)
         )

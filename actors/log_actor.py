@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from forerun.actors.channel import Return, unpack_call
-from forerun.actors.home import SUPERVISOR, Home, StoreAccess, log_name
+from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess, log_name
+from forerun.actors.minding import mind
 from forerun.actors.sessions import Session
 from forerun.storage.errors import StoreError, StoreUnavailable
 from forerun.storage.events import pack
@@ -29,7 +30,7 @@ _NUDGE_SECONDS = 0.25
 
 
 class LogActor:
-    def __init__(self, home: Home, index: int) -> None:
+    def __init__(self, home: Home, settings: Settings, index: int) -> None:
         self._home = home
         self._shard = Shard(index, home.shards)
         self._loop = asyncio.get_running_loop()
@@ -48,6 +49,8 @@ class LogActor:
         self._trouble = ""
         self._commits = self._letters_committed = 0
         self._loop.call_soon(self._tick)
+        if index == 0:
+            self._minding = self._loop.create_task(self._mind_supervisor(settings.lease))
 
     def __repr__(self) -> str:
         return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
@@ -96,6 +99,12 @@ class LogActor:
             "holders": {name: len(seat.runs) for name, seat in seats.items()},
             "trouble": self._trouble,
         }
+
+    async def _mind_supervisor(self, lease: float) -> None:
+        while True:
+            with suppress(ValueError):  # it is made after the log actors
+                await mind(self._home.actor(SUPERVISOR), lease)
+            await asyncio.sleep(lease / 4)
 
     def _schedule(self, sweep: bool = False) -> None:
         self._sweep = self._sweep or sweep

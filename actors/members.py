@@ -94,7 +94,9 @@ class Member:
                 if self.pulse is None and not self.load:
                     continue  # it may be waiting for a node, and it has nothing to lose
                 expired += 1
-                if (self.load > 1 and expired > _BUSY_LEASES) or not await self._is_busy():
+                # One that took a run before its first answer can't be probed, and may be busy with it.
+                overdue = expired > _BUSY_LEASES and (self.load > 1 or self.pulse is None)
+                if overdue or (self.pulse and not await self._is_busy(self.pulse)):
                     return answer.result() if answer.done() else None
             return answer.result()
         finally:
@@ -109,16 +111,14 @@ class Member:
             else:
                 return pulse
 
-    async def _is_busy(self) -> bool:
+    async def _is_busy(self, pulse: Pulse) -> bool:
         """Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU."""
-        if self.pulse is None:
-            return False
-        if self.pulse.node == ray.get_runtime_context().get_node_id():
+        if pulse.node == ray.get_runtime_context().get_node_id():
             # A task might first need a new worker, and this node's CPUs are the ones that are busy.
-            return await asyncio.to_thread(_is_computing, self.pulse.pid)
-        there = NodeAffinitySchedulingStrategy(self.pulse.node, soft=False)
+            return await asyncio.to_thread(_is_computing, pulse.pid)
+        there = NodeAffinitySchedulingStrategy(pulse.node, soft=False)
         probe = ray.remote(_is_computing).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
         try:
-            return bool(await asyncio.wait_for(probe.remote(self.pulse.pid), max(self._settings.lease, 5)))
+            return bool(await asyncio.wait_for(probe.remote(pulse.pid), max(self._settings.lease, 5)))
         except (RayError, TimeoutError):
             return False

@@ -34,11 +34,11 @@ def near_store(home: Home) -> dict[str, Any]:
     return {"scheduling_strategy": strategy, "max_restarts": -1}
 
 
-def log_actors(home: Home) -> list[Any]:
+def log_actors(home: Home, settings: Settings) -> list[Any]:
     from forerun.actors.log_actor import LogActor
 
     return [
-        spawn(home, log_name(index), LogActor, home, index, **near_store(home))
+        spawn(home, log_name(index), LogActor, home, settings, index, **near_store(home))
         for index in range(home.shards)
     ]
 

@@ -15,6 +15,7 @@ from ray.exceptions import RayError
 from forerun.actors import spawn
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess
 from forerun.actors.members import Member
+from forerun.actors.minding import mind
 from forerun.storage import lease as leases
 from forerun.storage import queries
 from forerun.storage.errors import StoreError
@@ -29,7 +30,6 @@ _TICK_SECONDS = 1.0
 _STARTING_AT_ONCE = 8  # in one pool
 _ALONE_A_CPU = 4
 _START_TRIES = 3
-_MISSES_WHILE_STARTING = 6
 
 
 class Supervisor:
@@ -39,7 +39,7 @@ class Supervisor:
         # On a cluster the engine outlives the program that started it, but not this node.
         self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
         self._access = StoreAccess(home)
-        self._logs = spawn.log_actors(home)
+        self._logs = spawn.log_actors(home, settings)
         self._members: dict[str, Member] = {}
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # in a row, by pool
@@ -52,7 +52,7 @@ class Supervisor:
         self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
         self._start(self._repeat(self._keep_pools, 0))
         for log in self._logs:
-            self._start(self._watch_log(log))
+            self._start(mind(log, settings.lease))
 
     def __repr__(self) -> str:
         return "Forerun supervisor"
@@ -101,23 +101,6 @@ class Supervisor:
         if not await self._store(leases.renew, self._lease):
             logger.warning("another engine has taken over the store, so this one stops")
             await self.stop()
-
-    async def _watch_log(self, log: Any) -> None:
-        """Ray restarts a log actor that dies. One that is frozen has to be ended first."""
-        misses_left = _MISSES_WHILE_STARTING
-        while True:
-            try:
-                # Twice the lease, since it doesn't answer while it waits for the database.
-                await asyncio.wait_for(log.describe.remote(), 2 * max(self._settings.lease, 5))
-                misses_left = 1
-            except TimeoutError:
-                misses_left -= 1
-                if not misses_left:
-                    ray.kill(log, no_restart=False)
-                    misses_left = _MISSES_WHILE_STARTING
-            except RayError:
-                misses_left = _MISSES_WHILE_STARTING
-            await asyncio.sleep(self._settings.lease / 4)
 
     async def _order(self, mail: Drain | Evict) -> None:
         async def deliver(log: Any) -> None:

@@ -177,6 +177,15 @@ def test_a_paused_log_actor_is_replaced(engine, tmp_path):
     assert repeated(tmp_path) == []
 
 
+def test_a_paused_supervisor_is_replaced(engine, tmp_path):
+    run = flows.held.start(tmp_path)
+    holder = harness.holder_pid(run)
+    with paused(harness.supervisor_pid(engine)):
+        kill(holder)
+        (tmp_path / "go").touch()
+        assert run.result(PATIENCE) == "held"
+
+
 def test_a_locked_store_costs_no_attempt_and_no_engine(engine, tmp_path):
     run = flows.chain.start(tmp_path, 30, 10, "once")
     until(lambda: len(marks(tmp_path / "links")) == 11)
