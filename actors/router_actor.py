@@ -93,20 +93,20 @@ class RouterLink:
         self._first = True
 
     async def report(self, policies: dict[str, HealthPolicy], report: Report) -> Decision:
-        decision: Decision
-        if self._first:
-            try:
-                decision = await asyncio.to_thread(
-                    ask_router, self._home, self._route, "report", policies, report
-                )
-            finally:
-                self._first = False
-            return decision
+        decision: Decision = await (self._start if self._first else self._ask)(policies, report)
+        return decision
+
+    async def _start(self, *args: object) -> Any:
+        try:
+            return await asyncio.to_thread(ask_router, self._home, self._route, "report", *args)
+        finally:
+            self._first = False
+
+    async def _ask(self, *args: object) -> Any:
         self._actor = self._actor or await asyncio.to_thread(router_actor, self._home, self._route)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                decision = await self._actor.report.remote(policies, report)
+                return await self._actor.report.remote(*args)
         except ActorDiedError:
             self._actor = None
             raise
-        return decision

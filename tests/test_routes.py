@@ -1,13 +1,15 @@
 """Routes in `testing.local()`, which runs the same caller and service code as the actors do."""
 
 import asyncio
+import os
+import pickle
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
+from harness import until
 
 import forerun as fr
 from forerun.storage.values import encode
@@ -192,9 +194,7 @@ def test_a_timeout_cancels_the_try(local):
     routes["llm"] = pair(timeout=0.2)
     assert (run := ask.start("stall")).result(10) == "b"
     assert outcomes(run)[0] == ("a", "failed", "timeout")
-    while not seen:
-        time.sleep(0.01)
-    assert seen == ["cancelled"]
+    assert until(lambda: seen) == ["cancelled"]
 
 
 def test_a_cancelled_call_ends_before_its_caller_goes_on(local):
@@ -237,8 +237,7 @@ def test_a_step_that_leaves_a_stream_has_its_trace(local):
     routes["llm"] = pair()
     (run := in_step.start("relay", 10**9, None, 2)).result(10)
     assert outcomes(run) == [("a", "served", None)]
-    while "closed" not in seen:
-        time.sleep(0.01)
+    until(lambda: "closed" in seen)
 
 
 def test_a_candidate_stays_close_to_a_slow_reader(local):
@@ -317,6 +316,11 @@ def test_a_wrong_definition_is_refused(define, message):
         define()
 
 
+def test_a_used_route_pickles(local):
+    asyncio.run((llm := pair()).complete("x"))
+    assert asyncio.run(pickle.loads(pickle.dumps(llm)).complete("y")) == ("a", "y")
+
+
 def test_an_unknown_method_is_refused():
     with pytest.raises(AttributeError, match="has a method 'compete'"):
         pair().compete()
@@ -339,7 +343,8 @@ fr.candidate(Model, 1)
 
 
 def test_a_type_checker_sees_a_route_as_its_class():
-    command = [sys.executable, "-m", "mypy", "--config-file=", "--follow-imports=silent", "-c", TYPED]
+    alone = ["--config-file=", "--no-site-packages", "--follow-imports=silent", f"--cache-dir={os.devnull}"]
+    command = [sys.executable, "-m", "mypy", *alone, "-c", TYPED]
     output = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent).stdout
     assert '"__main__.Model"' in output and 'int"\n<string>:12: error' in output
     assert output.count('has incompatible type "int"; expected "str"') == output.count(": error:") == 2

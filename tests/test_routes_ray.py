@@ -11,17 +11,12 @@ from pathlib import Path
 
 import pytest
 import ray
+from harness import until
 from providers import Provider, Reply
 from route_models import Echo, Remote, echoes, long_backoff, talk, through_echoes
 
 import forerun as fr
 from forerun.actors import spawn
-
-
-def until(condition):
-    while not (value := condition()):
-        time.sleep(0.05)
-    return value
 
 
 def actors(engine, prefix):

@@ -55,6 +55,9 @@ class Route:
     def __repr__(self) -> str:
         return f"<route {self._plan.name}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Route, (self._plan,)  # a Ray task that mentions it makes links of its own
+
     def __getattr__(self, method: str) -> Step[Any, Any]:
         if method.startswith("_"):
             raise AttributeError(method)

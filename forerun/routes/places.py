@@ -10,8 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from forerun.actors import home as homes
-from forerun.actors.engine import has_joined_ray
-from forerun.actors.home import StoreAccess
+from forerun.actors.home import StoreAccess, has_joined_ray
 from forerun.client.client import Client, current
 from forerun.routes.plan import Plan
 from forerun.workflows.failover.caller import Send

@@ -63,22 +63,20 @@ class Portable:
 
 @lru_cache(maxsize=256)
 def for_router(fn: Callable[..., Any]) -> Portable:
-    from ray import cloudpickle
+    from ray.cloudpickle import cloudpickle
 
-    pickler: Any = cloudpickle
+    registry: Any = cloudpickle
     with _by_value:
         names = {name for name in list(sys.modules) if sources._is_users(name, sources.namespace_of(name))}
-        modules = {
-            sys.modules[name] for name in names - cloudpickle.cloudpickle.list_registry_pickle_by_value()
-        }
+        modules = {sys.modules[name] for name in names if sys.modules[name].__name__ == name}
+        modules -= {sys.modules.get(name) for name in registry.list_registry_pickle_by_value()}
+        for module in modules:
+            registry.register_pickle_by_value(module)
         try:
-            for module in modules:
-                pickler.register_pickle_by_value(module)
-            return Portable(_dump(cloudpickle.CloudPickler, fn, "backoff"))
+            return Portable(_dump(cloudpickle.Pickler, fn, "backoff"))
         finally:
             for module in modules:
-                if module.__name__ in cloudpickle.cloudpickle.list_registry_pickle_by_value():
-                    pickler.unregister_pickle_by_value(module)
+                registry.unregister_pickle_by_value(module)
 
 
 def _dump(pickler: Any, fn: object, what: str) -> bytes:
