@@ -223,6 +223,8 @@ class Postgres:
         setup: list[Statement] = [("SELECT set_config(?, ?, false)", pair) for pair in _settings().items()]
         durable = "SELECT set_config($$synchronous_commit$$, 'on', false)"
         setup.append((f"{durable} WHERE current_setting('synchronous_commit') <> 'remote_apply'", ()))
+        # Without this, a schema that the role may not use would just seem to be missing.
+        setup.append(("SELECT to_regclass('forerun.runs') IS NULL", ()))
         if self._unsettled:
             # The last connection may still be committing. No read is true until it has ended either way.
             setup += [(_END_PAUSED, (IDLE_SECONDS,)), (_TAKE_TURN, ())]

@@ -57,7 +57,7 @@ class Lost(Exception):
 
 class Address:
     def __init__(self, url: str) -> None:
-        self._options = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
+        self._options: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, name = (self._options.get(key) or "" for key in ("host", "port", "dbname"))
         self.label = f"postgresql://{host}{f':{port}' if port else ''}/{name}"
 

@@ -14,14 +14,14 @@ from store_kit import VALUE, append, claims, done, hook, logged, post, send, sta
 from forerun.storage import events as ev
 from forerun.storage import queries, schedules
 from forerun.storage import requests as rq
-from forerun.storage.failures import capture
+from forerun.storage.failures import Failure
 from forerun.storage.log import Log
 from forerun.storage.protocol import Chunk, Hello, Park
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store, get_blob, put_blob
 
 DUMP = Path(__file__).parent / "golden" / "format-1.sql"
-FAILURE = capture(ValueError("no"))
+FAILURE = Failure("ValueError", "no", "ValueError: no\n", b"")
 OPTIONS = rq.Options(1, False, True, {"CPU": 2.0}, 9.0, rq.QueueLimits("q", 1, (5, 60.0)), 3)
 REQUESTS = [
     rq.Start("r", "app:flow", "v1", VALUE, OPTIONS, {"a": "b"}, True, {"traceparent": "t"}),
