@@ -36,8 +36,14 @@ def find_runs(
     filters += [_status(status)] if status else []
     filters += [_column(name, value) for name, value in (("name", workflow), ("parent", parent)) if value]
     top = _ABOVE_ALL if before is None else _number(store, before)
-    ways = [[*filters, _id_prefix(text)], [*filters, _column("name", text)]] if text else [filters]
-    numbers = {number for way in ways for number in _newest(store, way, top, limit)}
+    if text:
+        prefix = _id_prefix(text)
+        numbers = {
+            *_newest(store, [*filters, prefix], min(top, _last(store, prefix) + 1), limit),
+            *_newest(store, [*filters, _column("name", text)], top, limit),
+        }
+    else:
+        numbers = {*_newest(store, filters, top, limit)}
     return [
         unpack_row(RunRow, state)
         for number in sorted(numbers, reverse=True)[:limit]
@@ -62,6 +68,11 @@ def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> l
 
 def _has_few(store: Store, filter: _Filter) -> bool:
     return not store.query(f"{filter.matches or filter.numbers} LIMIT 1 OFFSET {_FEW}", filter.params)
+
+
+def _last(store: Store, filter: _Filter) -> int:
+    """Ids that begin alike are often of one period, which may be long ago."""
+    return store.query(f"SELECT max(number + 0) FROM ({filter.numbers}) AS found", filter.params)[0][0] or 0
 
 
 def _number(store: Store, run_id: str) -> int:

@@ -9,7 +9,7 @@ from forerun import views
 from forerun.storage import browse
 from forerun.storage import events as ev
 from forerun.storage.lease import Lease, Owner, acquire
-from forerun.storage.requests import Options, Start
+from forerun.storage.requests import Kill, Options, Start
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store
 from forerun.storage.values import encode
@@ -124,3 +124,19 @@ def test_search_finds_the_same_whichever_index_it_starts_from(local, monkeypatch
         ids(before="nobody")
     with pytest.raises(fr.InvalidInput):
         ids(status="done")
+
+
+@pytest.mark.parametrize("few", [0, 1000])
+def test_every_query_works_on_both_databases(store, monkeypatch, few):
+    monkeypatch.setattr(browse, "_FEW", few)
+    ids = ["order-1", "order/2", "orders", "Order-3"]
+    store.perform([Start(id, "app:wf", "v", encode([[], {}]), Options(), {"id": id}) for id in ids])
+    store.perform([Kill("orders")])
+
+    def found(text=None, **filters):
+        return [run["id"] for run in views.search(store, text, **filters)]
+
+    assert found("order") == ["orders", "order/2", "order-1"]
+    assert found("order-") == found("id=order-1") == found("wf", before="order/2") == ["order-1"]
+    assert (found(status="cancelled"), found(status="running", limit=1)) == (["orders"], ["Order-3"])
+    assert found(parent="orders") == views.inbox(store) == []
