@@ -126,8 +126,9 @@ class Aborts:
 
 
 def _dump(abort: Abort) -> list[str]:
-    vm, running = current_vm(), running_step.get()
-    if not abort.position or not (vm or running):
+    # Its position would mean nothing to another run, or name one of that run's own.
+    vm = current_vm()
+    if not abort.position or not (vm.calls.encoding if vm else running_step.get()):
         raise UnstorableValue(
             "only an Abort that was made in a workflow can be passed on, and only to its steps"
         )

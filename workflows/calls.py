@@ -50,6 +50,7 @@ class Calls:
         self.open_calls: dict[str, Call] = {}
         self.stirred: dict[str, Call] = {}
         self.count = 0
+        self.encoding = False  # a step's arguments, which alone may hold an `Abort`
         self.raised: deque[tuple[BaseException, Failure]] = deque(maxlen=16)
 
     def open(self, step: "Step[Any, Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
@@ -57,7 +58,11 @@ class Calls:
         self.count += 1
         if self.count > limits.STEPS:
             raise LimitExceeded(f"a run can have {limits.STEPS:,} steps. Call continue_as_new before that")
-        data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
+        self.encoding = True
+        try:
+            data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
+        finally:
+            self.encoding = False
         position = vm.loop.next_position()
         call = self.open_calls[position] = self.stirred[position] = Call(self, position, step, data)
         waiter = call.waiter = vm.loop.waiter(call.stir)

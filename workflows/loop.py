@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
@@ -114,7 +115,10 @@ class Loop(asyncio.AbstractEventLoop):
                     handle.context.run(handle.callback, *handle.args)
                 except SystemExit:
                     pass  # its task has kept it as its exception
-                except (Exception, asyncio.CancelledError) as error:
+                except KeyboardInterrupt:
+                    if threading.current_thread() is threading.main_thread():
+                        raise  # elsewhere it is no Ctrl-C, and as above
+                except BaseException as error:  # it must not end the loop that other runs share
                     self.call_exception_handler({"message": "a callback raised", "exception": error})
         if len(self._tasks) + len(self._generators) > self._tidy_at:
             self._tidy()
