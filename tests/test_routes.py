@@ -233,6 +233,12 @@ def test_a_stream_fails_over_only_before_its_output(local):
     assert asyncio.run(collect(pair(503).letters("abc"))) == ["a", "b", "c"]
 
 
+def test_frames_before_the_output_are_dropped_with_their_try(local):
+    with pytest.raises(ConnectionError):  # both broke off, but neither after its output
+        asyncio.run(collect(pair(is_output=lambda frame: frame > 3).tokens(9, 2)))
+    assert seen == ["a", "closed", "b", "closed"]
+
+
 def test_a_step_that_leaves_a_stream_has_its_trace(local):
     routes["llm"] = pair()
     (run := in_step.start("relay", 10**9, None, 2)).result(10)

@@ -1,10 +1,13 @@
 """Durable streams."""
 
 import asyncio
+import os
+import signal
 import threading
 import time
 
 import pytest
+import ray
 
 import forerun as fr
 from forerun.storage import queries
@@ -44,8 +47,8 @@ def from_thread():
 @fr.step
 async def blocks(number, size):
     for index in range(number):
-        await fr.emit(index.to_bytes(4) * (size // 4))
         emitted.append(index)
+        await fr.emit(index.to_bytes(4) * (size // 4))
 
 
 @fr.step
@@ -100,6 +103,17 @@ def test_a_stream_is_live_and_closes_with_its_run(anywhere, tmp_path):
         list(run.stream(start=1, timeout=0.05))
     (tmp_path / "read").touch()
     assert (values(chunks), run.status()) == (["second"], "completed")
+
+
+def test_a_crash_shows_as_a_new_execution(engine, tmp_path):
+    run = one.start("wait_for_reader", tmp_path / "read")
+    chunks = iter(run.stream())
+    before = next(chunks)
+    os.kill(ray.get(run.actor().describe.remote(run.id))["pid"], signal.SIGKILL)
+    after = next(chunks)
+    (tmp_path / "read").touch()
+    assert (before.value, after.value, after.index, values(chunks)) == ("first", "first", 1, ["second"])
+    assert before.step_id == after.step_id and before.execution != after.execution
 
 
 def test_a_reader_resumes_from_any_index(anywhere):
