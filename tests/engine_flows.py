@@ -14,7 +14,7 @@ async def _link(folder, index, stop_at):
     mark(folder / "links", index, fr.step_info().idempotency_key, os.getpid())
     if index == stop_at:
         await gate(folder / "go")
-    return index
+    return None if (folder / "stop").exists() else index
 
 
 @fr.step
@@ -34,11 +34,13 @@ async def only_link(folder, index, stop_at):
 
 @fr.workflow
 async def chain(folder, length, stop_at=None, kind="plain"):
-    """Returns the indexes of the steps whose process died under them."""
+    """Ends early once there is a file `stop`. Returns the indexes of the steps whose process died under them."""
     step, crashed = {"plain": link, "barrier": barrier_link, "once": only_link}[kind], []
     for index in range(length):
         try:
-            assert await step(folder, index, stop_at) == index
+            if (result := await step(folder, index, stop_at)) is None:
+                break
+            assert result == index
         except fr.StepCrashed:
             crashed.append(index)
     return crashed

@@ -56,8 +56,8 @@ def victims(engine, who, run):
 
 @pytest.mark.parametrize("who", ["run", "log", "supervisor", "all"])
 def test_a_killed_actor_repeats_no_more_than_the_depth(engine, tmp_path, who):
-    length, places = 400, folders(tmp_path, KINDS)
-    runs = [flows.chain.start(place, length, 10, place.name) for place in places]
+    places = folders(tmp_path, KINDS)
+    runs = [flows.chain.start(place, 500_000, 10, place.name) for place in places]
     until(lambda: all(len(marks(place / "links")) == 11 for place in places))
     pids = victims(engine, who, runs[0])
     for place in places:
@@ -65,14 +65,17 @@ def test_a_killed_actor_repeats_no_more_than_the_depth(engine, tmp_path, who):
     until(lambda: len(marks(places[0] / "links")) > 20)
     committed = [completed(run) for run in runs]
     kill(*pids)
+    reached = len(marks(places[0] / "links"))
+    until(lambda: len(marks(places[0] / "links")) > reached + 10)
+    for place in places:
+        (place / "stop").touch()
 
     plain, barrier, once = (run.result(PATIENCE) for run in runs)
     holder_died = who in ("run", "all")
     assert plain == barrier == []
     assert len(once) <= holder_died
-    assert set(executions(places[0])) == set(executions(places[1])) == set(range(length))
-    assert set(executions(places[2])) | set(once) == set(range(length))
-    for place, allowed, before in zip(places, (DEPTH + 1, 1, 0), committed, strict=True):
+    for place, run, allowed, before in zip(places, runs, (DEPTH + 1, 1, 0), committed, strict=True):
+        assert set(range(len(run.steps()))) - set(executions(place)) <= set(run.result())
         assert len(repeated(place)) <= allowed * holder_died
         assert all(index >= before for index in repeated(place))
 

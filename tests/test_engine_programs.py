@@ -100,7 +100,7 @@ def test_ctrl_c_while_the_engine_starts(tmp_path, moment):
     def has_begun():
         with suppress(psutil.NoSuchProcess):
             names = [psutil.Process(pid).name() for pid in program.descendants()]
-            return names if moment == "its host" else any(name.startswith("ray::") for name in names)
+            return names if moment == "its host" else any("LogActor" in name for name in names)
 
     with Program(tmp_path, script(tmp_path, APP), "tea") as program:
         program.until(has_begun)

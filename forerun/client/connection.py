@@ -8,7 +8,8 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from forerun.actors.engine import Launcher
@@ -106,7 +107,7 @@ class Connection:
                 return False
             if self._last_home and self._launcher.is_alive(self._last_home):
                 return self._use(self._last_home)
-            self._use(self._launcher.start(home, store))
+            _before_exit(lambda: self._use(self._launcher.start(home, store)))
             return True
 
     def stop_engine(self) -> None:
@@ -213,6 +214,15 @@ class Connection:
     def _fail_all(self, error: Exception) -> None:
         with self.lock:
             self.settle([(ticket, error) for ticket in self._tickets.values()])
+
+
+def _before_exit(work: Callable[[], object]) -> None:
+    """Keeps exit hooks waiting. They end Ray, and a Ray call made after that would start another."""
+    if not threading.current_thread().daemon:
+        work()
+        return
+    with ThreadPoolExecutor(1, "forerun-start") as joined_at_exit:
+        joined_at_exit.submit(work).result()
 
 
 def _check(store: Store, ticket: Ticket, live: bool) -> Outcome | Exception | None:
