@@ -91,6 +91,11 @@ class Echo:
         finally:
             path.touch()
 
+    async def task_name(self):
+        import ray
+
+        return ray.get_runtime_context().get_task_name()
+
     def whereabouts(self):
         return os.getpid(), os.environ.get("TONE")
 

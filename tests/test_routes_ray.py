@@ -124,6 +124,10 @@ def test_programs_and_workflows_share_actors_and_keys_stay_out_of_the_store(llm,
     assert subprocess.check_output([sys.executable, "-c", read, *files], text=True) == "False\n"
 
 
+def test_calls_are_named_for_the_dashboard(engine):
+    assert asyncio.run(echoes.task_name()) == "echoes.task_name"
+
+
 def test_no_run_fails_while_actors_are_killed(engine):
     stop = Path(engine.access.home.url.removeprefix("sqlite:///")).with_name("stop")
     runs = through_echoes.start_many([(str(stop),)] * 8)
