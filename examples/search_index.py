@@ -65,7 +65,7 @@ async def build_index(folder: Path, names: list[str]) -> list[Shard]:
 def read_text(path: Path) -> str:
     size = path.stat().st_size
     if not path.is_file():
-        raise ValueError("not a regular file, or a folder that can't be listed")
+        raise ValueError("a special file, a link to a folder, or a folder that can't be listed")
     if size > LARGEST_FILE:
         raise ValueError(f"larger than {LARGEST_FILE >> 20} MiB")
     data = path.read_bytes()
@@ -86,7 +86,8 @@ def files_in(folder: Path) -> Iterator[str]:
     unlisted: list[OSError] = []
     for parent, folders, files in os.walk(folder, onerror=unlisted.append):
         folders[:] = [name for name in folders if not name.startswith(".") and name not in LEFT_OUT]
-        yield from (os.path.relpath(os.path.join(parent, name), folder) for name in files)
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        yield from (os.path.relpath(os.path.join(parent, name), folder) for name in files + links)
     yield from (os.path.relpath(error.filename, folder) for error in unlisted)  # to be named as skipped
 
 

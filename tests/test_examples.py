@@ -46,10 +46,11 @@ def test_files_are_read_well_or_named(indexer, local, tmp_path):
     for name, content in (texts | others).items():
         (tmp_path / name).write_bytes(content)
     (tmp_path / "dangling").symlink_to("nowhere")
+    (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
     index = indexer.index_of(tmp_path)
     assert sorted(found(indexer, index, "café")) == sorted(texts)
-    assert set(index[0].skipped) == {"latin.txt", "binary", "dangling", "pipe"}
+    assert set(index[0].skipped) == {"latin.txt", "binary", "dangling", "loop", "pipe"}
 
 
 def test_words(indexer):

@@ -51,6 +51,8 @@ def run(
         bound = inputs.read_arguments(workflow, words)
         handle = None
         try:
+            if start_engine and sys.stderr.isatty():
+                note(f"Starting {line(workflow.name)}")  # a new Ray takes some seconds
             handle = workflow.start(*bound.args, **bound.kwargs)
             if detach:
                 call.warn_if_no_engine(client)
