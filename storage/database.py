@@ -17,7 +17,7 @@ class Database(Protocol):
     """
 
     label: str  # names the store in messages, without any password
-    types: dict[str, str]  # what the schema's {serial}, {bytes} and {real} stand for
+    types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
 
     def begin(self) -> None: ...
 

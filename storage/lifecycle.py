@@ -20,7 +20,7 @@ from forerun.storage.events import (
 )
 from forerun.storage.limits import check_attributes, check_name
 from forerun.storage.protocol import Evict
-from forerun.storage.requests import Outcome, Start
+from forerun.storage.requests import Options, Outcome, Start
 from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
 from forerun.storage.transaction import Transaction
 
@@ -40,7 +40,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
             options = replace(options, run_ahead=parent.options.run_ahead)
         if options.all_dedicated is None and parent.options.all_dedicated:
             options = replace(options, all_dedicated=True)
-    run = RunRow(request.run_id, request.workflow, version, digest, options, tx.now, tx.now)
+    run = new_run(tx, request.run_id, request.workflow, version, digest, options)
     if parent:
         run.parent, parent.has_children = parent.id, True
     queued = options.queue is not None
@@ -53,6 +53,11 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
     if queued:
         queues.enqueue(tx, run)
     return run
+
+
+def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
+    # Tokens begin at the time, so that a stale holder of a pruned run can't write to a new one with its id.
+    return RunRow(id, workflow, version, digest, options, tx.now, tx.now, token=int(tx.now * 1e6))
 
 
 def _check(request: Start) -> None:

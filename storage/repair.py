@@ -28,7 +28,7 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
                     f"the run {run_id!r} exists already, and is not this fork. Choose another id"
                 )
             return
-        run = RunRow(run_id, workflow, version, digest, source.options, tx.now, tx.now)
+        run = lifecycle.new_run(tx, run_id, workflow, version, digest, source.options)
         for entry in entries:
             tx.append(run, entry)
         run.seen = run.length

@@ -11,7 +11,7 @@ MIGRATIONS = [
     CREATE TABLE forerun_meta (id TEXT PRIMARY KEY, value TEXT NOT NULL);
 
     CREATE TABLE runs (
-        number {serial}, id TEXT NOT NULL UNIQUE, slot INTEGER NOT NULL, name TEXT NOT NULL,
+        number {serial}, id {key} NOT NULL UNIQUE, slot INTEGER NOT NULL, name TEXT NOT NULL,
         version TEXT NOT NULL, status TEXT NOT NULL, holder TEXT, due_at {real}, ended_at {real},
         parent TEXT, queue TEXT, priority INTEGER NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX runs_open ON runs (status, holder, number) WHERE ended_at IS NULL;
@@ -22,7 +22,7 @@ MIGRATIONS = [
     CREATE INDEX runs_queued ON runs (queue, priority DESC, number) WHERE status = 'queued';
 
     CREATE TABLE log (
-        run_id TEXT NOT NULL, seq INTEGER NOT NULL, token INTEGER NOT NULL, data {bytes} NOT NULL,
+        run_id TEXT NOT NULL, seq BIGINT NOT NULL, token BIGINT NOT NULL, data {bytes} NOT NULL,
         PRIMARY KEY (run_id, seq));
 
     CREATE TABLE chunks (

@@ -21,7 +21,7 @@ _IDS_A_QUERY = 500
 class Sqlite:
     def __init__(self, path: str, create: bool = True) -> None:
         self.label = path
-        self.types = {"serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "real": "REAL"}
+        self.types = {"serial": "INTEGER PRIMARY KEY", "key": "TEXT", "bytes": "BLOB", "real": "REAL"}
         if os.path.isdir(path):
             raise StoreError(f"the store's path {path} is a folder. Name a file in it")
         if path != MEMORY and not os.path.exists(path):

@@ -83,3 +83,11 @@ def connect():
 @pytest.fixture
 def store(connect, store_url):
     return connect(store_url)
+
+
+@pytest.fixture
+def local_on_each_database(store_url, monkeypatch):
+    """The testing kit, on a real store in place of its memory one."""
+    monkeypatch.setattr("forerun.testing.engine.Sqlite", lambda path: open_store(store_url).db)
+    with fr.testing.local() as client:
+        yield client

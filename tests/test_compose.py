@@ -11,6 +11,11 @@ import forerun as fr
 pytestmark = pytest.mark.usefixtures("local")
 
 
+@pytest.fixture
+def local(local_on_each_database):
+    return local_on_each_database
+
+
 class OutOfStock(Exception):
     pass
 

@@ -11,6 +11,11 @@ from forerun.storage.store import put_blob
 DAY = timedelta(days=1)
 
 
+@pytest.fixture
+def local(local_on_each_database):
+    return local_on_each_database
+
+
 @fr.step
 async def produce(filler):
     await fr.emit(filler * 300_000)

@@ -11,6 +11,11 @@ ran = []
 broken = set()
 
 
+@pytest.fixture
+def local(local_on_each_database):
+    return local_on_each_database
+
+
 @pytest.fixture(autouse=True)
 def _fresh():
     ran.clear()

@@ -17,6 +17,11 @@ from forerun.storage.store import Store
 NEW_YORK = ZoneInfo("America/New_York")
 
 
+@pytest.fixture
+def local(local_on_each_database):
+    return local_on_each_database
+
+
 @fr.workflow
 async def report(seconds: float = 0):
     await asyncio.sleep(seconds)
