@@ -37,6 +37,11 @@ class Launcher:
     def has_cluster(self) -> bool:
         return bool(self._address) or (has_joined_ray() and not self._private)
 
+    def drop_dead_ray(self) -> None:
+        """Clears the way for a new private Ray, and gives up the old engine's lease."""
+        if self._private and private_ray.has_died():
+            self.stop()
+
     def find(self, home: Home, lease: Lease) -> Home | None:
         """The live engine's home, if its actors are on this program's Ray."""
         if not has_joined_ray():

@@ -23,6 +23,7 @@ from forerun.storage.errors import EngineError
 _lock = threading.RLock()
 _running: ExitStack | None = None
 _output: WorkerOutput | None = None
+_host_process: subprocess.Popen[bytes] | None = None
 
 
 def prepare() -> None:
@@ -50,7 +51,7 @@ def contained() -> Iterator[None]:
 
 def start(*, dashboard: bool = True, num_cpus: int | None = None) -> str | None:
     """Starts the private Ray and joins it. Returns the dashboard's URL, which answers a few seconds later."""
-    global _running, _output
+    global _running, _output, _host_process
     with _lock, ExitStack() as stack:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             raise EngineError("This program has already joined a Ray cluster, so it can't start its own.")
@@ -62,7 +63,7 @@ def start(*, dashboard: bool = True, num_cpus: int | None = None) -> str | None:
         _output = WorkerOutput(started["logs"])
         stack.callback(_output.close)
         stack.enter_context(_joined(started["address"]))
-        _running = stack.pop_all()
+        _running, _host_process = stack.pop_all(), host
         atexit.register(stop)
         url: str | None = started["dashboard"]
         return url
@@ -76,6 +77,11 @@ def stop() -> None:
         if running:
             atexit.unregister(stop)
             running.close()
+
+
+def has_died() -> bool:
+    """Whether the private Ray has lost a process that it can't do without, as to the OOM killer."""
+    return bool(_running and _host_process and _host_process.poll() is not None)
 
 
 def flush_output() -> None:

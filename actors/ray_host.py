@@ -22,6 +22,7 @@ from typing import Any
 import psutil
 
 LOOPBACK = "127.0.0.1"
+_VITAL = ("raylet", "gcs_server")
 
 
 def containment(scratch: Path) -> dict[str, str]:
@@ -124,10 +125,11 @@ def _is_live_member(pid: int, session: int) -> bool:
         return False
 
 
-def _end_with(program: int, scratch: Path) -> None:
+def _end_with(program: int, scratch: Path, vital: list[int]) -> None:
     # The pipe closes when the program dies, unless a fork of it still holds the other end.
     while os.getppid() == program and not select.select([sys.stdin], [], [], 0.2)[0]:
-        pass
+        if not all(_is_live_member(pid, os.getpid()) for pid in vital):
+            break  # The rest would linger, and the program can only start anew once they have gone.
     shutil.rmtree(scratch, ignore_errors=True)
     end_session(os.getpid())
     os.killpg(0, signal.SIGKILL)
@@ -137,10 +139,12 @@ def main(program: int, scratch: str, dashboard: bool, num_cpus: int | None) -> N
     # Ray's processes inherit standard output, so the reply gets a descriptor of its own.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    watcher = threading.Thread(target=_end_with, args=(program, Path(scratch)))
+    vital: list[int] = []
+    watcher = threading.Thread(target=_end_with, args=(program, Path(scratch), vital))
     watcher.start()
     try:
         outcome = _start_ray(Path(scratch), dashboard, num_cpus)
+        vital += [each.pid for each in psutil.Process().children() if each.name() in _VITAL]
     except Exception as error:
         outcome = {"error": f"{type(error).__name__}: {error}"}
     with suppress(BrokenPipeError), reply:

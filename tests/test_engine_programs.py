@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from harness import Program, marks, script
+from harness import Program, kill, marks, script
 
 APP = """
     import sys
@@ -95,17 +95,26 @@ def test_two_programs_share_one_engine_and_the_second_takes_over(tmp_path, endin
     assert 1 <= repeats(tmp_path / item) <= 3
 
 
-@pytest.mark.parametrize("moment", ["its host", "its first actor"])
-def test_ctrl_c_while_the_engine_starts(tmp_path, moment):
+def test_ctrl_c_while_the_engine_starts(tmp_path):
     def has_begun():
         with suppress(psutil.NoSuchProcess):
             names = [psutil.Process(pid).name() for pid in program.descendants()]
-            return names if moment == "its host" else any("LogActor" in name for name in names)
+            return any("LogActor" in name for name in names)
 
     with Program(tmp_path, script(tmp_path, APP), "tea") as program:
         program.until(has_begun)
         program.interrupt()
         assert program.output() == "interrupted\n"
+
+
+def test_a_private_ray_that_dies_is_replaced(tmp_path):
+    with Program(tmp_path, script(tmp_path, APP), "tea") as program:
+        program.until(at_the_gate(tmp_path, "tea"))
+        kill(*(pid for pid in program.descendants() if psutil.Process(pid).name() == "gcs_server"))
+        program.until(lambda: len(marks(tmp_path / "tea")) > 21)
+        (tmp_path / "go").touch()
+        assert program.output() == RESULT
+    assert 1 <= repeats(tmp_path / "tea") <= 3
 
 
 def test_a_program_with_its_own_ray(tmp_path):

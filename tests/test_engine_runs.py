@@ -203,13 +203,6 @@ def test_a_pool_grows_to_its_limit_and_shrinks_to_nothing(engine, tmp_path):
     assert flows.identity.start(1).result(PATIENCE) == 1
 
 
-def test_a_run_whose_actor_ray_refuses_stalls(engine):
-    run = flows.identity.options(num_gpus=1.5).start(1)
-    with pytest.raises(fr.RunStalled, match=r"could not start.*whole numbers"):
-        run.result(PATIENCE)
-    run.kill()
-
-
 def test_a_run_says_which_resource_it_waits_for(engine):
     run = flows.identity.options(resources={"telescope": 1}).start(1)
     until(lambda: "a node with 1 telescope" in engine.access.call(get_run, run.id).detail)

@@ -97,6 +97,7 @@ class Connection:
             home = self._access.home
             if not home.is_reachable:
                 return self._use(home)
+            self._launcher.drop_dead_ray()
             store = self._access.open(create=start)
             if lease := live_lease(store):
                 if time.monotonic() >= self._next_look and (start or has_joined_ray()):
