@@ -8,9 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-
 from forerun.actors import home as homes
+from forerun.actors import spawn
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
 from forerun.storage.values import decode
@@ -49,8 +48,9 @@ class Blueprint:
 
 
 class CandidateActor:
-    def __init__(self, home: Home, blueprint: Blueprint) -> None:
+    def __init__(self, home: Home, name: str, blueprint: Blueprint) -> None:
         homes.here = self._home = home
+        self._name = name
         self._blueprint = blueprint
         self._idle_after = max(blueprint.idle_after, LEAST_IDLE)
         # The user's constructor runs at the first call, so one that kills the process can't loop.
@@ -88,7 +88,7 @@ class CandidateActor:
         while self._service.idle_for() < self._idle_after:
             await asyncio.sleep(LEAST_IDLE / 4)
         self._ending = True
-        ray.kill(ray.get_runtime_context().current_actor)
+        spawn.kill(self._home, self._name)
 
 
 def _texts(arguments: bytes) -> list[str]:

@@ -130,7 +130,7 @@ class ActorLink(ServiceLink):
                     home.actor(name).make_way.remote()
         options = spawn.resource_options(plan.needs) | {"runtime_env": self._runtime_env}
         options |= {"max_restarts": -1, "enable_task_events": True, "scheduling_strategy": "SPREAD"}
-        return spawn.spawn(home, self._name, CandidateActor, home, plan, **options)
+        return spawn.spawn(home, self._name, CandidateActor, home, self._name, plan, **options)
 
     def _is_gone(self, actor: Any) -> bool:
         try:

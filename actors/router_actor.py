@@ -6,7 +6,6 @@ import os
 import time
 from typing import Any
 
-import ray
 from ray.exceptions import ActorDiedError, RayActorError
 
 from forerun.actors import spawn
@@ -77,7 +76,8 @@ def ask_router(home: Home, route: str, method: str, *args: object) -> Any:
     deadline = time.monotonic() + _START_SECONDS
     while True:
         try:
-            return ray.get(getattr(router_actor(home, route), method).remote(*args), timeout=_START_SECONDS)
+            # Not `ray.get`, which warns in a run actor even on a thread of its own.
+            return getattr(router_actor(home, route), method).remote(*args).future().result(_START_SECONDS)
         except (RayActorError, TimeoutError) as error:
             if time.monotonic() > deadline:
                 raise EngineError(f"the router of {route!r} doesn't answer: {error}") from None
