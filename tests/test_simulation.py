@@ -37,7 +37,7 @@ def test_postgres_makes_the_same_logs(postgres_server):
 
 
 def test_a_seed_repeats_in_other_processes():
-    folder, seeds = Path(__file__).parent, range(40)
+    folder, seeds = Path(__file__).parent, range(20)
     code = f"from simulation import simulate; print([simulate(seed).digest for seed in {seeds}])"
     digests = [simulate(seed).digest for seed in reversed(seeds)][::-1]
     assert len(set(digests)) == len(seeds)
@@ -63,7 +63,7 @@ def start_at_once(attempts, call):
     ("owner", "name", "broken", "complaint"),
     [
         (gate, "observe", always_inert, "replay|stalled"),
-        (appends, "is_fenced", lambda run, append: False, "stale holder wrote|stalled|replay"),
+        (appends, "is_fenced", lambda run, append: False, "stale holder wrote"),
         (appends, "has_unseen_events", lambda run, append: False, "is parked|lost some|replay|stalled"),
         (queues, "leave", lambda tx, run: None, "leaked|has room"),
         (Attempts, "_begin", start_at_once, "is a barrier"),

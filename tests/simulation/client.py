@@ -100,8 +100,9 @@ class Client:
 
     def answer(self, run_id, suspension_id=None):
         value = b"%d" % next(self.numbers)
-        if suspension_id is None and self.ledger.suspensions:
-            run_id, suspension_id = self.rng.choice(self.ledger.suspensions[-3:])
+        recent = [(run.id, id) for run, id in self.ledger.suspensions[-3:] if not run.pruned]
+        if suspension_id is None and recent:
+            run_id, suspension_id = self.rng.choice(recent)
             value = self.rng.choice((value, value, b'"wrong"'))
         if suspension_id:
             self.ask(rq.Answer(run_id, suspension_id, value))

@@ -165,6 +165,7 @@ class Desk:
         self.advanced = False
         appends = self.holder.take()
         self.host.world.happened["parks"] += sum(isinstance(each.leave, Park) for each in appends)
+        self.host.world.ledger.authors.update({(each.run_id, each.events): each.token for each in appends})
         return appends
 
     def has_mail(self):

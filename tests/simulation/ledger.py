@@ -112,6 +112,7 @@ class Ledger:
         self.suspensions = []
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
         self.digest = hashlib.blake2b(digest_size=8)
+        self.authors = {}  # the token of the hold that sent each entry
         self.claims = {}  # the log that each was for
         self._sends = Counter()
         self._arrived = []
@@ -132,7 +133,8 @@ class Ledger:
             self.expect(seq == len(run.entries), f"the log of {run_id} has a gap before entry {seq}")
             run.copied = copied.get(run_id, run.copied)
             if token and seq >= run.copied:
-                self.expect(token >= run.token, f"a stale holder wrote to {run_id} with token {token}")
+                author = self.authors[run_id, data]  # the entry's own token is only the store's word
+                self.expect(author == token >= run.token, f"a stale holder wrote to {run_id}")
                 self.expect(not run.ending, f"a holder wrote to {run_id} after its end")
                 run.token = token
             run.entries.append((token, data))
@@ -189,7 +191,7 @@ class Ledger:
         elif kind is ev.HookOpened:
             self.tokens.append(event.token)
         elif kind is ev.Suspended:
-            self.suspensions.append((run.id, event.suspension_id))
+            self.suspensions.append((run, event.suspension_id))
         elif own:
             self._note_own(run, seq, event)
 

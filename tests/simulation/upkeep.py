@@ -22,9 +22,9 @@ _RESTS_A_SCHEDULE = 8
 class Upkeep:
     def __init__(self, world):
         self.world, self.ledger, self.store, self.rng = world, world.ledger, world.store, world.rng
-        self.chores = self.rng.sample(_CHORES, self.rng.choice((0, 0, 1, 1, 2)))
+        self.chores = self.rng.sample(_CHORES, self.rng.choice((0, 0, 0, 1, 1, 2)))
         self.scheduled = False
-        self._left = 4
+        self._left = self.rng.choice((1, 2, 4))
         self._rests = 0
         self._checked = {}  # the length at which each run's log was checked for an upgrade
         self._overlap = self.rng.choice(("skip", "allow"))

@@ -111,7 +111,7 @@ class World:
         self.upkeep = Upkeep(self)
         self.supervisor_due = self.store_changed = False
         self._host_numbers = count()
-        self._storm_ends = rng.choice((40, 100, 200, 400))
+        self._storm_ends = rng.choice((40, 100, 100, 200, 400))
         self._faults = rng.sample(FAULTS, rng.choice((0, 2, 4, 6)))
         self._blows = [fault for fault in self._faults if fault in _BLOWS]
         self._fault_rate = rng.choice((0.005, 0.015, 0.04))
