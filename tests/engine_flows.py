@@ -34,7 +34,7 @@ async def only_link(folder, index, stop_at):
 
 @fr.workflow
 async def chain(folder, length, stop_at=None, kind="plain"):
-    """Ends early once there is a file `stop`. Returns the indexes of the steps whose process died under them."""
+    """Ends early once there is a file `stop`. Returns the indexes of the steps that crashed."""
     step, crashed = {"plain": link, "barrier": barrier_link, "once": only_link}[kind], []
     for index in range(length):
         try:
