@@ -9,13 +9,13 @@ from typing import Any
 
 from forerun.actors.channel import Channel
 from forerun.actors.home import Home, StoreAccess, log_name
+from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
 from forerun.storage.protocol import FromLog, ToLog
 from forerun.storage.rows import Pool
 from forerun.workflows import definition
 from forerun.workflows.hold import Hold
 from forerun.workflows.holder import Holder
-from forerun.workflows.runner import LoopRunner
 
 SHARED_CAPACITY = 10_000
 _ROUNDS_A_FLUSH = 64  # so that a step that never stops emitting can't keep writes from leaving
@@ -27,7 +27,7 @@ class HoldLoop:
         self.pool = pool
         self.loop = asyncio.new_event_loop()
         self.shelf = StoreShelf(StoreAccess(home))
-        self.runner = LoopRunner(self.loop)
+        self.runner = RemoteRunner(self.loop, home, name, Pool.named(pool).version)
         self.busy_at = time.monotonic()
         self._scheduled = False
         self._rounds = 0

@@ -3,13 +3,15 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from forerun.actors import home as homes
 from forerun.actors.hold_loop import HoldLoop
 from forerun.actors.home import Home, Settings
+from forerun.actors.remote_runner import RemoteTask
+from forerun.actors.step_mail import News, Write
 from forerun.actors.watchdog import Blockage, Watchdog
 from forerun.storage.rows import Pool
 
@@ -55,6 +57,24 @@ class RunActor:
 
     async def runs(self) -> list[str]:
         return self._driver.held()
+
+    # Called by the tasks of remote steps.
+
+    async def step_news(self, number: int, known: News) -> News | None:
+        return await self._with_task(number, lambda task: task.news(known))
+
+    async def step_signal(self, number: int, position: str) -> bytes | None:
+        return await self._with_task(number, lambda task: task.signal(position))
+
+    async def step_writes(self, number: int, batch: int, writes: list[Write]) -> None:
+        await self._with_task(number, lambda task: task.writes(batch, writes))
+
+    async def _with_task(self, number: int, fn: Callable[[RemoteTask], Awaitable[T]]) -> T | None:
+        async def call() -> T | None:
+            task = self._driver.runner.remote.get(number)
+            return await fn(task) if task else None
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._driver.loop))
 
     def _describe(self, run_id: str) -> dict[str, Any] | None:
         if (hold := self._driver.hold_of(run_id)) is None:

@@ -89,6 +89,9 @@ class Timeline:
         span = self.open.get(("step", event.position))
         span = span or self._begin("step", event.position, event.name, began, tries=[])
         span.update(status=status, attempts=event.attempt, retry_at=_time(getattr(event, "retry_at", None)))
+        span.pop("unmet", None)
+        if isinstance(event, ev.StepStarted) and event.unmet:
+            span["unmet"] = event.unmet
         if span["tries"] and span["tries"][-1]["attempt"] == event.attempt:
             began = min(began, span["tries"].pop()["started_at"])
         span["tries"].append(

@@ -125,7 +125,7 @@ def waits(store: Store, run: RunRow, timeline: Timeline) -> list[Json]:
     """What stands between the run and its end. Each has a `kind`, and a `text` that says it in words.
 
     The kinds are `stalled`, `engine`, `queue`, `backlog`, `crashes`, `suspension`, `hook`, `timer`, `retry`,
-    `step` and `run`.
+    `resources`, `step` and `run`.
     """
     if run.outcome:
         return []
@@ -165,6 +165,9 @@ def _open_span(run: RunRow, span: Json) -> Json | None:
     if kind == "step" and span["status"] == "retrying":
         text, error = f"try {span['attempts'] + 1} of the step {name}", span["tries"][-1]["error"]
         return wait | {"kind": "retry", "text": text, "due": span["retry_at"], "error": error}
+    if kind == "step" and (needs := span.get("unmet")):
+        text = f"a node with {json.dumps(needs)} for the step {name}: the cluster has none"
+        return wait | {"kind": "resources", "text": text, "resources": needs}
     if kind == "step":
         return wait | {"text": f"the step {name}"}
     if kind == "run":

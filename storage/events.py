@@ -99,7 +99,9 @@ class StepEvent(Event, frozen=True):
 
 
 class StepStarted(StepEvent, frozen=True):
-    pass
+    """A remote step's is written again when it is found to fit no node, and when it fits one after all."""
+
+    unmet: dict[str, float] | None = None  # its resources, while no node has them
 
 
 class StepRetrying(StepEvent, frozen=True):

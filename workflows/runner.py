@@ -15,10 +15,10 @@ from forerun.workflows.attempts import Attempt
 from forerun.workflows.calls import encode_as
 from forerun.workflows.failover.classify import is_terminal
 from forerun.workflows.loop import resolve, running_loop
-from forerun.workflows.steps import Step, StepInfo, running_step
+from forerun.workflows.steps import RunningStep, Step, StepInfo, running_step
 
 _THREADS = 1024
-_GRACE_SECONDS = 5.0
+GRACE_SECONDS = 5.0
 
 
 class Execution:
@@ -102,17 +102,9 @@ class LoopRunner:
 
     async def call(self, execution: Execution, fn: Callable[..., Any], is_async: bool) -> bytes:
         call = execution.attempt.call
-        args, kwargs = decode(call.args, importing=True)  # a copy, so the body can't change the code's state
-        if is_async:
-            value = await fn(*args, **kwargs)
-        else:
-            execution.on_thread = True
-            value = await self.on_thread(partial(copy_context().run, _guarded, fn, args, kwargs))
-        try:
-            return encode_as(value, "the result of the step", call.step.name)
-        except (UnstorableValue, LimitExceeded):
-            execution.final = True
-            raise
+        execution.on_thread = not is_async
+        value = await invoke(fn, call.args, None if is_async else self.on_thread)
+        return encode_result(execution, value, call.step.name)
 
     def on_thread(self, work: Callable[[], Any]) -> Awaitable[Any]:
         return self.loop.run_in_executor(self._threads, work)
@@ -155,9 +147,25 @@ class LoopRunner:
         execution.timed_out = True
         execution.task.cancel()
         attempt = execution.attempt
-        execution.timer = self.loop.call_later(
-            _GRACE_SECONDS, attempt.fail, _timeout_error(attempt.call.step)
-        )
+        execution.timer = self.loop.call_later(GRACE_SECONDS, attempt.fail, _timeout_error(attempt.call.step))
+
+
+async def invoke(
+    fn: Callable[..., Any], data: bytes, on_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None
+) -> Any:
+    """Calls a body with its encoded arguments. `on_thread` is for a `def`."""
+    args, kwargs = decode(data, importing=True)  # a copy, so the body can't change the code's state
+    if on_thread is None:
+        return await fn(*args, **kwargs)
+    return await on_thread(partial(copy_context().run, _guarded, fn, args, kwargs))
+
+
+def encode_result(running: RunningStep, value: Any, name: str) -> bytes:
+    try:
+        return encode_as(value, "the result of the step", name)
+    except (UnstorableValue, LimitExceeded):
+        running.final = True
+        raise
 
 
 def _timeout_error(step: Step[Any, Any]) -> StepTimeout:

@@ -45,6 +45,8 @@ class Step(Generic[P, R]):
         self.retry = retry or Retry()
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
         self.barrier = barrier or self.retry.attempts == 1
+        if remote and ("<" in fn.__qualname__ or inspect.ismethod(fn)):
+            raise not_importable(self.name)
         self.remote = remote  # the options of its Ray task, if it isn't run inline
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -62,6 +64,13 @@ class Step(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
+
+
+def not_importable(name: str) -> DefinitionError:
+    return DefinitionError(
+        f"the step {name} asks for resources or a runtime_env, so it runs in another process, which can't "
+        "import it by that name. Define it as a function at the top level of a module"
+    )
 
 
 class _StepDecorator(Protocol):
@@ -99,6 +108,8 @@ def step(
     runtime_env: dict[str, Any] | None = None,
 ) -> Any:
     """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails."""
+    if runtime_env is not None and not isinstance(runtime_env, dict):
+        raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
     needs = ray_needs(num_cpus, num_gpus, resources)
     remote = {"needs": needs, "runtime_env": runtime_env} if needs is not None or runtime_env else None
 

@@ -1,0 +1,260 @@
+"""Runs the steps that ask for resources as Ray tasks, and the rest inline."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable
+from functools import lru_cache
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, TaskUnschedulableError
+
+from forerun.actors.home import Home
+from forerun.actors.spawn import resource_options
+from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
+from forerun.actors.step_worker import remote_function
+from forerun.storage import events as ev
+from forerun.storage.errors import (
+    DefinitionError,
+    EngineError,
+    LimitExceeded,
+    StepCrashed,
+    StepError,
+    UnreadableValue,
+)
+from forerun.storage.failures import Failure, rebuild
+from forerun.workflows import snapshot
+from forerun.workflows.attempts import Attempt
+from forerun.workflows.runner import GRACE_SECONDS, Execution, LoopRunner
+from forerun.workflows.steps import Step, not_importable
+
+_LOOK_SECONDS = 1.0
+
+
+class RemoteTraceback(Exception):
+    """Carries the task's own traceback into the one that is logged."""
+
+
+class RemoteTask:
+    """The run actor's side of one attempt's task."""
+
+    def __init__(self, execution: Execution) -> None:
+        self.execution = execution
+        self.attempt = execution.attempt
+        self.ref: Any = None
+        self.begun = False  # False also for a body that has only just begun
+        self.ended = False
+        self.unmet = False  # the log says that no node fits
+        self.refusal: LimitExceeded | None = None
+        self._changed = asyncio.Event()
+        self._batches = 0
+        self._writing: asyncio.Task[None] | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+
+    async def news(self, known: News) -> News | None:
+        """The task's long poll. The first tells that the body has begun."""
+        if not self.begun:
+            self.begun = True
+            if (timeout := self.attempt.call.step.timeout) is not None:
+                self._timers.append(self.execution.loop.call_later(timeout, self._time_out))
+        while not self.ended:
+            reasons = {each: self.attempt.attempts.abort_reason(each) for each in self.attempt.signals}
+            cancelling = self.execution.cancelling or self.execution.timed_out
+            if (news := News(cancelling, {each: why for each, why in reasons.items() if why})) != known:
+                return news
+            self._changed.clear()
+            await self._changed.wait()
+        return None
+
+    async def signal(self, position: str) -> bytes | None:
+        self.execution.signal(position).on_abort(lambda reason: self._changed.set())
+        return self.attempt.attempts.abort_reason(position)
+
+    async def writes(self, batch: int, writes: list[Write]) -> None:
+        """Returns once there is room for more. A batch may come twice."""
+        if batch > self._batches:
+            self._batches, self._writing = batch, asyncio.create_task(self.write(writes))
+        assert self._writing is not None
+        await self._writing
+
+    async def write(self, writes: list[Write]) -> None:
+        for write in writes:
+            if isinstance(write, Emitted):
+                await self.execution.emit(*write)
+            elif isinstance(write, AbortedHere):
+                self.attempt.abort(*write)
+            else:
+                try:
+                    self.execution.set_attributes(write)
+                except LimitExceeded as error:  # the task can't count what other steps have set
+                    self.refusal = error
+
+    def cancel(self) -> None:
+        self.execution.cancelling = True
+        if not self.attempt.live:  # the hold is gone, so nobody waits for the body
+            self._stop()
+        elif not self.begun:
+            self._cancel_in_ray(force=False)
+        self._changed.set()
+
+    def end(self) -> None:
+        self.ended = True
+        self._changed.set()
+        for timer in self._timers:
+            timer.cancel()
+
+    def note_unmet(self, unmet: bool) -> None:
+        attempt = self.attempt
+        if unmet != self.unmet and attempt.live:
+            self.unmet = unmet
+            attempt.attempts.log_starts()  # or its first start could follow this one
+            attempt.hold.write(ev.StepStarted(*attempt.head(), _needs(attempt.call.step) if unmet else None))
+
+    def _time_out(self) -> None:
+        self.execution.timed_out = True
+        self._stop()
+        self._changed.set()
+
+    def _stop(self) -> None:
+        """Ends the task's process, once an async body has had time to unwind."""
+        if self.begun and self.attempt.call.step.is_async:
+            self._timers.append(self.execution.loop.call_later(GRACE_SECONDS, self._kill))
+        else:
+            self._kill()
+
+    def _kill(self) -> None:
+        self._cancel_in_ray(force=True)
+        # Ray drops a cancel while an earlier one is under way.
+        self._timers.append(self.execution.loop.call_later(_LOOK_SECONDS, self._kill))
+
+    def _cancel_in_ray(self, force: bool) -> None:
+        if self.ref is not None:
+            ray.cancel(self.ref, force=force, recursive=False)
+
+
+class RemoteRunner(LoopRunner):
+    def __init__(self, loop: asyncio.AbstractEventLoop, home: Home, holder: str, version: str) -> None:
+        super().__init__(loop)
+        self._home, self._holder, self._version = home, holder, version
+        self.remote: dict[int, RemoteTask] = {}
+        self._by_attempt: dict[Attempt, RemoteTask] = {}
+        self._numbers = itertools.count()
+        self._looking: asyncio.Task[None] | None = None
+
+    def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
+        return super().body(execution, step) if step.remote is None else self._run_task(execution, step)
+
+    def cancel(self, attempt: Attempt) -> None:
+        if task := self._by_attempt.get(attempt):
+            task.cancel()
+        else:
+            super().cancel(attempt)
+
+    def set_timeout(self, execution: Execution, step: Step[Any, Any]) -> None:
+        if step.remote is None:
+            super().set_timeout(execution, step)
+
+    async def _run_task(self, execution: Execution, step: Step[Any, Any]) -> bytes:
+        number = next(self._numbers)
+        task = self.remote[number] = self._by_attempt[execution.attempt] = RemoteTask(execution)
+        if self._looking is None or self._looking.done():
+            self._looking = self.loop.create_task(self._look_for_nodes())
+        try:
+            ending = await self._ending(task, number, step)
+        finally:
+            task.end()
+            del self.remote[number], self._by_attempt[execution.attempt]
+        execution.on_thread = True  # the body has ended, so a cancellation has nothing to interrupt
+        execution.trace, execution.final = ending.trace, ending.final
+        await task.write(ending.writes)
+        if isinstance(ending.result, Failure):
+            raise _rebuilt(ending.result)
+        if task.refusal:
+            raise task.refusal
+        return ending.result
+
+    async def _ending(self, task: RemoteTask, number: int, step: Step[Any, Any]) -> Ending:
+        while not task.execution.cancelling:
+            task.ref = self._submit(task.execution, number, step)
+            try:
+                ending: Ending = await asyncio.wrap_future(task.ref.future())
+            except TaskUnschedulableError:  # the autoscaler knows no such node, until it is told of one
+                await asyncio.sleep(_LOOK_SECONDS)
+            except RuntimeEnvSetupError as error:
+                raise EngineError(
+                    f"the runtime_env of the step {step.name} can't be set up: {error}"
+                ) from None
+            except RayError as error:
+                if isinstance(error, TaskCancelledError) and task.execution.cancelling:
+                    break
+                raise StepCrashed(f"the process that ran the step {step.name} died: {error}") from None
+            else:
+                return ending
+        raise asyncio.CancelledError
+
+    def _submit(self, execution: Execution, number: int, step: Step[Any, Any]) -> Any:
+        home, version, attempt = self._home, self._version, execution.attempt
+        try:
+            reference, function = _prepared(step, f"{home.engine} {version}")
+            what = reference, step.name, step.is_async, step.timeout is not None
+            order = Order(home, self._holder, number, version, *what, attempt.info())
+            return function.remote(order, attempt.call.args)
+        except DefinitionError:
+            execution.final = True
+            raise
+        except (ValueError, TypeError) as error:
+            execution.final = True
+            raise DefinitionError(
+                f"Ray refuses the resources or the runtime_env of the step {step.name}: {error}"
+            ) from None
+
+    async def _look_for_nodes(self) -> None:
+        """Logs which tasks fit no node, for readers of the store."""
+        while self.remote:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if all(task.begun and not task.unmet for task in self.remote.values()):
+                continue
+            nodes = [node["Resources"] for node in await self.on_thread(ray.nodes) if node["Alive"]]
+            steps = {task.attempt.call.step for task in self.remote.values()}
+            unmet = {step for step in steps if not any(_fits(_needs(step), node) for node in nodes)}
+            for task in self.remote.values():
+                task.note_unmet(not task.begun and task.attempt.call.step in unmet)
+
+
+def _needs(step: Step[Any, Any]) -> dict[str, float]:
+    return (step.remote or {}).get("needs") or {}
+
+
+def _fits(needs: dict[str, float], node: dict[str, float]) -> bool:
+    return all(node.get(name, 0) >= amount for name, amount in needs.items())
+
+
+@lru_cache(maxsize=1024)
+def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
+    """The step's reference, and its task with all options set."""
+    reference = snapshot.reference(step.fn)
+    try:
+        found = snapshot.resolve(reference)
+    except (DefinitionError, ImportError):
+        found = None
+    if (found.fn if isinstance(found, Step) else found) is not step.fn:
+        raise not_importable(step.name)
+    # Ray reuses a process only for the same runtime_env, so this variable keeps code versions apart.
+    environment = dict((step.remote or {})["runtime_env"] or {})
+    environment["env_vars"] = {**environment.get("env_vars", {}), "FORERUN_WORKER": workers}
+    needs = _needs(step) or {"CPU": 1}  # with no claim at all, each call at once would start a process
+    options = {"name": step.name, "runtime_env": environment, "enable_task_events": True}
+    return reference, remote_function(needs).options(**options, **resource_options(needs))
+
+
+def _rebuilt(failure: Failure) -> BaseException:
+    try:
+        error = rebuild(failure, importing=True)
+    except UnreadableValue:  # its class may exist only in the step's runtime_env
+        error = StepError(f"{failure.kind}: {failure.message}")
+    innermost = error
+    while innermost.__cause__:
+        innermost = innermost.__cause__
+    # A context is printed in the traceback and, unlike a cause, is not passed on to the workflow.
+    innermost.__context__ = RemoteTraceback(f"in the step's Ray task\n{failure.traceback}")
+    return error

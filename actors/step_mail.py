@@ -1,0 +1,45 @@
+"""What passes between a run actor and the Ray task of one attempt."""
+
+from typing import Any, NamedTuple
+
+from forerun.actors.home import Home
+from forerun.storage.failures import Failure
+from forerun.workflows.steps import StepInfo
+
+
+class Order(NamedTuple):
+    home: Home
+    holder: str  # the run actor's name
+    number: int  # among that actor's tasks
+    version: str
+    reference: str
+    name: str
+    is_async: bool
+    timed: bool
+    info: StepInfo
+
+
+class Emitted(NamedTuple):
+    stream: str
+    value: bytes
+
+
+class AbortedHere(NamedTuple):
+    position: str
+    reason: bytes
+
+
+# A dict is a change to the run's attributes.
+Write = Emitted | AbortedHere | dict[str, str | None]
+
+
+class News(NamedTuple):
+    cancelling: bool
+    reasons: dict[str, bytes]  # of the attempt's `Abort`s, by position
+
+
+class Ending(NamedTuple):
+    result: bytes | Failure
+    final: bool
+    trace: Any
+    writes: list[Write]  # those not yet sent

@@ -1,0 +1,267 @@
+"""A remote step, inside its Ray task.
+
+The body runs as it would inline: on a loop that lasts as long as the process, or on a thread. The main thread
+keeps in touch with the run actor, and a quick body that only returns a value never has to call it.
+"""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from functools import cache, lru_cache, partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from forerun.actors import home as homes
+from forerun.actors.home import Home, StoreAccess
+from forerun.actors.shelf import StoreShelf
+from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
+from forerun.storage.errors import FatalError
+from forerun.storage.failures import Failure, capture
+from forerun.storage.limits import attribute_names_after
+from forerun.workflows import snapshot
+from forerun.workflows.abort import Abort
+from forerun.workflows.failover.classify import is_terminal
+from forerun.workflows.runner import encode_result, invoke
+from forerun.workflows.steps import Step, StepInfo, running_step
+
+QUIET_SECONDS = 0.1  # a body that lasts longer is reported as begun
+_TICK_SECONDS = 0.05  # Ray's interrupt doesn't wake a thread that waits
+_OUTBOX_BYTES = 1 << 20
+_WRITE_OVERHEAD = 64
+
+
+def run_step(order: Order, args: bytes) -> Ending:
+    body = _Body(order, args)
+    # The run actor withdraws a task that it hasn't heard from. If that has begun, Ray interrupts it.
+    before = signal.signal(signal.SIGINT, lambda *_: body.interrupt())
+    try:
+        return body.run()
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def run_gpu_step(order: Order, args: bytes) -> Ending:
+    """Apart from `run_step`, since Ray keeps `max_calls` by function."""
+    return run_step(order, args)
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="forerun-steps", daemon=True).start()
+    return loop
+
+
+@lru_cache(maxsize=1)
+def _install(home: Home, version: str) -> None:
+    homes.here = home
+    access = StoreAccess(home)
+    try:
+        StoreShelf(access).install(version)
+    finally:
+        access.close()
+
+
+@lru_cache(maxsize=256)
+def _holder(home: Home, name: str) -> Any:
+    return home.actor(name)
+
+
+class _Body:
+    """The `RunningStep` of a remote attempt."""
+
+    def __init__(self, order: Order, args: bytes) -> None:
+        self.trace: Any = None
+        self.final = False
+        self._order, self._args = order, args
+        self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
+        self._result: bytes | Failure | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._cancelling = False
+        self._listening = False
+        self._signals: dict[str, Abort] = {}
+        self._attribute_names: set[str] = set()
+        self._lock = threading.Lock()  # guards the next three
+        self._outbox: list[Write] = []
+        self._outbox_bytes = 0
+        self._on_room: list[Future[None]] = []
+        self._batches = 0
+        self._sending = False
+
+    # For the body, on any thread.
+
+    def info(self) -> StepInfo:
+        return self._order.info
+
+    async def emit(self, stream: str, value: bytes) -> None:
+        if room := self._write(Emitted(stream, value), len(value)):
+            await asyncio.wrap_future(room)
+        else:
+            await asyncio.sleep(0)  # lets a cancellation in
+
+    def set_attributes(self, values: dict[str, str | None]) -> None:
+        self._attribute_names = attribute_names_after(self._attribute_names, values)
+        self._write(values, 0)
+
+    def signal(self, position: str) -> Abort:
+        if position not in self._signals:
+            view = self._signals[position] = Abort.view(position, partial(self._announce, position), None)
+            answer: Future[bytes | None] = Future()
+            self._ask(answer.set_result, "step_signal", position)
+            if (reason := answer.result()) is not None:
+                view.trip(reason)
+        return self._signals[position]
+
+    def _announce(self, position: str, reason: bytes) -> None:
+        self._write(AbortedHere(position, reason), len(reason))
+
+    def _write(self, write: Write, size: int) -> Future[None] | None:
+        """Returns what an emitter must wait for, if the outbox is full."""
+        with self._lock:
+            outbox = self._outbox
+            if self._result is not None:
+                return None
+            if not outbox:
+                self._chores.put(self._send)
+            elif isinstance(write, dict) and isinstance(outbox[-1], dict):
+                outbox[-1] = outbox[-1] | write
+                return None
+            outbox.append(write)
+            self._outbox_bytes += size + _WRITE_OVERHEAD
+            if self._outbox_bytes <= _OUTBOX_BYTES or not isinstance(write, Emitted):
+                return None
+            self._on_room.append(room := Future[None]())
+            return room
+
+    # On the loop.
+
+    def _begin(self, fn: Callable[..., Any]) -> None:
+        self._running = _loop().create_task(self._call(fn), context=Context())
+
+    async def _call(self, fn: Callable[..., Any]) -> None:
+        order = self._order
+        running_step.set(self)
+        try:
+            if self._cancelling:
+                raise asyncio.CancelledError
+            self._task = asyncio.current_task() if order.is_async else None
+            value = await invoke(fn, self._args, None if order.is_async else asyncio.to_thread)
+            self._end(encode_result(self, value, order.name))
+        except BaseException as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self.final = self.final or isinstance(error, FatalError) or is_terminal(error)
+        self._end(capture(error))
+
+    def _end(self, result: bytes | Failure) -> None:
+        self._result = result
+        self._chores.put(lambda: None)
+
+    # On the main thread.
+
+    def run(self) -> Ending:
+        order = self._order
+        try:
+            _install(order.home, order.version)
+            found = snapshot.resolve(order.reference)
+        except Exception as error:
+            self._fail(error)
+        else:
+            if order.timed:
+                self._listen()
+            _loop().call_soon_threadsafe(self._begin, found.fn if isinstance(found, Step) else found)
+        began = time.monotonic()
+        while self._result is None or self._sending:
+            with suppress(Empty):
+                self._chores.get(timeout=_TICK_SECONDS)()
+            if not self._listening and self._result is None and time.monotonic() - began > QUIET_SECONDS:
+                self._listen()
+        return Ending(self._result, self.final, self.trace, self._take())
+
+    def interrupt(self) -> None:
+        if not self._cancelling:
+            self._cancelling = True
+            self._chores.put(partial(_loop().call_soon_threadsafe, self._cancel_task))
+
+    def _cancel_task(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _listen(self, known: News | None = None) -> None:
+        self._listening = True
+        self._ask(self._hear, "step_news", known or News(False, {}))
+
+    def _hear(self, news: News | None) -> None:
+        if news is None:
+            _give_up()
+            return
+        for position, reason in news.reasons.items():
+            _loop().call_soon_threadsafe(self._signals[position].trip, reason)
+        if news.cancelling:
+            self.interrupt()
+        self._listen(news)
+
+    def _send(self) -> None:
+        """One batch is under way at a time, which keeps the order and makes the next one larger."""
+        if not self._sending and self._result is None and (batch := self._take()):
+            self._sending = True
+            self._batches += 1
+            self._ask(self._sent, "step_writes", self._batches, batch)
+
+    def _sent(self, _: None) -> None:
+        self._sending = False
+        self._send()
+
+    def _take(self) -> list[Write]:
+        with self._lock:
+            batch, waiting = self._outbox, self._on_room
+            self._outbox, self._outbox_bytes, self._on_room = [], 0, []
+        for room in waiting:
+            if room.set_running_or_notify_cancel():
+                room.set_result(None)
+        return batch
+
+    def _ask(self, then: Callable[[Any], object], method: str, *args: object) -> None:
+        """Calls the run actor until it answers, and gives the answer to `then` on the main thread."""
+
+        def answered(answer: Future[Any]) -> None:
+            try:
+                value = answer.result()
+            except ActorUnavailableError:  # not known to be dead
+                time.sleep(_TICK_SECONDS)
+                self._ask(then, method, *args)
+            except RayError:
+                _give_up()
+            else:
+                then(value)
+
+        order = self._order
+        try:
+            call = getattr(_holder(order.home, order.holder), method).remote(order.number, *args)
+        except ValueError:
+            _give_up()
+        call.future().add_done_callback(lambda answer: self._chores.put(partial(answered, answer)))
+
+
+def _give_up() -> None:
+    """Nobody waits for this attempt, and the run's next holder may be repeating it."""
+    os._exit(1)
+
+
+_REMOTE = ray.remote(max_retries=0)(run_step)
+_REMOTE_ONCE = ray.remote(max_retries=0, max_calls=1)(run_gpu_step)
+
+
+def remote_function(needs: dict[str, float]) -> Any:
+    """A process keeps its GPU memory and its first choice of device, so it serves only one such step."""
+    return _REMOTE_ONCE if needs.get("GPU") else _REMOTE
