@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forerun.cli import engine, reading, routes, running, upkeep, writing
+from forerun.cli import engine, reading, routes, running, serve, upkeep, writing
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
 from forerun.storage.errors import ForerunError
@@ -57,5 +57,6 @@ for _command in (
     routes.routes,
     upkeep.schedules,
     upkeep.prune,
+    serve.serve,
 ):
     main.add_command(_command)

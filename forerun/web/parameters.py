@@ -1,0 +1,52 @@
+"""What handlers take from a request."""
+
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import Depends, Header, HTTPException, Path, Query, Request
+from starlette.requests import ClientDisconnect
+
+from forerun.cli.inputs import _parse
+from forerun.storage.errors import InvalidInput
+from forerun.storage.limits import check_name
+
+# For OpenAPI, as `Payload` reads the body itself.
+JSON_BODY = {"requestBody": {"description": "Any JSON.", "content": {"application/json": {"schema": {}}}}}
+
+
+def segment(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidInput("the path is not UTF-8") from None
+
+
+async def _run_id(
+    run: Annotated[str, Path(description="The run's id, percent-encoded.")],
+    id: Annotated[str | None, Query(description="Replaces `run`, for the ids `.` and `..`.")] = None,
+) -> str:
+    return check_name(id or segment(run), "a run's id")
+
+
+async def _payload(request: Request) -> Any:
+    limit: int = request.app.state.max_body
+    too_large = HTTPException(413, f"a body can have {limit:,} bytes. See --max-body")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > limit:
+                raise too_large
+        return _parse(bytes(body), "the body") if body else None
+    except (InvalidInput, ClientDisconnect) as error:
+        raise HTTPException(400, str(error)) from None
+
+
+RunId = Annotated[str, Depends(_run_id)]
+Payload = Annotated[Any, Depends(_payload)]
+Key = Annotated[
+    str | None, Header(alias="Idempotency-Key", description="A message with a repeated key is stored once.")
+]
+Limit = Annotated[int, Query(ge=1, le=1000)]

@@ -1,0 +1,99 @@
+"""The requests that read the store. They need no engine."""
+
+import hashlib
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Query, Response
+
+from forerun import views
+from forerun.cli.inputs import read_pairs
+from forerun.cli.routes import _state
+from forerun.client.client import current
+from forerun.client.export import export
+from forerun.storage import queries
+from forerun.storage.routes import all_routes
+from forerun.storage.store import Store
+from forerun.web.parameters import Limit, RunId
+from forerun.web.replies import Reply
+
+router = APIRouter(prefix="/api", tags=["reading"])
+
+
+@router.get("/engine")
+def engine() -> Reply:
+    """The live `engine`, or null, and the server's time as `now`."""
+    return Reply({"engine": current().access.call(views.engine), "now": time.time()})
+
+
+@router.get("/runs")
+def list_runs(
+    q: Annotated[str | None, Query(description="An id's start, a workflow's name, or `name=value`.")] = None,
+    status: Annotated[str | None, Query(description=", ".join(views.STATUSES))] = None,
+    workflow: str | None = None,
+    attribute: Annotated[list[str] | None, Query(description="`name=value`")] = None,
+    parent: str | None = None,
+    limit: Limit = 50,
+    before: Annotated[str | None, Query(description="The previous page's `next`.")] = None,
+) -> Reply:
+    """`runs`, newest first. `next` is null on the last page."""
+    runs = current().access.call(
+        views.search,
+        q,
+        status=status,
+        workflow=workflow,
+        attributes=read_pairs(attribute or ()),
+        parent=parent,
+        limit=limit + 1,
+        before=before,
+    )
+    return Reply({"runs": runs[:limit], "next": runs[limit - 1]["id"] if runs[limit:] else None})
+
+
+@router.get("/runs/{run}", responses={304: {"description": "Nothing has changed since that ETag."}})
+def show_run(
+    run_id: RunId,
+    spans: Annotated[int, Query(ge=0, description="How many of the timeline's last spans to give.")] = 200,
+    whole: Annotated[bool, Query(description="Includes large arguments and results.")] = False,
+    if_none_match: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Its status, result or error, `waits` and `timeline`."""
+    access = current().access
+    headers = {"ETag": access.call(_version, run_id, spans, whole)}
+    if if_none_match == headers["ETag"]:
+        return Response(status_code=304, headers=headers)
+    return Reply(access.call(views.detail, run_id, spans, whole), headers=headers)
+
+
+def _version(store: Store, run_id: str, *options: object) -> str:
+    """Changes whenever the detail does, and reads none of the log."""
+    run = queries.get_run(store, run_id)
+    children = views.search(store, parent=run_id, limit=views._CHILDREN_SHOWN) if run.has_children else []
+    state = run, queries.attributes(store, run_id), children, views.engine(store), options
+    return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
+
+
+@router.get("/runs/{run}/history")
+def history(run_id: RunId) -> Reply:
+    """Its log, as `forerun history --json` prints it."""
+    return Reply(current().access.call(export, run_id))
+
+
+@router.get("/inbox")
+def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> Reply:
+    """Every run's open `suspensions`, oldest first. Give `next` as `after` for the next page."""
+    found = current().access.call(views.inbox, limit + 1, after)
+    last = found[limit - 1]["cursor"] if found[limit:] else None
+    return Reply({"suspensions": found[:limit], "next": last})
+
+
+@router.get("/routes")
+def route_health() -> Reply:
+    """The health of each route's `candidates`."""
+    saved, now = current().access.call(all_routes), time.time()
+    candidates = [
+        {"route": route, "key": key, "state": _state(health, now), **health}
+        for route, keys in saved.items()
+        for key, health in keys.items()
+    ]
+    return Reply({"candidates": candidates})

@@ -1,0 +1,58 @@
+"""JSON replies, and the status code of each error."""
+
+import json
+import re
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from forerun.storage import errors
+
+_STATUSES: tuple[tuple[type[Exception], int], ...] = (
+    (errors.NotFound, 404),
+    (errors.InvalidInput, 422),
+    (errors.StoreError, 503),
+    (errors.EngineError, 503),
+)
+# How `schemas.faults` begins each fault: `$.lines[0]['unit price']: `.
+_FAULT = re.compile(r"[:;] (\$(?:\.[^\s.\[:;]+|\[\d+\]|\['(?:[^'\\]|\\.){0,255}'\])*): ")
+
+
+class Fault(BaseModel):
+    path: str = Field(examples=["$.address.city"])
+    message: str
+
+
+class Problem(BaseModel):
+    error: str
+    faults: list[Fault] = Field(description="Where a value fails its schema.")
+
+
+class Reply(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode()  # as ASCII: text may hold lone surrogates
+
+
+def problem(status: int, message: str, faults: list[dict[str, str]] | None = None) -> Reply:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+    return Reply({"error": message, "faults": faults or []}, status, headers)
+
+
+async def explain(request: Request, error: Exception) -> Reply:
+    if isinstance(error, HTTPException):
+        reply = problem(error.status_code, error.detail)
+        reply.headers.update(error.headers or {})
+        return reply
+    if isinstance(error, RequestValidationError):
+        return problem(422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
+    message = str(error)
+    _, *parts = _FAULT.split(message)
+    faults = [{"path": path, "message": text} for path, text in zip(parts[::2], parts[1::2], strict=True)]
+    if faults and isinstance(error, errors.AnswerRefused | errors.InvalidInput):
+        return problem(422, message, faults)
+    return problem(next((status for kind, status in _STATUSES if isinstance(error, kind)), 409), message)

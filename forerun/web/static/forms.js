@@ -1,0 +1,71 @@
+// The forms that answer a suspension and send to a hook.
+
+import { post, runPath } from "./api.js";
+import { button, facts, fill, h, json, toast } from "./dom.js";
+import { formFor } from "./fields.js";
+
+export function answerForm(wait, done) {
+  const submit = (body) => post(runPath(wait.run_id, ["suspensions", wait.id]), body);
+  return h("div.stack", requestOf(wait.request), valueForm(wait.schema, "Answer", submit, done));
+}
+
+export function hookForm(runId, wait, done) {
+  // A second try after a lost reply has the same key, so the message is stored once.
+  let unconfirmed = {};
+  async function submit(body) {
+    if (unconfirmed.body !== body) unconfirmed = { body, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    await post(runPath(runId, ["hooks", wait.name]), body, { "Idempotency-Key": unconfirmed.key });
+    unconfirmed = {};
+  }
+  return valueForm(wait.schema ?? {}, "Send", submit, done);
+}
+
+function requestOf(request) {
+  const shown = (value) => (typeof value === "string" ? value : value?.constructor === Object || Array.isArray(value) ? json(value) : JSON.stringify(value));
+  return request?.constructor === Object ? facts(Object.entries(request).map(([name, value]) => [name, shown(value)])) : h("div", shown(request));
+}
+
+function valueForm(schema, label, submit, done) {
+  const fields = formFor(schema);
+  const raw = h("textarea", { rows: 6, spellcheck: false, ariaLabel: "JSON" });
+  const rawPart = h("div.stack", { hidden: true }, raw, h("details", h("summary", "Schema"), json(schema)));
+  const refusal = h("div.fault", { role: "alert" });
+  const typed = (places) => JSON.stringify(fields.read("$", places), null, 2) ?? "";
+  let busy = false;
+
+  const toggle = button("Edit as JSON", () => {
+    fields.node.hidden = rawPart.hidden;
+    rawPart.hidden = !rawPart.hidden;
+    toggle.textContent = rawPart.hidden ? "Edit as JSON" : "Back to the form";
+    try {
+      if (!rawPart.hidden) raw.value = typed(new Map());
+    } catch {
+      raw.value = ""; // a field doesn't parse yet
+    }
+  });
+
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (busy) return;
+    const places = new Map();
+    for (const fault of form.querySelectorAll(".fault")) fill(fault);
+    busy = true;
+    try {
+      const body = rawPart.hidden ? typed(places) : raw.value;
+      if (!body.trim()) throw new Error("Give a value first.");
+      await submit(body);
+      toast("Stored.");
+      done();
+    } catch (error) {
+      showRefusal(error, places, refusal);
+    }
+    busy = false;
+  }
+  const form = h("form.stack", { onsubmit }, fields.node, rawPart, refusal, h("div.bar", h("button.primary", label), toggle));
+  return form;
+}
+
+function showRefusal({ message, faults = [] }, places, refusal) {
+  refusal.append(h("p", faults.length ? "Refused. Nothing was stored." : message));
+  for (const { path, message } of faults) (places.get(path) ?? refusal).append(h("span", h("code", path), ` ${message}`));
+}

@@ -1,0 +1,90 @@
+"""The requests that write. Each replies once its write is stored, whether or not an engine is live."""
+
+import asyncio
+
+from fastapi import APIRouter
+
+from forerun import views
+from forerun.client import runs
+from forerun.client.client import current
+from forerun.client.runs import Run
+from forerun.storage import blobs, commands, queries
+from forerun.storage.errors import NotFound, RunEnded
+from forerun.storage.limits import check_name
+from forerun.storage.requests import Send
+from forerun.storage.store import Store
+from forerun.storage.values import encode
+from forerun.web.parameters import JSON_BODY, Key, Payload, RunId, segment
+from forerun.web.replies import Reply
+
+router = APIRouter(tags=["writing"])
+
+
+@router.post("/hooks/{token}", status_code=202, openapi_extra=JSON_BODY)
+async def send_to_token(token: str, value: Payload, key: Key = None) -> Reply:
+    """A webhook. A generated token is enough by itself. A chosen one needs the server's token too."""
+    token = check_name(segment(token), "a hook's token")
+    # A large value is stored ahead of its message. Nobody may fill the store by making tokens up.
+    if len(encode(value)) > blobs.INLINE_BYTES:
+        await asyncio.to_thread(current().access.call, _check_token, Send("", "", token, b"", key or ""))
+    await runs.send.aio(token, value, key)
+    return _stored()
+
+
+def _check_token(store: Store, send: Send) -> None:
+    if not store.transact(lambda tx: bool(tx.tokens.get(send.token)) or commands._is_repeat(tx, send)):
+        raise NotFound("no open hook has that token")
+
+
+@router.post("/api/runs/{run}/hooks/{name}", status_code=202, openapi_extra=JSON_BODY)
+async def send(run_id: RunId, name: str, value: Payload, key: Key = None) -> Reply:
+    """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
+    await Run(run_id).send.aio(segment(name), value, key)
+    return _stored()
+
+
+@router.post("/api/runs/{run}/suspensions/{suspension}", status_code=202, openapi_extra=JSON_BODY)
+async def answer(run_id: RunId, suspension: str, value: Payload) -> Reply:
+    """Answers a suspension. The same answer again succeeds and changes nothing."""
+    await Run(run_id).answer.aio(segment(suspension), value)
+    return _stored()
+
+
+@router.post("/api/runs/{run}/wake", status_code=202)
+async def wake(run_id: RunId) -> Reply:
+    """Ends its sleeps and retry delays now, or tries a stalled run again."""
+    await (await _unfinished(run_id)).wake_up.aio()
+    return _stored()
+
+
+@router.post("/api/runs/{run}/cancel", status_code=202)
+async def cancel(run_id: RunId) -> Reply:
+    """Raises `CancelledError` in the workflow. Its clean-up steps still run."""
+    await (await _unfinished(run_id)).cancel.aio()
+    return _stored()
+
+
+@router.post("/api/runs/{run}/kill", status_code=202)
+async def kill(run_id: RunId) -> Reply:
+    """Ends it at once, with no clean-up."""
+    await (await _unfinished(run_id)).kill.aio()
+    return _stored()
+
+
+@router.post("/api/runs/{run}/fork", status_code=201)
+async def fork(run_id: RunId, from_step: str | None = None) -> Reply:
+    """Makes a new run that keeps the results before that step, by default the one that failed."""
+    made = await Run(run_id).fork.aio(from_step)
+    row = await asyncio.to_thread(current().access.call, queries.get_run, made.id)
+    return Reply(views.summary(row), 201)
+
+
+async def _unfinished(run_id: str) -> Run[object]:
+    run = Run[object](run_id)
+    if (status := await run.status.aio()) in views.ENDED:
+        raise RunEnded(f"the run {run_id!r} has ended: it is {status}")
+    return run
+
+
+def _stored() -> Reply:
+    return Reply({"stored": True}, 202)
