@@ -5,7 +5,8 @@ import os
 import re
 import signal
 
-from harness import gate, mark, until
+from harness import gate, mark, marks, until
+from remote_candidate import Shouter
 
 import forerun as fr
 
@@ -131,6 +132,26 @@ del renamed
 async def relays(heard, told):
     told.abort("ready")
     return await heard.wait()
+
+
+shouters = fr.route("shouters", {"only": fr.candidate(Shouter)})
+
+
+@fr.step(num_cpus=1)
+async def meets(path):
+    mark(path, os.getpid())
+    await asyncio.to_thread(until, lambda: len(marks(path)) == 2)
+
+
+@fr.step(num_cpus=1, retry=ONCE)
+async def shouts(text):
+    return await shouters.shout(text)
+
+
+@fr.workflow
+async def shouts_beside_an_idle_worker(path):
+    await asyncio.gather(meets(path), meets(path))
+    return await shouts("hello")
 
 
 @fr.step

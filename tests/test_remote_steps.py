@@ -59,6 +59,12 @@ def test_streams_attributes_and_client_calls(engine):
     assert [each.id for each in fr.list_runs(attributes={"said": "3000"})] == [run.id]
 
 
+def test_a_route_makes_its_candidate_from_inside_one(engine, tmp_path):
+    run = flows.shouts_beside_an_idle_worker.start(tmp_path / "marks")
+    assert run.result(PATIENCE) == "HELLO"
+    assert [(each["route"], each["outcome"]) for each in run.steps()[-1].trace] == [("shouters", "served")]
+
+
 def test_an_abort_goes_both_ways(engine):
     assert list(flows.signals.start().result(PATIENCE)) == ["ready, so stop"] * 2
 
