@@ -17,6 +17,7 @@ TOPICS = {
     "routes": ["routed_step", "dead_candidate", "stream_rate", "lone_chunk", "routed_runs"],
     "composition": ["queued_runs", "child_runs", "admission"],
     "clients": ["client_calls", "client_threads", "client_processes", "command_line", "cold_start"],
+    "web": ["http_read", "webhook"],
     "values": ["byte_values", "model_values", "array_values"],
     "load": ["in_flight", "ended_runs", "idle", "soak"],
 }

@@ -3,7 +3,6 @@
 import json
 import logging
 import socket
-import subprocess
 import sys
 from urllib.parse import quote
 
@@ -11,12 +10,10 @@ import cli_flows
 import pytest
 import web_kit as kit
 from click.testing import CliRunner
-from harness import until
 
 import forerun as fr
 from forerun.cli import main
 from forerun.storage.routes import save_route
-from forerun.storage.store import open_store
 
 UNKNOWN_HOOK = "/hooks/frh_" + "0" * 32
 GOOD = {"approved": True, "speed": "fast", "to": {"city": "Oslo"}, "boxes": []}
@@ -256,27 +253,18 @@ def test_the_command_says_why_it_cannot_serve(tmp_path, monkeypatch):
 
 def test_the_command_stores_writes_without_ray(local, tmp_path):
     parked(local, kit.talks)
-    token, store = kit.hook_token(local, "r"), f"sqlite:///{tmp_path}/copy.db"
+    token = kit.hook_token(local, "r")
     local.access.open().query("VACUUM INTO ?", (str(tmp_path / "copy.db"),))
-    open_store(store).close()
-    words = ["-X", "importtime", "-m", "forerun", "serve", "--port", "0", "--json", "--store", store]
-    with (
-        (tmp_path / "log").open("w") as log,
-        subprocess.Popen([sys.executable, *words], stdout=subprocess.PIPE, stderr=log) as process,
-    ):
-        try:
-            started = json.loads(process.stdout.readline())
-            assert started["url"].startswith("http://127.0.0.1:")
-            with kit.http(started["url"], started["token"]) as api:
-                assert api.get("/api/engine").json()["engine"] is None
-                assert api.post(f"/hooks/{token}", json="hello").status_code == 202
-                assert api.get("/api/runs/r").json()["timeline"][-1]["value"] == "hello"
-                with api.stream("GET", "/api/runs/r/streams/default") as reply:
-                    process.terminate()
-                    assert b"event: end" not in reply.read()
-            until(lambda: process.poll() == 0)
-        finally:
-            process.kill()
+    with kit.command(tmp_path / "log", "--store", f"sqlite:///{tmp_path}/copy.db") as (process, api):
+        assert api.base_url.host == "127.0.0.1"
+        assert api.get("/api/engine").json()["engine"] is None
+        assert api.post(f"/hooks/{token}", json="hello").status_code == 202
+        assert api.get("/api/runs/r").json()["timeline"][-1]["value"] == "hello"
+        with api.stream("GET", "/api/runs/r/streams/default") as reply:
+            process.terminate()
+            assert b"event: end" not in reply.read()
+        assert process.wait() == 0
     logged = (tmp_path / "log").read_text()
     assert "POST /hooks/... 202" in logged
-    assert not [word for word in (token, started["token"], " ray\n", "Traceback") if word in logged]
+    unwanted = token, api.headers["authorization"].split()[1], " ray\n", "Traceback"
+    assert [word for word in unwanted if word in logged] == []

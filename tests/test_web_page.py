@@ -1,6 +1,7 @@
 """The page in real Chromium."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 
@@ -80,13 +81,21 @@ def test_a_stuck_run_says_why_and_is_fixed_by_a_button(page, local):
     expect(card).to_contain_text("OSError: jammed")
     press(page, "Retry now")
     expect(status(page)).to_have_text("completed")
-    page.locator("summary", has_text="2 tries").press("Enter")
+    retried = page.locator("summary", has_text="2 tries")
+    expect(retried.locator(".took")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+    first, second = (
+        retried.locator(f"i.{each}:not(.between)").bounding_box() for each in ("failed", "completed")
+    )
+    assert second["x"] - first["x"] > retried.locator(".track").bounding_box()["width"] / 2
+    retried.press("Enter")
     expect(page.locator(".try").first).to_contain_text('raise OSError("jammed")')
 
 
 def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     run = kit.decides.start()
     page.goto("/#/inbox")
+    press(page, "Answer")
+    expect(page.get_by_label("Approved")).to_have_accessible_description("$.approved is required")
     page.get_by_label("Approved").select_option("No")
     page.get_by_label("speed").select_option("fast")
     page.get_by_label("City").fill("X")

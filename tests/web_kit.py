@@ -2,6 +2,9 @@
 
 import asyncio
 import enum
+import json
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -35,6 +38,18 @@ def serving(token=TOKEN, hosts=()):
 def http(url, token=TOKEN):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     return httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
+
+
+@contextmanager
+def command(log, *options):
+    """`forerun serve` as a process. Its `log` also names each module that it imports."""
+    words = [sys.executable, "-X", "importtime", "-m", "forerun", "serve", "--port", "0", "--json", *options]
+    with log.open("w") as file, subprocess.Popen(words, stdout=subprocess.PIPE, stderr=file) as process:
+        try:
+            with http(**json.loads(process.stdout.readline())) as api:
+                yield process, api
+        finally:
+            process.kill()
 
 
 def hook_token(client, run_id):

@@ -39,13 +39,13 @@ def serve(
         from forerun.web.server import listen, make_server
     except ModuleNotFoundError as error:
         raise EngineError(f"serving needs {error.name}: pip install 'forerun[web]'") from None
+    if no_token and not _is_loopback(host):
+        raise InvalidInput("--no-token works only on a loopback address")
     chosen = None if no_token else _chosen_token()
     made = None if no_token or chosen else secrets.token_urlsafe(24)
     with call.client(address) as client, listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(bound).is_loopback:
-            if no_token:
-                raise InvalidInput("--no-token works only on a loopback address")
+        if not _is_loopback(bound):
             note("Other machines can reach this server, and it doesn't encrypt. Put a TLS proxy in front.")
         client.access.open(create=False)
         server = make_server(chosen or made, max_body, (host, *hosts))
@@ -57,6 +57,12 @@ def serve(
             link = f"{url}/#token={made}" if made else url
             call.print({"url": url, "token": made}, f"Serving on {link}", one_line=True)
             server.run([listener])
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _chosen_token() -> str | None:

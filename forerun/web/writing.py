@@ -74,7 +74,7 @@ async def kill(run_id: RunId) -> Reply:
 @router.post("/api/runs/{run}/fork", status_code=201)
 async def fork(run_id: RunId, from_step: str | None = None) -> Reply:
     """Makes a new run that keeps the results before that step, by default the one that failed."""
-    made = await Run(run_id).fork.aio(from_step)
+    made = await Run[object](run_id).fork.aio(from_step)
     row = await asyncio.to_thread(current().access.call, queries.get_run, made.id)
     return Reply(views.summary(row), 201)
 

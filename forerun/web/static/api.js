@@ -15,7 +15,9 @@ export class Refusal extends Error {
 export function parse(text) {
   if (!/\d{16}/.test(text) || !JSON.rawJSON) return JSON.parse(text);
   const isInexact = (value, source) => !Number.isSafeInteger(value) && /^-?\d+$/.test(source ?? "");
-  return JSON.parse(text, (_, value, { source }) => (isInexact(value, source) ? JSON.rawJSON(source) : value));
+  return JSON.parse(text, (_, value, { source }) =>
+    isInexact(value, source) ? JSON.rawJSON(source) : value,
+  );
 }
 
 export function query(values) {
@@ -66,7 +68,8 @@ export function watch(path, show, { signal, report }) {
       if (!signal.aborted && mine === turn) report(error);
     }
     // A read that is slow for the server is made less often.
-    if (mine === turn) timer = setTimeout(poke, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
+    if (mine === turn)
+      timer = setTimeout(poke, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
   }
   poke();
   return poke;
@@ -76,7 +79,7 @@ export function watch(path, show, { signal, report }) {
 export async function* events(path, signal) {
   const reader = (await request(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
+  for (let part; !(part = await reader.read()).done;) {
     const blocks = (rest + part.value).split("\n\n");
     rest = blocks.pop();
     const found = blocks.map((block) => /^(?:event: (\w+)|id: \d+)\ndata: (.*)$/.exec(block)).filter(Boolean);

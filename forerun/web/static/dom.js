@@ -39,8 +39,10 @@ export function sync(parent, items, build, signature = JSON.stringify) {
 export const now = () => Date.now() / 1000 + skew;
 export const setClock = (serverTime) => (skew = serverTime - Date.now() / 1000);
 export const count = (number) => number.toLocaleString("en");
+export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const badge = (status) => h(`span.badge.${status}`, status);
-export const button = (label, onclick, kind = "plain") => h(`button.${kind}`, { type: "button", onclick }, label);
+export const button = (label, onclick, kind = "plain") =>
+  h(`button.${kind}`, { type: "button", onclick }, label);
 export const runHash = (id) => `#/run${query({ id })}`;
 export const runLink = (id) => h("a.id", { href: runHash(id) }, id);
 
@@ -67,12 +69,27 @@ setInterval(() => {
 export function json(value) {
   const text = JSON.stringify(value, null, 2);
   if (text.length <= SHOWN_CHARACTERS) return h("pre", text);
-  const node = h("pre", text.slice(0, SHOWN_CHARACTERS), "\n", button("Show the rest", () => fill(node, text)));
+  const node = h(
+    "pre",
+    text.slice(0, SHOWN_CHARACTERS),
+    "\n",
+    button("Show the rest", () => fill(node, text)),
+  );
   return node;
 }
 
+/** Text as it is, and short JSON on one line. */
+export function brief(value) {
+  const text = typeof value === "string" ? value : JSON.stringify(value);
+  if (typeof value === "string" && text.length <= SHOWN_CHARACTERS) return h("span.text", text);
+  return text.length <= 80 ? h("code", text) : json(value);
+}
+
 export const facts = (pairs) =>
-  h("dl", pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", name), h("dd", value)]));
+  h(
+    "dl",
+    pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 
 export function failure({ kind, message, traceback }, open = false) {
   const trace = traceback ? h("details", { open }, h("summary", "Traceback"), h("pre", traceback)) : null;
@@ -80,9 +97,26 @@ export function failure({ kind, message, traceback }, open = false) {
 }
 
 export const table = (heads, body) =>
-  h("div.card.scroll", h("table", h("thead", h("tr", heads.map((head) => h("th", head)))), body));
+  h(
+    "div.card.scroll",
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          heads.map((head) => h("th", head)),
+        ),
+      ),
+      body,
+    ),
+  );
 
-export const row = (...cells) => h("tr", cells.map((cell) => h("td", cell)));
+export const row = (...cells) =>
+  h(
+    "tr",
+    cells.map((cell) => h("td", cell)),
+  );
 
 export function toast(text) {
   const node = fill(document.getElementById("toast"), text);
@@ -92,8 +126,17 @@ export function toast(text) {
 
 /** Resolves to whether the person agreed. */
 export function confirm(question, consequence, label) {
-  const choices = [button("Leave it", () => dialog.close()), button(label, () => dialog.close("yes"), "danger")];
-  const dialog = h("dialog", { ariaLabel: question }, h("h2", question), h("p", consequence), h("div.bar", choices));
+  const choices = [
+    button("Leave it", () => dialog.close()),
+    button(label, () => dialog.close("yes"), "danger"),
+  ];
+  const dialog = h(
+    "dialog",
+    { ariaLabel: question },
+    h("h2", question),
+    h("p", consequence),
+    h("div.bar", choices),
+  );
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => {

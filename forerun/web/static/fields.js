@@ -4,20 +4,28 @@
 // `places` where a refusal of that path belongs.
 
 import { parse } from "./api.js";
-import { button, fill, h } from "./dom.js";
+import { button, capital, fill, h } from "./dom.js";
 
 const MOST_FIELDS = 300;
 const DEEPEST = 12;
 let serial = 0;
 
-export const formFor = (schema) => field(schema, { name: "Value", required: true }, { root: schema, left: MOST_FIELDS }, 0);
+export const formFor = (schema) =>
+  field(schema, { name: "Value", required: true }, { root: schema, left: MOST_FIELDS }, 0);
+
+/** As the server spells it. */
+export const pathTo = (path, name) =>
+  /^[a-zA-Z]\w*$/.test(name) ? `${path}.${name}` : `${path}['${name.replace(/['\\]/g, "\\$&")}']`;
 
 const isObject = (value) => value?.constructor === Object;
 const wording = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 function follow(reference, root) {
   if (!/^#(\/|$)/.test(reference)) return undefined;
-  const names = reference.split("/").slice(1).map((part) => decodeURI(part).replaceAll("~1", "/").replaceAll("~0", "~"));
+  const names = reference
+    .split("/")
+    .slice(1)
+    .map((part) => decodeURI(part).replaceAll("~1", "/").replaceAll("~0", "~"));
   return names.reduce((found, name) => found?.[name], root);
 }
 
@@ -30,12 +38,17 @@ function simplify(schema, root) {
     if ($ref) schema = { ...follow($ref, root), title: undefined, ...rest };
     else if (allOf?.length === 1) schema = { ...allOf[0], ...rest };
     else if (others?.length === 1) schema = { ...others[0], ...rest, nullable: branches.length > 1 };
-    else if (branches?.every((each) => isObject(each) && "const" in each)) return { ...rest, enum: branches.map((each) => each.const) };
+    else if (branches?.every((each) => isObject(each) && "const" in each))
+      return { ...rest, enum: branches.map((each) => each.const) };
     else if (allOf || branches) return { title: rest.title, description: rest.description };
     else if (!Array.isArray(rest.type)) return rest;
     else {
       const types = rest.type.filter((each) => each !== "null");
-      return { ...rest, type: types.length === 1 ? types[0] : undefined, nullable: types.length < rest.type.length };
+      return {
+        ...rest,
+        type: types.length === 1 ? types[0] : undefined,
+        nullable: types.length < rest.type.length,
+      };
     }
   }
   return {};
@@ -44,7 +57,8 @@ function simplify(schema, root) {
 function field(given, { name, required }, form, depth) {
   const schema = simplify(given, form.root);
   const optional = !required || Boolean(schema.nullable);
-  const title = depth === 0 && schema.properties ? null : (schema.title ?? name);
+  const title =
+    depth === 0 && schema.properties ? null : (schema.title ?? capital(name.replaceAll("_", " ")));
   const roomy = --form.left > 0 && depth < DEEPEST;
   const group = roomy && groupFor(schema);
   const control = group ? (optional ? later : group)(schema, form, depth) : single(schema, optional);
@@ -88,10 +102,13 @@ function object(schema, form, depth) {
     name,
     field(schema.properties[name], { name, required: required.includes(name) }, form, depth + 1),
   ]);
-  const step = (name) => (/^[a-zA-Z]\w*$/.test(name) ? `.${name}` : `['${name.replace(/['\\]/g, "\\$&")}']`);
   return {
-    node: h("div.fields", fields.map(([, each]) => each.node)),
-    read: (path, places) => Object.fromEntries(fields.map(([name, each]) => [name, each.read(path + step(name), places)])),
+    node: h(
+      "div.fields",
+      fields.map(([, each]) => each.node),
+    ),
+    read: (path, places) =>
+      Object.fromEntries(fields.map(([name, each]) => [name, each.read(pathTo(path, name), places)])),
   };
 }
 
@@ -99,7 +116,12 @@ function array(schema, form, depth) {
   const items = new Set();
   const list = h("div.stack");
   const add = button("Add item", () => {
-    const item = field(schema.items, { name: "Item", required: true }, { ...form, left: MOST_FIELDS }, depth + 1);
+    const item = field(
+      schema.items,
+      { name: "Item", required: true },
+      { ...form, left: MOST_FIELDS },
+      depth + 1,
+    );
     const remove = () => {
       items.delete(item);
       line.remove();
@@ -110,7 +132,8 @@ function array(schema, form, depth) {
     list.append(line);
     line.querySelector("input, select, textarea, button").focus();
   });
-  const read = (path, places) => [...items].map((item, index) => item.read(`${path}[${index}]`, places) ?? null);
+  const read = (path, places) =>
+    [...items].map((item, index) => item.read(`${path}[${index}]`, places) ?? null);
   return { node: h("div.stack", list, h("div", add)), read };
 }
 
@@ -120,7 +143,10 @@ function single(schema, optional) {
   if (Array.isArray(schema.enum)) return choice(schema.enum, wording, usual);
   if (schema.type === "boolean") return choice([true, false], (value) => (value ? "Yes" : "No"), usual);
   if (schema.type === "string") {
-    const node = h("input", { type: schema.format === "date" ? "date" : "text", placeholder: usual || (schema.format ?? "") });
+    const node = h("input", {
+      type: schema.format === "date" ? "date" : "text",
+      placeholder: usual || (schema.format ?? ""),
+    });
     return { node, read: () => (node.value === "" && optional ? undefined : node.value) };
   }
   const numeric = schema.type === "integer" || schema.type === "number";

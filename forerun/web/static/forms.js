@@ -1,8 +1,8 @@
 // The forms that answer a suspension and send to a hook.
 
 import { post, runPath } from "./api.js";
-import { button, facts, fill, h, json, toast } from "./dom.js";
-import { formFor } from "./fields.js";
+import { brief, button, capital, facts, fill, h, json, toast } from "./dom.js";
+import { formFor, pathTo } from "./fields.js";
 
 export function answerForm(wait, done) {
   const submit = (body) => post(runPath(wait.run_id, ["suspensions", wait.id]), body);
@@ -13,7 +13,8 @@ export function hookForm(runId, wait, done) {
   // A second try after a lost reply has the same key, so the message is stored once.
   let unconfirmed = {};
   async function submit(body) {
-    if (unconfirmed.body !== body) unconfirmed = { body, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    if (unconfirmed.body !== body)
+      unconfirmed = { body, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
     await post(runPath(runId, ["hooks", wait.name]), body, { "Idempotency-Key": unconfirmed.key });
     unconfirmed = {};
   }
@@ -21,8 +22,8 @@ export function hookForm(runId, wait, done) {
 }
 
 function requestOf(request) {
-  const shown = (value) => (typeof value === "string" ? value : value?.constructor === Object || Array.isArray(value) ? json(value) : JSON.stringify(value));
-  return request?.constructor === Object ? facts(Object.entries(request).map(([name, value]) => [name, shown(value)])) : h("div", shown(request));
+  if (request?.constructor !== Object) return h("div", brief(request));
+  return facts(Object.entries(request).map(([name, value]) => [capital(name), brief(value)]));
 }
 
 function valueForm(schema, label, submit, done) {
@@ -54,18 +55,30 @@ function valueForm(schema, label, submit, done) {
       const body = rawPart.hidden ? typed(places) : raw.value;
       if (!body.trim()) throw new Error("Give a value first.");
       await submit(body);
-      toast("Stored.");
+      toast(`Your ${label === "Send" ? "message" : "answer"} is stored.`);
       done();
     } catch (error) {
       showRefusal(error, places, refusal);
     }
     busy = false;
   }
-  const form = h("form.stack", { onsubmit }, fields.node, rawPart, refusal, h("div.bar", h("button.primary", label), toggle));
+  const form = h(
+    "form.stack",
+    { onsubmit },
+    fields.node,
+    rawPart,
+    refusal,
+    h("div.bar", h("button.primary", label), toggle),
+  );
   return form;
 }
 
 function showRefusal({ message, faults = [] }, places, refusal) {
   refusal.append(h("p", faults.length ? "Refused. Nothing was stored." : message));
-  for (const { path, message } of faults) (places.get(path) ?? refusal).append(h("span", h("code", path), ` ${message}`));
+  for (const fault of faults) {
+    // A missing field is reported at its object's path, but belongs beside its own input.
+    const missing = /^'(.*)' is a required property$/.exec(fault.message)?.[1];
+    const [path, text] = missing ? [pathTo(fault.path, missing), "is required"] : [fault.path, fault.message];
+    (places.get(path) ?? refusal).append(h("span", h("code", path), ` ${text}`));
+  }
 }

@@ -14,16 +14,27 @@ function heading(title) {
 function pager(firstLabel, nextLabel) {
   const [first, next] = [firstLabel, nextLabel].map((label) => h("a.button", { hidden: true }, label));
   const point = (link, href) => Object.assign(link, { hidden: !href, href: href || "#" });
-  return { node: h("div.bar.pager", first, next), show: (...hrefs) => [point(first, hrefs[0]), point(next, hrefs[1])] };
+  return {
+    node: h("div.bar.pager", first, next),
+    show: (...hrefs) => [point(first, hrefs[0]), point(next, hrefs[1])],
+  };
 }
 
 export function runsView(params, scope) {
-  const filter = Object.fromEntries(["q", "status", "parent", "before"].map((name) => [name, params.get(name)]));
+  const filter = Object.fromEntries(
+    ["q", "status", "parent", "before"].map((name) => [name, params.get(name)]),
+  );
   const hash = (before) => `#/runs${query({ ...filter, before })}`;
   const [body, pages] = [h("tbody"), pager("Newest", "Older")];
   const empty = h("p.empty", { hidden: true }, "No run matches.");
   const placeholder = "Start of an id, a workflow's name, or attribute=value";
-  const search = h("input", { type: "search", value: filter.q, placeholder, ariaLabel: "Search runs", oninput: change });
+  const search = h("input", {
+    type: "search",
+    value: filter.q,
+    placeholder,
+    ariaLabel: "Search runs",
+    oninput: change,
+  });
   const options = [h("option", { value: "" }, "Any status"), STATUSES.map((each) => h("option", each))];
   const status = h("select", { ariaLabel: "Status", onchange: change }, options);
   status.value = filter.status ?? "";
@@ -46,7 +57,13 @@ export function runsView(params, scope) {
 export const runTable = (body) => table(["Run", "Workflow", "Status", "Detail", "Started"], body);
 
 export const runRow = (run) =>
-  row(runLink(run.id), run.workflow, badge(run.status), h("span.clip", { title: run.detail }, run.detail), when(run.created_at));
+  row(
+    runLink(run.id),
+    run.workflow,
+    badge(run.status),
+    h("span.clip", { title: run.detail }, run.detail),
+    when(run.created_at),
+  );
 
 export function inboxView(params, scope) {
   const after = params.get("after");
@@ -54,8 +71,12 @@ export function inboxView(params, scope) {
   const empty = h("p.empty", { hidden: true }, "No run is waiting for an answer.");
   const card = (wait) =>
     h(
-      "article.card.wait",
-      h("div.bar", h("h2", runLink(wait.run_id)), h("span.quiet", `${wait.workflow} asked `, when(wait.since))),
+      "article.card.wait.suspension",
+      h(
+        "div.bar",
+        h("h2", runLink(wait.run_id)),
+        h("span.quiet", `${wait.workflow} asked `, when(wait.since)),
+      ),
       answerForm(wait, () => poke()),
     );
   function show({ suspensions, next }) {
@@ -75,12 +96,23 @@ export function routesView(_, scope) {
     empty.hidden = candidates.length > 0;
   }
   watch(() => "api/routes", show, scope);
-  return [heading("Routes"), table(["Route", "Candidate", "State", "Failures", "Last failure", "Back"], body), empty];
+  return [
+    heading("Routes"),
+    table(["Route", "Candidate", "State", "Failures", "Last failure", "Back"], body),
+    empty,
+  ];
 }
 
 function candidateRow({ route, key, state, kind_failures, last_failure, open_until, cooldown_until }) {
   const failures = Object.entries(kind_failures).map(([kind, times]) => `${times} ${kind}`);
   const back = Math.max(open_until ?? 0, cooldown_until ?? 0);
   const shown = state === "open" ? h("span.badge.failed", "circuit open") : badge(state);
-  return row(route, key, shown, failures.join(", "), last_failure && when(last_failure), back > now() && when(back));
+  return row(
+    route,
+    key,
+    shown,
+    failures.join(", "),
+    last_failure && when(last_failure),
+    back > now() && when(back),
+  );
 }

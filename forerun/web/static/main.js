@@ -32,7 +32,8 @@ function navigate() {
 function report(error) {
   if (error?.status === 401) return askForToken();
   const trouble = byId("trouble");
-  const text = error instanceof TypeError ? "The server can't be reached, so this may be out of date." : error?.message;
+  const text =
+    error instanceof TypeError ? "The server can't be reached, so this may be out of date." : error?.message;
   trouble.hidden = !error;
   if (error && trouble.textContent !== text) trouble.textContent = text;
 }
@@ -42,22 +43,40 @@ function showEngine({ engine, now }) {
   byId("no-engine").hidden = Boolean(engine);
   sync(byId("engine"), [engine], () => {
     const href = engine?.dashboard;
-    const link = /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
-    return h("span.bar", link, engine ? h("span.badge.healthy", "engine live") : h("span.badge.waiting", "no engine"));
+    const link =
+      /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
+    return h(
+      "span.bar",
+      link,
+      engine ? h("span.badge.healthy", "engine live") : h("span.badge.waiting", "no engine"),
+    );
   });
 }
 
 function askForToken() {
   leaving.abort();
-  const input = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
+  const input = h("input", {
+    type: "password",
+    required: true,
+    pattern: "\\s*[!-~]+\\s*",
+    autocomplete: "off",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     signIn(input.value.trim());
     navigate();
   };
-  const help = h("p", "This server needs its token. ", h("code", "forerun serve"), " prints it when it starts.");
+  const help = h(
+    "p",
+    "This server needs its token. ",
+    h("code", "forerun serve"),
+    " prints it when it starts.",
+  );
   const field = h("label.field", h("span", "Token"), input);
-  fill(main, h("form.card.sign-in", { onsubmit }, h("h1", "Sign in"), help, field, h("button.primary", "Sign in")));
+  fill(
+    main,
+    h("form.card.sign-in", { onsubmit }, h("h1", "Sign in"), help, field, h("button.primary", "Sign in")),
+  );
   input.focus();
 }
 

@@ -1,34 +1,80 @@
 // One run: why it isn't moving, what to do about that, and what it has done.
 
 import { post, query, runPath, watch } from "./api.js";
-import { badge, button, confirm, count, duration, facts, failure, h, json, runHash, runLink, sync, toast, when } from "./dom.js";
+import {
+  badge,
+  brief,
+  button,
+  capital,
+  confirm,
+  count,
+  duration,
+  facts,
+  failure,
+  h,
+  json,
+  runHash,
+  runLink,
+  sync,
+  toast,
+  when,
+} from "./dom.js";
 import { answerForm, hookForm } from "./forms.js";
 import { runRow, runTable } from "./lists.js";
 import { streamPanel } from "./streams.js";
 import { timelinePanel } from "./timeline.js";
 
 const WAITS_SHOWN = 20;
-const URGENCY = ["stalled", "engine", "crashes", "backlog", "queue", "retry", "suspension", "run", "step", "timer", "hook"];
+const URGENCY = [
+  "stalled",
+  "engine",
+  "crashes",
+  "backlog",
+  "queue",
+  "retry",
+  "suspension",
+  "run",
+  "step",
+  "timer",
+  "hook",
+];
 const ADVICE = {
-  stalled: ["Its log is intact. Fix the cause and try again, or move it to new code with ", "forerun upgrade"],
+  stalled: [
+    "Its log is intact. Fix the cause and try again, or move it to new code with ",
+    "forerun upgrade",
+  ],
   engine: ["Start one with ", "forerun up"],
   backlog: ["If this lasts, add nodes, or the Ray resources that it needs."],
   queue: ["It starts when earlier runs of that queue make room."],
   crashes: ["A step may be ending its process. Look at the actor's log in the Ray dashboard."],
 };
 const ENDINGS = {
-  cancel: ["Cancel this run?", "The workflow gets CancelledError, and its clean-up steps still run.", "Cancel run"],
+  cancel: [
+    "Cancel this run?",
+    "The workflow gets CancelledError, and its clean-up steps still run.",
+    "Cancel run",
+  ],
   kill: ["Kill this run?", "It ends at once. No more of its code runs, not even clean-up.", "Kill run"],
 };
 
 export function runView(params, scope) {
   const id = params.get("id") ?? "";
   document.title = `${id} · Forerun`;
-  const [head, ending, waits, streams, values] = ["div", "div", "div.stack", "div.stack", "div.columns"].map((each) => h(each));
-  const [children, allChildren, moreWaits] = [h("tbody"), h("a", { href: `#/runs${query({ parent: id })}` }), h("p.quiet")];
+  const [head, ending, waits, streams, values] = ["div", "div", "div.stack", "div.stack", "div.columns"].map(
+    (each) => h(each),
+  );
+  const [children, allChildren, moreWaits] = [
+    h("tbody"),
+    h("a", { href: `#/runs${query({ parent: id })}` }),
+    h("p.quiet"),
+  ];
   const timeline = timelinePanel(() => poke());
   const section = (title, ...parts) => h("section", { hidden: true }, h("h2", title), parts);
-  const [waiting, family, streaming] = [section("Waiting for", waits, moreWaits), section(allChildren, runTable(children)), section("Streams", streams)];
+  const [waiting, family, streaming] = [
+    section("Waiting for", waits, moreWaits),
+    section(allChildren, runTable(children)),
+    section("Streams", streams),
+  ];
   const page = h("div", { hidden: true }, head, ending, waiting, timeline.node, streaming, family, values);
   let whole = false;
 
@@ -36,7 +82,7 @@ export function runView(params, scope) {
     if (ENDINGS[action] && !(await confirm(...ENDINGS[action]))) return;
     try {
       const made = await post(runPath(id, [action]));
-      toast("Stored.");
+      toast(`The ${action} request is stored.`);
       if (action === "fork") location.hash = runHash(made.id);
     } catch (error) {
       toast(error.message);
@@ -48,13 +94,16 @@ export function runView(params, scope) {
   function show(run) {
     const { workflow, status, cancelling, created_at, ended_at, attributes, parent } = run;
     const urgent = run.waits.toSorted((a, b) => URGENCY.indexOf(a.kind) - URGENCY.indexOf(b.kind));
-    sync(head, [{ id, workflow, status, cancelling, created_at, ended_at, attributes, parent }], (each) => header(each, act));
+    sync(head, [{ id, workflow, status, cancelling, created_at, ended_at, attributes, parent }], (each) =>
+      header(each, act),
+    );
     sync(ending, ended_at ? [status] : [], () => outcome(run, act));
     sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, poke));
     sync(children, run.children, runRow);
     sync(streams, Object.keys(run.streams), (name) => streamPanel(id, name, run.streams[name], scope.signal));
     sync(values, valuesOf(run), ([title, value]) => valueCard(title, value, whole ? null : loadWhole));
-    moreWaits.textContent = urgent.length > WAITS_SHOWN ? `And ${count(urgent.length - WAITS_SHOWN)} more.` : "";
+    moreWaits.textContent =
+      urgent.length > WAITS_SHOWN ? `And ${count(urgent.length - WAITS_SHOWN)} more.` : "";
     allChildren.textContent = `Children (${count(run.child_count)})`;
     timeline.show(run);
     waiting.hidden = !urgent.length;
@@ -67,47 +116,105 @@ export function runView(params, scope) {
 }
 
 function header(run, act) {
-  const controls = !run.ended_at && [button("Cancel", () => act("cancel")), button("Kill", () => act("kill"), "danger")];
+  const controls = !run.ended_at && [
+    button("Cancel", () => act("cancel")),
+    button("Kill", () => act("kill"), "danger"),
+  ];
   const about = [
     h("span", run.workflow),
     h("span", "started ", when(run.created_at)),
     run.ended_at && h("span", `took ${duration(run.ended_at - run.created_at)}`),
     run.parent && h("span", "child of ", runLink(run.parent)),
-    Object.entries(run.attributes).map((pair) => h("a.tag", { href: `#/runs${query({ q: pair.join("=") })}` }, pair.join("="))),
+    Object.entries(run.attributes).map((pair) =>
+      h("a.tag", { href: `#/runs${query({ q: pair.join("=") })}` }, pair.join("=")),
+    ),
   ];
-  const title = h("div.bar", h("h1.id", run.id), badge(run.status), run.cancelling && badge("cancelling"), h("span.gap"), controls);
+  const title = h(
+    "div.bar",
+    h("h1.id", run.id),
+    badge(run.status),
+    run.cancelling && badge("cancelling"),
+    h("span.gap"),
+    controls,
+  );
   return h("header", title, h("div.bar.about", about));
 }
 
 function outcome(run, act) {
-  if (!run.error) return h("section", { hidden: run.status === "completed" }, h("p.card.wait", `It was ${run.detail || "cancelled"}.`));
-  const retry = h("div.bar", button("Retry as a new run", () => act("fork"), "primary"), h("span.quiet", "Keeps the results before the step that failed."));
+  if (!run.error)
+    return h(
+      "section",
+      { hidden: run.status === "completed" },
+      h("p.card.wait", `It was ${run.detail || "cancelled"}.`),
+    );
+  const retry = h(
+    "div.bar",
+    button("Retry as a new run", () => act("fork"), "primary"),
+    h("span.quiet", "Keeps the results before the step that failed."),
+  );
   return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), retry));
 }
 
 function waitCard(runId, wait, act, done) {
-  const wake = { retry: "Retry now", stalled: "Try again", timer: wait.name === "sleep" && "Wake now" }[wait.kind];
+  const wake = { retry: "Retry now", stalled: "Try again", timer: wait.name === "sleep" && "Wake now" }[
+    wait.kind
+  ];
   const [advice, command] = ADVICE[wait.kind] ?? [];
-  const title = h("h3", wait.text[0].toUpperCase() + wait.text.slice(1));
-  const times = h("span.quiet", wait.due ? ["due ", when(wait.due)] : wait.since && ["since ", when(wait.since)]);
+  const title = h("h3", capital(wait.text));
+  const times = h(
+    "span.quiet",
+    wait.due ? ["due ", when(wait.due)] : wait.since && ["since ", when(wait.since)],
+  );
   const open = wait.kind === "run" && h("a.button", { href: runHash(wait.run_id) }, "Open that run");
   const everySleep = "Ends all of this run's sleeps and retry delays";
   return h(
     `article.card.wait.${wait.kind}`,
-    h("div.bar", title, times, h("span.gap"), open, wake && Object.assign(button(wake, () => act("wake"), "primary"), { title: everySleep })),
+    h(
+      "div.bar",
+      title,
+      times,
+      h("span.gap"),
+      open,
+      wake &&
+        Object.assign(
+          button(wake, () => act("wake"), "primary"),
+          { title: everySleep },
+        ),
+    ),
     advice && h("p", advice, command && h("code", command)),
     wait.error && failure(wait.error),
     wait.kind === "suspension" && answerForm(wait, done),
-    wait.kind === "hook" && [hookForm(runId, wait, done), h("details", h("summary", "Webhook"), h("pre", `POST /hooks/${encodeURIComponent(wait.token)}`))],
+    wait.kind === "hook" && [
+      hookForm(runId, wait, done),
+      h("details", h("summary", "Webhook"), h("pre", `POST /hooks/${encodeURIComponent(wait.token)}`)),
+    ],
   );
 }
 
 function valuesOf(run) {
-  const details = [["Code version", run.version], ["Queue", run.queue], ["Actor", run.holder], ["Log", run.continued ? "continued as new" : null]];
-  return [...(run.status === "completed" ? [["Result", run.result]] : []), ["Arguments", run.arguments], ["Details", details]];
+  const details = [
+    ["Code version", run.version],
+    ["Queue", run.queue],
+    ["Actor", run.holder],
+    ["Log", run.continued ? "continued as new" : null],
+  ];
+  return [
+    ...(run.status === "completed" ? [["Result", run.result]] : []),
+    ["Arguments", run.arguments],
+    ["Details", details],
+  ];
 }
 
 function valueCard(title, value, loadWhole) {
-  const shown = title === "Details" ? facts(value) : value?.large_value && loadWhole ? button("Load this large value", loadWhole) : json(value);
+  let shown;
+  if (title === "Details") shown = facts(value);
+  else if (value?.large_value && loadWhole) shown = button("Load this large value", loadWhole);
+  else if (title === "Arguments" && value.args) shown = argumentList(value);
+  else shown = json(value);
   return h("section", h("h2", title), h("div.card.padded", shown));
+}
+
+function argumentList({ args, kwargs }) {
+  const all = [...args.map((value, index) => [`${index + 1}`, value]), ...Object.entries(kwargs)];
+  return all.length ? facts(all.map(([name, value]) => [name, brief(value)])) : h("span.quiet", "None");
 }

@@ -17,7 +17,9 @@ export function streamPanel(runId, name, length, leaving) {
       for (const node of output.children) if (node.step === step_id) node.classList.add("abandoned");
     }
     executions.set(step_id, execution);
-    output.append(h("span", { step: step_id }, typeof value === "string" ? value : `${JSON.stringify(value)}\n`));
+    output.append(
+      h("span", { step: step_id }, typeof value === "string" ? value : `${JSON.stringify(value)}\n`),
+    );
     if (output.childElementCount > KEPT) output.firstChild.remove();
     next = index + 1;
   }
@@ -39,7 +41,12 @@ export function streamPanel(runId, name, length, leaving) {
   }
 
   // Browsers allow a server six connections, so one stream is open at a time.
-  const node = h("details.card.padded", { name: "stream", open: name === "default" }, h("summary", name, state), output);
+  const node = h(
+    "details.card.padded",
+    { name: "stream", open: name === "default" },
+    h("summary", name, state),
+    output,
+  );
   node.ontoggle = () => {
     closing?.abort();
     closing = new AbortController();
