@@ -1,20 +1,20 @@
 """A peer's line to one log actor.
 
-There is one Ray method. A call carries mail to the log and stays open until the log has mail to send back,
-or a newer call arrives. So a call is also the peer's long poll, and at most two are open at once.
+A call carries mail to the log and stays open until the log has mail to send back, or a newer call
+arrives. So a call is also the peer's long poll, and at most two are open at once.
 Any failure ends the session. The next one begins with the peer saying again all that is still open.
 """
 
-import threading
-import time
-from collections.abc import Callable
-from queue import SimpleQueue
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
 
-from forerun.actors.home import check_joined
+from forerun.actors import carriers
 from forerun.storage.errors import EngineError, StoreError, StoreUnavailable
 from forerun.storage.events import pack
 from forerun.storage.protocol import FromLog, ToLog
@@ -43,11 +43,6 @@ _unpack_return = msgspec.msgpack.Decoder(Return).decode
 
 
 class Peer(Protocol):
-    """The channel calls these only through `post`, or from `flush`."""
-
-    def post(self, fn: Callable[..., object], *args: Any) -> None:
-        """Runs `fn` where the peer's state may be touched."""
-
     def hello(self) -> list[ToLog]: ...
 
     def take(self) -> list[ToLog]: ...
@@ -58,29 +53,33 @@ class Peer(Protocol):
         """Slow work that must be done before any mail leaves."""
 
     def receive(self, mail: list[FromLog]) -> None:
-        """Must lead to a call of `flush`."""
+        """Must lead to a call of `flush`. With no mail, it says that a session is ready."""
 
     def failed(self, error: Exception | None) -> None:
-        """The session has ended. A `receive` follows when it is time to try again."""
+        """The session has ended, and another is on its way."""
 
 
 class Channel:
-    def __init__(self, log: Any, name: str, peer: Peer) -> None:
+    """It lives on `loop`, where it calls its peer and must be called."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, log: Any, name: str, peer: Peer) -> None:
+        self._loop = loop
         self._log = log
         self._name = name
         self._peer = peer
-        self._session = 0
-        self._failures = 0
-        self._paused = self._closed = False
-        self._jobs: SimpleQueue[Any] = SimpleQueue()
-        self._begin_session()
-        for _ in range(_OPEN_CALLS + 1):  # one may still be stuck in an earlier session
-            threading.Thread(target=self._lane, name="forerun-channel", daemon=True).start()
+        self._session = self._failures = 0
+        self._carrier: carriers.Carrier | None = None
+        self._closed = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._preparer = ThreadPoolExecutor(1, "forerun-upload")
+        self._end_session()
+        loop.call_soon_threadsafe(self._begin_session)
+        loop.call_soon_threadsafe(self._check_progress, None)
 
     def flush(self) -> None:
         """Sends what the peer has, if there is room for a call."""
-        # The call that opens a session goes alone, since calls may start in any order.
-        if self._paused or self._open >= (_OPEN_CALLS if self._next_return else 1):
+        # The call that opens a session goes alone, since Ray may start calls in any order.
+        if self._carrier is None or self._open >= (_OPEN_CALLS if self._next_return else 1):
             return
         mail = self._peer.take() if self._calls else self._peer.hello()
         if not mail and (self._open or not self._peer.expects_mail()):
@@ -89,48 +88,67 @@ class Channel:
             data = pack(Call(self._name, self._session, self._calls, mail))
             self._calls += 1
             self._open += 1
-            prepare = self._peer.preparation()
-            self._jobs.put((self._session, prepare, data if prepare else self._call(data)))
+            if prepare := self._peer.preparation():
+                self._start(self._send_after(prepare, self._carrier, data))
+            else:
+                self._carrier.send(data)
         except Exception as error:
             self._fail(self._session, error)
-        except BaseException:  # Ctrl-C: the call may never return, and its mail has been taken
-            self._fail(self._session, None)
-            raise
 
     def close(self) -> None:
-        self._paused = self._closed = True
-        self._session += 1
-        for _ in range(_OPEN_CALLS + 1):
-            self._jobs.put(None)
+        self._closed = True
+        self._end_session()
 
-    def _call(self, data: bytes) -> Any:
-        check_joined()
-        return self._log.exchange.remote(data)
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        """Work that belongs to this session, and fails it if it raises."""
+
+        def done(task: asyncio.Task[None], session: int = self._session) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._fail(session, error)
+
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(done)
+
+    async def _send_after(
+        self, prepare: Callable[[], object], carrier: carriers.Carrier, data: bytes
+    ) -> None:
+        await self._loop.run_in_executor(self._preparer, prepare)
+        carrier.send(data)
 
     def _begin_session(self) -> None:
+        if not self._closed:
+            self._start(self._connect())
+
+    async def _connect(self) -> None:
+        await asyncio.sleep(min(0.01 * (2**self._failures - 2), 0.5))
+        ends = partial(self._returned, self._session), partial(self._fail, self._session)
+        async with asyncio.timeout(_CALL_SECONDS):
+            self._carrier = await carriers.connect(self._log, *ends)
+        self._peer.receive([])
+
+    def _end_session(self) -> None:
         self._session += 1
         self._calls = self._open = self._next_return = 0
         self._early: dict[int, list[FromLog]] = {}
+        for task in self._tasks:
+            task.cancel()
+        if self._carrier:
+            self._carrier.close()
+        self._carrier = None
 
-    def _lane(self) -> None:
-        while job := self._jobs.get():
-            session, prepare, call = job
-            try:
-                if prepare:
-                    prepare()
-                    call = self._call(call)
-                if self._closed:
-                    continue
-                returned = _unpack_return(call.future().result(_CALL_SECONDS))
-            except Exception as error:
-                self._peer.post(self._fail, session, error)
-            else:
-                self._peer.post(self._returned, session, returned)
-            del job, call
+    def _check_progress(self, stuck_at: tuple[int, int] | None) -> None:
+        """A log actor returns every call within its poll time, so one that stays open is lost."""
+        waiting_at = (self._session, self._next_return) if self._open and not self._tasks else None
+        if waiting_at and waiting_at == stuck_at:
+            self._fail(self._session, TimeoutError())
+        if not self._closed:
+            self._loop.call_later(_CALL_SECONDS / 2, self._check_progress, waiting_at)
 
-    def _returned(self, session: int, returned: Return) -> None:
+    def _returned(self, session: int, data: bytes) -> None:
         if session != self._session:
             return
+        returned = _unpack_return(data)
         if returned.number < 0:
             kind = StoreError if returned.lasting else StoreUnavailable
             self._fail(session, kind(returned.error) if returned.error else None)
@@ -147,21 +165,9 @@ class Channel:
     def _fail(self, session: int, error: Exception | None) -> None:
         if session != self._session:
             return
-        self._begin_session()
-        self._paused = True
+        self._end_session()
+        self._failures = min(self._failures + 1, 10)
         if error is not None and not isinstance(error, StoreError):
             error = EngineError(f"the log actor can't be reached: {type(error).__name__}")
-        pause = min(0.02 * (2**self._failures - 1), 0.5)
-        self._failures = min(self._failures + 1, 10)
         self._peer.failed(error)
-        if not self._closed:
-            threading.Thread(target=self._resume_after, args=(pause,), daemon=True).start()
-
-    def _resume_after(self, pause: float) -> None:
-        time.sleep(pause)
-        self._peer.post(self._resume)
-
-    def _resume(self) -> None:
-        if not self._closed:
-            self._paused = False
-            self._peer.receive([])
+        self._begin_session()

@@ -94,10 +94,7 @@ class _Line:
         self.holder = Holder(driver.runner, driver.shelf, time.time, driver.schedule, body_of=driver.body_of)
         if Pool.named(driver.pool).kind == "run":
             self.holder.linger = _LINGER_WHEN_DEDICATED
-        self.channel = Channel(log, name, self)
-
-    def post(self, fn: Callable[..., object], *args: Any) -> None:
-        self._driver.loop.call_soon_threadsafe(fn, *args)
+        self.channel = Channel(driver.loop, log, name, self)
 
     def hello(self) -> list[ToLog]:
         return self.holder.hello(self._driver.pool, self._capacity)

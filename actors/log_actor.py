@@ -7,8 +7,10 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from forerun.actors.carriers import Send, SocketCarrier, listen_once, this_node
 from forerun.actors.channel import Return, unpack_call
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess, log_name
 from forerun.actors.minding import mind
@@ -27,11 +29,13 @@ _TICK_SECONDS = 0.05  # how long a write that went straight to the store may go 
 _UNRESPONSIVE_SECONDS = 1.0
 _FORGOTTEN_SECONDS = 120.0
 _NUDGE_SECONDS = 0.25
+_WARNING_SECONDS = 30.0
 
 
 class LogActor:
     def __init__(self, home: Home, settings: Settings, index: int) -> None:
         self._home = home
+        self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
         self._shard = Shard(index, home.shards)
         self._loop = asyncio.get_running_loop()
         self._store: Store | None = None
@@ -47,6 +51,7 @@ class LogActor:
         self._nudged: dict[str, float] = {}
         self._actors: dict[str, Any] = {}
         self._trouble = ""
+        self._quiet_until = 0.0
         self._commits = self._letters_committed = 0
         self._loop.call_soon(self._tick)
         if index == 0:
@@ -56,23 +61,18 @@ class LogActor:
         return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
 
     async def exchange(self, data: bytes) -> bytes:
-        call = unpack_call(data)
-        session = self._sessions.get(call.peer)
-        if session is None or session.id != call.session:
-            if call.number or (session and session.id > call.session):
-                return pack(Return(-1))
-            self._disconnect(call.peer)
-            session = self._sessions[call.peer] = Session(call.session, time.monotonic())
-        returned = self._loop.create_future()
-        session.calls.append(returned)
-        session.active_at = time.monotonic()
-        if self._log and (seat := self._log.placement.seats.get(call.peer)):
-            seat.responsive = True
-        self._letters += [(call.peer, mail) for mail in call.mail]
-        self._callers.add(call.peer)
-        self._schedule()
-        result: bytes = await returned
-        return result
+        returned: asyncio.Future[bytes] = self._loop.create_future()
+        self._accept(data, partial(resolve, returned))
+        return await returned
+
+    async def offer_socket(self, node: str) -> str | None:
+        """A quicker way to `exchange`, for a peer on this node."""
+
+        def make_end() -> SocketCarrier:
+            end: SocketCarrier = SocketCarrier(lambda data: self._accept(data, end.send), lambda error: None)
+            return end
+
+        return await listen_once(make_end) if self._sockets and node == this_node() else None
 
     async def order(self, mail: Drain | Evict) -> bool:
         """For the supervisor. Returns whether it was committed."""
@@ -105,6 +105,26 @@ class LogActor:
             with suppress(ValueError):  # it is made after the log actors
                 await mind(self._home.actor(SUPERVISOR), lease)
             await asyncio.sleep(lease / 4)
+
+    def _accept(self, data: bytes, reply: Send) -> None:
+        call, now = unpack_call(data), time.monotonic()
+        session = self._sessions.get(call.peer)
+        if session is None or session.id != call.session:
+            if call.number or (session and session.id > call.session):
+                reply(pack(Return(-1)))
+                return
+            self._disconnect(call.peer)
+            session = self._sessions[call.peer] = Session(call.session, now)
+        session.calls.append(reply)
+        session.active_at = now
+        if self._log and (seat := self._log.placement.seats.get(call.peer)):
+            seat.responsive = True
+        if call.mail:
+            self._letters += [(call.peer, mail) for mail in call.mail]
+            self._callers.add(call.peer)
+            self._schedule()
+        else:
+            session.answer(now)
 
     def _schedule(self, sweep: bool = False) -> None:
         self._sweep = self._sweep or sweep
@@ -161,8 +181,9 @@ class LogActor:
             getattr(actor, method).remote(*args)
 
     def _start_over(self, error: Exception) -> None:
-        if str(error) != self._trouble:
-            self._trouble = str(error)
+        self._trouble = str(error)
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_SECONDS
             logger.warning("%s", error, exc_info=not isinstance(error, StoreError))
         lasting = isinstance(error, StoreError) and not isinstance(error, StoreUnavailable)
         for session in self._sessions.values():

@@ -1,18 +1,17 @@
 """The log actor's side of a channel: one peer's open calls and unsent mail."""
 
-import asyncio
 from collections import deque
 
+from forerun.actors.carriers import Send
 from forerun.actors.channel import POLL_SECONDS, Return
 from forerun.storage.events import pack
 from forerun.storage.protocol import Confirm, FromLog
-from forerun.workflows.loop import resolve
 
 
 class Session:
     def __init__(self, id: int, now: float) -> None:
         self.id = id
-        self.calls: deque[asyncio.Future[bytes]] = deque()
+        self.calls: deque[Send] = deque()  # how to return each
         self.active_at = now
         self._mail: list[FromLog] = []
         self._returns = 0
@@ -27,7 +26,7 @@ class Session:
         """Returns the oldest call if there is a reason to, and keeps the newest as the poll."""
         calls = self.calls
         while calls and (self._urgent or len(calls) > 1 or now - self.active_at > POLL_SECONDS):
-            resolve(calls.popleft(), pack(Return(self._returns, self._mail)))
+            calls.popleft()(pack(Return(self._returns, self._mail)))
             self._returns += 1
             self._mail, self._urgent, self.active_at = [], False, now
 
@@ -36,4 +35,4 @@ class Session:
 
     def end(self, ending: Return) -> None:
         for call in self.calls:
-            resolve(call, pack(ending))
+            call(pack(ending))

@@ -1,13 +1,15 @@
 """Carries a client's requests to the log actors of an engine on its own Ray."""
 
+import asyncio
+import threading
 from collections import deque
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from forerun.actors.channel import Channel
 from forerun.actors.home import Home, log_name
 from forerun.client.tickets import Ticket
+from forerun.storage.errors import StoreError
 from forerun.storage.protocol import Ask, Forget, FromLog, Reply, ToLog
 from forerun.storage.rows import Shard, slot_of
 
@@ -19,30 +21,47 @@ _BYTES_A_CALL = 4 << 20
 
 
 class RayLink:
-    """Use it only under the connection's lock."""
+    """Any thread may call it. Its channels live on a thread of their own."""
 
     def __init__(self, connection: "Connection", home: Home) -> None:
         self.home = home
+        logs = [home.actor(log_name(index)) for index in range(home.shards)]
         self._shard = Shard(0, home.shards)
-        self._lines = [_Line(connection, home.actor(log_name(index))) for index in range(home.shards)]
+        self._loop = asyncio.new_event_loop()
+        self._changes: deque[tuple[Ticket, bool]] = deque()  # each is added, or forgotten
+        self._lines = [_Line(self._loop, connection, log) for log in logs]
+        threading.Thread(target=self._run, name="forerun-link", daemon=True).start()
 
     def add(self, ticket: Ticket) -> None:
-        line = self._line(ticket)
-        line.tickets[ticket.number] = ticket
-        line.unsent.append(Ask(ticket.number, ticket.request))
+        self._changes.append((ticket, True))
 
     def forget(self, ticket: Ticket) -> None:
-        line = self._line(ticket)
-        if line.tickets.pop(ticket.number, None):
-            line.unsent.append(Forget(ticket.number))
+        self._changes.append((ticket, False))
 
     def flush(self) -> None:
-        for line in self._lines:
-            line.channel.flush()
+        self._loop.call_soon_threadsafe(self._flush)
 
     def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self) -> None:
+        self._loop.run_forever()
         for line in self._lines:
             line.channel.close()
+        self._loop.run_until_complete(asyncio.sleep(0.01))  # lets sockets close and tasks end
+        self._loop.close()
+
+    def _flush(self) -> None:
+        while self._changes:
+            ticket, added = self._changes.popleft()
+            line = self._line(ticket)
+            if added:
+                line.tickets[ticket.number] = ticket
+                line.unsent.append(Ask(ticket.number, ticket.request))
+            elif line.tickets.pop(ticket.number, None):
+                line.unsent.append(Forget(ticket.number))
+        for line in self._lines:
+            line.channel.flush()
 
     def _line(self, ticket: Ticket) -> "_Line":
         if len(self._lines) == 1:
@@ -52,15 +71,11 @@ class RayLink:
 
 
 class _Line:
-    def __init__(self, connection: "Connection", log: Any) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, connection: "Connection", log: Any) -> None:
         self._connection = connection
         self.tickets: dict[int, Ticket] = {}
         self.unsent: deque[Ask | Forget] = deque()
-        self.channel = Channel(log, f"client-{uuid4().hex}", self)
-
-    def post(self, fn: Callable[..., object], *args: Any) -> None:
-        with self._connection.lock:
-            fn(*args)
+        self.channel = Channel(loop, log, f"client-{uuid4().hex}", self)
 
     def hello(self) -> list[ToLog]:
         self.unsent = deque(Ask(number, ticket.request) for number, ticket in self.tickets.items())
@@ -89,5 +104,7 @@ class _Line:
         self.channel.flush()
 
     def failed(self, error: Exception | None) -> None:
+        if type(error) is StoreError:  # a lasting fault: waiting on would be for ever
+            self._connection.settle([(ticket, error) for ticket in self.tickets.values()])
         if error is not None:
             self._connection.unlink()
