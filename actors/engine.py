@@ -4,7 +4,7 @@ import logging
 import os
 import secrets
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from msgspec import structs
@@ -14,7 +14,7 @@ from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_
 from forerun.storage import lease as leases
 from forerun.storage.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.lease import Lease, Owner
-from forerun.storage.store import Store, sqlite_path
+from forerun.storage.store import Store, open_store, sqlite_path
 
 _START_SECONDS = 120.0
 _ANSWER_SECONDS = 10.0
@@ -66,6 +66,13 @@ class Launcher:
             return bool(ray.get(home.actor(SUPERVISOR).describe.remote(), timeout=_ANSWER_SECONDS))
         return False
 
+    def start_afar(self, home: Home) -> Home | None:
+        """Starts the engine on the node that has the store's file."""
+        from forerun.actors.far_store import beside_file
+
+        started: Home | None = beside_file(home, _start_here, self._settings)
+        return started
+
     def start(self, home: Home, store: Store) -> Home | None:
         """None if another program was first."""
         if sqlite_path(home.url) and (self._settings.log_actors or 1) != 1:
@@ -109,15 +116,16 @@ class Launcher:
             self._join()
         import ray
 
-        from forerun.actors import spawn
+        from forerun.actors import nodes, spawn
         from forerun.actors.supervisor import Supervisor
 
         shards = self._settings.log_actors or 1
         if not sqlite_path(home.url) and not self._settings.log_actors:
-            shards = min(max(int(ray.cluster_resources().get("CPU", 1)) // 4, 1), _POSTGRES_LOG_ACTORS)
+            shards = min(max(int(nodes.alive()[0].cpus) // 4, 1), _POSTGRES_LOG_ACTORS)
         lease = structs.replace(lease, shards=shards, dashboard=self._dashboard_url)
         leases.renew(store, lease, _START_SECONDS)
         home = replace(home, engine=lease.engine, shards=shards)
+        spawn.kill_orphans(home)
         logs = spawn.log_actors(home, self._settings)
         supervisor = spawn.spawn(
             home, SUPERVISOR, Supervisor, home, self._settings, lease, **spawn.near_store(home)
@@ -143,3 +151,8 @@ class Launcher:
             raise EngineError(f"the Ray cluster at {self._address} can't be joined: {error}") from None
         self._joined = True
         self._dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
+
+
+def _start_here(home: Home, settings: Settings) -> Home | None:
+    with closing(open_store(home.url)) as store:
+        return Launcher(None, settings, dashboard=False).start(home, store)

@@ -1,12 +1,13 @@
 """Where an engine lives, how it is set up, and how any process reaches its store."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from forerun.storage.errors import StoreUnavailable
+from forerun.storage.errors import StoreError
 from forerun.storage.lease import this_machine
 from forerun.storage.store import Store, open_store, sqlite_path
 
@@ -26,6 +27,11 @@ def check_joined() -> None:
         raise ValueError("this program has not joined a Ray")
 
 
+def is_rays_child() -> bool:
+    """Whether this is a Ray task, actor or job, whose current folder is Ray's and may be on any node."""
+    return "RAY_RAYLET_PID" in os.environ
+
+
 def log_name(shard: int) -> str:
     return f"log-{shard}"
 
@@ -40,6 +46,8 @@ class Settings:
     lease: float = 10.0  # an actor that is silent for this long is replaced
     log_actors: int | None = None  # on PostgreSQL only
     runtime_env: dict[str, Any] | None = None
+    add_nodes_after: float | None = 30.0  # of busy CPUs
+    busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
 
 
 @dataclass(frozen=True)
@@ -83,15 +91,21 @@ class StoreAccess:
     def call(self, fn: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         if self.home.is_reachable:
             return fn(self._store or self.open(create=False), *args, **kwargs)
-        import ray
+        if not has_joined_ray():
+            raise StoreError("the store is a file on another machine, and this program is not on its Ray")
+        from forerun.actors import far_store
 
-        try:
-            result: T = self.home.actor(log_name(0)).call.remote(fn, args, kwargs).future().result()
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-        except (ray.exceptions.RayError, ValueError) as error:
-            raise StoreUnavailable(f"the node with the store's file can't be reached: {error}") from None
+        result: T = far_store.call(self.home, fn, args, kwargs)
         return result
+
+    def create(self) -> None:
+        """Makes the store unless it exists."""
+        if self.home.is_reachable:
+            self.open()
+        elif not self.home.engine:
+            from forerun.actors import far_store
+
+            far_store.beside_file(self.home, far_store.create)
 
     def close(self) -> None:
         with self._lock:

@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from forerun.actors import nodes
 from forerun.actors.home import Settings
 from forerun.actors.run_actor import Pulse
 from forerun.storage.protocol import Drain, Evict
@@ -46,18 +46,27 @@ class Member:
         self.actor = actor
         self.pool = pool  # empty for an adopted actor that hasn't answered yet
         self.pulse: Pulse | None = None
+        self.node = ""  # the one that it was sent to, until it says where it is
         self.draining = False
         self.load = 0  # as of the supervisor's last look at the store
         self.start_failure = ""
         self._settings = settings
         self._order = order
         self._verdict = ""
+        self._cpu_counted: float | None = None
 
     @property
     def is_idle(self) -> bool:
         shared = Pool.named(self.pool).kind == "shared"
         limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
         return self.pulse is not None and self.pulse.idle_for > limit
+
+    def take_cpu_seconds(self) -> float:
+        """What it has used since the last call, leaving out its start."""
+        if self.pulse is None:
+            return 0.0
+        before, self._cpu_counted = self._cpu_counted, self.pulse.cpu_seconds
+        return 0.0 if before is None else self.pulse.cpu_seconds - before
 
     async def drain(self) -> None:
         await self._order(Drain(self.name))
@@ -68,7 +77,7 @@ class Member:
         eviction = Evict(self.name, strikes=1)
         try:
             while pulse := await self._next_pulse():
-                self.pulse, self.pool = pulse, pulse.pool
+                self.pulse, self.pool, self.node = pulse, pulse.pool, pulse.node
                 if (blockage := pulse.blockage) and blockage.verdict != self._verdict:
                     logger.warning("run %s: %s", blockage.run_id, blockage.reason)
                     self._verdict = blockage.verdict
@@ -116,8 +125,9 @@ class Member:
         if pulse.node == ray.get_runtime_context().get_node_id():
             # A task might first need a new worker, and this node's CPUs are the ones that are busy.
             return await asyncio.to_thread(_is_computing, pulse.pid)
-        there = NodeAffinitySchedulingStrategy(pulse.node, soft=False)
-        probe = ray.remote(_is_computing).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        probe = ray.remote(_is_computing).options(
+            num_cpus=0, max_retries=0, **nodes.on(pulse.node, soft=False)
+        )
         try:
             return bool(await asyncio.wait_for(probe.remote(pulse.pid), max(self._settings.lease, 5)))
         except (RayError, TimeoutError):

@@ -68,7 +68,7 @@ class RouterActor:
 
 
 def router_actor(home: Home, route: str) -> Any:
-    return spawn.spawn(home, f"router-{route}", RouterActor, home, route, max_restarts=-1)
+    return spawn.spawn(home, f"router-{route}", RouterActor, home, route, **spawn.on_head())
 
 
 def ask_router(home: Home, route: str, method: str, *args: object) -> Any:

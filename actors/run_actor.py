@@ -25,6 +25,7 @@ class Pulse:
     node: str
     idle_for: float
     blockage: Blockage | None
+    cpu_seconds: float
 
 
 class RunActor:
@@ -49,7 +50,7 @@ class RunActor:
             await asyncio.sleep(self._interval)
             blockage = self._watchdog.check()
         idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
-        return Pulse(driver.pool, os.getpid(), self._node, idle_for, blockage)
+        return Pulse(driver.pool, os.getpid(), self._node, idle_for, blockage, time.process_time())
 
     async def describe(self, run_id: str) -> dict[str, Any] | None:
         """The run's live state, or None if this actor doesn't hold it."""

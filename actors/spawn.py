@@ -2,12 +2,13 @@
 
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from forerun.actors import nodes
 from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
 from forerun.storage.rows import Pool
 from forerun.storage.store import sqlite_path
@@ -27,24 +28,31 @@ def spawn(home: Home, name: str, cls: type, *args: object, **options: Any) -> An
     return _remote(cls).options(**(defaults | named | options)).remote(*args)
 
 
-def near_store(home: Home) -> dict[str, Any]:
+def on_head(steps_away: int = 0) -> dict[str, Any]:
+    """Options for an actor that lasts as the engine does. If its node is lost, it restarts on another."""
+    alive = nodes.alive()
+    return {**nodes.on(alive[steps_away % len(alive)].id, soft=True), "max_restarts": -1}
+
+
+def near_store(home: Home, steps_away: int = 0) -> dict[str, Any]:
     """Options for an actor that opens the store. Call it in a process that can."""
-    node = ray.get_runtime_context().get_node_id()
-    strategy = NodeAffinitySchedulingStrategy(node, soft=sqlite_path(home.url) is None)
-    return {"scheduling_strategy": strategy, "max_restarts": -1}
+    if sqlite_path(home.url) is None:
+        return on_head(steps_away)
+    return {**nodes.on(ray.get_runtime_context().get_node_id(), soft=False), "max_restarts": -1}
 
 
 def log_actors(home: Home, settings: Settings) -> list[Any]:
     from forerun.actors.log_actor import LogActor
 
+    spread = bool(settings.log_actors)  # only on request, since their nodes can never be idle
     return [
-        spawn(home, log_name(index), LogActor, home, settings, index, **near_store(home))
+        spawn(home, log_name(index), LogActor, home, settings, index, **near_store(home, index * spread))
         for index in range(home.shards)
     ]
 
 
 def run_actor(
-    home: Home, settings: Settings, pool: str, label: str, needs: dict[str, float], private: bool
+    home: Home, settings: Settings, pool: str, label: str, needs: dict[str, float], private: bool, node: str
 ) -> tuple[str, Any]:
     from forerun.actors.run_actor import RunActor
 
@@ -52,7 +60,9 @@ def run_actor(
     environment = dict(settings.runtime_env or {})
     if not private:  # a set of strings must iterate the same way wherever a log is replayed
         environment["env_vars"] = {**environment.get("env_vars", {}), "PYTHONHASHSEED": "0"}
-    options = {**resource_options(needs), "runtime_env": environment or None, "scheduling_strategy": "SPREAD"}
+    options = {**resource_options(needs), "runtime_env": environment or None}
+    if not needs:
+        options |= nodes.on(node, soft=True)
     return name, spawn(home, name, RunActor, home, settings, name, pool, **options)
 
 
@@ -61,9 +71,23 @@ def resource_options(needs: dict[str, float]) -> dict[str, Any]:
     return {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0), "resources": custom}
 
 
-def actor_names(home: Home) -> list[str]:
+def _named_actors() -> list[dict[str, str]]:
     everyone: Any = ray.util.list_named_actors(all_namespaces=True)
-    return [each["name"] for each in everyone if each["namespace"] == home.engine]
+    return list(everyone)
+
+
+def actor_names(home: Home) -> list[str]:
+    return [each["name"] for each in _named_actors() if each["namespace"] == home.engine]
+
+
+def kill_orphans(home: Home) -> None:
+    """Ends what the store's earlier engines left. One that still has its supervisor ends itself."""
+    prefix = home.engine.rpartition("-")[0] + "-"
+    kin = [each for each in _named_actors() if each["namespace"].startswith(prefix)]
+    spared = {home.engine} | {each["namespace"] for each in kin if each["name"] == SUPERVISOR}
+    for each in kin:
+        if each["namespace"] not in spared:
+            kill(replace(home, engine=each["namespace"]), each["name"])
 
 
 def kill(home: Home, name: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -12,7 +13,7 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
-from forerun.actors import spawn
+from forerun.actors import nodes, spawn
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess
 from forerun.actors.members import Member
 from forerun.actors.minding import mind
@@ -41,6 +42,8 @@ class Supervisor:
         self._access = StoreAccess(home)
         self._logs = spawn.log_actors(home, settings)
         self._members: dict[str, Member] = {}
+        self._nodes = nodes.alive()
+        self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # in a row, by pool
         self._wake = asyncio.Event()
@@ -51,6 +54,8 @@ class Supervisor:
                     self._adopt(name, home.actor(name), "")
         self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
         self._start(self._repeat(self._keep_pools, 0))
+        if not lease.private:
+            self._start(self._repeat(self._watch_nodes, _TICK_SECONDS))
         for log in self._logs:
             self._start(mind(log, settings.lease))
 
@@ -64,10 +69,15 @@ class Supervisor:
 
     async def describe(self) -> dict[str, Any]:
         members = {
-            name: {"pool": each.pool, "pid": each.pulse and each.pulse.pid, "draining": each.draining}
+            name: {
+                "pool": each.pool,
+                "pid": each.pulse and each.pulse.pid,
+                "node": each.node,
+                "draining": each.draining,
+            }
             for name, each in self._members.items()
         }
-        return {"pid": os.getpid(), "run_actors": members}
+        return {"pid": os.getpid(), "run_actors": members, "nodes_wanted": self._growth.wanted}
 
     async def stop(self) -> None:
         """Ends the engine. Its runs go on when another starts."""
@@ -101,6 +111,13 @@ class Supervisor:
         if not await self._store(leases.renew, self._lease):
             logger.warning("another engine has taken over the store, so this one stops")
             await self.stop()
+
+    async def _watch_nodes(self) -> None:
+        self._nodes = await asyncio.to_thread(nodes.alive)
+        # A pool of a fixed size would have no use for another node.
+        if self._settings.add_nodes_after and not self._settings.pool_size:
+            used = sum(member.take_cpu_seconds() for member in self._members.values())
+            self._growth.observe(time.monotonic(), used, self._nodes)
 
     async def _order(self, mail: Drain | Evict) -> None:
         async def deliver(log: Any) -> None:
@@ -171,7 +188,7 @@ class Supervisor:
                 await member.drain()
 
     def _limit(self, pool: Pool) -> int:
-        cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        cpus = max(int(sum(node.cpus for node in self._nodes)), 1)
         if pool.kind == "shared":
             return self._settings.pool_size or cpus
         return _ALONE_A_CPU * cpus if pool.kind == "alone" else 1
@@ -181,12 +198,16 @@ class Supervisor:
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
+        node = nodes.emptiest(self._nodes, (member.node for member in self._members.values()))
         try:
-            started = spawn.run_actor(self._home, self._settings, name, label, needs, self._lease.private)
+            started = spawn.run_actor(
+                self._home, self._settings, name, label, needs, self._lease.private, node
+            )
         except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
             await self._stall(name, str(error))
             return
         self._adopt(*started, name)
+        self._members[started[0]].node = node
         have = ray.cluster_resources()
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")

@@ -20,6 +20,7 @@ TOPICS = {
     "web": ["http_read", "webhook"],
     "values": ["byte_values", "model_values", "array_values"],
     "load": ["in_flight", "ended_runs", "idle", "soak"],
+    "scale": ["actor_costs"],
 }
 TOPIC_OF = {name: topic for topic, names in TOPICS.items() for name in names}
 MISSED = 3  # a child's exit status when it measured everything and missed a target

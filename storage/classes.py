@@ -5,8 +5,18 @@ from functools import lru_cache
 from importlib import import_module
 from pathlib import PurePath
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from forerun.storage.errors import UnreadableValue, UnstorableValue
+
+_copy_names: WeakKeyDictionary[type, tuple[str, str]] = WeakKeyDictionary()
+_copies: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
+
+
+def adopt(cls: type, module: str) -> None:
+    """Lets a class that came by value, as to a Ray task, stand for the one in that module."""
+    _copy_names[cls] = name = module, cls.__qualname__
+    _copies[name] = cls
 
 
 def module_name(name: str) -> str:
@@ -22,6 +32,8 @@ def module_name(name: str) -> str:
 
 def locate(cls: type) -> tuple[str, str]:
     """The module and qualified name that `find` needs for this class."""
+    if name := _copy_names.get(cls):
+        return name
     if _inside(sys.modules.get(cls.__module__), cls.__qualname__) is not cls:
         raise UnstorableValue(
             f"Can't store a value of type {cls.__module__}.{cls.__qualname__}: that name doesn't lead to the "
@@ -38,7 +50,7 @@ def find(module: str, qualname: str, importing: bool) -> type | None:
     if module == module_name("__main__") and (found := _inside(sys.modules["__main__"], qualname)):
         return found
     if not importing:
-        return _inside(sys.modules.get(module), qualname)
+        return _inside(sys.modules.get(module), qualname) or _copies.get((module, qualname))
     try:
         target: Any = import_module(module)
         for part in qualname.split("."):

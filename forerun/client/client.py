@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from forerun.actors import home as homes
@@ -44,6 +45,17 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A program's store and settings, which its workflows and run handles take along to Ray tasks."""
+
+    home: Home
+    settings: Settings = field(default_factory=Settings)
+    may_start: bool = True
+    run_ahead: int | None = 2
+    dedicated: bool = False
+
+
 class Client:
     """What `init` returns."""
 
@@ -55,6 +67,8 @@ class Client:
         self.run_ahead = run_ahead
         self.dedicated = dedicated
         self.runtime_env: dict[str, Any] | None = None
+        self.settings = Settings()
+        self.may_start = True
         self._code_stored_at: dict[str, float] = {}
         self._doorbells: dict[asyncio.AbstractEventLoop, Doorbell] = {}
 
@@ -87,8 +101,7 @@ class Client:
             self._code_stored_at[code.version] = time.monotonic()
 
     def store_blob(self, key: str, data: bytes) -> None:
-        if self.access.home.is_reachable:
-            self.access.open()
+        self.access.create()
         self.access.call(put_blob, key, data)
 
     def doorbell(self, loop: asyncio.AbstractEventLoop) -> Doorbell:
@@ -125,6 +138,7 @@ def init(
     idle_after: Duration = Settings.idle_after,
     stuck_after: Duration = Settings.stuck_after,
     lease: Duration = Settings.lease,
+    add_nodes_after: Duration | None = Settings.add_nodes_after,
     runtime_env: dict[str, Any] | None = None,
 ) -> Client:
     """Chooses the store and the Ray. The engine starts when a run is first started or waited for."""
@@ -135,17 +149,21 @@ def init(
     times = seconds(idle_after, "idle_after"), seconds(stuck_after, "stuck_after"), seconds(lease, "lease")
     if min(times[1:]) < 0.1:
         raise InvalidInput("stuck_after and lease must be at least 0.1 s")
-    settings = Settings(pool_size, *times, log_actors, runtime_env)
+    patience = None if add_nodes_after is None else max(seconds(add_nodes_after, "add_nodes_after"), 1.0)
+    settings = Settings(pool_size, *times, log_actors, runtime_env, patience)
     inside = homes.here if homes.here and store in (None, homes.here.url) else None
-    home = inside or Home(resolve_url(store))
+    if not (home := inside or _chosen_home(store)):
+        raise EngineError(
+            "a Ray task, actor or job has no default store. Set FORERUN_STORE or call init(store=...), "
+            "or hand the task a workflow or a run, which brings its program's store along"
+        )
     asked = home.url, address, run_ahead, dedicated, dashboard, start_engine, settings
     with _lock:
         if _default is not None:
             if asked != _default_asked:
                 raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
-        client = _connect(home, Launcher(address, settings, dashboard), start_engine and not inside)
-        client.run_ahead, client.dedicated, client.runtime_env = run_ahead, dedicated, runtime_env
+        client = _connect(Origin(home, settings, start_engine, run_ahead, dedicated), address, dashboard)
         if home.is_reachable:
             with suppress(NotFound):
                 client.access.open(create=False)  # a store that can't be used is refused now
@@ -164,21 +182,32 @@ def shutdown() -> None:
         client.close()
 
 
-def current(home: Home | None = None) -> Client:
+def current(origin: Origin | Home | None = None) -> Client:
     """The client for a handle's store, or the program's own."""
+    home = origin.home if isinstance(origin, Origin) else origin
     if (client := _default) and (home is None or home.url == client.access.home.url):
         return client
     with _lock:
         if home is None:
             return _default or init()
         if home.url not in _others:
-            _others[home.url] = _connect(home, Launcher(None, Settings(), True), homes.here is None)
+            _others[home.url] = _connect(origin if isinstance(origin, Origin) else Origin(home))
         return _others[home.url]
 
 
-def client_for(home: Home | None = None) -> Client | None:
+def client_for(origin: Origin | Home | None = None) -> Client | None:
     """None in a workflow, whose requests go through its own pipeline."""
-    return None if current_vm() else current(home)
+    return None if current_vm() else current(origin)
+
+
+def origin_of(home: Home | None = None) -> Origin | None:
+    """For a handle's store, or the program's own. Sets nothing up, since `init` may still follow."""
+    own = home is None or (_default is not None and home.url == _default.access.home.url)
+    if client := _default if home is None or own else _others.get(home.url):
+        home = client.transport.home
+        return Origin(home, client.settings, client.may_start, client.run_ahead, client.dedicated)
+    home = home or homes.here or _chosen_home(None)
+    return Origin(home) if home else None
 
 
 @contextmanager
@@ -198,9 +227,21 @@ def check_count(value: object, what: str, least: int = 1) -> None:
         raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
 
 
-def _connect(home: Home, launcher: Launcher, may_start: bool) -> Client:
-    access = StoreAccess(home)
-    return Client(access, Connection(access, launcher, may_start))
+def _chosen_home(store: str | None) -> Home | None:
+    if homes.is_rays_child() and not (store or os.environ.get("FORERUN_STORE")):
+        return None
+    return Home(resolve_url(store))
+
+
+def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
+    access = StoreAccess(origin.home)
+    inside = homes.here is not None and homes.here.url == origin.home.url
+    may_start = origin.may_start and not inside
+    connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start)
+    client = Client(access, connection, origin.run_ahead, origin.dedicated)
+    client.settings, client.may_start = origin.settings, may_start
+    client.runtime_env = origin.settings.runtime_env
+    return client
 
 
 def _forget_in_child() -> None:
@@ -210,8 +251,7 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
     _others.clear()
     if parent := _default:
-        _default = _connect(parent.access.home, Launcher(None, Settings(), True), may_start=False)
-        _default.run_ahead, _default.dedicated = parent.run_ahead, parent.dedicated
+        _default = _connect(Origin(parent.access.home, Settings(), False, parent.run_ahead, parent.dedicated))
 
 
 _inherited: list[Client | None] = []

@@ -19,7 +19,7 @@ from forerun.client.tickets import Ticket
 from forerun.storage import commands, queries
 from forerun.storage.errors import EngineError, NotFound, StoreUnavailable
 from forerun.storage.lease import live_lease, release
-from forerun.storage.requests import OK, Outcome, Start
+from forerun.storage.requests import OK, AnyRequest, Outcome, Start
 from forerun.storage.store import Store
 
 if TYPE_CHECKING:
@@ -95,11 +95,10 @@ class Connection:
             if self._link or self._closed:
                 return not self._closed
             home = self._access.home
-            if not home.is_reachable:
-                return self._use(home)
             self._launcher.drop_dead_ray()
-            store = self._access.open(create=start)
-            if lease := live_lease(store):
+            if start:
+                self._access.create()
+            if lease := self._access.call(live_lease):
                 if time.monotonic() >= self._next_look and (start or has_joined_ray()):
                     self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
                     self._use(self._launcher.find(home, lease))
@@ -108,7 +107,10 @@ class Connection:
                 return False
             if self._last_home and self._launcher.is_alive(self._last_home):
                 return self._use(self._last_home)
-            _before_exit(lambda: self._use(self._launcher.start(home, store)))
+            if home.is_reachable:
+                _before_exit(lambda: self._use(self._launcher.start(home, self._access.open())))
+            else:
+                self._use(self._launcher.start_afar(home))
             return True
 
     def stop_engine(self) -> None:
@@ -120,8 +122,7 @@ class Connection:
             raise EngineError("the engine is on a Ray that this program has not joined")
         self.unlink()
         self._launcher.stop_engine(link.home)
-        if link.home.is_reachable:
-            self._access.call(release, link.home.engine)
+        self._access.call(release, link.home.engine)
 
     def close(self) -> None:
         if self._pid != os.getpid():
@@ -142,8 +143,10 @@ class Connection:
 
         try:
             link = RayLink(self, home)
-        except ValueError:
-            raise EngineError("the engine is gone, and its store is a file on another machine") from None
+        except ValueError:  # it has just ended
+            return False
+        if not home.is_reachable:
+            self._access.home = home  # from now on, reads go through this engine's log actor
         # Exit hooks run last first, and no call may be open while Ray's own shuts it down.
         atexit.unregister(self.close)
         atexit.register(self.close)
@@ -183,11 +186,11 @@ class Connection:
         live = self.ensure_engine(start=any(isinstance(ticket.request, Start) for ticket in open))
         if not (open := self._open_tickets()):
             return
-        store = self._access.open(create=False)
-        self._write(
-            store, [ticket for ticket in open if not ticket.stored and commands.writes(ticket.request)]
+        self._write([ticket for ticket in open if not ticket.stored and commands.writes(ticket.request)])
+        waits = [ticket for ticket in open if commands.waits(ticket.request)]
+        ended = list(
+            zip(waits, self._access.call(_check_all, [each.request for each in waits], live), strict=True)
         )
-        ended = [(each, _check(store, each, live)) for each in open if commands.waits(each.request)]
         self.settle([(ticket, outcome) for ticket, outcome in ended if outcome])
         if any(ticket.number in self._tickets for ticket, _ in ended):
             self.ensure_engine()
@@ -196,13 +199,14 @@ class Connection:
         with self.lock:
             return [] if self._link else list(self._tickets.values())
 
-    def _write(self, store: Store, writes: list[Ticket]) -> None:
+    def _write(self, writes: list[Ticket]) -> None:
         for start in range(0, len(writes), _WRITES_A_COMMIT):
             batch = writes[start : start + _WRITES_A_COMMIT]
             done = []
-            for ticket, outcome in zip(batch, store.perform([each.request for each in batch]), strict=True):
+            outcomes = self._access.call(Store.perform, [each.request for each in batch])
+            for ticket, outcome in zip(batch, outcomes, strict=True):
                 ticket.stored = True
-                if outcome is not OK or not commands.waits(ticket.request):
+                if outcome != OK or not commands.waits(ticket.request):
                     done.append((ticket, outcome))
             self.settle(done)
 
@@ -226,9 +230,13 @@ def _before_exit(work: Callable[[], object]) -> None:
         joined_at_exit.submit(work).result()
 
 
-def _check(store: Store, ticket: Ticket, live: bool) -> Outcome | Exception | None:
+def _check_all(store: Store, requests: list[AnyRequest], live: bool) -> list[Outcome | Exception | None]:
+    return [_check(store, request, live) for request in requests]
+
+
+def _check(store: Store, request: AnyRequest, live: bool) -> Outcome | Exception | None:
     try:
-        outcome = commands.awaited(queries.get_run(store, ticket.request.run_id), ticket.request)
+        outcome = commands.awaited(queries.get_run(store, request.run_id), request)
     except NotFound as error:
         return error
     # A new engine tries stalled runs again, so only a live one's verdict counts.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from forerun.actors.home import Home, log_name
 from forerun.client import repair
-from forerun.client.client import Client, check_count, client_for, current
+from forerun.client.client import Client, Origin, check_count, client_for, current, origin_of
 from forerun.client.operations import (
     Asking,
     Call,
@@ -59,6 +59,11 @@ class Run(Generic[R]):
     def __init__(self, id: str, home: Home | None = None) -> None:
         self.id = id
         self._home = home
+        self._origin: Origin | None = None  # set if it came from another process
+
+    def __getstate__(self) -> dict[str, Any]:
+        origin = self._origin or origin_of(self._home)
+        return {"id": self.id, "_home": origin and origin.home, "_origin": origin}
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -71,7 +76,7 @@ class Run(Generic[R]):
 
     @property
     def _client(self) -> Client | None:
-        return client_for(self._home)
+        return client_for(self._origin or self._home)
 
     @Method
     def status(self) -> Operation[Status]:

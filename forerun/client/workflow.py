@@ -4,13 +4,13 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
 from forerun.client import repair
-from forerun.client.client import Client, check_count, client_for
+from forerun.client.client import Client, Origin, check_count, client_for
 from forerun.client.operations import (
     Asking,
     Call,
@@ -34,7 +34,11 @@ from forerun.workflows.calls import encode_as
 from forerun.workflows.definition import Definition, define, parameters_of
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
+from forerun.workflows.snapshot import Snapshot
 from forerun.workflows.steps import ray_needs
+
+if TYPE_CHECKING:
+    from forerun.client.travel import Parcel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,6 +83,8 @@ class Choices(TypedDict, total=False):
 
 
 class Workflow(Definition, Generic[P, R]):
+    _origin: Origin | None = None  # set if it came from another process
+
     def __init__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> None:
         define(fn)
         update_wrapper(self, fn)
@@ -89,6 +95,16 @@ class Workflow(Definition, Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
+
+    def __copy__(self) -> "Workflow[P, R]":
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from forerun.client import travel
+
+        return travel.unpack, (self._parcel(), self._choices)
 
     def options(self, **choices: Unpack[Choices]) -> "Workflow[P, R]":
         """A copy with these options. Asking for Ray resources makes a run dedicated."""
@@ -127,7 +143,7 @@ class Workflow(Definition, Generic[P, R]):
     def fork_failed(self, limit: int | None = None) -> Operation[list[Run[R]]]:
         """Forks onto this code each failed run of this name that has no fork yet, oldest first."""
         check_count(0 if limit is None else limit, "limit", least=0)
-        client = outside_workflow(client_for())
+        client = outside_workflow(client_for(self._origin))
         return [Run(id, client.transport.home) for id in (yield from repair.fork_failed(client, self, limit))]
 
     def cron(
@@ -150,13 +166,24 @@ class Workflow(Definition, Generic[P, R]):
     def reference(self) -> str:
         return snapshot.reference(self.fn)
 
+    def _parcel(self) -> "Parcel":
+        from forerun.client import travel
+
+        return travel.pack(self)
+
+    def _check(self, args: Any, kwargs: Any) -> list[Any]:
+        return parameters_of(self.fn).check(args, kwargs)
+
+    def _code(self, client: Client) -> Snapshot:
+        return client.code_of(self.fn)
+
     def request(self, client: Client | None, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
         """Checks a call, and stores the code and any large arguments that its start refers to."""
-        arguments = parameters_of(self.fn).check(args, kwargs)
+        arguments = self._check(args, kwargs)
         data = encode_as(arguments, "the arguments of the workflow", self.name)
         id, options, version = self._choices.get("id"), self._options, ""
         if client:
-            code = client.code_of(self.fn)
+            code = self._code(client)
             if not client.has_stored(code):
                 yield partial(client.store_code, code)
             id, version = id or new_run_id(), code.version
@@ -172,13 +199,13 @@ class Workflow(Definition, Generic[P, R]):
         )
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
-        client = client_for()
+        client = client_for(self._origin)
         request = yield from self.request(client, args, kwargs)
         yield from ask(client, request)
         return Run(request.run_id, client.transport.home if client else None)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
-        client = client_for()
+        client = client_for(self._origin)
         request = yield from self.request(client, args, kwargs, wait=True)
         outcome = yield from ask(client, request)
         result: R = yield from result_of(client, request.run_id or self.name, outcome)
@@ -187,7 +214,7 @@ class Workflow(Definition, Generic[P, R]):
     def _start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
         if self._choices.get("id") is not None:
             raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
-        client, requests = client_for(), []
+        client, requests = client_for(self._origin), []
         for args in calls:
             if not isinstance(args, tuple | list):
                 raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
@@ -198,7 +225,7 @@ class Workflow(Definition, Generic[P, R]):
 
     def _get(self, id: str) -> Operation[Run[R]]:
         limits.check_name(id, "a run's id")
-        if (client := client_for()) is None:
+        if (client := client_for(self._origin)) is None:
             return Run(id)
         run = yield from read(client, queries.get_run, id)
         if run.name != self.name:

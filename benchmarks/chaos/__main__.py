@@ -1,0 +1,98 @@
+"""Breaks a three-node cluster and its PostgreSQL while runs are under way, then checks the guarantees."""
+
+# ruff: noqa: E402
+import argparse
+import contextlib
+import importlib.util
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).resolve().parent)
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # its servers and its process helpers
+
+import chaos_flows as flows
+import faults
+import ray
+from callers import Callers
+from clusters import local_nodes
+from judge import Effects, Judge
+from postgres import Postgres
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
+    parser.add_argument(
+        "--seed", type=int, default=random.randrange(10**6), help="for the mix and the faults"
+    )
+    parser.add_argument("--short", action="store_true", help="180 runs, and each quick fault once")
+    return parser.parse_args()
+
+
+def workers_see_the_source() -> bool:
+    look = ray.remote(num_cpus=0)(lambda: importlib.util.find_spec("chaos_flows") is not None)
+    return bool(ray.get(look.remote()))
+
+
+def play(scene: faults.Scene, plan: list, runs: int) -> None:
+    began = time.monotonic()
+    mix = [flows.MIX[index % len(flows.MIX)] for index in range(runs)]
+    scene.dice.shuffle(mix)
+    for wave, fault in enumerate(plan):
+        for index in range(wave, runs, len(plan)):
+            scene.callers.start(f"{mix[index].name}-{index}", mix[index], str(scene.folder))
+        time.sleep(scene.dice.uniform(0, 0.5))
+        open_runs = sum(not receipt.is_settled for receipt in scene.callers.receipts)
+        name = fault.__name__.replace("_", " ")
+        print(f"{time.monotonic() - began:4.0f} s {open_runs:5} runs open  {name}: ", end="", flush=True)
+        print(fault(scene), flush=True)
+
+
+def wait_while_runs_end(scene: faults.Scene) -> None:
+    left, deadline = -1, 0.0
+    while left and time.monotonic() < (deadline or float("inf")):
+        time.sleep(0.2)
+        if (now_left := sum(not receipt.is_settled for receipt in scene.callers.receipts)) != left:
+            left, deadline = now_left, time.monotonic() + 90
+
+
+def report(scene: faults.Scene) -> int:
+    judge = Judge(scene.effects, scene.callers.receipts, scene.stale)
+    found = [*scene.faults, *judge.faults()]
+    print("; ".join(f"{count:,} {what}" for what, count in judge.counts.items()))
+    for what, target in dict.fromkeys((what, target) for what, _, target in scene.recoveries):
+        worst = max(seconds for name, seconds, _ in scene.recoveries if name == what)
+        print(f"{what}: {worst:.2f} s at worst, target {target} s: {'met' if worst <= target else 'MISSED'}")
+    print(*found[:50], f"{len(found)} faults" if found else "every guarantee held", sep="\n")
+    return bool(found)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    print(f"seed {arguments.seed}", flush=True)
+    dice = random.Random(arguments.seed)
+    plan = list(faults.SHORT if arguments.short else faults.FULL)
+    dice.shuffle(plan)
+    with (
+        tempfile.TemporaryDirectory(prefix="forerun-chaos-") as name,
+        contextlib.chdir(name),  # Ray lets workers import from the current folder
+        Postgres() as server,
+        local_nodes() as nodes,
+        contextlib.ExitStack() as stack,
+    ):
+        folder, callers = Path(name), Callers(random.Random(arguments.seed))
+        scene = faults.Scene(folder, dice, nodes, server, callers, Effects(folder), crowd=250)
+        stack.callback(scene.leave_cluster)
+        stack.callback(callers.pause)
+        scene.start_cluster()
+        if workers_see_the_source():
+            sys.exit("workers can import the workflows' file, so stored code would go untested")
+        play(scene, [*plan, faults.replace_cluster], 180 if arguments.short else 2000)
+        wait_while_runs_end(scene)
+        return report(scene)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""The clients. Each keeps a receipt for what it was told is stored, and never makes that write again."""
+
+import asyncio
+import random
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import forerun as fr
+
+MESSAGES = ["one", "two", "three", "end"]
+
+
+@dataclass
+class Receipt:
+    id: str
+    workflow: Any
+    args: tuple[Any, ...]
+    pause: float  # before each message or answer
+    started: bool = False
+    sent: list[str] = field(default_factory=list)
+    suspension: str = ""
+    answer: str = ""
+    chunks: list[Any] = field(default_factory=list)
+    result: list[str] | None = None
+    error: str = ""
+
+    @property
+    def is_settled(self) -> bool:
+        return self.result is not None or bool(self.error)
+
+
+class Callers:
+    def __init__(self, dice: random.Random) -> None:
+        self.receipts: list[Receipt] = []
+        self._dice = dice
+        self._loop = asyncio.new_event_loop()
+        self._calls: list[Future[None]] = []
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def start(self, id: str, workflow: Any, *args: Any) -> Receipt:
+        self.receipts.append(receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2)))
+        self._follow(receipt)
+        return receipt
+
+    def pause(self) -> None:
+        """Abandons the open calls, whose outcomes stay unknown."""
+        for call in self._calls:
+            call.cancel()
+        self._calls.clear()
+
+        async def settle() -> None:
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+            await self._loop.shutdown_default_executor()
+
+        asyncio.run_coroutine_threadsafe(settle(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def resume(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        for receipt in self.receipts:
+            if not receipt.is_settled:
+                self._follow(receipt)
+
+    def _follow(self, receipt: Receipt) -> None:
+        self._calls.append(asyncio.run_coroutine_threadsafe(_persist(receipt, _converse), self._loop))
+
+
+async def _persist(receipt: Receipt, converse: Callable[[Receipt], Awaitable[None]]) -> None:
+    while not receipt.is_settled:
+        try:
+            await converse(receipt)
+        except fr.StoreUnavailable:
+            await asyncio.sleep(0.5)
+        except Exception as error:
+            receipt.error = f"{type(error).__name__}: {error}"
+
+
+async def _converse(receipt: Receipt) -> None:
+    if not receipt.started:
+        await receipt.workflow.options(id=receipt.id).start.aio(*receipt.args)
+        receipt.started = True
+    run, name = await fr.get_run.aio(receipt.id), receipt.workflow.name
+    if name == "mailbox":
+        for message in MESSAGES[len(receipt.sent) :]:
+            await asyncio.sleep(receipt.pause)
+            try:
+                await run.send.aio("inbox", message, key=message)
+            except fr.RunEnded:
+                if message != "end":  # that one may have been stored by an abandoned call
+                    raise
+            receipt.sent.append(message)
+    if name == "approval" and not receipt.answer:
+        receipt.suspension = receipt.suspension or (await run.next_suspension.aio()).id
+        await asyncio.sleep(receipt.pause)
+        await run.answer.aio(receipt.suspension, f"yes to {run.id}")
+        receipt.answer = f"yes to {run.id}"
+    if name == "streamed":
+        async for chunk in run.stream(start=len(receipt.chunks)):
+            receipt.chunks.append(chunk)
+    receipt.result = await run.result.aio()

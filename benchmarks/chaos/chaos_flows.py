@@ -1,0 +1,164 @@
+"""The workflows under test. Each execution of a step leaves a line in a file, and returns its own mark."""
+
+import asyncio
+import json
+import os
+import secrets
+import time
+
+import forerun as fr
+
+DEPTH = 2
+QUEUE = fr.Queue("door", concurrency=20)
+PATIENT = fr.Retry(attempts=50, delay=0.2)  # a lost node costs a remote or routed step an attempt
+
+
+def effect(folder: str, kind: str, given: str) -> str:
+    info, mark = fr.step_info(), secrets.token_hex(6)
+    line = [info.run_id, info.step_id, info.idempotency_key, kind, given, mark, os.getpid(), time.time()]
+    with open(f"{folder}/effects", "a") as file:
+        file.write(json.dumps(line) + "\n")
+    return mark
+
+
+@fr.step
+async def plain(folder: str, given: str) -> str:
+    mark = effect(folder, "plain", given)
+    await asyncio.sleep(0.2)
+    return mark
+
+
+@fr.step(barrier=True)
+async def barrier(folder: str, given: str) -> str:
+    mark = effect(folder, "barrier", given)
+    await asyncio.sleep(0.2)
+    return mark
+
+
+@fr.step(retry=fr.Retry(attempts=1))
+async def once(folder: str, given: str) -> str:
+    mark = effect(folder, "once", given)
+    await asyncio.sleep(0.2)
+    return mark
+
+
+@fr.step(num_cpus=1, retry=PATIENT)
+def remote(folder: str, given: str) -> str:
+    return effect(folder, "remote", given)
+
+
+@fr.step
+async def speak(folder: str, given: str) -> str:
+    mark = effect(folder, "plain", given)
+    for index in range(5):
+        await fr.emit([mark, index])
+        await asyncio.sleep(0.1)
+    return mark
+
+
+@fr.step
+async def beat(folder: str, pause: float) -> tuple[str, bool]:
+    mark = effect(folder, "beat", "")
+    await asyncio.sleep(pause)
+    return mark, os.path.exists(f"{folder}/stop-{fr.step_info().run_id.rpartition('-')[0]}")
+
+
+class Model:
+    def __init__(self, flaky: bool) -> None:
+        self.flaky = flaky
+
+    async def complete(self, prompt: str) -> str:
+        if self.flaky and prompt[0] in "0123":
+            raise fr.ProviderError("overloaded", status=503)
+        return prompt.upper()
+
+
+model = fr.route(
+    "model", {"flaky": fr.candidate(Model, True), "sound": fr.candidate(Model, False)}, step_retry=PATIENT
+)
+
+
+async def in_turn(folder: str, *steps: "fr.Step[[str, str], str]") -> list[str]:
+    marks = [""]
+    for step in steps:
+        marks.append(await step(folder, marks[-1]))
+    return marks[1:]
+
+
+@fr.workflow
+async def chain(folder: str) -> list[str]:
+    return await in_turn(folder, *[plain] * 12)
+
+
+@fr.workflow
+async def payment(folder: str) -> list[str]:
+    marks = await in_turn(folder, plain, plain, barrier, plain, barrier, plain)
+    try:
+        return [*marks, await once(folder, marks[-1])]
+    except fr.StepCrashed:
+        return marks
+
+
+@fr.workflow
+async def child(folder: str) -> list[str]:
+    marks = await in_turn(folder, plain, plain)
+    await asyncio.sleep(0.5)
+    return marks + await in_turn(folder, plain)
+
+
+@fr.workflow
+async def parent(folder: str) -> list[str]:
+    first = await in_turn(folder, plain)
+    left, right = await asyncio.gather(child(folder), child(folder))
+    return first + left + right
+
+
+@fr.workflow(queue=QUEUE)
+async def queued(folder: str) -> list[str]:
+    return await in_turn(folder, plain, plain)
+
+
+@fr.workflow
+async def routed(folder: str) -> list[str]:
+    marks = []
+    for _ in range(4):
+        marks.append(await plain(folder, ""))
+        assert await model.complete(marks[-1]) == marks[-1].upper()
+    return marks
+
+
+@fr.workflow
+async def streamed(folder: str) -> list[str]:
+    return await in_turn(folder, plain, speak, speak)
+
+
+@fr.workflow
+async def offloaded(folder: str) -> list[str]:
+    return await in_turn(folder, plain, remote, plain, remote)
+
+
+@fr.workflow
+async def mailbox(folder: str) -> list[str]:
+    inbox, marks = fr.hook("inbox", str), []
+    while (message := await inbox) != "end":
+        marks.append(await plain(folder, message))
+    return marks
+
+
+@fr.workflow
+async def approval(folder: str) -> list[str]:
+    first = await plain(folder, "")
+    return [first, await barrier(folder, await fr.suspend({"about": first}, str))]
+
+
+@fr.workflow
+async def pacer(folder: str, pause: float) -> list[str]:
+    """Keeps its holder until it is told to stop, so its effects show when and where it moves."""
+    marks, stop = [], False
+    while not stop:
+        mark, stop = await beat(folder, pause)
+        marks.append(mark)
+    return marks
+
+
+MIX = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval]

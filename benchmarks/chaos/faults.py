@@ -1,0 +1,294 @@
+"""What goes wrong. Each function returns once its fault is over, and says what it saw."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import chaos_flows as flows
+import ray
+from callers import Callers
+from clusters import Nodes
+from harness import describe, engine_actor, is_running, kill, paused, run_actors, until
+from judge import Effects, Stale
+from postgres import Postgres
+
+import forerun as fr
+from forerun.storage.protocol import Evict
+
+LOG_ACTORS = 2
+PATIENCE = 180.0
+
+
+@dataclass
+class Scene:
+    folder: Path
+    dice: random.Random
+    nodes: Nodes
+    server: Postgres
+    callers: Callers
+    effects: Effects
+    crowd: int
+    client: Any = None
+    stale: list[Stale] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    recoveries: list[tuple[str, float, float]] = field(default_factory=list)  # what, seconds, target
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def start_cluster(self) -> None:
+        address = self.nodes.start()["RAY_ADDRESS"]
+        self.nodes.add()
+        self.nodes.add()
+        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        self.client = fr.init(
+            self.server.url,
+            log_actors=LOG_ACTORS,
+            run_ahead=flows.DEPTH,
+            add_nodes_after=None,
+        )
+        self.client.start()
+
+    def leave_cluster(self) -> None:
+        fr.shutdown()
+        ray.shutdown()
+
+    def actor(self, name: str) -> Any:
+        return engine_actor(self.client, name)
+
+    def pid(self, name: str) -> int:
+        return until(lambda: is_running(pid := describe(self.actor(name))["pid"]) and pid)
+
+    def any_log(self) -> str:
+        return f"log-{self.dice.randrange(LOG_ACTORS)}"
+
+    def holders(self) -> dict[int, dict[str, Any]]:
+        """The shared pool's live actors, by process id."""
+        members = [{**each, "name": name} for name, each in run_actors(self.client).items()]
+        shared = [each for each in members if each["pid"] and "/" not in each["pool"]]
+        return {each["pid"]: each for each in shared if is_running(each["pid"]) and not each["draining"]}
+
+
+class Pacers:
+    """Runs that never let go of their holder, and so show how long a fault stops them."""
+
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._ids = scene, list[str]()
+        self.group = f"pacer{next(scene.numbers)}"
+
+    def add(self, count: int, pause: float = 0.1) -> None:
+        for _ in range(count):
+            self._ids.append(id := f"{self.group}-{len(self._ids)}")
+            self._scene.callers.start(id, flows.pacer, str(self._scene.folder), pause)
+        until(lambda: all(self._scene.effects.by_run()[id] for id in self._ids), PATIENCE)
+
+    def on(self, *pids: int) -> list[str]:
+        effects = self._scene.effects.by_run()
+        return [id for id in self._ids if effects[id][-1].pid in pids]
+
+    def holder(self, fits: Callable[[dict[str, Any]], bool] = bool) -> dict[str, Any]:
+        """One that has pacers, in a pool that has others to take them."""
+
+        def attempt() -> dict[str, Any] | None:
+            holders = self._scene.holders()
+            if len(self._ids) < 60:
+                self.add(3)
+            found = [each for pid, each in holders.items() if fits(each) and self.on(pid)]
+            if found and len(holders) > 1:
+                return self._scene.dice.choice(found)
+            time.sleep(0.5)
+            return None
+
+        return until(attempt, PATIENCE)
+
+    def moved(self, ids: list[str], *pids: int) -> float:
+        """When the last of them began a step in a process other than these."""
+
+        def first_elsewhere(id: str) -> float | None:
+            effects = self._scene.effects.by_run()[id]
+            left = max(each.at for each in effects if each.pid in pids)
+            return next((each.at for each in effects if each.at > left), None)
+
+        return max(until(lambda id=id: first_elsewhere(id), PATIENCE) for id in ids)
+
+    def all_move(self) -> None:
+        """Waits until each has gone further than it could without a commit."""
+        effects = self._scene.effects.by_run
+        goal = {id: len(effects()[id]) + flows.DEPTH + 2 for id in self._ids}
+        until(lambda: all(len(effects()[id]) >= count for id, count in goal.items()), PATIENCE)
+
+
+@contextmanager
+def pacing(scene: Scene) -> Iterator[Pacers]:
+    pacers = Pacers(scene)
+    try:
+        yield pacers
+        pacers.all_move()
+    finally:
+        (scene.folder / f"stop-{pacers.group}").touch()
+
+
+def kill_run_actor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pid = pacers.holder()["pid"]
+        held, began = pacers.on(pid), time.time()
+        kill(pid)
+        seconds = pacers.moved(held, pid) - began
+    scene.recoveries.append(("a killed actor's runs move", seconds, 2))
+    return f"its runs moved after {seconds:.2f} s"
+
+
+def kill_log_actor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(6)
+        kill(scene.pid(name := scene.any_log()))
+    return name
+
+
+def kill_router(scene: Scene) -> str:
+    router = fr.router(flows.model).actor()
+    kill(before := describe(router)["pid"])
+    until(lambda: describe(router)["pid"] != before)
+    return "it restarted"
+
+
+def kill_supervisor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pid = pacers.holder()["pid"]
+        held, began = pacers.on(pid), time.time()
+        kill(scene.pid("supervisor"), pid)
+        return f"with a run actor, whose runs moved after {pacers.moved(held, pid) - began:.2f} s"
+
+
+def kill_node(scene: Scene) -> str:
+    """The first time, it takes a log actor with it."""
+    with pacing(scene) as pacers:
+        node = ray.get(scene.actor("log-1").__ray_call__.remote(_node_id))
+        workers = scene.nodes.ids()[1:]
+        with_log = node in workers
+        holder = pacers.holder(lambda each: each["node"] in ([node] if with_log else workers))
+        held = pacers.on(holder["pid"])
+        scene.nodes.kill(node := holder["node"])
+        until(lambda: not any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node))
+        noticed = time.time()
+        seconds = max(pacers.moved(held, holder["pid"]) - noticed, 0)
+    scene.nodes.add()
+    scene.recoveries.append(("a lost node's runs move, after Ray notices", seconds, 5))
+    return f"{'with a log actor; ' * with_log}its runs moved {seconds:.2f} s after Ray noticed"
+
+
+def _node_id(_: object) -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def resume_stale_holder(scene: Scene) -> str:
+    """The supervisor would also kill it. This gives only its order, so the holder lives to go on."""
+    with pacing(scene) as pacers:
+        holder = pacers.holder()
+        pid, actor = holder["pid"], scene.actor(holder["name"])
+        with paused(scene.pid("supervisor")), paused(pid):
+            held = pacers.on(pid)
+            for index in range(LOG_ACTORS):
+                log = scene.actor(f"log-{index}")
+                until(lambda log=log: ray.get(log.order.remote(Evict(holder["name"]))))
+            pacers.moved(held, pid)
+            resumed = time.time()
+        with suppress(ray.exceptions.RayActorError):  # a slow takeover outlasts its lease
+            until(lambda: not ray.get(actor.runs.remote()))
+            time.sleep(0.5)
+        lived = is_running(pid)
+        kill(pid)
+    scene.stale.append(Stale(pid, resumed, time.time()))
+    effects = scene.effects.by_run()
+    most = max(sum(each.pid == pid and each.at >= resumed for each in effects[id]) for id in held)
+    if most > flows.DEPTH:
+        scene.faults.append(f"a stale holder started {most} steps of one run, at a depth of {flows.DEPTH}")
+    return f"it {'went on' if lived else 'was ended'}, and started at most {most} steps of a run"
+
+
+def freeze_holder(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pid, began = pacers.holder()["pid"], time.time()
+        with paused(pid):
+            seconds = pacers.moved(pacers.on(pid), pid) - began
+            resumed = time.time()
+        until(lambda: not is_running(pid))
+    scene.stale.append(Stale(pid, resumed, time.time()))
+    return f"its lease ran out, and its runs moved after {seconds:.2f} s"
+
+
+def pause_log_actor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(6)
+        with paused(scene.pid(name := scene.any_log())):
+            time.sleep(2)
+    return name
+
+
+def freeze_log_actor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(12)
+        began = time.time()
+        with paused(pid := scene.pid(name := scene.any_log())):
+            until(lambda: not is_running(pid))
+    return f"{name} was replaced, and runs moved after {time.time() - began:.2f} s"
+
+
+def crash_postgres(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(6)
+        scene.server.crash()
+        time.sleep(scene.dice.uniform(0.5, 3))
+        scene.server.restart()
+    return "it restarted"
+
+
+def crash_postgres_in_takeover(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(scene.crowd, pause=0.5)
+        pids = until(lambda: list(scene.holders()))
+        held = pacers.on(*pids)
+        kill(*pids)
+        until(lambda: len(pacers.on(*pids)) < len(held), PATIENCE)
+        scene.server.crash()
+        waiting = len(pacers.on(*pids))
+        scene.server.restart()
+        pacers.moved(held, *pids)
+    return f"{len(held)} runs lost their holders, and {waiting} had not yet moved at the crash"
+
+
+def replace_cluster(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        pacers.add(6)
+        scene.callers.pause()
+        scene.leave_cluster()
+        pacers.all_move()  # the engine outlives its submitter
+        scene.nodes.destroy()
+        scene.start_cluster()
+        scene.callers.resume()
+    return "a new one took over"
+
+
+SHORT = [
+    kill_run_actor,
+    kill_log_actor,
+    kill_router,
+    kill_supervisor,
+    kill_node,
+    resume_stale_holder,
+    pause_log_actor,
+    crash_postgres_in_takeover,
+]
+FULL = [
+    *SHORT,
+    kill_run_actor,
+    kill_run_actor,
+    kill_log_actor,
+    kill_node,
+    freeze_holder,
+    freeze_log_actor,
+    crash_postgres,
+]

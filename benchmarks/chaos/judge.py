@@ -1,0 +1,159 @@
+"""Compares the store with the steps' side effects and the clients' receipts."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import chaos_flows as flows
+from callers import Receipt
+
+import forerun as fr
+from forerun.storage import events as ev
+from forerun.storage.values import decode
+
+
+class Effect(NamedTuple):
+    run: str
+    step: str
+    key: str
+    kind: str
+    given: str
+    mark: str
+    pid: int
+    at: float
+
+
+class Effects:
+    """Follows the file that the steps append to."""
+
+    def __init__(self, folder: Path) -> None:
+        (folder / "effects").touch()
+        self._file = (folder / "effects").open("rb")
+        self._rest = b""
+        self._by_run: defaultdict[str, list[Effect]] = defaultdict(list)
+
+    def by_run(self) -> defaultdict[str, list[Effect]]:
+        *lines, self._rest = (self._rest + self._file.read()).split(b"\n")
+        for line in lines:
+            effect = Effect(*json.loads(line))
+            self._by_run[effect.run].append(effect)
+        return self._by_run
+
+
+@dataclass(frozen=True)
+class Stale:
+    """A holder that went on after it had been replaced."""
+
+    pid: int
+    since: float
+    until: float
+
+    def made(self, effect: Effect) -> bool:
+        if effect.kind == "remote":  # its task is another process
+            return self.since <= effect.at <= self.until
+        return effect.pid == self.pid and self.since <= effect.at <= self.until
+
+
+class Judge:
+    def __init__(self, effects: Effects, receipts: list[Receipt], stale: list[Stale]) -> None:
+        self._effects, self._receipts, self._stale = effects.by_run(), receipts, stale
+        self._by_mark = {each.mark: each for run in self._effects.values() for each in run}
+        self._committed: dict[str, list[str]] = {}
+        self._visits: list[tuple[float, int]] = []
+        self.counts: Counter[str] = Counter()
+
+    def faults(self) -> Iterator[str]:
+        for run in fr.list_runs(limit=10**9):
+            self.counts["runs, with children"] += 1
+            yield from (f"{run.id}: {fault}" for fault in self._run_faults(run))
+        for receipt in self._receipts:
+            yield from (f"{receipt.id}: {fault}" for fault in self._receipt_faults(receipt))
+        for run_id in self._effects.keys() - self._committed.keys():
+            if self._effects[run_id]:
+                yield f"{run_id}: a step ran for a run that is not stored"
+        if max(accumulate(step for _, step in sorted(self._visits)), default=0) > flows.QUEUE.concurrency:
+            yield "the queue went over its limit"
+
+    def _run_faults(self, run: "fr.Run[Any]") -> Iterator[str]:
+        history = run.history()
+        if (status := run.status()) != "completed":
+            yield f"stranded: it is {status}, and its last event is {history[-1]!r:.300}"
+        workflow = getattr(flows, history[0].workflow.partition(":")[2])
+        try:
+            fr.testing.replay(workflow, history)
+        except fr.ForerunError as error:
+            yield f"its log doesn't replay: {error}"
+        if workflow is flows.queued and status == "completed":
+            admitted = next((each for each in history if isinstance(each, ev.Admitted)), history[0])
+            self._visits += [(admitted.at, 1), (history[-1].at, -1)]
+        outcomes = [each for each in history if isinstance(each, ev.StepCompleted)]
+        if len({each.position for each in outcomes}) != len(outcomes):
+            yield "a step has two results"
+        marks = {each.position: _mark(each) for each in outcomes if hasattr(flows, each.name)}
+        self._committed[run.id] = list(marks.values())
+        executions = defaultdict(list)
+        for effect in self._effects[run.id]:
+            executions[effect.step].append(effect)
+        for position in marks.keys() | executions.keys():
+            faults = self._step_faults(executions[position], marks.get(position))
+            yield from (f"step {position} {fault}" for fault in faults)
+
+    def _step_faults(self, executions: list[Effect], mark: str | None) -> Iterator[str]:
+        self.counts["steps"] += 1
+        self.counts["repeats of uncommitted steps"] += max(len(executions) - 1, 0)
+        if len({each.key for each in executions}) > 1:
+            yield "changed its idempotency key"
+        kinds = {each.kind for each in executions}
+        if "once" in kinds and len(executions) > 1:
+            yield "may run once, and ran again"
+        if "barrier" in kinds and (mark is None or len({each.given for each in executions}) > 1):
+            yield "is a barrier, and changed its arguments or is missing from the log"
+        if mark is None:
+            return
+        if (kept := self._by_mark.get(mark)) not in executions or kept is None:
+            yield "has a result that none of its executions returned"
+            return
+        if kept.kind != "remote" and any(stale.made(kept) for stale in self._stale):
+            yield "was committed by a stale holder"
+        later = [each for each in executions if each.at > kept.at]
+        if any(not any(stale.made(each) for stale in self._stale) for each in later):
+            yield "ran again after the execution that was committed"
+
+    def _receipt_faults(self, receipt: Receipt) -> Iterator[str]:
+        self.counts["receipts"] += receipt.started + len(receipt.sent) + bool(receipt.answer)
+        if receipt.started and receipt.id not in self._committed:
+            yield "its start was acknowledged and is lost"
+        elif receipt.result is None:
+            yield f"its caller got no result: {receipt.error or 'still waiting'}"
+        else:
+            yield from self._result_faults(receipt, receipt.result)
+
+    def _result_faults(self, receipt: Receipt, result: list[str]) -> Iterator[str]:
+        run, name = fr.get_run(receipt.id), receipt.workflow.name
+        if run.status() != "completed" or run.result() != result:
+            yield "the result that its caller got is not the stored one"
+        effects = [self._by_mark[mark] for mark in result]
+        if any(each.mark not in self._committed.get(each.run, ()) for each in effects):
+            yield "its result holds the value of an execution that was not committed"
+        given = [each.given for each in effects]
+        if name in ("chain", "payment", "queued", "streamed", "offloaded") and given[1:] != result[:-1]:
+            yield "a committed step was given a value that was not committed"
+        if name == "mailbox" and given != receipt.sent[:-1]:
+            yield f"it was sent {receipt.sent} and got {given}"
+        if name == "approval" and given[-1] != receipt.answer:
+            yield "it didn't get the answer that was acknowledged"
+        if name == "streamed":
+            values = [chunk.value for chunk in receipt.chunks if chunk.value[0] in result]
+            if values != [[mark, index] for mark in result[1:] for index in range(5)]:
+                yield "its reader missed chunks of a committed step"
+            if receipt.chunks != list(run.stream()):
+                yield "its reader saw chunks that are not the stored ones"
+
+
+def _mark(event: ev.StepCompleted) -> str:
+    value = decode(event.value)
+    return value if isinstance(value, str) else value[0]

@@ -1,0 +1,64 @@
+# A cluster on AWS for `ray up cluster.yaml`, run from this folder. See docs/deployment.md.
+cluster_name: forerun
+auth_mode: token
+max_workers: 10
+upscaling_speed: 1.0
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false  # a stopped node's disk would still be billed
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:  # has the supervisor, the log actors and the routers
+    resources: {}
+    node_config:
+      InstanceType: m6i.2xlarge
+      MetadataOptions: &metadata {HttpTokens: required}
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 256, VolumeType: gp3, Encrypted: true}
+  worker:
+    min_workers: 0
+    max_workers: 10
+    resources: {}
+    node_config:
+      InstanceType: m6i.2xlarge
+      MetadataOptions: *metadata
+      BlockDeviceMappings: *disk
+
+# Only the package is copied, so no store or secret in this folder reaches the nodes.
+file_mounts:
+  ~/forerun-source/pyproject.toml: pyproject.toml
+  ~/forerun-source/README.md: README.md
+  ~/forerun-source/forerun: forerun
+  ~/forerun-source/actors: actors
+  ~/forerun-source/storage: storage
+  ~/forerun-source/workflows: workflows
+rsync_exclude: ["**/__pycache__"]
+
+# Every node needs the same Ray and Python. Add the packages that your steps import.
+setup_commands:
+  - python3 -m pip install --target ~/uv uv
+  - ~/uv/bin/uv venv --allow-existing --python 3.12 ~/venv
+  - >-
+    ~/uv/bin/uv pip install --python ~/venv --compile-bytecode --reinstall-package forerun
+    "ray[default]==2.61.0" boto3 "$HOME/forerun-source[postgres]"
+  - grep -q venv/bin ~/.bashrc || echo 'export PATH="$HOME/venv/bin:$PATH"' >> ~/.bashrc
+head_setup_commands: []
+worker_setup_commands: []
+
+# Reach the dashboard through `ray dashboard cluster.yaml`, which opens an SSH tunnel.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076

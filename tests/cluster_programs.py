@@ -1,0 +1,206 @@
+"""Sources of the programs that the cluster tests submit. Each deletes its files once it has imported them."""
+
+FLOWS = """
+import os
+from dataclasses import dataclass
+
+import forerun as fr
+
+@dataclass
+class Item:
+    count: int
+
+@fr.step
+async def double(item: Item) -> Item:
+    return Item(item.count * 2)
+
+@fr.workflow
+async def doubled(item: Item) -> Item:
+    return await double(item)
+"""
+
+HEAD = """
+import asyncio, os, sys, time
+
+import pydantic, ray
+
+import flows
+import forerun as fr
+from harness import *
+
+class Order(pydantic.BaseModel):
+    name: str
+
+@fr.step(num_cpus=1)
+def shout(text: str) -> str:
+    return text.upper()
+
+@fr.workflow
+async def greet(order: Order) -> Order:
+    return Order(name=f"hello {order.name}")
+
+@fr.workflow
+async def patient(word: str) -> str:
+    return await shout(word + await fr.hook("inbox", str))
+
+def forget_files():
+    os.remove(__file__)
+    os.remove(flows.__file__)
+
+def version(run):
+    from forerun.storage.queries import get_run
+    return fr.client.client.current().access.call(get_run, run.id).version
+
+def on(resource, fn):
+    return ray.remote(fn).options(resources={resource: 0.01}, num_cpus=0)
+"""
+
+SUBMIT_AND_LEAVE = """
+if __name__ == "__main__":
+    forget_files()
+    patient.options(id="same").start(sys.argv[1])
+"""
+
+FROM_TASKS = """
+def start(name):
+    run = greet.options(attributes={"from": "task"}).start(Order(name=name))
+    assert run.result(timeout=90) == Order(name=f"hello {name}")
+    assert greet.get(run.id) == run
+    return run
+
+def start_given(workflow, count):
+    try:
+        workflow.start({"count": "many"})
+    except fr.InvalidArguments:
+        run = workflow.start({"count": count})
+        return run, run.result(timeout=90).count, run.attributes()
+
+def without_a_store():
+    try:
+        fr.list_runs()
+    except fr.EngineError as error:
+        return str(error)
+
+class Sender:
+    def send(self, run):
+        run.send("inbox", "b")
+        return run.result(timeout=90)
+
+if __name__ == "__main__":
+    forget_files()
+    ray.init(logging_level="ERROR")
+    # No engine yet, and no store: the first task starts both, as this program would have.
+    run = ray.get(on("far", start).remote("task"))
+    assert run.result() == Order(name="hello task")
+    assert fr.list_runs(attributes={"from": "task"}) == [run]
+    assert version(run) == version(greet.start(Order(name="driver")))
+
+    chosen = flows.doubled.options(id="chosen", attributes={"a": "b"})
+    run, *seen = ray.get(on("far", start_given).remote(chosen, 4))
+    assert (run.id, run.result(), seen) == ("chosen", flows.Item(8), [8, {"a": "b"}])
+
+    sender = on("far", Sender).remote()
+    assert ray.get(sender.send.remote(patient.start("a"))) == "AB"
+    assert "no default store" in ray.get(on("far", without_a_store).remote())
+
+    fr.init().stop()
+    assert ray.get(on("far", lambda: run.status()).remote()) == "completed"
+    assert ray.util.list_named_actors(all_namespaces=True) == []
+    print("done")
+"""
+
+FAR_HOLDER = """
+@fr.step
+async def large() -> tuple[str, bytes]:
+    import socket
+    return socket.gethostname(), b"x" * 1_000_000
+
+@fr.workflow(resources={"far": 0.01})
+async def afar() -> tuple[str, int]:
+    host, data = await large()
+    return host, len(data)
+
+if __name__ == "__main__":
+    forget_files()
+    assert afar.start().result(timeout=90) == ("elsewhere", 1_000_000)
+    fr.init().stop()
+    print("done")
+"""
+
+FROM_SERVE = """
+from ray import serve
+
+@serve.deployment(ray_actor_options={"num_cpus": 0})
+class Front:
+    async def order(self, name):
+        run = await greet.start.aio(Order(name=name))
+        return run.id, (await run.result.aio(timeout=90)).name
+
+if __name__ == "__main__":
+    forget_files()
+    ray.init(logging_level="ERROR")
+    client = fr.init(sys.argv[1])
+    serve.start(proxy_location="Disabled")
+    id, name = serve.run(Front.bind(), route_prefix=None).order.remote("serve").result()
+    assert name == fr.get_run(id).result().name == "hello serve"
+    serve.shutdown()
+    client.stop()
+    print("done")
+"""
+
+JOB = """
+if __name__ == "__main__":
+    try:
+        patient.start("lost")
+    except fr.EngineError as error:
+        print(error)
+    fr.init(sys.argv[1])
+    patient.options(id="job").start("job ")
+"""
+
+GROW_AND_SHRINK = """
+@fr.step
+def burn(stop: str) -> str:
+    while not os.path.exists(stop):
+        sum(range(100_000))
+    return ray.get_runtime_context().get_node_id()
+
+@fr.workflow
+async def busy(stop: str) -> str:
+    return await burn(stop)
+
+def requests():
+    groups = ray.util.placement_group_table().values()
+    return [len(each["bundles"]) for each in groups if each["state"] == "PENDING"]
+
+def is_idle(node):
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    return node in [each.node_id for each in get_cluster_status(os.environ["RAY_ADDRESS"]).idle_nodes]
+
+if __name__ == "__main__":
+    from functools import partial
+    from forerun.client import client as clients
+
+    # The nodes share this machine's cores with whatever else runs on it.
+    real = clients.Settings
+    clients.Settings = partial(real, busy_share=0.02)
+    client = fr.init(idle_after=1, add_nodes_after=1)
+    clients.Settings = real
+    stop = os.path.abspath("stop")
+    runs = busy.start_many([(stop,)] * 8)
+    until(lambda: requests() == [3])
+    print("wants a node")
+    node = until(lambda: marks("added"))[0][0]
+    until(lambda: any(each["node"] == node and each["pid"] for each in run_actors(client).values()))
+
+    def lands_there():
+        runs.append(busy.start(stop))
+        return holder_pid(runs[-1]) in [each["pid"] for each in run_actors(client).values() if each["node"] == node]
+
+    until(lands_there)
+    assert not is_idle(node)
+    mark(stop)
+    assert len({run.result(timeout=90) for run in runs} | {node}) > 1
+    until(lambda: not run_actors(client) and not requests() and is_idle(node))
+    client.stop()
+"""

@@ -1,0 +1,106 @@
+"""Programs that submit to a cluster of two nodes. The second acts as another machine."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cluster_programs as programs
+import pytest
+from harness import Program, mark, script
+
+import forerun as fr
+
+
+class Cluster:
+    def __init__(self, process):
+        self._process = process
+        self.environment = self.call("start", dashboard=True)
+        self.call("add", resources={"far": 1}, another_machine=True)
+
+    def call(self, method, *args, **kwargs):
+        print(json.dumps([method, args, kwargs]), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def program(self, folder, *args, **environment):
+        return Program(folder, *args, **{**self.environment, **environment})
+
+    def run(self, folder, *args, **environment):
+        with self.program(folder, *args, **environment) as program:
+            assert program.wait() == 0, program.out + program.err
+            return program.out
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    command = [sys.executable, str(Path(__file__).with_name("clusters.py"))]
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        yield Cluster(process)
+
+
+def app(folder, source):
+    folder.mkdir(exist_ok=True)
+    script(folder, programs.FLOWS, "flows.py")
+    return script(folder, programs.HEAD + source)
+
+
+def finish(store, run_id, word):
+    """Through the store alone, so only an engine that is already there can do the work."""
+    fr.shutdown()
+    fr.init(store, start_engine=False)
+    try:
+        (run := fr.get_run(run_id)).send("inbox", word)
+        return run.result(timeout=90)
+    finally:
+        fr.shutdown()
+
+
+def forerun(cluster, folder, command, store):
+    address = ["--address", cluster.environment["RAY_ADDRESS"]]
+    arguments = ["-m", "forerun", command, "--store", store, "--json", *address]
+    return json.loads(cluster.run(folder, *arguments, RAY_ADDRESS=""))
+
+
+def test_two_stores_engines_outlive_their_submitters(cluster, tmp_path, postgres_url):
+    stores = {"one": f"sqlite:///{tmp_path}/one.db", "two": postgres_url}
+    assert forerun(cluster, tmp_path, "up", stores["one"])["private"] is False
+    for name, store in stores.items():
+        cluster.run(
+            tmp_path / name, app(tmp_path / name, programs.SUBMIT_AND_LEAVE), name, FORERUN_STORE=store
+        )
+    assert finish(stores["one"], "same", "!") == "ONE!"
+    assert forerun(cluster, tmp_path, "down", stores["one"]) == {"stopped": True}
+    assert finish(stores["two"], "same", "?") == "TWO?"
+    assert forerun(cluster, tmp_path, "down", stores["two"]) == {"stopped": True}
+
+
+def test_tasks_and_actors_on_another_machine_use_the_submitter_s_store(cluster, tmp_path):
+    assert "done" in cluster.run(tmp_path, app(tmp_path, programs.FROM_TASKS))
+
+
+def test_a_holder_on_another_machine_reads_a_sqlite_store_through_its_log_actor(cluster, tmp_path):
+    assert "done" in cluster.run(tmp_path, app(tmp_path, programs.FAR_HOLDER))
+
+
+def test_a_serve_deployment_starts_runs(cluster, tmp_path):
+    assert "done" in cluster.run(tmp_path, app(tmp_path, programs.FROM_SERVE), f"sqlite:///{tmp_path}/a.db")
+
+
+def test_a_job_s_engine_outlives_it(cluster, tmp_path):
+    store, folder = f"sqlite:///{tmp_path}/job.db", tmp_path / "job"
+    job = ["--working-dir", folder, "--", sys.executable, app(folder, programs.JOB), store]
+    ray = Path(sys.executable).with_name("ray")
+    output = cluster.run(tmp_path, ray, "job", "submit", *job, RAY_ADDRESS=cluster.call("dashboard"))
+    assert "no default store" in output
+    assert finish(store, "job", "done") == "JOB DONE"
+    forerun(cluster, tmp_path, "down", store)
+
+
+def test_a_busy_pool_asks_for_a_node_fills_it_and_leaves_it_idle(cluster, tmp_path):
+    with cluster.program(tmp_path, app(tmp_path, programs.GROW_AND_SHRINK)) as program:
+        program.until(lambda: "wants a node" in program.out)
+        mark(tmp_path / "added", cluster.call("add"))
+        assert program.wait() == 0, program.out + program.err
