@@ -11,6 +11,7 @@ from forerun.actors.channel import Channel
 from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
+from forerun.actors.telemetry.monitor import Monitor
 from forerun.storage.protocol import FromLog, ToLog
 from forerun.storage.rows import Pool
 from forerun.workflows import definition
@@ -23,11 +24,12 @@ _LINGER_WHEN_DEDICATED = 5.0  # a new actor costs more than a short sleep in thi
 
 
 class HoldLoop:
-    def __init__(self, home: Home, name: str, pool: str) -> None:
+    def __init__(self, home: Home, name: str, pool: str, monitor: Monitor) -> None:
         self.pool = pool
+        self.monitor = monitor
         self.loop = asyncio.new_event_loop()
         self.shelf = StoreShelf(StoreAccess(home))
-        self.runner = RemoteRunner(self.loop, home, name, Pool.named(pool).version)
+        self.runner = RemoteRunner(self.loop, home, name, Pool.named(pool).version, monitor)
         self.busy_at = time.monotonic()
         self._scheduled = False
         self._rounds = 0
@@ -36,6 +38,7 @@ class HoldLoop:
         self._lines = [
             _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
         ]
+        self.holders = [line.holder for line in self._lines]
         self.schedule()
         self.thread = threading.Thread(target=self.loop.run_forever, name="forerun-holds", daemon=True)
         self.thread.start()
@@ -91,7 +94,14 @@ class _Line:
         self._driver = driver
         self._shared = Pool.named(driver.pool).kind == "shared"
         self._capacity = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
-        self.holder = Holder(driver.runner, driver.shelf, time.time, driver.schedule, body_of=driver.body_of)
+        self.holder = Holder(
+            driver.runner,
+            driver.shelf,
+            time.time,
+            driver.schedule,
+            observer=driver.monitor,
+            body_of=driver.body_of,
+        )
         if Pool.named(driver.pool).kind == "run":
             self.holder.linger = _LINGER_WHEN_DEDICATED
         self.channel = Channel(driver.loop, log, name, self)

@@ -15,6 +15,7 @@ from forerun.actors.channel import Return, unpack_call
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess, log_name
 from forerun.actors.minding import mind
 from forerun.actors.sessions import Session
+from forerun.actors.telemetry.metrics import LogMetrics
 from forerun.storage.errors import StoreError, StoreUnavailable
 from forerun.storage.events import pack
 from forerun.storage.log import Commit, Letter, Log
@@ -53,6 +54,7 @@ class LogActor:
         self._trouble = ""
         self._quiet_until = 0.0
         self._commits = self._letters_committed = 0
+        self._metrics = LogMetrics(self._access, counts_runs=index == 0)
         self._loop.call_soon(self._tick)
         if index == 0:
             self._minding = self._loop.create_task(self._mind_supervisor(settings.lease))
@@ -143,12 +145,16 @@ class LogActor:
         self._letters, self._callers, self._orders, self._scheduled, self._sweep = [], set(), [], False, False
         committed = True
         if letters or sweep:
+            began = time.monotonic()
             try:
                 commit = self._open_log().commit(letters, sweep)
             except Exception as error:
                 self._start_over(error)
                 committed = False
             else:
+                self._metrics.seconds.add(time.monotonic() - began)
+                if letters:
+                    self._metrics.sizes.add(len(letters))
                 self._commits += 1
                 self._letters_committed += len(letters)
                 self._trouble = ""

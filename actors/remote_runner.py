@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import ray
@@ -13,6 +13,8 @@ from forerun.actors.home import Home
 from forerun.actors.spawn import resource_options
 from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
 from forerun.actors.step_worker import remote_function
+from forerun.actors.telemetry.callers import carrier
+from forerun.actors.telemetry.monitor import Monitor
 from forerun.storage import events as ev
 from forerun.storage.errors import (
     DefinitionError,
@@ -133,8 +135,11 @@ class RemoteTask:
 
 
 class RemoteRunner(LoopRunner):
-    def __init__(self, loop: asyncio.AbstractEventLoop, home: Home, holder: str, version: str) -> None:
-        super().__init__(loop)
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, home: Home, holder: str, version: str, monitor: Monitor
+    ) -> None:
+        super().__init__(loop, monitor.attempt_ended)
+        self._tracing = monitor.tracing
         self._home, self._holder, self._version = home, holder, version
         self.remote: dict[int, RemoteTask] = {}
         self._by_attempt: dict[Attempt, RemoteTask] = {}
@@ -142,7 +147,10 @@ class RemoteRunner(LoopRunner):
         self._looking: asyncio.Task[None] | None = None
 
     def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
-        return super().body(execution, step) if step.remote is None else self._run_task(execution, step)
+        run = super().body if step.remote is None else self._run_task
+        if self._tracing:
+            return self._tracing.step(execution.attempt, partial(run, execution, step))
+        return run(execution, step)
 
     def cancel(self, attempt: Attempt) -> None:
         if task := self._by_attempt.get(attempt):
@@ -198,7 +206,8 @@ class RemoteRunner(LoopRunner):
             reference, function = _prepared(step, f"{home.engine} {version}")
             what = reference, step.name, step.is_async, step.timeout is not None
             order = Order(home, self._holder, number, version, *what, attempt.info())
-            return function.remote(order, attempt.call.args)
+            trace = (self._tracing.settings, carrier()) if self._tracing else None
+            return function.remote(order, attempt.call.args, trace)
         except DefinitionError:
             execution.final = True
             raise

@@ -10,6 +10,7 @@ from ray.exceptions import ActorDiedError, RayActorError
 
 from forerun.actors import spawn
 from forerun.actors.home import Home, StoreAccess
+from forerun.actors.telemetry.metrics import publish_circuits
 from forerun.storage.errors import EngineError, StoreError
 from forerun.storage.routes import load_route, save_route
 from forerun.workflows.failover.board import Board
@@ -30,6 +31,8 @@ class RouterActor:
         self._board = Board(self._access.call(load_route, route), time.time)
         self._saved = self._board.router.revision
         self._saving: asyncio.Task[None] | None = None
+        circuits = publish_circuits(home.engine, route, self._board.router.health)
+        self._publishing = asyncio.get_running_loop().create_task(circuits)
 
     def __repr__(self) -> str:
         return f"Forerun router of {self._route}"

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,8 +13,11 @@ from forerun.actors.hold_loop import HoldLoop
 from forerun.actors.home import Home, Settings
 from forerun.actors.remote_runner import RemoteTask
 from forerun.actors.step_mail import News, Write
+from forerun.actors.telemetry import switch
+from forerun.actors.telemetry.monitor import Monitor
 from forerun.actors.watchdog import Blockage, Watchdog
 from forerun.storage.rows import Pool
+from forerun.workflows.output import label_records
 
 T = TypeVar("T")
 
@@ -34,7 +38,9 @@ class RunActor:
 
         homes.here = home
         self._node = ray.get_runtime_context().get_node_id()
-        self._driver = HoldLoop(home, name, pool)
+        label_records(prefix=True)
+        self._monitor = Monitor(home, name, switch.start(getattr(settings, "otel", {})))
+        self._driver = HoldLoop(home, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
         self._watchdog = Watchdog(self._driver, settings.stuck_after, self._interval)
 
@@ -49,6 +55,7 @@ class RunActor:
         if not at_once:
             await asyncio.sleep(self._interval)
             blockage = self._watchdog.check()
+            self._monitor.tick(driver.holders)
         idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
         return Pulse(driver.pool, os.getpid(), self._node, idle_for, blockage, time.process_time())
 
@@ -58,6 +65,23 @@ class RunActor:
 
     async def runs(self) -> list[str]:
         return self._driver.held()
+
+    async def holding(self, run_id: str, token: int) -> None:
+        """Shows a hold in the dashboard, as a task. Cancelling it does nothing to the run."""
+        await self._monitor.show(run_id, token)
+
+    async def end_spans(self) -> None:
+        """The engine is about to end."""
+        if tracing := self._monitor.tracing:
+            deadline = time.monotonic() + 1
+            # A caller can hear of a result before the hold hears that it is stored.
+            while time.monotonic() < deadline and any(
+                hold.vm.ending for holder in self._driver.holders for hold in list(holder.holds.values())
+            ):
+                await asyncio.sleep(0.01)
+            with suppress(TimeoutError):  # a run may be blocking that loop
+                await asyncio.wait_for(self._on_loop(tracing.interrupt), 1)
+            await asyncio.to_thread(tracing.flush, switch.FLUSH_SECONDS)
 
     # Called by the tasks of remote steps.
 

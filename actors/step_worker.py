@@ -24,12 +24,14 @@ from forerun.actors import home as homes
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
 from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
+from forerun.actors.telemetry import switch
 from forerun.storage.errors import FatalError
 from forerun.storage.failures import Failure, capture
 from forerun.storage.limits import attribute_names_after
 from forerun.workflows import snapshot
 from forerun.workflows.abort import Abort
 from forerun.workflows.failover.classify import is_terminal
+from forerun.workflows.output import label_records
 from forerun.workflows.runner import encode_result, invoke
 from forerun.workflows.steps import Step, StepInfo, running_step
 
@@ -37,21 +39,27 @@ QUIET_SECONDS = 0.1  # a body that lasts longer is reported as begun
 _TICK_SECONDS = 0.05  # Ray's interrupt doesn't wake a thread that waits
 _OUTBOX_BYTES = 1 << 20
 _WRITE_OVERHEAD = 64
+_FLUSH_SECONDS = 1.0
+
+Trace = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, and the step's span
 
 
-def run_step(order: Order, args: bytes) -> Ending:
-    body = _Body(order, args)
+def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
+    tracing = switch.start(trace[0]) if trace else None
+    body = _Body(order, args, partial(tracing.attach, trace[1]) if tracing and trace else None)
     # The run actor withdraws a task that it hasn't heard from. If that has begun, Ray interrupts it.
     before = signal.signal(signal.SIGINT, lambda *_: body.interrupt())
     try:
         return body.run()
     finally:
+        if tracing:  # Ray may end this process as soon as it is idle
+            tracing.flush(_FLUSH_SECONDS)
         signal.signal(signal.SIGINT, before)
 
 
-def run_gpu_step(order: Order, args: bytes) -> Ending:
+def run_gpu_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
     """Apart from `run_step`, since Ray keeps `max_calls` by function."""
-    return run_step(order, args)
+    return run_step(order, args, trace)
 
 
 @cache
@@ -64,6 +72,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 @lru_cache(maxsize=1)
 def _install(home: Home, version: str) -> None:
     homes.here = home
+    label_records(prefix=True)
     access = StoreAccess(home)
     try:
         StoreShelf(access).install(version)
@@ -79,7 +88,8 @@ def _holder(home: Home, name: str) -> Any:
 class _Body:
     """The `RunningStep` of a remote attempt."""
 
-    def __init__(self, order: Order, args: bytes) -> None:
+    def __init__(self, order: Order, args: bytes, join_trace: Callable[[], None] | None) -> None:
+        self._join_trace = join_trace
         self.trace: Any = None
         self.final = False
         self._order, self._args = order, args
@@ -150,6 +160,8 @@ class _Body:
     async def _call(self, fn: Callable[..., Any]) -> None:
         order = self._order
         running_step.set(self)
+        if self._join_trace:
+            self._join_trace()
         try:
             if self._cancelling:
                 raise asyncio.CancelledError

@@ -11,8 +11,10 @@ from forerun.storage import events as ev
 from forerun.storage.errors import ForerunError, StoreUnavailable
 from forerun.storage.failures import printable
 from forerun.storage.protocol import Append, Claim, Confirm, Park
+from forerun.storage.requests import Start
 from forerun.workflows import gate
 from forerun.workflows.attempts import Attempts
+from forerun.workflows.output import muting_repeats
 from forerun.workflows.parking import reason_to_park
 from forerun.workflows.pipeline import Pipeline
 from forerun.workflows.vm import VM
@@ -45,6 +47,10 @@ class Hold:
         self._drained_at = -1
         self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
 
+    @property
+    def name(self) -> str:
+        return self.claim.workflow.partition(":")[2]
+
     def stir(self) -> None:
         self.holder.stir(self)
 
@@ -67,7 +73,10 @@ class Hold:
         vm.wall = self.clock()
         try:
             with vm.loop:
-                if self._entries:
+                if self._entries and self.known < self.claim.seen:
+                    with muting_repeats():
+                        self._consume_log()
+                elif self._entries:
                     self._consume_log()
                 if self.pipeline.inputs:
                     self._run_ahead()
@@ -132,8 +141,10 @@ class Hold:
             self.observation = gate.observe(vm, vm.wall)
             if not self.observation.inert:
                 self._drained_at = pipeline.confirmed
+                self.holder.drains += 1
                 return
             self.inert_boundaries += 1
+            self.holder.inert_boundaries += 1
             pipeline.ahead += 1
             self._deliver(event)
 
@@ -180,11 +191,17 @@ class Hold:
     def _write_decisions(self) -> None:
         decisions, self.vm.unwritten = self.vm.unwritten, {}
         for decision in decisions.values():
-            self.pipeline.write(decision)
+            self.pipeline.write(self._traced(decision) if type(decision) is ev.Requested else decision)
             if isinstance(decision, ev.HookOpened):
                 self.attempts.wait_for_writes()  # a step may hand out its token
             elif isinstance(decision, ev.AbortRaised):
                 self.attempts.spread_abort(decision.position, decision.reason)
+
+    def _traced(self, asked: ev.Requested) -> ev.Requested:
+        """The context is added on the way to the log, so the code's own decision never has one."""
+        if isinstance(asked.request, Start) and (trace := self.holder.trace_of(self)):
+            return replace(asked, request=replace(asked.request, trace=trace))
+        return asked
 
     def _deliver_request(self, kind: type[ev.CancelDelivered | ev.Woken]) -> None:
         if kind not in self._delivering:

@@ -9,6 +9,7 @@ from forerun.workflows import definition
 from forerun.workflows.agenda import Agenda
 from forerun.workflows.attempts import Runner
 from forerun.workflows.hold import Hold
+from forerun.workflows.output import label_records
 from forerun.workflows.vm import VM, Shelf
 
 _APPEND_BYTES = 1 << 20
@@ -22,6 +23,10 @@ class Observer:
     def began(self, hold: Hold) -> None: ...
 
     def ended(self, hold: Hold, fenced: bool) -> None: ...
+
+    def trace_of(self, hold: Hold) -> dict[str, str] | None:
+        """The trace context for the run's children."""
+        return None
 
 
 class Holder:
@@ -46,6 +51,7 @@ class Holder:
         self.append_bytes = append_bytes
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
+        self.inert_boundaries = self.drains = 0  # of all its holds so far
         self._on_work = on_work
         self._observer = observer
         self._stirred: dict[Hold, None] = {}
@@ -54,6 +60,7 @@ class Holder:
         self._cached_vms = cached_vms
         self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last token, oldest first
         self._cached_bytes = 0
+        label_records()
 
     def hello(self, pool: str, capacity: int) -> list[ToLog]:
         """Opens a session. Anything may have been missed, so every hold asks again."""
@@ -103,6 +110,9 @@ class Holder:
 
     def next_due(self) -> float:
         return self._agenda.first()
+
+    def trace_of(self, hold: Hold) -> dict[str, str] | None:
+        return self._observer.trace_of(hold) if self._observer else None
 
     def evict(self, run_id: str) -> None:
         if vm := self._uncache(run_id):

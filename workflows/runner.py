@@ -75,8 +75,11 @@ class Execution:
 
 
 class LoopRunner:
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_end: Callable[[Attempt], object] | None = None
+    ) -> None:
         self.loop = loop
+        self._on_end = on_end
         self._threads = ThreadPoolExecutor(_THREADS, "forerun-step")
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -136,6 +139,8 @@ class LoopRunner:
             execution.task = None
             if execution.timer:
                 execution.timer.cancel()
+            if self._on_end:
+                self._on_end(attempt)
 
     def set_timeout(self, execution: Execution, step: Step[Any, Any]) -> None:
         if step.timeout is not None:

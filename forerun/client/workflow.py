@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from forerun.actors.telemetry.callers import carrier
 from forerun.client import repair
 from forerun.client.client import Client, Origin, check_count, client_for
 from forerun.client.operations import (
@@ -200,13 +201,13 @@ class Workflow(Definition, Generic[P, R]):
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
         client = client_for(self._origin)
-        request = yield from self.request(client, args, kwargs)
+        request = _traced(client, (yield from self.request(client, args, kwargs)))
         yield from ask(client, request)
         return Run(request.run_id, client.transport.home if client else None)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
         client = client_for(self._origin)
-        request = yield from self.request(client, args, kwargs, wait=True)
+        request = _traced(client, (yield from self.request(client, args, kwargs, wait=True)))
         outcome = yield from ask(client, request)
         result: R = yield from result_of(client, request.run_id or self.name, outcome)
         return result
@@ -218,7 +219,7 @@ class Workflow(Definition, Generic[P, R]):
         for args in calls:
             if not isinstance(args, tuple | list):
                 raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
-            requests.append((yield from self.request(client, tuple(args), {})))
+            requests.append(_traced(client, (yield from self.request(client, tuple(args), {}))))
         for outcome in (yield Asking(client, requests)) if requests else ():
             accepted(outcome)
         return [Run(request.run_id, client.transport.home if client else None) for request in requests]
@@ -231,6 +232,11 @@ class Workflow(Definition, Generic[P, R]):
         if run.name != self.name:
             raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
         return Run(id, client.transport.home)
+
+
+def _traced(client: Client | None, start: Start) -> Start:
+    """Adds the caller's span. A child gets its parent's from the holder, and a schedule keeps none."""
+    return replace(start, trace=trace) if client and (trace := carrier()) else start
 
 
 def _options(choices: Choices) -> Options:

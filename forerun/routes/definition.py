@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar, cast
 
+from forerun.actors.telemetry.callers import traced_call, traced_stream
 from forerun.routes.bindings import Bindings
 from forerun.routes.candidates import Candidate
 from forerun.routes.plan import Plan
@@ -92,8 +93,9 @@ class _Method(Step[Any, Any]):
             return await value if inspect.isawaitable(value) else value
         data, links, method = self._encode(args, kwargs), binding.links, self._method
         result: Result[Replica, Any] = Result()
+        invoke = traced_call(self.name, lambda replica: links[replica.key].call(method, data))
         try:
-            await binding.caller.call(lambda replica: links[replica.key].call(method, data), result)
+            await binding.caller.call(invoke, result)
         finally:
             self._record(running_step.get(), result)
         return result.unwrap()
@@ -124,7 +126,9 @@ class _StreamingMethod(_Method):
         else:
             data = self._encode(args, kwargs)
             frames = binding.caller.stream(
-                lambda replica: binding.links[replica.key].stream(self._method, data),
+                traced_stream(
+                    self.name, lambda replica: binding.links[replica.key].stream(self._method, data)
+                ),
                 is_output=self._plan.is_output,
                 result=result,
             )

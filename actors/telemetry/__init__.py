@@ -1,0 +1,1 @@
+"""Metrics, traces and what the Ray dashboard shows. Only `spans` imports the OpenTelemetry SDK."""
