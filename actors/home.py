@@ -29,7 +29,7 @@ def check_joined() -> None:
 
 def is_rays_child() -> bool:
     """Whether this is a Ray task, actor or job, whose current folder is Ray's and may be on any node."""
-    return "RAY_RAYLET_PID" in os.environ
+    return "RAY_RAYLET_PID" in os.environ or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
 
 
 def log_name(shard: int) -> str:

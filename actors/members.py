@@ -20,6 +20,7 @@ logger = logging.getLogger("forerun")
 
 _BUSY_LEASES = 6  # how long one run may keep a shared actor from answering, in leases
 _IDLE_WHEN_NOT_SHARED = 2.0
+_ROLL_CALL_SECONDS = 0.25
 
 
 def _is_computing(pid: int) -> bool:
@@ -72,8 +73,16 @@ class Member:
         await self._order(Drain(self.name))
         self.draining = True
 
-    async def watch(self) -> None:
-        """Returns once the actor is gone and its runs are released."""
+    async def drain_if_dead(self) -> None:
+        try:
+            await asyncio.wait_for(self.actor.pulse.remote(True), _ROLL_CALL_SECONDS)
+        except RayError:
+            await self.drain()
+        except TimeoutError:
+            pass
+
+    async def watch(self) -> Evict:
+        """Returns once the actor is gone, with the order that releases its runs."""
         eviction = Evict(self.name, strikes=1)
         try:
             while pulse := await self._next_pulse():
@@ -92,7 +101,7 @@ class Member:
                 self.start_failure = str(error)
                 await asyncio.sleep(1)
         ray.kill(self.actor)
-        await self._order(eviction)
+        return eviction
 
     async def _next_pulse(self) -> Pulse | None:
         """None once its lease has run out."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -31,6 +32,7 @@ _TICK_SECONDS = 1.0
 _STARTING_AT_ONCE = 8  # in one pool
 _ALONE_A_CPU = 4
 _START_TRIES = 3
+_SETTLE_SECONDS = 5.0  # a node that has only just joined passes its actors on to others
 
 
 class Supervisor:
@@ -43,10 +45,13 @@ class Supervisor:
         self._logs = spawn.log_actors(home, settings)
         self._members: dict[str, Member] = {}
         self._nodes = nodes.alive()
+        self._joined_at = {node.id: -math.inf for node in self._nodes}
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # in a row, by pool
         self._wake = asyncio.Event()
+        self._roll_call = asyncio.Lock()
+        self._roll_called_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
         for name in spawn.actor_names(home):
             if name.startswith(spawn.RUN_ACTOR):
@@ -113,11 +118,13 @@ class Supervisor:
             await self.stop()
 
     async def _watch_nodes(self) -> None:
-        self._nodes = await asyncio.to_thread(nodes.alive)
+        alive, now = await asyncio.to_thread(nodes.alive), time.monotonic()
+        self._joined_at = {node.id: self._joined_at.get(node.id, now) for node in alive}
+        self._nodes = [node for node in alive if now > self._joined_at[node.id] + _SETTLE_SECONDS] or alive
         # A pool of a fixed size would have no use for another node.
         if self._settings.add_nodes_after and not self._settings.pool_size:
             used = sum(member.take_cpu_seconds() for member in self._members.values())
-            self._growth.observe(time.monotonic(), used, self._nodes)
+            self._growth.observe(now, used, alive)
 
     async def _order(self, mail: Drain | Evict) -> None:
         async def deliver(log: Any) -> None:
@@ -132,7 +139,10 @@ class Supervisor:
     def _adopt(self, name: str, actor: Any, pool: str) -> None:
         async def watch() -> None:
             try:
-                await member.watch()
+                eviction = await member.watch()
+                if eviction.strikes and (member.load or not member.draining):
+                    await self._call_roll()
+                await self._order(eviction)
                 if member.start_failure and pool:
                     self._failed_starts[pool] += 1
                     if self._failed_starts[pool] >= _START_TRIES:
@@ -143,6 +153,15 @@ class Supervisor:
 
         member = self._members[name] = Member(name, actor, pool, self._settings, self._order)
         self._start(watch())
+
+    async def _call_roll(self) -> None:
+        """Actors often die together. A run that went from one to the next would be blamed for both."""
+        asked_at = time.monotonic()
+        async with self._roll_call:
+            if self._roll_called_at < asked_at:
+                self._roll_called_at = time.monotonic()
+                serving = [each for each in self._members.values() if each.pulse and not each.draining]
+                await asyncio.gather(*(each.drain_if_dead() for each in serving))
 
     async def _keep_pools(self) -> None:
         self._wake.clear()

@@ -195,7 +195,8 @@ if __name__ == "__main__":
 
     def lands_there():
         runs.append(busy.start(stop))
-        return holder_pid(runs[-1]) in [each["pid"] for each in run_actors(client).values() if each["node"] == node]
+        there = [each["pid"] for each in run_actors(client).values() if each["node"] == node]
+        return holder_pid(runs[-1]) in there
 
     until(lands_there)
     assert not is_idle(node)

@@ -4,10 +4,12 @@
 import argparse
 import contextlib
 import importlib.util
+import os
 import random
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent)
@@ -20,6 +22,8 @@ from callers import Callers
 from clusters import local_nodes
 from judge import Effects, Judge
 from postgres import Postgres
+
+say = partial(print, file=sys.stdout, flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -46,8 +50,8 @@ def play(scene: faults.Scene, plan: list, runs: int) -> None:
         time.sleep(scene.dice.uniform(0, 0.5))
         open_runs = sum(not receipt.is_settled for receipt in scene.callers.receipts)
         name = fault.__name__.replace("_", " ")
-        print(f"{time.monotonic() - began:4.0f} s {open_runs:5} runs open  {name}: ", end="", flush=True)
-        print(fault(scene), flush=True)
+        say(f"{time.monotonic() - began:4.0f} s {open_runs:5} runs open  {name}: ", end="")
+        say(fault(scene))
 
 
 def wait_while_runs_end(scene: faults.Scene) -> None:
@@ -61,23 +65,25 @@ def wait_while_runs_end(scene: faults.Scene) -> None:
 def report(scene: faults.Scene) -> int:
     judge = Judge(scene.effects, scene.callers.receipts, scene.stale)
     found = [*scene.faults, *judge.faults()]
-    print("; ".join(f"{count:,} {what}" for what, count in judge.counts.items()))
+    say("; ".join(f"{count:,} {what}" for what, count in judge.counts.items()))
     for what, target in dict.fromkeys((what, target) for what, _, target in scene.recoveries):
         worst = max(seconds for name, seconds, _ in scene.recoveries if name == what)
-        print(f"{what}: {worst:.2f} s at worst, target {target} s: {'met' if worst <= target else 'MISSED'}")
-    print(*found[:50], f"{len(found)} faults" if found else "every guarantee held", sep="\n")
+        say(f"{what}: {worst:.2f} s at worst, target {target} s: {'met' if worst <= target else 'MISSED'}")
+    say(*found[:50], f"{len(found)} faults" if found else "every guarantee held", sep="\n")
     return bool(found)
 
 
 def main() -> int:
     arguments = parse_arguments()
-    print(f"seed {arguments.seed}", flush=True)
+    say(f"seed {arguments.seed}")
     dice = random.Random(arguments.seed)
     plan = list(faults.SHORT if arguments.short else faults.FULL)
     dice.shuffle(plan)
     with (
         tempfile.TemporaryDirectory(prefix="forerun-chaos-") as name,
         contextlib.chdir(name),  # Ray lets workers import from the current folder
+        open(os.devnull, "w") as nowhere,
+        contextlib.redirect_stdout(nowhere),  # Ray reports each death at length
         Postgres() as server,
         local_nodes() as nodes,
         contextlib.ExitStack() as stack,

@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -166,7 +166,9 @@ def kill_supervisor(scene: Scene) -> str:
 def kill_node(scene: Scene) -> str:
     """The first time, it takes a log actor with it."""
     with pacing(scene) as pacers:
-        node = ray.get(scene.actor("log-1").__ray_call__.remote(_node_id))
+        node = ray.get(
+            scene.actor("log-1").__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        )
         workers = scene.nodes.ids()[1:]
         with_log = node in workers
         holder = pacers.holder(lambda each: each["node"] in ([node] if with_log else workers))
@@ -174,28 +176,32 @@ def kill_node(scene: Scene) -> str:
         scene.nodes.kill(node := holder["node"])
         until(lambda: not any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node))
         noticed = time.time()
+        scene.pid("log-1")
+        log = f"its log actor was back {time.time() - noticed:.2f} s and " * with_log
         seconds = max(pacers.moved(held, holder["pid"]) - noticed, 0)
     scene.nodes.add()
     scene.recoveries.append(("a lost node's runs move, after Ray notices", seconds, 5))
-    return f"{'with a log actor; ' * with_log}its runs moved {seconds:.2f} s after Ray noticed"
-
-
-def _node_id(_: object) -> str:
-    return ray.get_runtime_context().get_node_id()
+    return f"{log}its runs moved {seconds:.2f} s after Ray noticed"
 
 
 def resume_stale_holder(scene: Scene) -> str:
     """The supervisor would also kill it. This gives only its order, so the holder lives to go on."""
+    logs = [f"log-{index}" for index in range(LOG_ACTORS)]
     with pacing(scene) as pacers:
         holder = pacers.holder()
         pid, actor = holder["pid"], scene.actor(holder["name"])
-        with paused(scene.pid("supervisor")), paused(pid):
-            held = pacers.on(pid)
-            for index in range(LOG_ACTORS):
-                log = scene.actor(f"log-{index}")
-                until(lambda log=log: ray.get(log.order.remote(Evict(holder["name"]))))
-            pacers.moved(held, pid)
-            resumed = time.time()
+        with ExitStack() as silence:
+            with paused(pid):
+                held = pacers.on(pid)
+                kill(*map(scene.pid, logs))  # so that the news can't be waiting for it when it wakes
+                log_pids = [scene.pid(name) for name in logs]
+                for log in map(scene.actor, logs):
+                    until(lambda log=log: ray.get(log.order.remote(Evict(holder["name"]))))
+                pacers.moved(held, pid)
+                for log_pid in log_pids:
+                    silence.enter_context(paused(log_pid))
+                resumed = time.time()
+            time.sleep(1)  # long enough for ten steps
         with suppress(ray.exceptions.RayActorError):  # a slow takeover outlasts its lease
             until(lambda: not ray.get(actor.runs.remote()))
             time.sleep(0.5)

@@ -10,7 +10,7 @@ import os
 import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -22,7 +22,7 @@ from forerun.storage.errors import DefinitionError, ForerunError
 from forerun.storage.lease import this_machine
 from forerun.storage.requests import Options
 from forerun.workflows import snapshot
-from forerun.workflows.annotations import Parameters, _resolve
+from forerun.workflows.annotations import Parameters, resolve_annotation
 from forerun.workflows.definition import defined
 from forerun.workflows.snapshot import Snapshot
 
@@ -93,10 +93,10 @@ def _signatures(fn: Callable[..., Any]) -> tuple[bytes, ...]:
     """One pickle that imports the user's classes, and one that carries them."""
     namespace, signature = inspect.unwrap(fn).__globals__, inspect.signature(fn)
     parameters = [
-        each.replace(annotation=_resolve(each.annotation, namespace))
+        each.replace(annotation=resolve_annotation(each.annotation, namespace))
         for each in signature.parameters.values()
     ]
-    returns = _resolve(signature.return_annotation, namespace)
+    returns = resolve_annotation(signature.return_annotation, namespace)
     contents = fn.__qualname__, inspect.Signature(parameters, return_annotation=returns)
     try:
         by_name = _dump(contents)
@@ -144,5 +144,14 @@ def _load(data: bytes, script: str) -> Any:
     contents = unpickler.load()
     for cls, qualname in unpickler.load():
         cls.__qualname__ = qualname  # cloudpickle drops the outer names of a nested class
+        _restore_sentinels(cls)
         classes.adopt(cls, script if cls.__module__ == "__main__" else cls.__module__)
     return contents
+
+
+def _restore_sentinels(cls: type) -> None:
+    """A pickled dataclass has copies of `MISSING`, which pydantic would take for defaults."""
+    for field in getattr(cls, "__dataclass_fields__", {}).values():
+        for name in ("default", "default_factory"):
+            if type(getattr(field, name)) is type(MISSING):
+                setattr(field, name, MISSING)
