@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 
 import forerun as fr
+from forerun.storage import queries
+from forerun.storage.rows import STRIKES_TO_ISOLATE
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -201,3 +203,25 @@ def test_a_barrier_step_starts_only_after_all_before_it_is_committed():
 def test_a_wrong_definition_is_refused(make):
     with pytest.raises(fr.ForerunError):
         make()
+
+
+def test_an_isolated_run_rejoins_the_pool_once_it_makes_progress(local):
+    @fr.step
+    async def is_alone():
+        return local.access.call(queries.get_run, fr.run_id()).alone
+
+    @fr.workflow
+    async def looping():
+        await fr.hook("go")
+        return [await is_alone() for _ in range(25)]
+
+    def isolate(tx):
+        row = tx.run(run.id)
+        row.strikes = STRIKES_TO_ISOLATE
+        tx.runs.put(row)
+
+    run = looping.start()
+    local.skip()
+    local.access.open().transact(isolate)
+    run.send("go", None)
+    assert run.result() == [True] * 20 + [False] * 5

@@ -17,6 +17,8 @@ from forerun.workflows.steps import StepInfo
 if TYPE_CHECKING:
     from forerun.workflows.hold import Hold
 
+_OUTCOMES_TO_REJOIN = 20
+
 
 class Runner(Protocol):
     """Runs bodies. It ends each attempt once, later, with `complete`, `fail` or `cancelled`."""
@@ -122,9 +124,14 @@ class Attempts:
         self._settled: set[str] = set()  # their outcome is written, and the code hasn't had it
         self._unlogged: dict[str, Attempt] = {}
         self._gated: deque[tuple[int, Attempt]] = deque()  # each waits until so many writes are confirmed
-        self._floor = 0
+        self._floor = self._outcomes = 0
         self._step_reasons: dict[str, bytes] = {}
         self._attribute_names: set[str] = set()
+
+    @property
+    def has_proved_itself(self) -> bool:
+        """Whether an isolated run, now between steps, should make room for others that need isolating."""
+        return self._outcomes >= _OUTCOMES_TO_REJOIN and not self.live
 
     def abort_reason(self, position: str) -> bytes | None:
         return self._step_reasons.get(position) or self.hold.vm.aborts.reasons.get(position)
@@ -146,6 +153,8 @@ class Attempts:
         """Starts what may start, and cancels what the code has cancelled."""
         vm = self.hold.vm
         if vm.cancel_requested:  # nothing new starts before the code has heard of it
+            return
+        if self.hold.alone and self.has_proved_itself:
             return
         stirred, vm.calls.stirred = vm.calls.stirred, {}
         for position, call in stirred.items():
@@ -172,6 +181,7 @@ class Attempts:
         self._settled.add(position)
 
     def delivered(self, position: str) -> None:
+        self._outcomes += 1
         self._settled.discard(position)
 
     def rest(self, event: ev.StepRetrying) -> None:

@@ -216,6 +216,8 @@ class Hold:
             return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread())
         if vm.ending or len(pipeline.inputs) > pipeline.ahead:
             return None
+        if self.alone and self.attempts.has_proved_itself:
+            return Park("running", "")
         return reason_to_park(vm, self.holder.linger)
 
     def _break(self, error: Exception) -> None:
