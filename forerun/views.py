@@ -13,13 +13,14 @@ from forerun.storage import blobs, browse, limits, queries
 from forerun.storage import events as ev
 from forerun.storage.errors import InvalidInput
 from forerun.storage.lease import live_lease
+from forerun.storage.routes import all_routes
 from forerun.storage.rows import PARKED, RunRow, Status, SuspensionRow
 from forerun.storage.store import Store, get_blob
 from forerun.timeline import Json, Timeline, error_view
 
 STATUSES: tuple[str, ...] = get_args(Status)
 ENDED = browse.ENDED
-_CHILDREN_SHOWN = 100
+CHILDREN_SHOWN = 100
 
 
 def summary(run: RunRow) -> Json:
@@ -108,7 +109,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         **outcome(store, run, whole),
         "arguments": arguments,
         "attributes": queries.attributes(store, run.id),
-        "children": search(store, parent=run.id, limit=_CHILDREN_SHOWN) if run.has_children else [],
+        "children": search(store, parent=run.id, limit=CHILDREN_SHOWN) if run.has_children else [],
         "child_count": browse.count_children(store, run.id) if run.has_children else 0,
         "holder": run.holder if run.held else None,
         "cancelling": run.cancelling and not run.outcome,
@@ -193,3 +194,21 @@ def _suspension(row: SuspensionRow) -> Json:
 
 def _value(store: Store, data: bytes, whole: bool) -> Any:
     return plain_value(blobs.expand(data, lambda key: get_blob(store, key)) if whole else data)
+
+
+def routes(store: Store) -> list[Json]:
+    """The saved health of each route's candidates."""
+    now = store.clock()
+    return [
+        {"route": route, "key": key, "state": _health_state(health, now), **health}
+        for route, keys in all_routes(store).items()
+        for key, health in keys.items()
+    ]
+
+
+def _health_state(health: Json, now: float) -> str:
+    if (health["open_until"] or 0) > now:
+        return "open"
+    if (health["cooldown_until"] or 0) > now:
+        return "cooling"
+    return "half-open" if health["open_until"] else "failing" if health["streak"] else "healthy"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from forerun.storage import commands, lifecycle
+from forerun.storage import commands, hook_types, lifecycle
 from forerun.storage import events as ev
 from forerun.storage.errors import HookConflict
 from forerun.storage.protocol import Append, Chunk, Park
@@ -158,10 +158,7 @@ def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) ->
             tx.deliver(owner, ev.HookTaken(tx.now, held.hook.position))
     tx.tokens.put(TokenRow(hook.token, run.id, run.base, hook))
     run.tokens += 1
-    if hook.schema:
-        run.hook_schemas[hook.name] = hook.schema
-    else:
-        run.hook_schemas.pop(hook.name, None)
+    hook_types.remember(tx, run, hook)
     return OK
 
 
@@ -170,7 +167,7 @@ def _close_hook(tx: Transaction, run: RunRow, event: ev.HookClosed) -> None:
     if held and (held.run_id, held.base, held.hook.position) == (run.id, run.base, event.position):
         tx.tokens.delete(event.token)
         run.tokens -= 1
-        run.hook_schemas.pop(event.name, None)
+        hook_types.forget(tx, run, event.name)
 
 
 def _suspension(tx: Transaction, run: RunRow, suspension_id: str) -> SuspensionRow | None:

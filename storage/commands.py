@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from forerun.storage import lifecycle, schemas
+from forerun.storage import hook_types, lifecycle, schemas
 from forerun.storage.blobs import blob_key
 from forerun.storage.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, RunEnded, StoreError
 from forerun.storage.events import Answered, Message, WakeRequested
@@ -101,7 +101,7 @@ def _key(request: Send | Wake) -> str:
     ).hexdigest()
 
 
-def _is_repeat(tx: Transaction, request: Send | Wake) -> bool:
+def is_repeat(tx: Transaction, request: Send | Wake) -> bool:
     return bool(request.key) and tx.keys.get(_key(request)) is not None
 
 
@@ -111,7 +111,7 @@ def _remember(tx: Transaction, request: Send | Wake, run: RunRow) -> None:
 
 
 def _send(tx: Transaction, request: Send) -> None:
-    if _is_repeat(tx, request):
+    if is_repeat(tx, request):
         return
     if request.token:
         held = tx.tokens.get(request.token)
@@ -120,7 +120,7 @@ def _send(tx: Transaction, request: Send) -> None:
         run, name, schema = tx.run(held.run_id), held.hook.name, held.hook.schema
     else:
         run, name = _unfinished(tx, request.run_id), request.name
-        schema = run.hook_schemas.get(name, b"")
+        schema = hook_types.schema_of(tx, run, name)
     # A large payload stays off this path. Its hook checks it, as it does every payload.
     if schema and not blob_key(request.value) and (found := schemas.faults(schema, _as_json(request))):
         raise InvalidInput(f"the payload doesn't fit the type of the hook {name!r}: {found}")
@@ -156,7 +156,7 @@ def _answer(tx: Transaction, request: Answer) -> None:
 
 def _wake(tx: Transaction, request: Wake) -> None:
     run = tx.run(request.run_id)
-    if not run.outcome and run.status != "queued" and not _is_repeat(tx, request):
+    if not run.outcome and run.status != "queued" and not is_repeat(tx, request):
         _remember(tx, request, run)
         tx.deliver(run, WakeRequested(tx.now))
 
@@ -164,7 +164,7 @@ def _wake(tx: Transaction, request: Wake) -> None:
 def _set_attributes(tx: Transaction, request: SetAttributes) -> None:
     run = tx.run(request.run_id)
     stored = [name for (name,) in tx.db.query("SELECT name FROM attributes WHERE run_id = ?", (run.id,))]
-    unflushed = {name: value for (id, name), value in tx.attributes.items() if id == run.id}
+    unflushed = tx.attributes.get(run.id, {})
     names = [name for name in (*stored, *unflushed) if unflushed.get(name, "") is not None]
     attribute_names_after(names, request.values)
     lifecycle.set_attributes(tx, run, request.values)

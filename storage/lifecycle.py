@@ -78,8 +78,8 @@ def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
 
 def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:
     check_attributes(values)
-    for name, value in values.items():
-        tx.attributes[run.id, name] = value
+    if values:
+        tx.attributes.setdefault(run.id, {}).update(values)
 
 
 def fence(tx: Transaction, run: RunRow) -> None:

@@ -19,6 +19,8 @@ def check_name(text: object, what: str) -> str:
 
 
 def check_attributes(values: Mapping[str, str | None]) -> None:
+    if not isinstance(values, Mapping):
+        raise InvalidInput(f"attributes map names to strings: got a {type(values).__name__}")
     _check_count(len(values))
     for key, value in values.items():
         check_name(key, "an attribute's name")

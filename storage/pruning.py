@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from forerun.storage import queues
 from forerun.storage.blobs import code_key
 from forerun.storage.events import unpack_events
 from forerun.storage.rows import RunRow
@@ -36,6 +37,8 @@ def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
     for page in _pages(store, "state", "ended_at IS NULL"):
         for run in (unpack_row(RunRow, state) for state in page):
             pruned.continued_entries += _trim(store, run, cutoff, dry_run) if run.base else 0
+    if not dry_run:
+        _forget_queues(store)
     for key in _unused_blobs(store, cutoff, now - GRACE_SECONDS):
         if dry_run or store.transact(partial(_delete_blob, key=key, untouched_since=now - GRACE_SECONDS)):
             is_code = key.startswith(code_key(""))
@@ -64,6 +67,20 @@ def _delete_runs(tx: Transaction, ids: list[str], cutoff: float) -> int:
     for table in _RUN_TABLES if ended else ():
         tx.db.delete(table, ("run_id",), ended)
     return len(ended)
+
+
+def _forget_queues(store: Store) -> None:
+    """A program may name a queue for each of its customers."""
+
+    def work(tx: Transaction, ids: list[str]) -> None:
+        tx.queues.load(ids)
+        for id in ids:
+            if (queue := tx.queues.get(id)) and queues.is_unused(queue, tx.now):
+                tx.queues.delete(id)
+
+    ids = [id for (id,) in store.query("SELECT id FROM queues")]
+    for start in range(0, len(ids), _RUNS_A_COMMIT):
+        store.transact(partial(work, ids=ids[start : start + _RUNS_A_COMMIT]))
 
 
 def _trim(store: Store, run: RunRow, cutoff: float, dry_run: bool) -> int:

@@ -5,6 +5,7 @@ from forerun.storage.rows import QueueRow, RunRow
 from forerun.storage.transaction import Transaction
 
 _ADMISSIONS_A_COMMIT = 2000
+_TIMES_KEPT = 256
 
 
 def enqueue(tx: Transaction, run: RunRow) -> None:
@@ -46,9 +47,23 @@ def admit(tx: Transaction) -> None:
             queue.running += len(runs)
             queue.waiting -= len(runs)
             if queue.limits.rate:
-                queue.admissions.append((tx.now, len(runs)))
+                _count(queue, len(runs), tx.now, queue.limits.rate[1])
         queue.due_at = _next_chance(queue, tx.now)
         tx.queues.put(queue)
+
+
+def _count(queue: QueueRow, admitted: int, now: float, per: float) -> None:
+    """Past a bound, close admissions count as one, at the later time. So the rate errs on the low side."""
+    times, grain = queue.admissions, per / _TIMES_KEPT
+    if len(times) >= _TIMES_KEPT and times[-1][0] // grain == now // grain:
+        admitted += times.pop()[1]
+    times.append((now, admitted))
+
+
+def is_unused(queue: QueueRow, now: float) -> bool:
+    """Whether a new row would behave the same."""
+    per = queue.limits.rate[1] if queue.limits.rate else 0.0
+    return not queue.running and not queue.waiting and all(at + per <= now for at, _ in queue.admissions)
 
 
 def _stir(tx: Transaction, queue: QueueRow) -> None:

@@ -21,7 +21,7 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
     def work(tx: Transaction) -> None:
         source = tx.run(source_id)
         workflow, version = code or (source.workflow, source.version)
-        digest = hashlib.blake2b(ev.pack((source_id, len(kept), workflow, version)), digest_size=16).digest()
+        digest = hashlib.blake2b(ev.pack((source_id, entries, workflow, version)), digest_size=16).digest()
         if existing := tx.runs.get(run_id):
             if existing.digest != digest:
                 raise RunConflict(
@@ -39,7 +39,8 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
         uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (source_id,))
         tx.blob_uses += [(run_id, key) for (key,) in uses]
         attributes = tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source_id,))
-        tx.attributes.update({(run_id, name): value for name, value in attributes})
+        if attributes:
+            tx.attributes[run_id] = dict(attributes)
         if run.queue:
             queues.enqueue(tx, run)
         source.forked_to = run_id

@@ -113,6 +113,7 @@ class RunRow(Row):
     tokens: int = 0
     open_suspensions: int = 0
     hook_schemas: dict[str, bytes] = {}
+    has_more_schemas: bool = False  # than its row keeps
     streams: dict[str, int] = {}
 
     @property

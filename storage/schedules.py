@@ -22,6 +22,13 @@ Overlap = Literal["skip", "allow"]
 _TICK_FORMAT = "@%Y-%m-%dT%H:%M:%SZ"
 _ID_BYTES = NAME_BYTES - len("@2000-01-01T00:00:00Z")
 _CLOCK_CHANGE_SECONDS = 7200
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
 
 
 class ScheduleRow(Row):
@@ -56,7 +63,8 @@ def check(id: str, cron: str, zone: str, overlap: str) -> None:
     try:
         next(_ticks(check_name(cron, "a cron expression"), zone, 0.0))
     except (CronSimError, StopIteration) as error:
-        raise InvalidInput(f"the cron expression {cron!r} is wrong: {error or 'it never matches'}") from None
+        why = str(error) or "it never matches"
+        raise InvalidInput(f"the cron expression {cron!r} is wrong: {why}") from None
 
 
 def put(store: "Store", new: ScheduleRow) -> None:
@@ -127,6 +135,7 @@ def fire_due(tx: Transaction) -> None:
 def _ticks(cron: str, zone: str, after: float, reverse: bool = False) -> Iterator[float]:
     from cronsim import CronSim
 
+    cron = _SHORTHANDS.get(cron, cron)
     return (
         tick.timestamp() for tick in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(zone)), reverse)
     )

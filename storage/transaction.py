@@ -118,7 +118,7 @@ class Transaction:
         self.tokenless: list[tuple[str]] = []  # ended runs, whose tokens are free again
         self.chunks: list[tuple[str, str, int, bytes]] = []
         self.blob_uses: list[tuple[str, str]] = []
-        self.attributes: dict[tuple[str, str], str | None] = {}
+        self.attributes: dict[str, dict[str, str | None]] = {}  # changes, by run
         self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
 
     def table(self, kind: type[R]) -> Rows[R]:
@@ -205,7 +205,8 @@ class Transaction:
             db.insert("blob_uses", ("run_id", "blob_id"), self.blob_uses, ignore=True)
             self.blob_uses = []
         if self.attributes:
-            db.delete("attributes", ("run_id", "name"), list(self.attributes))
-            kept = [(*key, value) for key, value in self.attributes.items() if value is not None]
+            changes = [(id, *each) for id, values in self.attributes.items() for each in values.items()]
+            db.delete("attributes", ("run_id", "name"), [change[:2] for change in changes])
+            kept = [change for change in changes if change[2] is not None]
             db.insert("attributes", ("run_id", "name", "value"), kept)
             self.attributes = {}

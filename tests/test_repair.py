@@ -213,3 +213,20 @@ def test_an_upgrade_frees_a_stalled_run():
         run.result()
     run.upgrade(free)
     assert (run.result(), names()) == ("a", ["a"])
+
+
+def test_an_id_is_not_shared_by_forks_from_different_steps(local):
+    @fr.step
+    async def same(value):
+        return value
+
+    @fr.workflow
+    async def pair():
+        return await asyncio.gather(same(1), same(2))
+
+    run = pair.start()
+    run.result()
+    first, second = run.steps()
+    assert run.fork(first.id, id="fork") == run.fork(first.id, id="fork")
+    with pytest.raises(fr.RunConflict):
+        run.fork(second.id, id="fork")

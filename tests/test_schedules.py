@@ -112,3 +112,12 @@ def test_after_downtime_only_the_latest_missed_tick_runs():
     calendar.sweep_after(400 * 86400)
     calendar.sweep_after(60)
     assert calendar.ticks() == [datetime(2028, 2, 5, 5, 0, tzinfo=UTC)]
+
+
+def test_a_shorthand_stands_for_its_expression(local):
+    @fr.workflow
+    async def nothing():
+        pass
+
+    tick = nothing.cron("@monthly").start().describe().next_tick
+    assert (tick.day, tick.hour, tick.minute) == (1, 0, 0)

@@ -102,7 +102,7 @@ class Parameters:
 def _parameter_types(fn: Callable[..., Any], signature: inspect.Signature) -> dict[str, Any]:
     types = {}
     for name, parameter in signature.parameters.items():
-        kind: Any = _resolve(parameter.annotation, inspect.unwrap(fn).__globals__)
+        kind: Any = resolve_annotation(parameter.annotation, inspect.unwrap(fn).__globals__)
         if parameter.kind is parameter.VAR_POSITIONAL:
             kind = tuple[kind, ...]
         elif parameter.kind is parameter.VAR_KEYWORD:
@@ -111,7 +111,7 @@ def _parameter_types(fn: Callable[..., Any], signature: inspect.Signature) -> di
     return types
 
 
-def _resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
+def resolve_annotation(annotation: Any, namespace: dict[str, Any]) -> Any:
     def holder() -> None: ...
 
     holder.__annotations__ = {} if annotation is inspect.Parameter.empty else {"value": annotation}

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from forerun.workflows.vm import VM
 
 T = TypeVar("T")
-_GENERATED = "frh_"
+GENERATED_PREFIX = "frh_"
 Address = tuple[Literal["name", "token", "taken"], str]
 
 
@@ -42,7 +42,7 @@ class Hook(Generic[T]):
         self._vm = vm
         self._type = type
         self._position = vm.loop.next_position()
-        self.token = token or _GENERATED + vm.derive("hook", self._position)
+        self.token = token or GENERATED_PREFIX + vm.derive("hook", self._position)
         self._addresses: list[Address] = [("name", name), ("token", self.token)]
         self._waiters: dict[Waiter, None] = {}
         self._ended: HookDisposed | HookConflict | None = None
@@ -198,7 +198,7 @@ class Hooks:
         return [
             each
             for _, each in items
-            if isinstance(each, ev.Message) and not each.token.startswith(_GENERATED)
+            if isinstance(each, ev.Message) and not each.token.startswith(GENERATED_PREFIX)
         ]
 
     def _mailbox(self, address: Address) -> _Mailbox:
@@ -219,6 +219,6 @@ def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = 
 def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]:
     """Opens a mailbox. Without `token`, it gets one that nobody can guess."""
     check_name(name, "a hook's name")
-    if token is not None and check_name(token, "a hook's token").startswith(_GENERATED):
-        raise InvalidInput(f"only generated tokens may start with {_GENERATED!r}")
+    if token is not None and check_name(token, "a hook's token").startswith(GENERATED_PREFIX):
+        raise InvalidInput(f"only generated tokens may start with {GENERATED_PREFIX!r}")
     return Hook(require_vm("hook()"), name, type, token, force)

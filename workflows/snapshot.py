@@ -101,17 +101,17 @@ class _Import:
 @lru_cache(maxsize=256)
 def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
     packed = msgpack.packb(sorted(sources.collect(module_name(loaded_as), loaded_as).items()))
-    return Snapshot(_version(packed), zlib.compress(packed))
+    return Snapshot(version_of(packed), zlib.compress(packed))
 
 
-def _version(packed: bytes) -> str:
+def version_of(packed: bytes) -> str:
     return hashlib.sha256(packed).hexdigest()[:20]
 
 
-def _unpack(data: bytes) -> tuple[str, dict[str, Source]]:
+def unpack(data: bytes) -> tuple[str, dict[str, Source]]:
     try:
         packed = zlib.decompress(data)
-        return _version(packed), {name: Source(*source) for name, source in msgpack.unpackb(packed)}
+        return version_of(packed), {name: Source(*source) for name, source in msgpack.unpackb(packed)}
     except (zlib.error, ValueError, TypeError) as error:
         raise StoreError(f"A stored code snapshot is corrupt: {error}") from error
 
@@ -152,7 +152,7 @@ def install(data: bytes) -> None:
     global _installed
     if _installed and _installed[0].data == data:
         return
-    version, modules = _unpack(data)
+    version, modules = unpack(data)
     if _installed is None:
         _installed = (Snapshot(version, data), Importer(version, modules))
         _installed[1].take_precedence()
@@ -167,7 +167,7 @@ def check_guard(snapshot: Snapshot) -> None:
         raise _unguarded(name)
     if snapshot.version in _guarded:
         return
-    modules = _unpack(snapshot.data)[1]
+    modules = unpack(snapshot.data)[1]
     stack = _stack()
     for frame in stack:
         loaded_as = frame.f_globals.get("__name__", "")

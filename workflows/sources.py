@@ -44,10 +44,10 @@ _readings: dict[str, _Reading] = {}
 def remember(name: str) -> None:
     """Reads the module that is defining something, and the user's modules that are loaded with it."""
     namespace = namespace_of(name)
-    if not _is_users(name, namespace) or _reading_so_far(name, namespace):
+    if not is_users(name, namespace) or _reading_so_far(name, namespace):
         return
     for other in list(sys.modules):
-        if _is_users(other, loaded := namespace_of(other)):
+        if is_users(other, loaded := namespace_of(other)):
             _read(other, loaded)
     # Modules in mid-import show exactly which code they run, and each of them has a frame here.
     frame = sys._getframe()
@@ -88,18 +88,18 @@ def collect(name: str, loaded_as: str) -> dict[str, Source]:
                 f"The source that {name} imports is over the 64 MiB limit of a code snapshot (reached at "
                 f"{current}). Install large libraries as packages, and keep data out of source files."
             )
-        pending.extend(_imports(source, current if source.is_package else parent))
-    return _without_empty_namespaces(found)
+        pending.extend(imports_of(source, current if source.is_package else parent))
+    return without_empty_namespaces(found)
 
 
-def _without_empty_namespaces(found: dict[str, Source]) -> dict[str, Source]:
+def without_empty_namespaces(found: dict[str, Source]) -> dict[str, Source]:
     # Any folder passes for a namespace package, so only those that hold shipped source count.
     files = [name for name, source in found.items() if source.text is not None]
     parents = {name.rsplit(".", depth)[0] for name in files for depth in range(name.count(".") + 1)}
     return {name: found.get(name, Source(None, True)) for name in parents}
 
 
-def _is_users(name: str, namespace: dict[str, Any]) -> bool:
+def is_users(name: str, namespace: dict[str, Any]) -> bool:
     path = namespace.get("__file__")
     if not isinstance(path, str):
         return False
@@ -119,7 +119,7 @@ def _is_users_file(name: str, path: str) -> bool:
 
 def _source_of(name: str) -> Source | None:
     if namespace := namespace_of(name):
-        if not _is_users(name, namespace):
+        if not is_users(name, namespace):
             return None
         return Source(_imported_text(name, namespace), "__path__" in namespace)
     spec = _find(name)
@@ -154,7 +154,7 @@ def _folders_of(package: str) -> Sequence[str]:
     return list(spec.submodule_search_locations or ()) if spec else ()
 
 
-def _imports(source: Source, package: str) -> Iterator[str]:
+def imports_of(source: Source, package: str) -> Iterator[str]:
     """Every name that might be a module which the source imports, at any depth."""
     try:
         tree = ast.parse(source.text or b"")

@@ -16,7 +16,7 @@ def code_for(*definitions: type) -> Snapshot:
     """In a run actor `capture` gives the run's whole snapshot, which differs from workflow to workflow."""
     known: dict[str, Source] = {}
     for definition in definitions:
-        known |= snapshot._unpack(snapshot.capture(definition).data)[1]
+        known |= snapshot.unpack(snapshot.capture(definition).data)[1]
     needed: dict[str, Source] = {}
     pending = [module_name(definition.__module__) for definition in definitions]
     while pending:
@@ -25,6 +25,6 @@ def code_for(*definitions: type) -> Snapshot:
             pending.append(parent)
         if name in known and name not in needed:
             source = needed[name] = known[name]
-            pending += sources._imports(source, name if source.is_package else parent)
-    packed = msgpack.packb(sorted(sources._without_empty_namespaces(needed).items()))
-    return Snapshot(snapshot._version(packed), zlib.compress(packed))
+            pending += sources.imports_of(source, name if source.is_package else parent)
+    packed = msgpack.packb(sorted(sources.without_empty_namespaces(needed).items()))
+    return Snapshot(snapshot.version_of(packed), zlib.compress(packed))

@@ -24,11 +24,11 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 def read_json(word: str) -> Any:
     """`word` is JSON, `@FILE`, or `-` for standard input."""
     if not _names_a_source(word):
-        return _parse(word, "the value", """ (text needs double quotes inside the shell's: '"yes"')""")
+        return parse_json(word, "the value", """ (text needs double quotes inside the shell's: '"yes"')""")
     if word == "-":
-        return _parse(sys.stdin.buffer.read(), "standard input")
+        return parse_json(sys.stdin.buffer.read(), "standard input")
     try:
-        return _parse(Path(word[1:]).read_bytes(), word[1:])
+        return parse_json(Path(word[1:]).read_bytes(), word[1:])
     except OSError as error:
         raise InvalidInput(f"{word[1:]} can't be read: {error.strerror}") from None
 
@@ -37,7 +37,7 @@ def _names_a_source(word: str) -> bool:
     return word == "-" or word.startswith("@")
 
 
-def _parse(source: str | bytes, what: str, advice: str = "") -> Any:
+def parse_json(source: str | bytes, what: str, advice: str = "") -> Any:
     try:
         # Given bytes, this reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
         return json.loads(source, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)

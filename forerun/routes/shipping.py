@@ -67,7 +67,7 @@ def for_router(fn: Callable[..., Any]) -> Portable:
 
     registry: Any = cloudpickle
     with _by_value:
-        names = {name for name in list(sys.modules) if sources._is_users(name, sources.namespace_of(name))}
+        names = {name for name in list(sys.modules) if sources.is_users(name, sources.namespace_of(name))}
         modules = {sys.modules[name] for name in names if sys.modules[name].__name__ == name}
         modules -= {sys.modules.get(name) for name in registry.list_registry_pickle_by_value()}
         for module in modules:

@@ -12,12 +12,12 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.web.replies import problem
-from forerun.workflows.hooks import _GENERATED
+from forerun.workflows.hooks import GENERATED_PREFIX
 
 log = logging.getLogger("forerun.web")
 
 # Workflows can't choose a token with this prefix, so one of this shape is never guessable.
-_WEBHOOK = re.compile(rf"/hooks/{_GENERATED}[0-9a-f]{{32}}")
+_WEBHOOK = re.compile(rf"/hooks/{GENERATED_PREFIX}[0-9a-f]{{32}}")
 _PAGE = re.compile(r"/|/static/[\w-]+\.\w+|/openapi\.json")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

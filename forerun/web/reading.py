@@ -8,11 +8,9 @@ from fastapi import APIRouter, Header, Query, Response
 
 from forerun import views
 from forerun.cli.inputs import read_pairs
-from forerun.cli.routes import _state
 from forerun.client.client import current
 from forerun.client.export import export
 from forerun.storage import queries
-from forerun.storage.routes import all_routes
 from forerun.storage.store import Store
 from forerun.web.parameters import Limit, RunId
 from forerun.web.replies import Reply
@@ -68,7 +66,7 @@ def show_run(
 def _version(store: Store, run_id: str, *options: object) -> str:
     """Changes whenever the detail does, and reads none of the log."""
     run = queries.get_run(store, run_id)
-    children = views.search(store, parent=run_id, limit=views._CHILDREN_SHOWN) if run.has_children else []
+    children = views.search(store, parent=run_id, limit=views.CHILDREN_SHOWN) if run.has_children else []
     state = run, queries.attributes(store, run_id), children, views.engine(store), options
     return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
 
@@ -90,10 +88,4 @@ def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -
 @router.get("/routes")
 def route_health() -> Reply:
     """The health of each route's `candidates`."""
-    saved, now = current().access.call(all_routes), time.time()
-    candidates = [
-        {"route": route, "key": key, "state": _state(health, now), **health}
-        for route, keys in saved.items()
-        for key, health in keys.items()
-    ]
-    return Reply({"candidates": candidates})
+    return Reply({"candidates": current().access.call(views.routes)})

@@ -32,7 +32,7 @@ async def send_to_token(token: str, value: Payload, key: Key = None) -> Reply:
 
 
 def _check_token(store: Store, send: Send) -> None:
-    if not store.transact(lambda tx: bool(tx.tokens.get(send.token)) or commands._is_repeat(tx, send)):
+    if not store.transact(lambda tx: bool(tx.tokens.get(send.token)) or commands.is_repeat(tx, send)):
         raise NotFound("no open hook has that token")
 
 

@@ -1,0 +1,78 @@
+"""Rows that are rewritten at every commit stay small, however large the job."""
+
+import pytest
+
+import forerun as fr
+from forerun.storage import hook_types
+
+
+@pytest.fixture
+def local(local_on_each_database):
+    return local_on_each_database
+
+
+def largest_row(local, table):
+    return max(
+        (len(state) for (state,) in local.access.open().query(f"SELECT state FROM {table}")), default=0
+    )
+
+
+@fr.workflow
+async def nothing():
+    pass
+
+
+def test_a_run_with_many_typed_hooks_still_refuses_each_wrong_payload(local):
+    @fr.workflow
+    async def many(count):
+        hooks = [fr.hook(f"box-{index}", int, token=f"token-{index}") for index in range(count)]
+        await fr.hook("next")
+        if not count:
+            return
+        hooks[-1].dispose()
+        await fr.hook("next")
+        fr.continue_as_new(0)
+
+    run = many.start(300)
+    local.skip()
+    assert largest_row(local, "runs") < 2000
+    for index in (0, hook_types.IN_THE_ROW, 299):
+        with pytest.raises(fr.InvalidInput):
+            run.send(f"box-{index}", "text")
+    for freed in ("box-299", "box-298"):  # by `dispose`, then by the new log
+        run.send("next", None)
+        local.skip()
+        run.send(freed, "text")
+    run.send("next", None)
+    run.result()
+    assert largest_row(local, "tokens") == 0
+
+
+def test_a_high_rate_is_kept_with_a_small_row(local, monkeypatch):
+    monkeypatch.setattr("forerun.storage.queues._TIMES_KEPT", 4)
+    queued = nothing.options(queue=fr.Queue("daily", rate=(60, 86_400)))
+    began = local.now().timestamp()
+    for _ in range(60):
+        queued.run()
+    assert largest_row(local, "queues") < 200
+    assert local.now().timestamp() < began + 3600
+    queued.run()
+    assert local.now().timestamp() >= began + 86_400
+
+
+def test_pruning_forgets_a_queue_only_once_it_limits_nothing(local):
+    @fr.workflow
+    async def forever():
+        await fr.hook("never")
+
+    def left():
+        fr.prune(0)
+        return {id for (id,) in local.access.open().query("SELECT id FROM queues")}
+
+    forever.options(queue=fr.Queue("busy", concurrency=1)).start()
+    nothing.options(queue=fr.Queue("done", concurrency=1)).run()
+    nothing.options(queue=fr.Queue("spent", rate=(1, 3600))).run()
+    assert left() == {"busy", "spent"}
+    local.skip(3600)
+    assert left() == {"busy"}
+    nothing.options(queue=fr.Queue("done", concurrency=1)).run()
