@@ -97,3 +97,105 @@ async def hello(): return "hello"
 with fr.testing.local(): print(hello.run(), "ray" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "hello False\n"
+
+
+def test_a_mock_also_replaces_a_step_that_another_step_awaits():
+    @fr.step
+    async def outer():
+        return await fetch("a")
+
+    @fr.workflow
+    async def nested():
+        return await outer(), await fetch("b")
+
+    with fr.testing.local(mocks={fetch: lambda url: async_fake(url)}):
+        assert nested.run() == ("A", "B")
+    with pytest.raises(fr.FatalError):
+        asyncio.run(fetch("a"))
+
+
+def test_a_mock_can_await_its_own_step():
+    async def spy(url):
+        try:
+            return await fetch(url)
+        except fr.FatalError as error:
+            return str(error)
+
+    with fr.testing.local(mocks={fetch: spy}):
+        assert crawl.run("a") == asyncio.run(fetch("a")) == "no network in tests"
+
+
+def test_workflows_that_share_a_name_each_run_their_own_code(local):
+    def make(number):
+        @fr.workflow
+        async def child():
+            return number
+
+        @fr.workflow
+        async def parent():
+            await fr.hook("go")
+            return number, await child()
+
+        return parent
+
+    old, new = make(1), make(2)
+    runs = [old.start(), old.start(), new.start()]
+    runs[1].upgrade(new)
+    for run in runs:
+        run.send("go", None)
+    assert [run.result() for run in runs] == [(1, 1), (2, 2), (2, 2)]
+
+
+@fr.workflow
+async def echo():
+    await asyncio.sleep(86_400)
+    return await fr.hook("in")
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_an_async_step_can_make_blocking_calls_that_do_not_wait_for_a_run(local, dedicated):
+    @fr.step(retry=fr.Retry(attempts=1))
+    async def drive():
+        run = echo.options(dedicated=dedicated).start()
+        run.send("in", 7)
+        for blocks in (run.result, echo.run):
+            with pytest.raises(fr.DefinitionError, match="aio"):
+                blocks()
+        return await run.result.aio(), run.result()
+
+    @fr.workflow
+    async def driver():
+        return await drive()
+
+    assert driver.start().result(timeout=60) == (7, 7)
+    assert len(fr.list_runs(workflow=echo)) == 1
+
+
+def test_time_passes_for_a_plain_step_that_waits_for_a_run():
+    @fr.step
+    def drive():
+        return crawl.run("a")
+
+    @fr.workflow
+    async def driver():
+        return await drive()
+
+    with fr.testing.local(mocks={fetch: str.upper}):
+        assert driver.start().result(timeout=60) == "A"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fr.testing.local(mocks=[fetch]).__enter__(),
+        lambda: fr.testing.local(run_ahead=-1).__enter__(),
+        lambda: fr.testing.replay(crawl, "no-such-file.json"),
+        lambda: fr.testing.replay(fetch, "{}"),
+        lambda: crawl.options(attributes=["a"]),
+        lambda: fr.step(resources="GPU"),
+        lambda: asyncio.run(fr.sleep("5")),
+    ],
+)
+def test_bad_input_gets_an_error_of_ours(call):
+    with pytest.raises(fr.InvalidInput):
+        call()

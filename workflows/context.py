@@ -1,8 +1,10 @@
 """What a workflow's code uses in place of the real clock, real randomness and the like."""
 
 import asyncio
+import math
 from contextvars import copy_context
 from datetime import UTC, datetime, timedelta
+from numbers import Real
 from random import Random
 from typing import Any, NoReturn
 from uuid import UUID
@@ -43,7 +45,10 @@ def run_id() -> str:
 async def sleep(until: Duration | datetime) -> None:
     """Sleeps for a duration, or until an aware datetime. In a workflow, that holds no process."""
     if not isinstance(until, datetime):
-        await asyncio.sleep(until.total_seconds() if isinstance(until, timedelta) else until)
+        delay = until.total_seconds() if isinstance(until, timedelta) else until
+        if not isinstance(delay, int | float | Real) or math.isnan(delay):
+            raise InvalidInput(f"sleep() takes seconds, a timedelta or a datetime: got {until!r}")
+        await asyncio.sleep(delay)
         return
     if until.utcoffset() is None:
         raise InvalidInput("sleep() needs a datetime with a time zone")

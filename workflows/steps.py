@@ -2,12 +2,12 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.storage.limits import check_name
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from forerun.workflows.abort import Abort
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
@@ -53,17 +54,29 @@ class Step(Generic[P, R]):
         result: R
         if vm := current_vm():
             result = await vm.calls.open(self, args, kwargs)
+        elif stand_in := stand_ins.get(self):
+            result = await stand_in(*args, **kwargs)
         elif self.is_async:
             result = await self.fn(*args, **kwargs)
         else:
             result = await asyncio.to_thread(self.fn, *args, **kwargs)
         return result
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> Callable[Q, Coroutine[Any, Any, R]]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
+
+
+# The testing kit's mocks, for calls from outside a workflow, such as from another step.
+stand_ins: dict[Step[Any, Any], Callable[..., Awaitable[Any]]] = {}
 
 
 def not_importable(name: str) -> DefinitionError:
@@ -124,6 +137,8 @@ def ray_needs(
     num_cpus: float | None, num_gpus: float | None, resources: dict[str, float] | None
 ) -> dict[str, float] | None:
     """The Ray resources that were asked for, by their names in Ray, or None if none were."""
+    if resources is not None and not isinstance(resources, Mapping):
+        raise InvalidInput(f"resources maps names to amounts: got {resources!r}")
     asked = {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}
     needs = {name: amount for name, amount in asked.items() if amount is not None}
     for name, amount in needs.items():

@@ -1,48 +1,39 @@
 """The whole engine on one thread of this process, on a memory store and a clock that can jump."""
 
 import asyncio
-import inspect
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
 
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
 from forerun.client import tickets
-from forerun.client.tickets import Ticket
+from forerun.client.tickets import LoopWaiter, Ticket
 from forerun.storage import commands, queries
-from forerun.storage.errors import Divergence, EngineError
-from forerun.storage.log import Letter, Log
+from forerun.storage.errors import DefinitionError, Divergence, EngineError
+from forerun.storage.log import Commit, Letter, Log
 from forerun.storage.protocol import Ask, Forget, Reply
-from forerun.storage.requests import Outcome
+from forerun.storage.requests import Outcome, Start
 from forerun.storage.rows import Pool
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store
-from forerun.workflows.definition import defined
+from forerun.testing.code import Versions
+from forerun.testing.mocks import MockingRunner, Mocks
+from forerun.workflows.definition import Body
 from forerun.workflows.hold import Hold
 from forerun.workflows.holder import Holder, Observer
 from forerun.workflows.replay import check_replay
-from forerun.workflows.runner import Execution, LoopRunner
-from forerun.workflows.steps import Step
+from forerun.workflows.steps import RunningStep, running_step
 
-Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
 _CLIENT = "client"
 _QUIET_SECONDS = 1.0
-
-
-class _Runner(LoopRunner):
-    def __init__(self, loop: asyncio.AbstractEventLoop, mocks: Mocks) -> None:
-        super().__init__(loop)
-        self._mocks = mocks
-
-    def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
-        if (fake := self._mocks.get(step)) is None:
-            return super().body(execution, step)
-        fake = fake.fn if isinstance(fake, Step) else fake
-        return self.call(execution, fake, inspect.iscoroutinefunction(fake))
+_BLOCKS = (
+    "an `async` step can't block while it waits for a run, since runs share its event loop. "
+    "Await the call's `.aio` form, or write the step as a plain `def`"
+)
 
 
 class LocalEngine(Observer):
@@ -58,10 +49,13 @@ class LocalEngine(Observer):
         self.loop = asyncio.new_event_loop()
         self._log = Log(self.store)
         self._shelf = StoreShelf(self.access)
-        self._runner = _Runner(self.loop, mocks)
+        self._runner = MockingRunner(self.loop, mocks)
+        self.versions = Versions()
         self._holders: dict[str, Holder] = {}
         self._letters: list[Letter] = []
         self._tickets: dict[int, Ticket] = {}
+        self._askers: dict[int, RunningStep] = {}  # by ticket, for those that steps made
+        self._undelivered: list[Commit] = []
         self._skips: list[tuple[float, Future[None]]] = []
         self._asked_at = time.monotonic()
         self._scheduled = self._closed = False
@@ -75,7 +69,10 @@ class LocalEngine(Observer):
     def submit(self, new: Sequence[Ticket]) -> None:
         if self._closed:
             raise EngineError("this run belongs to a testing.local() block that has ended")
-        self.loop.call_soon_threadsafe(self._accept, new)
+        if self._is_own_thread() and not isinstance(new[0].waiter, LoopWaiter):
+            self._serve_at_once(new)
+        else:
+            self.loop.call_soon_threadsafe(self._accept, new, running_step.get())
 
     def flush(self) -> None:
         self.loop.call_soon_threadsafe(self._schedule)
@@ -92,6 +89,8 @@ class LocalEngine(Observer):
 
     def skip(self, seconds: float) -> None:
         """Returns once that much time has passed, and every run is idle."""
+        if self._closed or running_step.get():
+            raise EngineError("only the test can skip time, inside its `with` block")
         done: Future[None] = Future()
         self.loop.call_soon_threadsafe(self._skips.append, (self.now() + seconds, done))
         self.flush()
@@ -107,17 +106,19 @@ class LocalEngine(Observer):
 
     def ended(self, hold: Hold, fenced: bool) -> None:
         if hold.vm.ending and not fenced:
-            self._check(hold.run_id, hold.claim.workflow, hold.claim.base)
+            self._check(hold.run_id, hold.vm.fn, hold.claim.base)
 
-    def _check(self, run_id: str, workflow: str, base: int) -> None:
+    def _check(self, run_id: str, fn: Body, base: int) -> None:
         try:
             check_replay(
-                defined[workflow],
+                fn,
                 queries.events_between(self.store, run_id, base, 1 << 62),
                 self._shelf.fetch,
             )
         except Divergence as error:
-            self.divergences[run_id] = Divergence(f"the run {run_id!r} of {workflow} doesn't replay: {error}")
+            self.divergences[run_id] = Divergence(
+                f"the run {run_id!r} of {fn.__qualname__} doesn't replay: {error}"
+            )
 
     async def _wind_down(self) -> None:
         self._fail_all(EngineError("the testing.local() block has ended"))
@@ -127,26 +128,46 @@ class LocalEngine(Observer):
         self._shelf.save()
         for status in ("running", "waiting", "suspended"):
             for run in queries.list_runs(self.store, status, limit=1 << 30):
-                self._check(run.id, run.workflow, run.base)
+                self._check(run.id, self.versions.body(run.version, run.workflow), run.base)
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=1)
 
-    def _accept(self, new: Sequence[Ticket]) -> None:
+    def _is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def _serve_at_once(self, new: Sequence[Ticket]) -> None:
+        """For a blocking call from an `async` step, during which this loop can do nothing else."""
+        if any(isinstance(each.request, Start) and each.request.wait for each in new):
+            raise DefinitionError(_BLOCKS)
+        later, self._letters = self._letters, []
+        self._accept(new, None)
+        self._reply(self._commit())
+        self._letters = later
+        if new[0].waiter.left:
+            raise DefinitionError(_BLOCKS)
+
+    def _accept(self, new: Sequence[Ticket], asker: RunningStep | None) -> None:
         self._asked_at = time.monotonic()
         for ticket in new:
             self._tickets[ticket.number] = ticket
+            if asker:
+                self._askers[ticket.number] = asker
             self._letters.append((_CLIENT, Ask(ticket.number, ticket.request)))
 
     def _forget(self, abandoned: Sequence[Ticket]) -> None:
         for ticket in abandoned:
             self._tickets.pop(ticket.number, None)
+            self._askers.pop(ticket.number, None)
             self._letters.append((_CLIENT, Forget(ticket.number)))
 
     def _fail_all(self, error: Exception) -> None:
         failed, self._tickets = self._tickets, {}
         tickets.settle((ticket, error) for ticket in failed.values())
+        self._askers.clear()
+        while self._skips:
+            self._skips.pop()[1].set_exception(error)
 
     def _schedule(self) -> None:
         if not self._scheduled and not self._closed:
@@ -158,23 +179,36 @@ class LocalEngine(Observer):
         if self._closed:
             return
         try:
+            self._deliver()
             for name, holder in self._holders.items():
                 if holder.advance():
                     self._schedule()
                 self._letters += [(name, append) for append in holder.take()]
             due = self._log.next_due()
             if self._letters or (due is not None and due <= self.now()):
-                self._commit()
+                replies = self._commit()
+                self._deliver()  # first, since that is where a run is checked by replay
+                self._close_dedicated_holders()
+                self._reply(replies)
             elif not self._scheduled:
                 self._pass_time(min([math.inf if due is None else due, *(at for at, _ in self._skips)]))
         except Exception as error:
             self._fail_all(error)
             raise
 
-    def _commit(self) -> None:
+    def _commit(self) -> list[Reply]:
         self._shelf.save()
         letters, self._letters = self._letters, []
         commit = self._log.commit(letters, sweep=True)
+        self._undelivered.append(commit)
+        self._schedule()
+        return [each for each in commit.mail.pop(_CLIENT, ()) if isinstance(each, Reply)]
+
+    def _deliver(self) -> None:
+        while self._undelivered:
+            self._deliver_one(self._undelivered.pop(0))
+
+    def _deliver_one(self, commit: Commit) -> None:
         for pool in commit.short_pools - self._holders.keys():
             holder = self._holders[pool] = Holder(
                 self._runner,
@@ -183,22 +217,23 @@ class LocalEngine(Observer):
                 self._schedule,
                 linger=0,
                 observer=self,
-                body_of=defined.__getitem__,
+                body_of=partial(self.versions.body, Pool.named(pool).version),
             )
             self._letters += [(pool, mail) for mail in holder.hello(pool, 1 << 30)]
         for name, mail in commit.mail.items():
-            if name != _CLIENT:
-                self._holders[name].receive(mail)
+            self._holders[name].receive(mail)
+
+    def _close_dedicated_holders(self) -> None:
+        writing = {name for name, _ in self._letters}
         for pool, holder in list(self._holders.items()):
-            if Pool.named(pool).kind == "run" and not holder.holds and pool not in commit.short_pools:
+            if Pool.named(pool).kind == "run" and not holder.holds and pool not in writing:
                 self._log.disconnect(pool)
                 self._holders.pop(pool).close()
-        self._reply([each for each in commit.mail[_CLIENT] if isinstance(each, Reply)])
-        self._schedule()
 
     def _reply(self, replies: list[Reply]) -> None:
         outcomes: list[tuple[Ticket, Outcome | Exception]] = []
         for reply in replies:
+            self._askers.pop(reply.ticket, None)
             if ticket := self._tickets.pop(reply.ticket, None):
                 request = ticket.request
                 fault = self.divergences.pop(request.run_id, None) if commands.waits(request) else None
@@ -208,9 +243,11 @@ class LocalEngine(Observer):
     def _pass_time(self, due: float) -> None:
         """Jumps at once for a caller who waits. Else the test gets a moment to send something first."""
         due = min([due, *(holder.next_due() for holder in self._holders.values())])
-        idle = not any(holder.holds for holder in self._holders.values())
+        waiting = set(self._askers.values())  # a step that waits for a run is as idle as that run
+        idle = all(each in waiting for each in self._runner.executions())
+        asked = len(self._tickets) > len(self._askers)
         quiet_for = time.monotonic() - self._asked_at
-        if idle and due < math.inf and (self._tickets or self._skips or quiet_for >= _QUIET_SECONDS):
+        if idle and due < math.inf and (asked or self._skips or quiet_for >= _QUIET_SECONDS):
             reached = [skip for skip in self._skips if skip[0] <= self.now()]
             for skip in reached:
                 self._skips.remove(skip)

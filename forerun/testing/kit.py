@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.client import export
-from forerun.client.client import Client, current, using
+from forerun.client.client import Client, check_count, current, using
 from forerun.client.workflow import Workflow
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import Event, Started
@@ -17,12 +17,10 @@ from forerun.storage.store import get_blob
 from forerun.workflows.replay import check_replay
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
-from forerun.workflows.steps import Step
 
 if TYPE_CHECKING:
-    from forerun.testing.engine import LocalEngine, Mocks
-
-_IN_PLACE = Snapshot("local", b"-")
+    from forerun.testing.engine import LocalEngine
+    from forerun.testing.mocks import Mocks
 
 
 class Local(Client):
@@ -40,7 +38,7 @@ class Local(Client):
         self._engine.skip(seconds(duration))
 
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
-        return _IN_PLACE
+        return self._engine.versions.capture(fn)
 
 
 @contextmanager
@@ -50,14 +48,13 @@ def local(mocks: "Mocks | None" = None, *, run_ahead: int = 2) -> Iterator[Local
     Every run is replayed too. One that decides otherwise raises `Divergence`, from `result` or at the end.
     """
     from forerun.testing.engine import LocalEngine
+    from forerun.testing.mocks import checked, outside_workflows
 
-    for step, fake in (mocks or {}).items():
-        if not isinstance(step, Step) or not callable(fake):
-            raise InvalidInput(f"mocks maps steps to functions: got {step!r}: {fake!r}")
-    engine = LocalEngine(mocks or {})
+    check_count(run_ahead, "run_ahead", least=0)
+    engine = LocalEngine(checked(mocks))
     client = Local(engine, run_ahead)
     try:
-        with using(client):
+        with using(client), outside_workflows(engine.mocks):
             yield client
     finally:
         client.close()
@@ -73,8 +70,13 @@ def replay(
 
     `history` is `run.history()`, or what `forerun history --json` printed: parsed, as text, or a file's path.
     """
+    if not isinstance(workflow, Workflow):
+        raise InvalidInput(f"{workflow!r} is not a workflow")
     if isinstance(history, os.PathLike) or (isinstance(history, str) and "{" not in history):
-        history = Path(history).read_bytes()
+        try:
+            history = Path(history).read_bytes()
+        except OSError as error:
+            raise InvalidInput(f"the history can't be read: {error}") from None
     if isinstance(history, str | bytes):
         try:
             history = json.loads(history)

@@ -1,0 +1,41 @@
+"""Code versions without snapshots. A test may define several workflows under one name, as a factory does."""
+
+import inspect
+import threading
+from contextlib import suppress
+
+from forerun.workflows.definition import Body, Definition, defined
+from forerun.workflows.snapshot import Snapshot, reference
+
+
+class Versions:
+    def __init__(self) -> None:
+        self._snapshots: dict[Body, Snapshot] = {}
+        self._bodies: dict[str, dict[str, Body]] = {}
+        self._lock = threading.Lock()
+
+    def capture(self, fn: Body) -> Snapshot:
+        with self._lock:
+            if fn not in self._snapshots:
+                version = f"local-{len(self._snapshots)}"
+                self._bodies[version] = _enclosed(fn)
+                self._snapshots[fn] = Snapshot(version, b"-")
+            return self._snapshots[fn]
+
+    def body(self, version: str, name: str) -> Body:
+        return self._bodies.get(version, {}).get(name) or defined[name]
+
+
+def _enclosed(fn: Body) -> dict[str, Body]:
+    """A workflow, and those in its closure, which may be its children."""
+    found: dict[str, Body] = {}
+    pending = [fn]
+    while pending:
+        if (name := reference(body := pending.pop())) in found:
+            continue
+        found[name] = body
+        for cell in getattr(inspect.unwrap(body), "__closure__", None) or ():
+            with suppress(ValueError):  # not assigned yet
+                if isinstance(cell.cell_contents, Definition):
+                    pending.append(cell.cell_contents.fn)
+    return found
