@@ -11,6 +11,7 @@ from msgspec import structs
 
 from forerun.actors import private_ray
 from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_name
+from forerun.actors.telemetry.switch import flush_run_actors
 from forerun.storage import lease as leases
 from forerun.storage.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.lease import Lease, Owner
@@ -95,6 +96,7 @@ class Launcher:
 
         from forerun.actors import spawn
 
+        flush_run_actors(home.engine)
         with suppress(ValueError, ray.exceptions.RayError):  # it ends itself last
             ray.get(home.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
         spawn.kill_all(home)  # it may have been frozen or restarting
@@ -118,10 +120,13 @@ class Launcher:
 
         from forerun.actors import nodes, spawn
         from forerun.actors.supervisor import Supervisor
+        from forerun.actors.telemetry.address import dashboard_url
 
         shards = self._settings.log_actors or 1
         if not sqlite_path(home.url) and not self._settings.log_actors:
             shards = min(max(int(nodes.alive()[0].cpus) // 4, 1), _POSTGRES_LOG_ACTORS)
+        if not lease.private and not self._joined:
+            self._dashboard_url = dashboard_url()
         lease = structs.replace(lease, shards=shards, dashboard=self._dashboard_url)
         leases.renew(store, lease, _START_SECONDS)
         home = replace(home, engine=lease.engine, shards=shards)

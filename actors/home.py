@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from forerun.actors.telemetry import switch
 from forerun.storage.errors import StoreError
 from forerun.storage.lease import this_machine
 from forerun.storage.store import Store, open_store, sqlite_path
@@ -48,6 +49,7 @@ class Settings:
     runtime_env: dict[str, Any] | None = None
     add_nodes_after: float | None = 30.0  # of busy CPUs
     busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
+    otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # headers may hold keys
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.actors import ray_host
+from forerun.actors.telemetry.switch import flush_run_actors
 from forerun.actors.worker_output import WorkerOutput
 from forerun.storage.errors import EngineError
 
@@ -32,6 +33,11 @@ def prepare() -> None:
     if constants := sys.modules.get("ray._private.ray_constants"):
         wanted = constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
         vars(constants)["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = wanted
+
+
+def forbid_auto_start() -> None:
+    """Ray disconnects a worker as it ends. A late call from one of our threads would then start a Ray."""
+    vars(importlib.import_module("ray._private.auto_init_hook"))["enable_auto_connect"] = False
 
 
 @contextmanager
@@ -76,7 +82,9 @@ def stop() -> None:
         running, _running, _output = _running, None, None
         if running:
             atexit.unregister(stop)
-            running.close()
+            with running:
+                if not _host_process or _host_process.poll() is None:
+                    flush_run_actors()
 
 
 def has_died() -> bool:

@@ -39,7 +39,7 @@ class RunActor:
         homes.here = home
         self._node = ray.get_runtime_context().get_node_id()
         label_records(prefix=True)
-        self._monitor = Monitor(home, name, switch.start(getattr(settings, "otel", {})))
+        self._monitor = Monitor(home, name, switch.start(settings.otel))
         self._driver = HoldLoop(home, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
         self._watchdog = Watchdog(self._driver, settings.stuck_after, self._interval)

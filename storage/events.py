@@ -232,6 +232,7 @@ class Continued(Event, frozen=True):
     args: bytes
     timeout: float | None  # what is left of the run's
     unread: list[Message]
+    trace: dict[str, str] | None = None
 
 
 Ending = Completed | Failed | Cancelled | Continued

@@ -171,7 +171,7 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
     run.base, run.holder, run.parked_by, run.strikes, run.hook_schemas = run.length, None, "", 0, {}
     options = replace(run.options, timeout=event.timeout)
     first: list[Event] = [
-        Started(tx.now, run.id, run.workflow, event.args, tx.nonce(), options),
+        Started(tx.now, run.id, run.workflow, event.args, tx.nonce(), options, trace=event.trace),
         *event.unread,
     ]
     if run.cancelling:

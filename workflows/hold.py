@@ -213,7 +213,8 @@ class Hold:
         if self.attempts.live or not self.caught_up or self.known < self.length:
             return None
         if isinstance(vm.ending, ev.Continued):
-            return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread())
+            trace = (vm.started and vm.started.trace) or self.holder.trace_of(self)
+            return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread(), trace=trace)
         if vm.ending or len(pipeline.inputs) > pipeline.ahead:
             return None
         if self.alone and self.attempts.has_proved_itself:

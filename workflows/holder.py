@@ -25,7 +25,7 @@ class Observer:
     def ended(self, hold: Hold, fenced: bool) -> None: ...
 
     def trace_of(self, hold: Hold) -> dict[str, str] | None:
-        """The trace context for the run's children."""
+        """The trace context for the run's children and its continuation."""
         return None
 
 

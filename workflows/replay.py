@@ -5,6 +5,7 @@ from typing import get_args
 
 from forerun.storage import events as ev
 from forerun.workflows.definition import Body
+from forerun.workflows.output import muting_repeats
 from forerun.workflows.vm import VM
 
 _ENDINGS = frozenset(get_args(ev.Ending))
@@ -26,7 +27,7 @@ def check_replay(fn: Body, events: Iterable[ev.Event], fetch: Callable[[str], by
     vm = VM(lambda: fn, _ReadOnlyShelf(fetch))
     vm.replaying = True
     try:
-        with vm.loop:
+        with muting_repeats(), vm.loop:
             for event in events:
                 vm.feed(event)
                 if type(event) in _ENDINGS:

@@ -25,6 +25,7 @@ from forerun.workflows.definition import Body
 from forerun.workflows.errands import Errands
 from forerun.workflows.hooks import Hooks
 from forerun.workflows.loop import Loop, Task
+from forerun.workflows.output import muting_repeats
 from forerun.workflows.suspension import Suspensions
 from forerun.workflows.timers import Timer, Timers
 
@@ -99,7 +100,7 @@ class VM:
         """Unwinds the code. Nothing that it does from here on is logged or run."""
         self.closed = self.replaying = True
         if self.loop.has_leftovers():
-            with self.loop:
+            with muting_repeats(), self.loop:
                 for waiter in [call.waiter for call in self.calls.open_calls.values()]:
                     waiter.release()
                 for errand in list(self.errands.open.values()):
