@@ -36,11 +36,15 @@ def alive() -> list[Node]:
 
 def on(node: str, *, soft: bool) -> dict[str, Any]:
     """Ray's options for that node. With `soft`, another serves once it is dead or draining."""
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=soft)}
+    # An actor that asks for nothing at all goes to a random node, whatever its soft preference.
+    return {
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=soft),
+        "memory": int(soft) or None,
+    }
 
 
 def emptiest(nodes: list[Node], taken: Iterable[str]) -> str:
-    """Ray's own spreading can't see actors that reserve nothing, so it would not fill a new node first."""
+    """Ray's own spreading goes by reserved CPUs, so it would not fill a new node first."""
     count = Counter(taken)
     workers = [node for node in nodes if node.cpus]
     return min(workers, key=lambda node: count[node.id] / node.cpus).id if workers else nodes[0].id

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import time
 from collections import Counter
@@ -32,7 +31,6 @@ _TICK_SECONDS = 1.0
 _STARTING_AT_ONCE = 8  # in one pool
 _ALONE_A_CPU = 4
 _START_TRIES = 3
-_SETTLE_SECONDS = 5.0  # a node that has only just joined passes its actors on to others
 
 
 class Supervisor:
@@ -45,7 +43,6 @@ class Supervisor:
         self._logs = spawn.log_actors(home, settings)
         self._members: dict[str, Member] = {}
         self._nodes = nodes.alive()
-        self._joined_at = {node.id: -math.inf for node in self._nodes}
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # in a row, by pool
@@ -118,13 +115,11 @@ class Supervisor:
             await self.stop()
 
     async def _watch_nodes(self) -> None:
-        alive, now = await asyncio.to_thread(nodes.alive), time.monotonic()
-        self._joined_at = {node.id: self._joined_at.get(node.id, now) for node in alive}
-        self._nodes = [node for node in alive if now > self._joined_at[node.id] + _SETTLE_SECONDS] or alive
+        self._nodes = await asyncio.to_thread(nodes.alive)
         # A pool of a fixed size would have no use for another node.
         if self._settings.add_nodes_after and not self._settings.pool_size:
             used = sum(member.take_cpu_seconds() for member in self._members.values())
-            self._growth.observe(now, used, alive)
+            self._growth.observe(time.monotonic(), used, self._nodes)
 
     async def _order(self, mail: Drain | Evict) -> None:
         async def deliver(log: Any) -> None:
@@ -217,7 +212,8 @@ class Supervisor:
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
-        node = nodes.emptiest(self._nodes, (member.node for member in self._members.values()))
+        peers = [each for each in self._members.values() if each.pool == name or pool.kind != "shared"]
+        node = nodes.emptiest(self._nodes, (each.node for each in peers if not each.draining))
         try:
             started = spawn.run_actor(
                 self._home, self._settings, name, label, needs, self._lease.private, node

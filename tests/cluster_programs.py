@@ -205,3 +205,41 @@ if __name__ == "__main__":
     until(lambda: not run_actors(client) and not requests() and is_idle(node))
     client.stop()
 """
+
+LOSE_THE_STORE_S_NODE = """
+@fr.step
+async def held_up(path: str) -> str:
+    await gate(path)
+    return "through"
+
+@fr.workflow(resources={"far": 0.01})
+async def waits(path: str) -> str:
+    return await held_up(path)
+
+def engines():
+    return {each["namespace"] for each in ray.util.list_named_actors(all_namespaces=True)}
+
+def node_of(actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
+
+if __name__ == "__main__":
+    ray.init(logging_level="ERROR")
+    others, doomed, path = engines(), sys.argv[2], os.path.abspath("gate")
+
+    client = fr.init(sys.argv[1])
+    ray.get(on("doomed", lambda: greet.start(Order(name="x"))).remote())
+    assert doomed not in [node_of(engine_actor(client, name)) for name in ("log-0", "supervisor")]
+    client.stop()
+    fr.shutdown()
+
+    client = fr.init()
+    run = ray.get(on("doomed", lambda: waits.start(path)).remote())
+    assert node_of(engine_actor(client, "log-0")) == doomed
+    orphan, before = holder_pid(run), engines() - others
+    print("ready")
+    until(lambda: marks("killed"))
+    mark(path)
+    assert run.result(timeout=90) == "through"
+    until(lambda: not is_running(orphan) and not before & engines())
+    client.stop()
+"""

@@ -104,3 +104,14 @@ def test_a_busy_pool_asks_for_a_node_fills_it_and_leaves_it_idle(cluster, tmp_pa
         program.until(lambda: "wants a node" in program.out)
         mark(tmp_path / "added", cluster.call("add"))
         assert program.wait() == 0, program.out + program.err
+
+
+def test_only_a_sqlite_engine_is_tied_to_the_submitter_s_node(cluster, tmp_path, postgres_url):
+    node = cluster.call("add", resources={"doomed": 1})
+    with cluster.program(
+        tmp_path, app(tmp_path, programs.LOSE_THE_STORE_S_NODE), postgres_url, node
+    ) as program:
+        program.until(lambda: "ready" in program.out)
+        cluster.call("kill", node)
+        mark(tmp_path / "killed", node)
+        assert program.wait() == 0, program.out + program.err

@@ -234,6 +234,8 @@ def _chosen_home(store: str | None) -> Home | None:
 
 
 def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
+    if homes.is_rays_child() and homes.has_joined_ray():
+        private_ray.forbid_auto_start()
     access = StoreAccess(origin.home)
     inside = homes.here is not None and homes.here.url == origin.home.url
     may_start = origin.may_start and not inside
