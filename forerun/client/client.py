@@ -160,7 +160,7 @@ def init(
     asked = home.url, address, run_ahead, dedicated, dashboard, start_engine, settings
     with _lock:
         if _default is not None:
-            if asked != _default_asked:
+            if _default_asked not in (None, asked):  # None: the testing kit stands in
                 raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
         client = _connect(Origin(home, settings, start_engine, run_ahead, dedicated), address, dashboard)
@@ -175,8 +175,10 @@ def shutdown() -> None:
     """Ends a private Ray and its engine. Unfinished runs go on when an engine next starts."""
     global _default
     with _lock:
-        clients = [*_others.values(), *([_default] if _default else [])]
-        _default = None
+        clients = [*_others.values()]
+        if _default and _default_asked is not None:  # the testing kit closes its own
+            clients.append(_default)
+            _default = None
         _others.clear()
     for client in clients:
         client.close()

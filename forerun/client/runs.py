@@ -41,6 +41,7 @@ from forerun.storage.failures import rebuild
 from forerun.storage.rows import RunRow, Shard, Status, slot_of
 from forerun.storage.schemas import canonical_json
 from forerun.storage.values import decode, encode, register
+from forerun.workflows.definition import Definition
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration
 from forerun.workflows.suspension import Suspension
@@ -172,8 +173,9 @@ class Run(Generic[R]):
     @Method
     def actor(self) -> Operation["ActorHandle[Any] | None"]:
         """The Ray actor that holds it, or None if none does."""
-        run = yield from read(self._client, queries.get_run, self.id)
-        if not run.held or run.holder is None:
+        client = outside_workflow(self._client)
+        run = yield from read(client, queries.get_run, self.id)
+        if not run.held or run.holder is None or client.access.home.url.startswith("memory:"):
             return None
         home: Home = yield lambda: _engine_home(self._home, start=False)
         try:
@@ -290,14 +292,18 @@ def list_runs(
     status: Status | None = None,
     workflow: Any = None,
     attributes: Mapping[str, str] | None = None,
-    limit: int = 100,
+    limit: int | None = 100,
     before: str | None = None,
 ) -> Operation[list[Run[Any]]]:
     """Newest first. `workflow` is a workflow or its name, and `before` the previous page's last id."""
     if status is not None and status not in get_args(Status):
         raise InvalidInput(f"a status is one of {', '.join(get_args(Status))}: got {status!r}")
-    check_count(limit, "limit", least=0)
+    check_count(limit := 2**31 - 1 if limit is None else limit, "limit", least=0)
+    if not isinstance(workflow, str | Definition | None):
+        raise InvalidInput(f"workflow must be a workflow or its name: got {workflow!r}")
     limits.check_attributes(attributes or {})
+    if None in (attributes or {}).values():
+        raise InvalidInput("an attribute to search for must be a string, not None")
     client, name = outside_workflow(client_for()), getattr(workflow, "name", workflow)
     none = list[RunRow]()
     rows = yield from read_or(none, client, queries.list_runs, status, name, attributes, limit, before)

@@ -151,6 +151,8 @@ class Workflow(Definition, Generic[P, R]):
         self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
     ) -> Cron[P]:
         """A schedule, which `.start(*args)` stores. Its id is the workflow's name unless one is given."""
+        if not isinstance(tz, str | ZoneInfo):
+            raise InvalidInput(f"tz must be a time zone or its name: got {tz!r}")
         return Cron(self, expression, self.name if id is None else id, str(tz), overlap)
 
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -215,6 +217,8 @@ class Workflow(Definition, Generic[P, R]):
     def _start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
         if self._choices.get("id") is not None:
             raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
+        if not isinstance(calls, Iterable):
+            raise InvalidInput(f"start_many takes an iterable of tuples, not a {type(calls).__name__}")
         client, requests = client_for(self._origin), []
         for args in calls:
             if not isinstance(args, tuple | list):
@@ -247,6 +251,8 @@ def _options(choices: Choices) -> Options:
     if queue is not None and not isinstance(queue, Queue):
         raise InvalidInput(f"queue must be a forerun.Queue: got {queue!r}")
     needs = ray_needs(choices.get("num_cpus"), choices.get("num_gpus"), choices.get("resources"))
+    if choices.get("dedicated") not in (None, True, False):
+        raise InvalidInput(f"dedicated must be True or False: got {choices['dedicated']!r}")
     dedicated = True if needs else choices.get("dedicated")
     return Options(
         run_ahead=depth,
