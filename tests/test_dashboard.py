@@ -127,6 +127,7 @@ def test_metrics_are_served_under_the_names_that_grafana_and_the_manual_use(engi
     assert total("runs", status="cancelled") == total("fenced_writes_total") == 1
     assert total("runs", status="completed") in (1, 2)
     assert total("steps_total", step="threaded") == total("step_seconds_count", step="threaded") == 1
+    assert total("steps_total", step=r"gr\xf6\xdfe") == 1
     assert total("drains_total") == 1
     assert total("inert_boundaries_total") >= 2
     assert total("circuit", key="down", state="open") == total("circuit", key="up", state="closed") == 1

@@ -65,6 +65,11 @@ async def quick():
 
 
 @fr.step
+async def größe():
+    pass
+
+
+@fr.step
 async def wait_for(path):
     await gate(path)
 
@@ -103,7 +108,7 @@ async def slow(path):
 
 @fr.workflow
 async def busy():
-    await quick()
+    await größe()
     await llm.complete()
     listening = asyncio.ensure_future(fr.hook("never"))
     await threaded()

@@ -75,17 +75,17 @@ class Meter:
         self._totals: dict[tuple[str, ...], int] = {}
 
     def set(self, name: str, value: float, **tags: str) -> None:
-        self._metric(name).set(value, tags)
+        self._metric(name).set(value, _plain(tags))
 
     def total(self, name: str, total: int, **tags: str) -> None:
         key = name, *tags.values()
         if (more := total - self._totals.get(key, 0)) > 0:
             self._totals[key] = total
-            self._metric(name).inc(more, tags)
+            self._metric(name).inc(more, _plain(tags))
 
     def observe(self, name: str, sample: Sample, **tags: str) -> None:
         for value in sample.take():
-            self._metric(name).observe(value, tags)
+            self._metric(name).observe(value, _plain(tags))
 
     def _metric(self, name: str) -> Any:
         if name not in self._made:
@@ -95,6 +95,11 @@ class Meter:
             made = kind(f"forerun_{name}", spec.description, tag_keys=("engine", *spec.tags), **buckets)
             self._made[name] = made.set_default_tags({"engine": self._engine})
         return self._made[name]
+
+
+def _plain(tags: dict[str, str]) -> dict[str, str]:
+    """Ray raises on a label that isn't ASCII."""
+    return {name: value.encode("unicode_escape").decode() for name, value in tags.items()}
 
 
 class LogMetrics:

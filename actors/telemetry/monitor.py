@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +18,10 @@ from forerun.workflows.holder import Holder, Observer
 if TYPE_CHECKING:
     from forerun.actors.telemetry.spans import Tracing
 
+logger = logging.getLogger("forerun")
+
 SHOWN_HOLDS = 50
+_PAUSE_AFTER_FAULT = 60.0
 _STEP_NAMES = 200
 _TICK_SECONDS = 0.9  # a little under the time between two pulses
 
@@ -58,8 +62,12 @@ class Monitor(Observer):
     def tick(self, holders: Sequence[Holder]) -> None:
         if (now := time.monotonic()) - self._ticked_at >= _TICK_SECONDS:
             self._ticked_at = now
-            self._publish(holders)
-            self._show_long_holds(holders)
+            try:
+                self._publish(holders)
+                self._show_long_holds(holders)
+            except Exception:  # a pulse that fails would cost the actor its runs
+                self._ticked_at = now + _PAUSE_AFTER_FAULT
+                logger.exception("a run actor's telemetry failed, and will pause")
 
     async def show(self, run_id: str, token: int) -> None:
         if over := self._shown.get((run_id, token)):
