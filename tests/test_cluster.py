@@ -66,7 +66,8 @@ def forerun(cluster, folder, command, store):
 
 def test_two_stores_engines_outlive_their_submitters(cluster, tmp_path, postgres_url):
     stores = {"one": f"sqlite:///{tmp_path}/one.db", "two": postgres_url}
-    assert forerun(cluster, tmp_path, "up", stores["one"])["private"] is False
+    engine = forerun(cluster, tmp_path, "up", stores["one"])
+    assert (engine["private"], engine["dashboard"]) == (False, cluster.call("dashboard"))
     for name, store in stores.items():
         cluster.run(
             tmp_path / name, app(tmp_path / name, programs.SUBMIT_AND_LEAVE), name, FORERUN_STORE=store

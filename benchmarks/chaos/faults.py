@@ -258,12 +258,13 @@ def crash_postgres_in_takeover(scene: Scene) -> str:
         pids = until(lambda: list(scene.holders()))
         held = pacers.on(*pids)
         kill(*pids)
+        scene.server.restart()  # once while they are being released, and once as they begin to move
         until(lambda: len(pacers.on(*pids)) < len(held), PATIENCE)
         scene.server.crash()
         waiting = len(pacers.on(*pids))
         scene.server.restart()
         pacers.moved(held, *pids)
-    return f"{len(held)} runs lost their holders, and {waiting} had not yet moved at the crash"
+    return f"{len(held)} runs lost their holders, and {waiting} had not yet moved at the second crash"
 
 
 def replace_cluster(scene: Scene) -> str:
