@@ -12,6 +12,7 @@ from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
 from forerun.actors.telemetry.monitor import Monitor
+from forerun.actors.tuning import punctual_loop
 from forerun.storage.protocol import FromLog, ToLog
 from forerun.storage.rows import Pool
 from forerun.workflows import definition
@@ -27,7 +28,7 @@ class HoldLoop:
     def __init__(self, home: Home, name: str, pool: str, monitor: Monitor) -> None:
         self.pool = pool
         self.monitor = monitor
-        self.loop = asyncio.new_event_loop()
+        self.loop = punctual_loop()
         self.shelf = StoreShelf(StoreAccess(home))
         self.runner = RemoteRunner(self.loop, home, name, Pool.named(pool).version, monitor)
         self.busy_at = time.monotonic()

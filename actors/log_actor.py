@@ -16,6 +16,7 @@ from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess, log_nam
 from forerun.actors.minding import mind
 from forerun.actors.sessions import Session
 from forerun.actors.telemetry.metrics import LogMetrics
+from forerun.actors.tuning import calm_collector
 from forerun.storage.errors import StoreError, StoreUnavailable
 from forerun.storage.events import pack
 from forerun.storage.log import Commit, Letter, Log
@@ -35,6 +36,7 @@ _WARNING_SECONDS = 30.0
 
 class LogActor:
     def __init__(self, home: Home, settings: Settings, index: int) -> None:
+        calm_collector()
         self._home = home
         self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
         self._shard = Shard(index, home.shards)

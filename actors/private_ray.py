@@ -95,7 +95,7 @@ def has_died() -> bool:
 def flush_output() -> None:
     """Shows now the lines that steps have printed so far. They otherwise appear within 0.1 s."""
     if output := _output:
-        output.flush()
+        output.flush_early()
 
 
 def _disown() -> None:

@@ -15,6 +15,7 @@ from forerun.actors.remote_runner import RemoteTask
 from forerun.actors.step_mail import News, Write
 from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.monitor import Monitor
+from forerun.actors.tuning import calm_collector
 from forerun.actors.watchdog import Blockage, Watchdog
 from forerun.storage.rows import Pool
 from forerun.workflows.output import label_records
@@ -37,6 +38,7 @@ class RunActor:
         import ray
 
         homes.here = home
+        calm_collector()
         self._node = ray.get_runtime_context().get_node_id()
         label_records(prefix=True)
         self._monitor = Monitor(home, name, switch.start(settings.otel))

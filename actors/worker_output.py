@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 
 _POLL_SECONDS = 0.1
+_EARLY_FLUSHES = 4  # between two polls
 _CHUNK_BYTES = 2**20
 _WORKER_FILE = re.compile(r"worker-\w+-\w+-(?P<pid>\d+)\.(?:out|err)")
 _RAYS_OWN_LINE = re.compile(
@@ -26,12 +27,20 @@ class WorkerOutput:
         self._logs = logs
         self._offsets: dict[str, int] = {}
         self._finished: set[str] = set()
+        self._early_left = _EARLY_FLUSHES
         self._lock = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._follow, name="forerun-worker-output", daemon=True).start()
 
     def _follow(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
+            self._early_left = _EARLY_FLUSHES
+            self.flush()
+
+    def flush_early(self) -> None:
+        """Only the first few of a burst, since a look at the files costs more than a run does."""
+        if self._early_left > 0:
+            self._early_left -= 1
             self.flush()
 
     def close(self) -> None:

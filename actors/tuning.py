@@ -1,0 +1,31 @@
+"""Settings for the engine's own processes, where Python's defaults cost much of a step's time."""
+
+import asyncio
+import gc
+import select
+import selectors
+
+_YOUNG_OBJECTS = 20_000
+_NEAR_SECONDS = 0.1
+_SELECT_LIMIT = 1024  # select() refuses higher descriptors
+
+
+def calm_collector() -> None:
+    """Ray's own objects make a full collection take 50 ms, and a batch of runs sets off several."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+
+
+class _PunctualSelector(selectors.DefaultSelector):
+    """epoll rounds a wait up to a millisecond, so mail that interrupts a step's sleep would lengthen it."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout and timeout < _NEAR_SECONDS and self.fileno() < _SELECT_LIMIT:
+            if not select.select([self], [], [], timeout)[0]:
+                return []
+            timeout = 0
+        return super().select(timeout)
+
+
+def punctual_loop() -> asyncio.AbstractEventLoop:
+    return asyncio.SelectorEventLoop(_PunctualSelector())
