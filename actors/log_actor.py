@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,17 +18,19 @@ from forerun.actors.minding import mind
 from forerun.actors.sessions import Session
 from forerun.actors.telemetry.metrics import LogMetrics
 from forerun.actors.tuning import calm_collector
+from forerun.storage import doorbell
 from forerun.storage.errors import StoreError, StoreUnavailable
 from forerun.storage.events import pack
 from forerun.storage.log import Commit, Letter, Log
 from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import Shard
-from forerun.storage.store import Store, open_store
+from forerun.storage.store import Store, open_store, sqlite_path
 from forerun.workflows.loop import resolve
 
 logger = logging.getLogger("forerun")
 
 _TICK_SECONDS = 0.05  # how long a write that went straight to the store may go unnoticed
+_SLOW_TICK_SECONDS = 0.25
 _UNRESPONSIVE_SECONDS = 1.0
 _FORGOTTEN_SECONDS = 120.0
 _NUDGE_SECONDS = 0.25
@@ -51,6 +54,7 @@ class LogActor:
         self._scheduled = self._sweep = False
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
+        self._tick_seconds = _TICK_SECONDS
         self._nudged: dict[str, float] = {}
         self._actors: dict[str, Any] = {}
         self._trouble = ""
@@ -138,9 +142,23 @@ class LogActor:
 
     def _open_log(self) -> Log:
         if self._log is None:
-            self._store = self._store or open_store(self._home.url, create=False)
+            self._store = self._store or self._open_store()
             self._log = Log(self._store, self._shard)
         return self._log
+
+    def _open_store(self) -> Store:
+        store = open_store(self._home.url, create=False)
+        store.rings = False
+        if self._shard.count == 1 and (bell := doorbell.install(store.id)):
+            self._loop.add_reader(bell, self._answer_bell, bell)
+            if sqlite_path(self._home.url):  # so every writer is on this machine, and rings
+                self._tick_seconds = _SLOW_TICK_SECONDS
+        return store
+
+    def _answer_bell(self, bell: socket.socket) -> None:
+        with suppress(BlockingIOError):
+            bell.recv(1)
+        self._schedule(sweep=True)
 
     def _commit(self) -> None:
         letters, callers, orders, sweep = self._letters, self._callers, self._orders, self._sweep
@@ -150,6 +168,8 @@ class LogActor:
             began = time.monotonic()
             try:
                 commit = self._open_log().commit(letters, sweep)
+                if sweep:
+                    commit.due(self._open_log().next_due())
             except Exception as error:
                 self._start_over(error)
                 committed = False
@@ -208,7 +228,7 @@ class LogActor:
                 self._log.disconnect(peer)
 
     def _set_alarm(self, due: float | None) -> None:
-        if due is not None and due < self._alarm_at and (delay := due - time.time()) < _TICK_SECONDS:
+        if due is not None and due < self._alarm_at and (delay := due - time.time()) < self._tick_seconds:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm, self._alarm_at = self._loop.call_later(max(delay, 0), self._ring), due
@@ -218,7 +238,7 @@ class LogActor:
         self._schedule(sweep=True)
 
     def _tick(self) -> None:
-        self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._loop.call_later(self._tick_seconds, self._tick)
         try:
             log = self._open_log()
             self._set_alarm(log.next_due())

@@ -5,7 +5,7 @@ import gc
 import select
 import selectors
 
-_YOUNG_OBJECTS = 20_000
+_THRESHOLDS = 20_000, 4, 4
 _NEAR_SECONDS = 0.1
 _SELECT_LIMIT = 1024  # select() refuses higher descriptors
 
@@ -13,7 +13,7 @@ _SELECT_LIMIT = 1024  # select() refuses higher descriptors
 def calm_collector() -> None:
     """Ray's own objects make a full collection take 50 ms, and a batch of runs sets off several."""
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(*_THRESHOLDS)
 
 
 class _PunctualSelector(selectors.DefaultSelector):

@@ -67,7 +67,7 @@ def search(
     for word in (text or None, workflow, parent, before):
         if word is not None:
             limits.check_name(word, "an id or name to search for")
-    rows = browse.find_runs(store, status, workflow, attributes, parent, text, limit, before)
+    rows = browse.find_runs(store, status, workflow, attributes, limit, before, parent=parent, text=text)
     return [summary(row) for row in rows]
 
 

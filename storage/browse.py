@@ -10,6 +10,7 @@ from forerun.storage.transaction import unpack_row
 
 ENDED = ("completed", "failed", "cancelled")
 _FEW = 60_000
+_ROWS_A_QUERY = 200
 _ABOVE_ALL = 2**62
 _LAST_CHARACTER = "\U0010ffff"
 
@@ -26,10 +27,11 @@ def find_runs(
     status: str | None = None,
     workflow: str | None = None,
     attributes: Mapping[str, str] | None = None,
-    parent: str | None = None,
-    text: str | None = None,
     limit: int = 100,
     before: str | None = None,
+    *,
+    parent: str | None = None,
+    text: str | None = None,
 ) -> list[RunRow]:
     """Newest first. `text` is the start of an id, or a workflow's name."""
     filters = [_attribute(*pair) for pair in (attributes or {}).items()]
@@ -44,11 +46,12 @@ def find_runs(
         }
     else:
         numbers = {*_newest(store, filters, top, limit)}
-    return [
-        unpack_row(RunRow, state)
-        for number in sorted(numbers, reverse=True)[:limit]
-        for (state,) in store.query("SELECT state FROM runs WHERE number = ?", (number,))
-    ]
+    newest, rows = sorted(numbers, reverse=True)[:limit], []
+    for start in range(0, len(newest), _ROWS_A_QUERY):
+        some = newest[start : start + _ROWS_A_QUERY]
+        marks = ",".join("?" * len(some))
+        rows += store.query(f"SELECT state FROM runs WHERE number IN ({marks}) ORDER BY number DESC", some)
+    return [unpack_row(RunRow, state) for (state,) in rows]
 
 
 def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> list[int]:

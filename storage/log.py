@@ -195,8 +195,10 @@ class Log:
     def _confirm(self, peer: str, append: Append, run: RunRow | None, commit: Commit) -> None:
         released = run is None or run.holder != peer or run.token != append.token
         held = self.placement.holds.get(append.run_id)
-        if released and held and held[0].name == peer and held[1] == append.token:
-            self.placement.release(append.run_id)
+        if held and held[0].name == peer and held[1] == append.token:
+            held[0].unheard.discard(append.run_id)
+            if released:
+                self.placement.release(append.run_id)
         if run is None or appends.is_fenced(run, append):
             commit.mail[peer].append(Fenced(append.run_id, append.token))
             return
@@ -270,6 +272,7 @@ class Log:
         if seat.runs:
             commit.short_pools.add(seat.pool)
         self.placement.hold(seat, run.id, run.token)
+        seat.unheard.add(run.id)
         claim = Claim(
             run.id, run.token, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from forerun.storage.rows import RunRow
 
+_CLAIMS_IN_FLIGHT = 250  # a holder gets runs as fast as it takes them up, so a burst waits in the store
 _DRAINED_REMEMBERED = 4096
 _EXTRA_LOAD_FOR_A_CACHED_VM = 64
 
@@ -16,7 +17,12 @@ class Seat:
     pool: str
     capacity: int
     runs: set[str] = field(default_factory=set)
+    unheard: set[str] = field(default_factory=set)  # claimed, and not written to yet
     responsive: bool = True
+
+    @property
+    def room(self) -> int:
+        return min(self.capacity - len(self.runs), _CLAIMS_IN_FLIGHT - len(self.unheard))
 
 
 class Placement:
@@ -68,9 +74,10 @@ class Placement:
         self._before.setdefault(run_id, held := self.holds.pop(run_id, None))
         if held:
             held[0].runs.remove(run_id)
+            held[0].unheard.discard(run_id)
 
     def room(self, pool: str) -> int:
-        return sum(seat.capacity - len(seat.runs) for seat in self._open(pool))
+        return sum(seat.room for seat in self._open(pool))
 
     def choose(self, pool: str, run: RunRow) -> Seat | None:
         """The least loaded holder, with a leaning to the one that has the run's VM."""
@@ -90,5 +97,5 @@ class Placement:
         return [
             seat
             for seat in self._pools.get(pool, ())
-            if seat.responsive and len(seat.runs) < seat.capacity and seat.name not in self._drained
+            if seat.responsive and seat.room > 0 and seat.name not in self._drained
         ]

@@ -1,7 +1,5 @@
 """Reading the store. Nothing here takes a lock or needs an engine."""
 
-from collections.abc import Mapping
-
 import msgspec
 
 from forerun.storage.errors import NotFound, StoreError
@@ -18,34 +16,6 @@ def get_run(store: Store, run_id: str) -> RunRow:
     for (state,) in store.query("SELECT state FROM runs WHERE id = ?", (run_id,)):
         return unpack_row(RunRow, state)
     raise NotFound(f"there is no run {run_id!r}")
-
-
-def list_runs(
-    store: Store,
-    status: str | None = None,
-    workflow: str | None = None,
-    attributes: Mapping[str, str] | None = None,
-    limit: int = 100,
-    before: str | None = None,
-) -> list[RunRow]:
-    """Newest first. `before` is the id of the previous page's last run."""
-    terms: list[str] = ["1 = 1"]
-    params: list[object] = []
-    for term, value in (
-        ("status = ?", status),
-        ("name = ?", workflow),
-        ("number < (SELECT number FROM runs WHERE id = ?)", before),
-    ):
-        if value is not None:
-            terms.append(term)
-            params.append(value)
-    if status not in (None, "completed", "failed", "cancelled"):
-        terms.append("ended_at IS NULL")  # lets the index of open runs serve
-    for pair in (attributes or {}).items():
-        terms.append("id IN (SELECT run_id FROM attributes WHERE name = ? AND value = ?)")
-        params += pair
-    sql = f"SELECT state FROM runs WHERE {' AND '.join(terms)} ORDER BY number DESC LIMIT ?"
-    return [unpack_row(RunRow, state) for (state,) in store.query(sql, (*params, limit))]
 
 
 def history(store: Store, run_id: str) -> list[AnyEvent]:

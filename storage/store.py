@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from forerun.storage import commands, queues, schema
+from forerun.storage import commands, doorbell, queues, schema
 from forerun.storage.database import Contended, Database
 from forerun.storage.errors import InvalidInput, StoreError
 from forerun.storage.requests import Outcome, Request
@@ -58,6 +58,7 @@ class Store:
     ) -> None:
         self.db = db
         self.clock = clock
+        self.rings = db.label != MEMORY  # whether a commit that makes a run runnable tells the engine
         self._nonce = nonce
         self._lock = threading.RLock()
         try:
@@ -89,6 +90,8 @@ class Store:
         except BaseException:
             self.db.rollback()
             raise
+        if self.rings and any(run.due_at is not None for run in tx.noticed.values()):
+            doorbell.ring(self.id)
         return result
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:

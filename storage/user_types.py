@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
 from types import MemberDescriptorType, NoneType, UnionType
-from typing import Any, cast, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, cast, get_args, get_origin
 
 from msgpack import ExtType
 

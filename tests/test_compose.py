@@ -138,7 +138,9 @@ def test_every_way_of_ending_gives_the_slot_back(local):
 def test_a_rate_holds_in_every_window():
     limited = timed.options(queue=fr.Queue("api", rate=(3, timedelta(minutes=1))))
     began = [run.result() for run in limited.start_many([(0,)] * 10)]
-    assert all(later - earlier >= timedelta(seconds=59.999) for earlier, later in zip(began, began[3:], strict=False))
+    assert all(
+        later - earlier >= timedelta(seconds=59.999) for earlier, later in zip(began, began[3:], strict=False)
+    )
     assert began[-1] - began[0] < timedelta(minutes=3, seconds=30)
 
 

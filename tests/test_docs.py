@@ -18,7 +18,7 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=name_of)
 def test_a_page_s_examples_run_in_order(page, local, monkeypatch):
-    """A block that needs a cluster or a real provider is marked `python skip`, which still renders as Python."""
+    """A block that needs a cluster or a real provider is marked `python skip`."""
     module = ModuleType(f"docs_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     source = "\n".join(EXAMPLE.findall(page.read_text())).replace('__name__ == "__main__"', "True")

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import forerun as fr
-from forerun.storage import queries, schedules
+from forerun.storage import browse, schedules
 from forerun.storage.log import Log
 from forerun.storage.requests import Options, Start
 from forerun.storage.sqlite import MEMORY, Sqlite
@@ -93,7 +93,7 @@ class Calendar:
         Log(self.store).commit([], sweep=True)
 
     def ticks(self):
-        runs = reversed(queries.list_runs(self.store, limit=1000))
+        runs = reversed(browse.find_runs(self.store, limit=1000))
         return [datetime.fromisoformat(run.id.partition("@")[2]).astimezone(NEW_YORK) for run in runs]
 
 

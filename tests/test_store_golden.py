@@ -11,8 +11,8 @@ from typing import get_args
 import pytest
 from store_kit import VALUE, append, claims, done, hook, logged, post, send, start, step
 
+from forerun.storage import browse, queries, schedules
 from forerun.storage import events as ev
-from forerun.storage import queries, schedules
 from forerun.storage import requests as rq
 from forerun.storage.failures import Failure
 from forerun.storage.log import Log
@@ -110,14 +110,14 @@ def test_it_ends_up_with_the_tables_and_rows_of_a_new_store(old):
     tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
     with closing(build()) as new:
         assert old.query(tables) == new.query(tables), "a change to the tables needs a migration"
-        assert queries.list_runs(old) == queries.list_runs(new)
+        assert browse.find_runs(old) == browse.find_runs(new)
         assert schedules.get(old, "nightly") == schedules.get(new, "nightly")
     assert queries.chunks(old, "parked", "out", 0) == [Chunk("out", VALUE, "0", "x")]
     assert get_blob(old, "blob") == b"large"
 
 
 def test_its_runs_go_on(old):
-    assert [run.id for run in queries.list_runs(old, "suspended", attributes={"a": "b"})] == ["parked"]
+    assert [run.id for run in browse.find_runs(old, "suspended", attributes={"a": "b"})] == ["parked"]
     requests = [send("parked", key="key"), send(token="token"), rq.Answer("parked", "s", b"true")]
     assert old.perform([*requests, start("parked"), rq.Kill("child")]) == [rq.OK] * 5
     assert [type(event) for event in logged(old, "parked")[-4:]] == [ev.Message] * 2 + [

@@ -5,8 +5,8 @@ import os
 import pytest
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
 
+from forerun.storage import browse, lease, queries
 from forerun.storage import events as ev
-from forerun.storage import lease, queries
 from forerun.storage.database import Contended
 from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.log import Log
@@ -89,14 +89,14 @@ def test_a_run_that_cannot_be_read_fails_alone(store, log):
 def test_a_request_that_cannot_be_stored_fails_alone(store, log, bad):
     replies = post(log, "client", *asks([start("first"), bad, start("last")]))
     assert {reply.ticket: reply.outcome.status for reply in replies} == {0: "ok", 1: "refused", 2: "ok"}
-    assert [run.id for run in queries.list_runs(store)] == ["last", "first"]
+    assert [run.id for run in browse.find_runs(store)] == ["last", "first"]
     assert not logged(store, "first", ev.Message)
 
 
 def test_an_append_that_cannot_be_stored_stalls_only_its_run(store, log):
     bad, good = claims(log, start("bad"), start("good"))
     post(log, "holder", append(bad, ev.AttributesSet(1.0, "0", {"a": "nul\0"})), append(good, done()))
-    assert [run.status for run in queries.list_runs(store)] == ["completed", "stalled"]
+    assert [run.status for run in browse.find_runs(store)] == ["completed", "stalled"]
 
 
 @pytest.mark.parametrize("name", ["a\0", "a\0b", "a\ud800"], ids=ascii)
@@ -104,7 +104,7 @@ def test_a_name_that_no_run_can_have_finds_nothing(store, name):
     store.perform([start("a", attributes={"a": "a"})])
     with pytest.raises(NotFound):
         queries.get_run(store, name)
-    assert queries.list_runs(store, attributes={"a": name}) == []
+    assert browse.find_runs(store, attributes={"a": name}) == []
 
 
 def test_text_stays_text(store):
@@ -121,7 +121,7 @@ def test_text_stays_text(store):
     ]
     assert set(store.perform([start(name, attributes={name: name}) for name in names])) == {OK}
     for name in names:
-        assert [run.id for run in queries.list_runs(store, attributes={name: name})] == [name]
+        assert [run.id for run in browse.find_runs(store, attributes={name: name})] == [name]
         assert queries.attributes(store, name) == {name: name}
     assert store.query("SELECT '?', '100%' FROM runs WHERE id = ?", ("?",)) == [("?", "100%")]
 
@@ -129,9 +129,9 @@ def test_text_stays_text(store):
 def test_runs_are_listed_newest_first_in_pages(store):
     store.perform([start(f"r{index}", attributes={"odd": str(index % 2)}) for index in range(1200)])
     store.perform([Kill(f"r{index}") for index in range(600)])
-    page = queries.list_runs(store, "cancelled", "flow", {"odd": "1"}, limit=2, before="r599")
+    page = browse.find_runs(store, "cancelled", "flow", {"odd": "1"}, limit=2, before="r599")
     assert [run.id for run in page] == ["r597", "r595"]
-    assert len(queries.list_runs(store, "running", limit=1 << 40)) == 600
+    assert len(browse.find_runs(store, "running", limit=1 << 40)) == 600
 
 
 def test_a_token_has_one_holder_and_is_free_when_that_run_ends(store, log):
@@ -151,7 +151,7 @@ def test_a_queue_admits_by_priority_and_then_in_order(store):
         [start(id, queue=queue, priority=rank) for id, rank in zip("abcd", (0, 5, 0, 5), strict=True)]
     )
     order = []
-    while running := queries.list_runs(store, "running"):
+    while running := browse.find_runs(store, "running"):
         order += [run.id for run in running]
         store.perform([Kill(running[0].id)])
     assert order == list("bdac")

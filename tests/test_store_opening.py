@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from store_kit import start
 
-from forerun.storage import queries, schema, sqlite
+from forerun.storage import browse, queries, schema, sqlite
 from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 from forerun.storage.requests import OK
 from forerun.storage.store import open_store, sqlite_path
@@ -74,7 +74,7 @@ def test_a_held_lock_is_a_passing_fault_and_never_stops_readers(store_url, conne
         tx.run("a")
         with pytest.raises(StoreUnavailable, match="for now"):
             store.perform([start("a"), start("b")])
-        assert [run.id for run in queries.list_runs(connect(store_url))] == ["a"]
+        assert [run.id for run in browse.find_runs(connect(store_url))] == ["a"]
 
     holder.transact(hold)
     assert store.perform([start("a"), start("b")]) == [OK, OK]
@@ -82,7 +82,7 @@ def test_a_held_lock_is_a_passing_fault_and_never_stops_readers(store_url, conne
 
 def test_a_closed_store_says_so(store):
     store.close()
-    lasting("closed", queries.list_runs, store)
+    lasting("closed", browse.find_runs, store)
     lasting("closed", store.perform, [start("a")])
 
 
@@ -155,6 +155,6 @@ def test_a_full_disk_is_a_passing_fault_and_loses_nothing(store, store_url):
     store.query(fill)
     with pytest.raises(StoreUnavailable, match="full"):
         store.perform([big])
-    assert [run.id for run in queries.list_runs(store)] == ["a"]
+    assert [run.id for run in browse.find_runs(store)] == ["a"]
     store.query(free)
     assert store.perform([big]) == [OK]

@@ -16,8 +16,8 @@ from postgres import Postgres as Server
 from postgres_proxy import Proxy
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
 
+from forerun.storage import browse, postgres, postgres_wire, queries
 from forerun.storage import events as ev
-from forerun.storage import postgres, postgres_wire, queries
 from forerun.storage.errors import InvalidInput, StoreError, StoreUnavailable
 from forerun.storage.log import Log
 from forerun.storage.protocol import Chunk, Claim, Evict, Hello
@@ -97,10 +97,10 @@ def test_a_commit_whose_outcome_is_unknown_can_be_resent(proxy, connect, lost):
     proxy.fault, proxy.marker = lost, write.events
     with pytest.raises(StoreUnavailable):
         Log(store).commit(letters)
-    assert len(queries.list_runs(store)) == (6 if lost == "reply" else 4)
+    assert len(browse.find_runs(store)) == (6 if lost == "reply" else 4)
     assert [reply.outcome for reply in Log(store).commit(letters).mail["client"]] == [OK] * len(requests)
 
-    kinds = {run.id: [type(each) for each in logged(store, run.id)[1:]] for run in queries.list_runs(store)}
+    kinds = {run.id: [type(each) for each in logged(store, run.id)[1:]] for run in browse.find_runs(store)}
     assert kinds == {
         "parent": [*map(type, effects), ev.Replied, ev.Replied, ev.Replied],
         "asker": [ev.Suspended, ev.Answered],
@@ -132,7 +132,7 @@ def test_it_reconnects_after_a_crash_and_keeps_what_it_confirmed(postgres_instal
             store.perform([start("b")])
         server.restart()
         assert store.perform([start("b")]) == idle.perform([start("c")]) == [OK]
-        assert [run.id for run in queries.list_runs(store)] == ["c", "b", "a"]
+        assert [run.id for run in browse.find_runs(store)] == ["c", "b", "a"]
 
 
 def test_a_transaction_never_goes_on_over_a_new_connection(postgres_url, connect, admin):
@@ -311,8 +311,8 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
         post(log, "boss", Evict(name), sweep=True)
         log.next_due()
         queries.history(store, claim.run_id)
-        assert len(queries.list_runs(store, attributes={"a": name}, limit=5)) == 2
-        assert len(queries.list_runs(store, limit=2)) == len(queries.list_runs(store, "cancelled", limit=2))
+        assert len(browse.find_runs(store, attributes={"a": name}, limit=5)) == 2
+        assert len(browse.find_runs(store, limit=2)) == len(browse.find_runs(store, "cancelled", limit=2))
 
     count = _ROWS_READ, ()
     use("small")

@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 from store_kit import append, at_once, claims, done, hook, logged, post, send, start
 
+from forerun.storage import browse, lease
 from forerun.storage import events as ev
-from forerun.storage import lease, queries
 from forerun.storage.log import Log
 from forerun.storage.protocol import Claim, Hello
 from forerun.storage.requests import OK, Kill, QueueLimits
@@ -134,7 +134,7 @@ def test_a_queue_keeps_its_limit_across_shards_and_outside_writers(stores, logs)
         if writer in held:
             mail = post(writer, "holder", *(append(claim, done()) for claim in held[writer]), sweep=True)
             held[writer] = [each for each in mail if isinstance(each, Claim)]
-            return len(queries.list_runs(writer.store, "running"))
+            return len(browse.find_runs(writer.store, "running"))
         name = f"w{stores.index(writer)}"
         writer.perform([start(f"{name}.{round}", queue=queue)])
         if round % 3 == 2:
@@ -143,7 +143,7 @@ def test_a_queue_keeps_its_limit_across_shards_and_outside_writers(stores, logs)
 
     assert max(max(round) for round in in_step([*logs, *stores[2:]], rounds, race)) == 3
     in_step(logs, 2 * rounds, race)
-    runs = queries.list_runs(stores[0])
+    runs = browse.find_runs(stores[0])
     assert len(runs) == 2 * rounds and all(run.outcome for run in runs)
     row = unpack_row(QueueRow, stores[0].query("SELECT state FROM queues")[0][0])
     assert (row.running, row.waiting) == (0, 0)

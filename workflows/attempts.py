@@ -125,7 +125,8 @@ class Attempts:
         self._unlogged: dict[str, Attempt] = {}
         self._gated: deque[tuple[int, Attempt]] = deque()  # each waits until so many writes are confirmed
         self._floor = self._outcomes = 0
-        self._step_reasons: dict[str, bytes] = {}
+        self._abort_reasons: dict[str, bytes] = {}
+        self._reasons_of_code = hold.vm.aborts.reasons
         self._attribute_names: set[str] = set()
 
     @property
@@ -134,7 +135,7 @@ class Attempts:
         return self._outcomes >= _OUTCOMES_TO_REJOIN and not self.live
 
     def abort_reason(self, position: str) -> bytes | None:
-        return self._step_reasons.get(position) or self.hold.vm.aborts.reasons.get(position)
+        return self._abort_reasons.get(position) or self._reasons_of_code.get(position)
 
     def check_attributes(self, values: dict[str, str | None]) -> None:
         self._attribute_names = attribute_names_after(self._attribute_names, values)
@@ -190,7 +191,7 @@ class Attempts:
         self.hold.write(event)
 
     def spread_abort(self, position: str, reason: bytes) -> None:
-        self._step_reasons.setdefault(position, reason)
+        self._abort_reasons.setdefault(position, reason)
         for attempt in list(self.live.values()):
             if signal := attempt.signals.get(position):
                 signal.trip(reason)

@@ -32,6 +32,7 @@ class Hold:
         self.claim = claim
         self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
         self.pipeline = Pipeline(claim.run_id, claim.token)
+        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
         self.attempts = Attempts(self, holder.runner)
         self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
         self.length = claim.length
@@ -45,7 +46,6 @@ class Hold:
         self._delivering: set[type] = set()
         self._ending_written = False
         self._drained_at = -1
-        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
 
     @property
     def name(self) -> str:

@@ -156,9 +156,13 @@ class Holder:
         self._agenda.discard(hold.run_id)
         if self._observer:
             self._observer.ended(hold, fenced)
-        if not keep:
+        if keep:
+            self._keep(hold)
+        else:
             hold.drop()
-            return
+        del hold.attempts.hold  # a cycle, which would keep the VM's memory until a collection
+
+    def _keep(self, hold: Hold) -> None:
         self._cache[hold.run_id] = hold.vm, hold.token
         self._cached_bytes += hold.vm.loaded_bytes
         while len(self._cache) > self._cached_vms or self._cached_bytes > _CACHED_BYTES:

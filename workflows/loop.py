@@ -166,6 +166,9 @@ class Loop(asyncio.AbstractEventLoop):
         self._tidy()
         _abandoned.extend(self._tasks + self._generators)
 
+    def forget_tasks(self) -> None:
+        self._tasks.clear()
+
     def _tidy(self) -> None:
         self._tasks = self.live_tasks()
         self._generators[:] = [each for each in self._generators if each.ag_frame is not None]

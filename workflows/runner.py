@@ -141,6 +141,7 @@ class LoopRunner:
                 execution.timer.cancel()
             if self._on_end:
                 self._on_end(attempt)
+            attempt.work = None
 
     def set_timeout(self, execution: Execution, step: Step[Any, Any]) -> None:
         if step.timeout is not None:

@@ -98,6 +98,8 @@ class VM:
 
     def close(self) -> None:
         """Unwinds the code. Nothing that it does from here on is logged or run."""
+        if self.closed:
+            return
         self.closed = self.replaying = True
         if self.loop.has_leftovers():
             with muting_repeats(), self.loop:
@@ -106,6 +108,9 @@ class VM:
                 for errand in list(self.errands.open.values()):
                     errand.waiter.release()
                 self.loop.unwind()
+        # Each part refers back to the VM. Without those cycles, its memory is free at once.
+        self.loop.forget_tasks()
+        del self.loop, self.calls, self.timers, self.hooks, self.errands, self.aborts, self._root
 
     # For the durable operations.
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.client.client import Client
 from forerun.client.operations import Operation, new_run_id, outside_workflow
-from forerun.storage import forking, limits, queries, repair
+from forerun.storage import browse, forking, limits, queries, repair
 from forerun.storage.errors import Divergence, InvalidInput, RunConflict
 from forerun.storage.events import AnyEvent
 from forerun.storage.store import get_blob
@@ -79,7 +79,7 @@ def _plan_fork(
 def _unforked_failures(client: Client, name: str, limit: int | None) -> list[str]:
     found: list[str] = []
     before = None
-    while page := client.access.call(queries.list_runs, "failed", name, None, _PAGE, before):
+    while page := client.access.call(browse.find_runs, "failed", name, None, _PAGE, before):
         found += [run.id for run in page if run.forked_to is None]
         before = page[-1].id
     return found[::-1][:limit]

@@ -24,7 +24,7 @@ from forerun.client.operations import (
     unshelve,
 )
 from forerun.client.steps import StepRecord, steps_of
-from forerun.storage import commands, limits, queries
+from forerun.storage import browse, commands, limits, queries
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
     AnswerRefused,
@@ -306,7 +306,7 @@ def list_runs(
         raise InvalidInput("an attribute to search for must be a string, not None")
     client, name = outside_workflow(client_for()), getattr(workflow, "name", workflow)
     none = list[RunRow]()
-    rows = yield from read_or(none, client, queries.list_runs, status, name, attributes, limit, before)
+    rows = yield from read_or(none, client, browse.find_runs, status, name, attributes, limit, before)
     return [Run(row.id, client.transport.home) for row in rows]
 
 

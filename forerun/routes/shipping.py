@@ -2,22 +2,19 @@
 
 import io
 import pickle
-import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
+from forerun.client import by_value
 from forerun.routes.candidates import Candidate
 from forerun.storage.classes import module_name
 from forerun.storage.errors import DefinitionError
-from forerun.workflows import snapshot, sources
+from forerun.workflows import snapshot
 from forerun.workflows.snapshot import Snapshot
 from forerun.workflows.subsets import code_for
-
-_by_value = threading.Lock()
 
 
 def code_of(candidate: Candidate[Any], classifier: Callable[..., Any] | None) -> Snapshot:
@@ -47,7 +44,7 @@ def for_candidate(fn: Callable[..., Any] | None) -> bytes:
                 return snapshot.resolve, (snapshot.reference(obj),)
             return super().reducer_override(obj)  # type: ignore[no-untyped-call]
 
-    with _by_value:
+    with by_value.lock:
         return _dump(Pickler, fn, "classify")
 
 
@@ -65,18 +62,8 @@ class Portable:
 def for_router(fn: Callable[..., Any]) -> Portable:
     from ray.cloudpickle import cloudpickle
 
-    registry: Any = cloudpickle
-    with _by_value:
-        names = {name for name in list(sys.modules) if sources.is_users(name, sources.namespace_of(name))}
-        modules = {sys.modules[name] for name in names if sys.modules[name].__name__ == name}
-        modules -= {sys.modules.get(name) for name in registry.list_registry_pickle_by_value()}
-        for module in modules:
-            registry.register_pickle_by_value(module)
-        try:
-            return Portable(_dump(cloudpickle.Pickler, fn, "backoff"))
-        finally:
-            for module in modules:
-                registry.unregister_pickle_by_value(module)
+    with by_value.users_code_by_value():
+        return Portable(_dump(cloudpickle.Pickler, fn, "backoff"))
 
 
 def _dump(pickler: Any, fn: object, what: str) -> bytes:

@@ -12,7 +12,7 @@ from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
 from forerun.client import tickets
 from forerun.client.tickets import LoopWaiter, Ticket
-from forerun.storage import commands, queries
+from forerun.storage import browse, commands, queries
 from forerun.storage.errors import DefinitionError, Divergence, EngineError
 from forerun.storage.log import Commit, Letter, Log
 from forerun.storage.protocol import Ask, Forget, Reply
@@ -127,7 +127,7 @@ class LocalEngine(Observer):
         self._runner.close()
         self._shelf.save()
         for status in ("running", "waiting", "suspended"):
-            for run in queries.list_runs(self.store, status, limit=1 << 30):
+            for run in browse.find_runs(self.store, status, limit=1 << 30):
                 self._check(run.id, self.versions.body(run.version, run.workflow), run.base)
         if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
