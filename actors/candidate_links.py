@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 
-from forerun.actors import spawn
+from forerun.actors import nodes, spawn
 from forerun.actors.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
 from forerun.actors.home import Home, StoreAccess
 from forerun.storage.blobs import code_key
@@ -101,7 +101,7 @@ class ActorLink(ServiceLink):
             try:
                 self._actor, self._methods = await asyncio.to_thread(self._spawn), {}
                 if needs := self._blueprint.needs:
-                    if not await asyncio.to_thread(_fits_a_node, needs):
+                    if not nodes.any_fits(await asyncio.to_thread(nodes.alive), needs):
                         return self._give_up(f"can't be scheduled: no node has {needs}")
                     self._why = f"is starting, or waits for {needs} to be free"
                 await self._actor.prepare.remote()
@@ -143,11 +143,6 @@ def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
     """As Ray merges an actor's environment into that of the actor that makes it."""
     variables = base.get("env_vars", {}) | own.get("env_vars", {})
     return base | own | ({"env_vars": variables} if variables else {}) or None
-
-
-def _fits_a_node(needs: dict[str, float]) -> bool:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    return any(all(node.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes)
 
 
 class NamedLink(Link):

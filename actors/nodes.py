@@ -20,7 +20,11 @@ _SLIVER = {"CPU": 0.001}
 class Node:
     id: str
     host: str
-    cpus: float
+    resources: dict[str, float]
+
+    @property
+    def cpus(self) -> float:
+        return self.resources.get("CPU", 0)
 
 
 def alive() -> list[Node]:
@@ -28,10 +32,14 @@ def alive() -> list[Node]:
     everyone = ray.nodes()  # type: ignore[no-untyped-call]
     nodes = sorted(everyone, key=lambda node: (_HEAD not in node["Resources"], node["NodeID"]))
     return [
-        Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"].get("CPU", 0))
+        Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"])
         for node in nodes
         if node["Alive"]
     ]
+
+
+def any_fits(nodes: list[Node], needs: dict[str, float]) -> bool:
+    return any(all(node.resources.get(name, 0) >= amount for name, amount in needs.items()) for node in nodes)
 
 
 def on(node: str, *, soft: bool) -> dict[str, Any]:

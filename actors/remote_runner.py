@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, TaskUnschedulableError
 
+from forerun.actors import nodes
 from forerun.actors.home import Home
 from forerun.actors.spawn import resource_options
 from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
@@ -223,19 +224,15 @@ class RemoteRunner(LoopRunner):
             await asyncio.sleep(_LOOK_SECONDS)
             if all(task.begun and not task.unmet for task in self.remote.values()):
                 continue
-            nodes = [node["Resources"] for node in await self.on_thread(ray.nodes) if node["Alive"]]
+            alive = await self.on_thread(nodes.alive)
             steps = {task.attempt.call.step for task in self.remote.values()}
-            unmet = {step for step in steps if not any(_fits(_needs(step), node) for node in nodes)}
+            unmet = {step for step in steps if not nodes.any_fits(alive, _needs(step))}
             for task in self.remote.values():
                 task.note_unmet(not task.begun and task.attempt.call.step in unmet)
 
 
 def _needs(step: Step[Any, Any]) -> dict[str, float]:
     return (step.remote or {}).get("needs") or {}
-
-
-def _fits(needs: dict[str, float], node: dict[str, float]) -> bool:
-    return all(node.get(name, 0) >= amount for name, amount in needs.items())
 
 
 @lru_cache(maxsize=1024)

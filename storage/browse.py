@@ -59,14 +59,20 @@ def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> l
 
     The database can't choose for itself, as it doesn't know how common a value is.
     """
-    terms = ["number < ?"]
-    params: list[object] = [top]
-    if rare := next((each for each in filters if _has_few(store, each)), None):
-        terms, params = [f"number IN ({rare.numbers})", "number + 0 < ?"], [*rare.params, top]
-    terms += [each.test for each in filters]
-    sql = f"SELECT number FROM runs WHERE {' AND '.join(terms)} ORDER BY number DESC LIMIT ?"
-    rows = store.query(sql, [*params, *(value for each in filters for value in each.params), limit])
-    return [number for (number,) in rows]
+    rare = next((each for each in filters if _has_few(store, each)), None)
+    # `number + 0` keeps the database from walking back in time after all.
+    source, order = (
+        (f"{rare.numbers} AND", "number + 0") if rare else ("SELECT number FROM runs WHERE", "number")
+    )
+    others = [each for each in filters if each is not rare]
+    terms = " AND ".join([f"{order} < ?", *(each.test for each in others)])
+    params = [
+        *(rare.params if rare else ()),
+        top,
+        *(value for each in others for value in each.params),
+        limit,
+    ]
+    return [number for (number,) in store.query(f"{source} {terms} ORDER BY {order} DESC LIMIT ?", params)]
 
 
 def _has_few(store: Store, filter: _Filter) -> bool:

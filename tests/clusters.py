@@ -43,7 +43,10 @@ class Nodes:
 
         self._cluster = Cluster()
         head = self._cluster.add_node(
-            num_cpus=cpus, include_dashboard=dashboard, _system_config=QUICK_TO_NOTICE
+            num_cpus=cpus,
+            include_dashboard=dashboard,
+            dashboard_agent_listen_port=0,  # the tests' shared Ray has the usual one
+            _system_config=QUICK_TO_NOTICE,
         )
         self._nodes = {head.node_id: head}
         shared = {name: value for name, value in os.environ.items() if name.startswith(("RAY_", "HOME"))}

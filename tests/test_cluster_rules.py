@@ -18,7 +18,11 @@ from forerun.client import client as clients
 from forerun.client import travel
 
 ROOT = Path(__file__).parent.parent
-HEAD, SMALL, LARGE = Node("head", "a", 0), Node("small", "b", 2), Node("large", "c", 6)
+HEAD, SMALL, LARGE = (
+    Node("head", "a", {"CPU": 0}),
+    Node("small", "b", {"CPU": 2}),
+    Node("large", "c", {"CPU": 6}),
+)
 
 
 @fr.workflow
@@ -62,7 +66,7 @@ def test_only_lasting_load_asks_for_nodes_and_the_request_is_withdrawn(monkeypat
 
     assert asked_after(4, 8) == asked_after(7, 1) == []
     assert asked_after(10, 7) == asked_after(30, 7) == [3]
-    cluster.append(Node("new", "d", 8))
+    cluster.append(Node("new", "d", {"CPU": 8}))
     assert asked_after(1, 7) == asked_after(10, 7) == []
     assert asked_after(10, 15) == [4]
     assert asked_after(10, 1) == []

@@ -55,7 +55,8 @@ def refusal(url):
     return caught.value
 
 
-def test_a_batch_costs_a_few_round_trips_whatever_its_size(proxy, connect):
+def test_a_batch_costs_a_few_round_trips_whatever_its_size(proxy, connect, monkeypatch):
+    monkeypatch.setattr("forerun.storage.placement._CLAIMS_IN_FLIGHT", 1000)
     log = Log(connect(proxy.url))
     claims(log, start("warm"))
 
