@@ -56,7 +56,8 @@ class Watchdog:
             return Blockage(attempt.hold.run_id, "isolate" if overdue else "keep", reason)
         if frame := by_code.get(Loop.run_until_idle.__code__):
             vm = frame.f_locals["self"].vm
-            run_id, suspect = vm.run_id, (vm, vm.calls.count)
+            # Its thread goes on meanwhile, and may have closed it.
+            run_id, suspect = vm.run_id, (vm, None if vm.closed else vm.calls.count)
         elif importing and (frame := by_code.get(Hold.advance.__code__)):
             run_id = suspect = frame.f_locals["self"].run_id
         else:

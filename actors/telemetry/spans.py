@@ -63,7 +63,9 @@ def _exporter() -> SpanExporter:
     try:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     except ImportError:
-        raise ImportError("the OTLP exporter is missing. Install forerun[otlp] on every node") from None
+        raise ImportError(
+            "the OTLP exporter is missing. On every node, in Forerun's checkout: pip install '.[otlp]'"
+        ) from None
     return OTLPSpanExporter()
 
 
@@ -150,8 +152,9 @@ class Tracing:
             "forerun.boundaries": hold.boundaries,
             "forerun.inert_boundaries": hold.inert_boundaries,
         }
-        seen = hold.observation or gate.observe(vm, vm.wall)
-        attributes |= {f"forerun.{name}": value for name, value in seen._asdict().items()}
+        # A hold that gave up has closed its VM already.
+        if seen := hold.observation or (None if vm.closed else gate.observe(vm, vm.wall)):
+            attributes |= {f"forerun.{name}": value for name, value in seen._asdict().items()}
         parent = trace.set_span_in_context(run)
         span = self._tracer.start_span(
             f"hold {hold.name}", parent, attributes=attributes, start_time=held.began
