@@ -94,8 +94,10 @@ async def connect(log: Any, received: Send, lost: Callable[[Exception], object])
     check_joined()
     if path := await log.offer_socket.remote(this_node()):
         with suppress(OSError):  # a driver can be on the node and yet be another user, or in a container
-            loop = asyncio.get_running_loop()
-            return (await loop.create_unix_connection(lambda: SocketCarrier(received, lost), path))[1]
+            # Once an offer is withdrawn, anyone can make a folder of that name.
+            if os.lstat(os.path.dirname(path)).st_uid == os.geteuid():
+                loop = asyncio.get_running_loop()
+                return (await loop.create_unix_connection(lambda: SocketCarrier(received, lost), path))[1]
     return RayCarrier(log, received, lost)
 
 

@@ -156,9 +156,12 @@ class LogActor:
         return store
 
     def _answer_bell(self, bell: socket.socket) -> None:
+        """Any local user can ring, so a ring leads to a write only if something is due."""
         with suppress(BlockingIOError):
             bell.recv(1)
-        self._schedule(sweep=True)
+        with suppress(StoreError):  # the next tick meets it too
+            if self._log:
+                self._set_alarm(self._log.next_due())
 
     def _commit(self) -> None:
         letters, callers, orders, sweep = self._letters, self._callers, self._orders, self._sweep
