@@ -4,9 +4,11 @@ import json
 import logging
 import socket
 import sys
+from dataclasses import asdict
 from urllib.parse import quote
 
 import cli_flows
+import jsonschema
 import pytest
 import web_kit as kit
 from click.testing import CliRunner
@@ -130,7 +132,7 @@ def test_bodies_are_limited_also_when_chunked(local, api):
     assert run.result() == [1]
 
 
-@pytest.mark.parametrize("body", [b"{", b"NaN", b'{"a":1,"a":2}', b"\xff", b"[" * 100_000], ids=len)
+@pytest.mark.parametrize("body", [b"{", b"NaN", b"1e999", b'{"a":1,"a":2}', b"\xff", b"[" * 100_000], ids=len)
 def test_bad_json_is_a_bad_request(stranger, body):
     assert stranger.post(UNKNOWN_HOOK, content=body).status_code == 400
 
@@ -142,6 +144,40 @@ def test_any_id_can_be_named(local, api, id):
     assert api.get(path).json()["id"] == api.get("/api/runs/-", params={"id": id}).json()["id"] == id
     assert api.post(f"{path}/hooks/in%2Fbox", json={"n": 2**70}).status_code == 202
     assert run.result() == [{"n": 2**70}]
+
+
+def test_a_query_cannot_turn_a_request_to_another_run(local, api):
+    named, other = (parked(local, kit.collects, id=id) for id in ("r", "other"))
+    assert api.post("/api/runs/r/hooks/in%2Fbox?id=other", json=1).status_code == 202
+    local.skip()
+    assert (named.status(), other.status()) == ("completed", "waiting")
+
+
+def test_replies_are_as_openapi_describes_them(local, api):
+    parked(local, kit.decides, id="asks")
+    parked(local, kit.talks, id="talks")
+    parked(local, kit.counts, 8, id="retries")
+    cli_flows.twice.options(id="done", attributes={"a": "b"}).run(1)
+    local.access.call(save_route, "llm", {"states": {"a": asdict(fr.HealthState(1))}, "probes": {}})
+    document = api.get("/openapi.json").json()
+    for shape in document["components"]["schemas"].values():
+        shape.setdefault("additionalProperties", False)
+
+    def check(method, path, run=""):
+        reply = api.request(method, path.format(run=run))
+        assert reply.is_success, reply.text
+        described = document["paths"][path][method]["responses"][str(reply.status_code)]
+        schema = described["content"]["application/json"]["schema"]
+        assert "$ref" in schema
+        jsonschema.validate(reply.json(), {**schema, "components": document["components"]})
+
+    for path in ("engine", "runs", "inbox", "routes"):
+        check("get", f"/api/{path}")
+    for run in ("asks", "talks", "retries", "done"):
+        check("get", "/api/runs/{run}", run)
+        check("get", "/api/runs/{run}/history", run)
+    check("post", "/api/runs/{run}/kill", "asks")
+    check("post", "/api/runs/{run}/fork", "done")
 
 
 def test_runs_are_searched_and_paged(local, api):
@@ -244,11 +280,13 @@ def test_the_command_says_why_it_cannot_serve(tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "can't listen" in serve_fails("--port", str(taken.getsockname()[1]), code=2)
     assert "loopback" in serve_fails("--host", "0.0.0.0", "--no-token", code=2)
+    for name in ("runs.example:8443", "https://runs.example", "*.example"):
+        assert "no scheme, port or wildcard" in serve_fails("--allow-host", name, code=2)
     monkeypatch.setenv("FORERUN_SERVE_TOKEN", "")
     assert "at least 16" in serve_fails(code=2)
     monkeypatch.delitem(sys.modules, "forerun.web.server")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'forerun[web]'" in serve_fails(code=5)
+    assert "pip install '.[web]'" in serve_fails(code=5)
 
 
 def test_the_command_stores_writes_without_ray(local, tmp_path):

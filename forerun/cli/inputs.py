@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import math
 import os
 import re
 import sys
@@ -40,11 +41,19 @@ def _names_a_source(word: str) -> bool:
 def parse_json(source: str | bytes, what: str, advice: str = "") -> Any:
     try:
         # Given bytes, this reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark.
-        return json.loads(source, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys)
+        return json.loads(
+            source, parse_float=_finite, parse_constant=_refuse_constant, object_pairs_hook=_unique_keys
+        )
     except UnicodeDecodeError as error:
         raise InvalidInput(f"{what} is not UTF-8 or UTF-16 at byte {error.start}. Save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{what} is not JSON: {error}{advice}") from None
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text[:40]} is too large for a float")
+    return number
 
 
 def _refuse_constant(name: str) -> None:

@@ -38,7 +38,12 @@ def serve(
     try:
         from forerun.web.server import listen, make_server
     except ModuleNotFoundError as error:
-        raise EngineError(f"serving needs {error.name}: pip install 'forerun[web]'") from None
+        raise EngineError(
+            f"serving needs {error.name}. In Forerun's checkout: pip install '.[web]'"
+        ) from None
+    for name in hosts:
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # no other could ever match
+            raise InvalidInput(f"--allow-host takes a name with no scheme, port or wildcard: got {name!r}")
     if no_token and not _is_loopback(host):
         raise InvalidInput("--no-token works only on a loopback address")
     chosen = None if no_token else _chosen_token()

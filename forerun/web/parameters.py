@@ -23,9 +23,10 @@ def segment(text: str) -> str:
 
 async def _run_id(
     run: Annotated[str, Path(description="The run's id, percent-encoded.")],
-    id: Annotated[str | None, Query(description="Replaces `run`, for the ids `.` and `..`.")] = None,
+    id: Annotated[str | None, Query(description="The id, if `run` is `-`. For `.` and `..`.")] = None,
 ) -> str:
-    return check_name(id or segment(run), "a run's id")
+    # A sender may add an `id` of its own to a URL, which must not turn the request to another run.
+    return check_name(id if id and run == "-" else segment(run), "a run's id")
 
 
 async def _payload(request: Request) -> Any:

@@ -12,19 +12,20 @@ from forerun.client.client import current
 from forerun.client.export import export
 from forerun.storage import queries
 from forerun.storage.store import Store
+from forerun.web import shapes
 from forerun.web.parameters import Limit, RunId
 from forerun.web.replies import Reply
 
 router = APIRouter(prefix="/api", tags=["reading"])
 
 
-@router.get("/engine")
+@router.get("/engine", response_model=shapes.EngineState)
 def engine() -> Reply:
     """The live `engine`, or null, and the server's time as `now`."""
     return Reply({"engine": current().access.call(views.engine), "now": time.time()})
 
 
-@router.get("/runs")
+@router.get("/runs", response_model=shapes.RunPage)
 def list_runs(
     q: Annotated[str | None, Query(description="An id's start, a workflow's name, or `name=value`.")] = None,
     status: Annotated[str | None, Query(description=", ".join(views.STATUSES))] = None,
@@ -48,7 +49,11 @@ def list_runs(
     return Reply({"runs": runs[:limit], "next": runs[limit - 1]["id"] if runs[limit:] else None})
 
 
-@router.get("/runs/{run}", responses={304: {"description": "Nothing has changed since that ETag."}})
+@router.get(
+    "/runs/{run}",
+    response_model=shapes.RunDetail,
+    responses={304: {"description": "Nothing has changed since that ETag."}},
+)
 def show_run(
     run_id: RunId,
     spans: Annotated[int, Query(ge=0, description="How many of the timeline's last spans to give.")] = 200,
@@ -71,13 +76,13 @@ def _version(store: Store, run_id: str, *options: object) -> str:
     return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
 
 
-@router.get("/runs/{run}/history")
+@router.get("/runs/{run}/history", response_model=shapes.History)
 def history(run_id: RunId) -> Reply:
     """Its log, as `forerun history --json` prints it."""
     return Reply(current().access.call(export, run_id))
 
 
-@router.get("/inbox")
+@router.get("/inbox", response_model=shapes.InboxPage)
 def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> Reply:
     """Every run's open `suspensions`, oldest first. Give `next` as `after` for the next page."""
     found = current().access.call(views.inbox, limit + 1, after)
@@ -85,7 +90,7 @@ def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -
     return Reply({"suspensions": found[:limit], "next": last})
 
 
-@router.get("/routes")
+@router.get("/routes", response_model=shapes.RouteHealth)
 def route_health() -> Reply:
     """The health of each route's `candidates`."""
     return Reply({"candidates": current().access.call(views.routes)})

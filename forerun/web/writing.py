@@ -16,11 +16,12 @@ from forerun.storage.store import Store
 from forerun.storage.values import encode
 from forerun.web.parameters import JSON_BODY, Key, Payload, RunId, segment
 from forerun.web.replies import Reply
+from forerun.web.shapes import RunSummary, Stored
 
 router = APIRouter(tags=["writing"])
 
 
-@router.post("/hooks/{token}", status_code=202, openapi_extra=JSON_BODY)
+@router.post("/hooks/{token}", status_code=202, response_model=Stored, openapi_extra=JSON_BODY)
 async def send_to_token(token: str, value: Payload, key: Key = None) -> Reply:
     """A webhook. A generated token is enough by itself. A chosen one needs the server's token too."""
     token = check_name(segment(token), "a hook's token")
@@ -36,42 +37,47 @@ def _check_token(store: Store, send: Send) -> None:
         raise NotFound("no open hook has that token")
 
 
-@router.post("/api/runs/{run}/hooks/{name}", status_code=202, openapi_extra=JSON_BODY)
+@router.post("/api/runs/{run}/hooks/{name}", status_code=202, response_model=Stored, openapi_extra=JSON_BODY)
 async def send(run_id: RunId, name: str, value: Payload, key: Key = None) -> Reply:
     """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
     await Run(run_id).send.aio(segment(name), value, key)
     return _stored()
 
 
-@router.post("/api/runs/{run}/suspensions/{suspension}", status_code=202, openapi_extra=JSON_BODY)
+@router.post(
+    "/api/runs/{run}/suspensions/{suspension}",
+    status_code=202,
+    response_model=Stored,
+    openapi_extra=JSON_BODY,
+)
 async def answer(run_id: RunId, suspension: str, value: Payload) -> Reply:
     """Answers a suspension. The same answer again succeeds and changes nothing."""
     await Run(run_id).answer.aio(segment(suspension), value)
     return _stored()
 
 
-@router.post("/api/runs/{run}/wake", status_code=202)
+@router.post("/api/runs/{run}/wake", status_code=202, response_model=Stored)
 async def wake(run_id: RunId) -> Reply:
     """Ends its sleeps and retry delays now, or tries a stalled run again."""
     await (await _unfinished(run_id)).wake_up.aio()
     return _stored()
 
 
-@router.post("/api/runs/{run}/cancel", status_code=202)
+@router.post("/api/runs/{run}/cancel", status_code=202, response_model=Stored)
 async def cancel(run_id: RunId) -> Reply:
     """Raises `CancelledError` in the workflow. Its clean-up steps still run."""
     await (await _unfinished(run_id)).cancel.aio()
     return _stored()
 
 
-@router.post("/api/runs/{run}/kill", status_code=202)
+@router.post("/api/runs/{run}/kill", status_code=202, response_model=Stored)
 async def kill(run_id: RunId) -> Reply:
     """Ends it at once, with no clean-up."""
     await (await _unfinished(run_id)).kill.aio()
     return _stored()
 
 
-@router.post("/api/runs/{run}/fork", status_code=201)
+@router.post("/api/runs/{run}/fork", status_code=201, response_model=RunSummary)
 async def fork(run_id: RunId, from_step: str | None = None) -> Reply:
     """Makes a new run that keeps the results before that step, by default the one that failed."""
     made = await Run[object](run_id).fork.aio(from_step)
