@@ -62,7 +62,7 @@ class OnRay(Place):
             code.data,
             timeout=plan.timeout,
             start_timeout=each.start_timeout,
-            is_last=each is [*plan.candidates.values()][-1],
+            is_last=key.partition("#")[0] == [*plan.candidates][-1],
             base_env=self._runtime_env,
         )
 

@@ -58,8 +58,16 @@ class Portable:
         return _load(self.data)(*args)
 
 
-@lru_cache(maxsize=256)
 def for_router(fn: Callable[..., Any]) -> Portable:
+    try:
+        hash(fn)
+    except TypeError:  # such as a dataclass with `__call__`
+        return _portable.__wrapped__(fn)
+    return _portable(fn)
+
+
+@lru_cache(maxsize=256)
+def _portable(fn: Callable[..., Any]) -> Portable:
     from ray.cloudpickle import cloudpickle
 
     with by_value.users_code_by_value():
