@@ -18,7 +18,9 @@ from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 try:
     from forerun.storage.postgres_wire import Address, Lost, Refused, Statement, Wire, array
 except ImportError as error:
-    raise StoreError(f"a PostgreSQL store needs psycopg: install forerun[postgres] ({error})") from None
+    raise StoreError(
+        f"a PostgreSQL store needs psycopg. In Forerun's checkout: pip install '.[postgres]' ({error})"
+    ) from None
 
 LOCK_SECONDS = 5.0
 IDLE_SECONDS = 10.0  # how long a paused program keeps its locks

@@ -156,13 +156,13 @@ def test_an_exported_history_replays():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_json_is_read_as_windows_saves_it(encoding):
-    saved = '{\r\n"to": "Zoë",\r\n"grams": 5}\r\n'.encode(encoding)
+    saved = '{\r\n"to": "Zürich",\r\n"grams": 5}\r\n'.encode(encoding)
     Path("my answer.json").write_bytes(saved)
     (wait,) = data("inbox")
     forerun("answer", "--", ODD_ID, wait["id"], "@my answer.json")
-    assert last_event(ODD_ID)["value"] == {"to": "Zoë", "grams": 5}
+    assert last_event(ODD_ID)["value"] == {"to": "Zürich", "grams": 5}
     forerun("send", "asleep", "parcel", "-", input=saved)
-    assert last_event("asleep")["value"] == {"to": "Zoë", "grams": 5}
+    assert last_event("asleep")["value"] == {"to": "Zürich", "grams": 5}
 
 
 def test_a_repeated_key_is_stored_once():

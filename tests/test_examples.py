@@ -137,7 +137,7 @@ def test_a_small_order_needs_no_approval(saga, local):
     ("approved", "result", "done"),
     [
         (True, "shipped", ["reserve", "charge", "ship"]),
-        (False, "refused by Kim", UNDONE),
+        (False, "refused by finance", UNDONE),
         (None, "expired", UNDONE),
     ],
 )
@@ -146,7 +146,7 @@ def test_a_large_order_waits_for_a_decision(saga, local, approved, result, done)
     wait = run.next_suspension()
     if approved is not None:
         local.skip(86_400)
-        run.answer(wait.id, saga.Decision(approved, "Kim"))
+        run.answer(wait.id, saga.Decision(approved, "finance"))
     assert (run.result(), steps(run)) == (result, done)
 
 

@@ -115,7 +115,7 @@ def test_tracing_is_on_only_when_asked_for(variables, on, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ({}, "Install forerun[otlp]"),
+        ({}, "pip install '.[otlp]'"),
         ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "must be http/protobuf"),
         ({"OTEL_TRACES_EXPORTER": "zipkin"}, "must be otlp, console or none"),
     ],

@@ -262,7 +262,7 @@ def test_a_malformed_url_is_never_repeated(password, closed_port, monkeypatch):
 def test_the_missing_extra_is_named():
     code = "import sys; sys.modules['psycopg'] = None; import forerun; forerun.init('postgresql:///db')"
     stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "StoreError: a PostgreSQL store needs psycopg: install forerun[postgres]" in stderr
+    assert "StoreError: a PostgreSQL store needs psycopg. In Forerun's checkout: pip install" in stderr
 
 
 _MANY_RUNS = """
