@@ -45,6 +45,7 @@ SYSTEMS = {
     "depth0": Setup("Forerun, depth 0", "forerun", {"run_ahead": 0}),
     "depth10": Setup("Forerun, depth 10", "forerun", {"run_ahead": 10}),
     "postgres": Setup("Forerun, PostgreSQL", "forerun", on_postgres=True),
+    "raycalls": Setup("Forerun, Ray calls only", "forerun", {"sockets": False}),
     "restate": Setup("Restate", "restate"),
     "dbos": Setup("DBOS", "dbos", on_postgres=True),
     "temporal": Setup("Temporal (dev server)", "temporal"),

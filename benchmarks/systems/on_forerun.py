@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Any
@@ -71,7 +72,10 @@ def versions() -> str:
 
 
 @contextlib.asynccontextmanager
-async def connect(database: str = "sqlite:///forerun.db", **settings: Any) -> AsyncIterator[Forerun]:
+async def connect(
+    database: str = "sqlite:///forerun.db", sockets: bool = True, **settings: Any
+) -> AsyncIterator[Forerun]:
+    os.environ["FORERUN_SOCKETS"] = str(int(sockets))  # without them, every hop is as between nodes
     fr.init(database, **settings)
     try:
         yield Forerun()
