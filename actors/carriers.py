@@ -1,7 +1,7 @@
 """The two ways in which a channel's calls reach a log actor.
 
-From another node, each is a Ray call. On the log actor's own node they cross a Unix socket, which takes a
-tenth of the time. The socket is asked for through Ray, lies in a folder that only this user can enter, and
+From another node, each is a Ray call. On the log actor's own node they cross a Unix socket, which is much
+quicker. The socket is asked for through Ray, lies in a folder that only this user can enter, and
 is removed as soon as its one peer has connected.
 """
 
