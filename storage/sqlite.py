@@ -29,7 +29,9 @@ class Sqlite:
                 raise NotFound(f"there is no store at {path}")
             _create_private(Path(path))
         try:
-            self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
         except sqlite3.Error as error:
             raise self._explain(error) from None
         try:
