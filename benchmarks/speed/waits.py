@@ -9,7 +9,7 @@ from systems.on_forerun import Forerun, add_one
 from timing import check, timed
 
 import forerun as fr
-from speed.bench import FLAT, Bench, all_parked, ratio, results, typical
+from speed.bench import FLAT, Bench, all_parked, elapsed_ms, ratio, results, typical
 from speed.usage import cpu_percent, memory_mb
 
 
@@ -52,7 +52,8 @@ async def unawaited_hook(bench: Bench) -> None:
 
 async def suspended(bench: Bench) -> None:
     count = bench.size(10_000)
-    await typical(lambda: workloads.throughput(Forerun()))  # the pool's own memory isn't the runs'
+    # The pool's own memory isn't the runs', and each code version has its own pool.
+    await typical(lambda: elapsed_ms(lateness([time.time()] * 100)), 6)
     idle_cpu, memory = sum(await cpu_percent()), memory_mb()
     sample = []
     for first in range(0, count, 1000):
