@@ -1,5 +1,6 @@
 """Messages, suspensions and timers."""
 
+import asyncio
 import time
 from datetime import UTC, datetime
 from statistics import median
@@ -50,18 +51,23 @@ async def unawaited_hook(bench: Bench) -> None:
     bench.report("a chain with an unawaited hook, over one without", slowdown, "x", most=1.1)
 
 
+async def settled_cpu() -> float:
+    await asyncio.sleep(10)  # so that the work before it is over
+    return sum(await cpu_percent(15))
+
+
 async def suspended(bench: Bench) -> None:
     count = bench.size(10_000)
     # The pool's own memory isn't the runs', and each code version has its own pool.
     await typical(lambda: elapsed_ms(lateness([time.time()] * 100)), 6)
-    idle_cpu, memory = sum(await cpu_percent()), memory_mb()
+    idle_cpu, memory = await settled_cpu(), memory_mb()
     sample = []
     for first in range(0, count, 1000):
         runs = await ask.start_many.aio((number,) for number in range(first, first + 1000))
         sample += runs[::100]
     await all_parked()
     what = f"{count:,} suspended runs"
-    bench.report(f"{what}: CPU added", sum(await cpu_percent()) - idle_cpu, "% core", most=1)
+    bench.report(f"{what}: CPU added", await settled_cpu() - idle_cpu, "% core", most=1)
     bench.report(f"{what}: memory added", memory_mb() - memory, "MB", most=200 if bench.large else None)
     holding = sum([await run.actor.aio() is not None for run in sample])
     bench.report(f"{what}: of {len(sample):,} sampled, holding an actor", holding, "runs", most=0)
