@@ -199,7 +199,7 @@ if __name__ == "__main__":
         return holder_pid(runs[-1]) in there
 
     until(lands_there)
-    assert not is_idle(node)
+    until(lambda: not is_idle(node))  # Ray hears of a node's work with its next report
     mark(stop)
     assert len({run.result(timeout=90) for run in runs} | {node}) > 1
     until(lambda: not run_actors(client) and not requests() and is_idle(node))
