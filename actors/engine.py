@@ -1,6 +1,5 @@
 """Starts an engine, or finds the one that a store has."""
 
-import logging
 import os
 import secrets
 import sys
@@ -9,7 +8,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from forerun.actors import private_ray
+from forerun.actors import joining, private_ray
 from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_name
 from forerun.actors.telemetry.switch import flush_run_actors
 from forerun.storage import lease as leases
@@ -120,14 +119,12 @@ class Launcher:
 
         from forerun.actors import nodes, spawn
         from forerun.actors.supervisor import Supervisor
-        from forerun.actors.telemetry.address import dashboard_url
 
         shards = self._settings.log_actors or 1
         if not sqlite_path(home.url) and not self._settings.log_actors:
             shards = min(max(int(nodes.alive()[0].cpus) // 4, 1), _POSTGRES_LOG_ACTORS)
-        if not lease.private and not self._joined:
-            self._dashboard_url = dashboard_url()
-        lease = structs.replace(lease, shards=shards, dashboard=self._dashboard_url)
+        dashboard = self._dashboard_url if lease.private else joining.dashboard_url()
+        lease = structs.replace(lease, shards=shards, dashboard=dashboard)
         leases.renew(store, lease, _START_SECONDS)
         home = replace(home, engine=lease.engine, shards=shards)
         spawn.kill_orphans(home)
@@ -143,19 +140,12 @@ class Launcher:
         return home
 
     def _join(self) -> None:
-        if not self._address:
+        if self._address:
+            joining.join(self._address)
+            self._joined = True
+        else:
             self._dashboard_url = private_ray.start(dashboard=self._dashboard)
             self._private = True
-            return
-        private_ray.prepare()
-        import ray
-
-        try:
-            context = ray.init(self._address, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            raise EngineError(f"the Ray cluster at {self._address} can't be joined: {error}") from None
-        self._joined = True
-        self._dashboard_url = f"http://{context.dashboard_url}" if context.dashboard_url else None
 
 
 def _start_here(home: Home, settings: Settings) -> Home | None:

@@ -71,19 +71,19 @@ def resource_options(needs: dict[str, float]) -> dict[str, Any]:
     return {"num_cpus": needs.get("CPU", 0), "num_gpus": needs.get("GPU", 0), "resources": custom}
 
 
-def _named_actors() -> list[dict[str, str]]:
+def named_actors() -> list[dict[str, str]]:
     everyone: Any = ray.util.list_named_actors(all_namespaces=True)
     return list(everyone)
 
 
 def actor_names(home: Home) -> list[str]:
-    return [each["name"] for each in _named_actors() if each["namespace"] == home.engine]
+    return [each["name"] for each in named_actors() if each["namespace"] == home.engine]
 
 
 def kill_orphans(home: Home) -> None:
     """Ends what the store's earlier engines left. One that still has its supervisor ends itself."""
     prefix = home.engine.rpartition("-")[0] + "-"
-    kin = [each for each in _named_actors() if each["namespace"].startswith(prefix)]
+    kin = [each for each in named_actors() if each["namespace"].startswith(prefix)]
     spared = {home.engine} | {each["namespace"] for each in kin if each["name"] == SUPERVISOR}
     for each in kin:
         if each["namespace"] not in spared:

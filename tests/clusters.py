@@ -13,9 +13,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
+from containment import contained
 from harness import kill
-
-from forerun.actors import private_ray
 
 # Ray's defaults take about 15 s to give up on a node. A slow answer still has 10 s.
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
@@ -94,7 +93,7 @@ class Nodes:
 @contextmanager
 def local_nodes():
     with (
-        private_ray.contained(),
+        contained(),
         tempfile.TemporaryDirectory(prefix="fr-", ignore_cleanup_errors=True) as folder,
         patch.dict(os.environ, RAY_TMPDIR=folder),
     ):

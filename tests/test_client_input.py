@@ -1,8 +1,11 @@
 """The client's refusals, and its set-up calls under the testing kit."""
 
+import socket
+
 import pytest
 
 import forerun as fr
+from forerun.actors import joining
 
 
 @fr.workflow
@@ -30,3 +33,12 @@ def test_a_program_s_own_set_up_leaves_the_testing_kit_in_place(local):
 def test_bad_input_is_refused(local, call):
     with pytest.raises(fr.InvalidInput):
         call()
+
+
+@pytest.mark.parametrize(("port", "cause"), [(None, "refused"), ("ray", "integer"), (70000, "out of range")])
+def test_a_wrong_ray_address_is_refused_with_its_cause(port, cause):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{port or deaf.getsockname()[1]}"
+        with pytest.raises(fr.EngineError, match=f"at {address} can't be joined.*{cause}"):
+            joining.join(address)

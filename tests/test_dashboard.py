@@ -87,9 +87,9 @@ def test_another_driver_calls_the_router(engine, worked, tmp_path):
 
     code = f"""
         import forerun as fr, logging, ray, watched_flows as flows
-        from forerun.actors import private_ray
+        from containment import contained
 
-        with private_ray.contained():
+        with contained():
             ray.init({ray.get_runtime_context().gcs_address!r}, logging_level=logging.ERROR)
             fr.init({engine.access.home.url!r})
             print(ray.get(fr.router(flows.llm).actor().health.remote())["down"].streak)

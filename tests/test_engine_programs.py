@@ -121,7 +121,7 @@ def test_a_program_with_its_own_ray(tmp_path):
     source = """
         import logging, psutil, ray
         import forerun as fr
-        from forerun.actors import private_ray
+        from containment import contained
 
         @fr.workflow
         async def where():
@@ -136,7 +136,7 @@ def test_a_program_with_its_own_ray(tmp_path):
             return run.result()
 
         if __name__ == "__main__":
-            with private_ray.contained():
+            with contained():
                 ray.init(num_cpus=1, include_dashboard=False, logging_level=logging.ERROR)
                 run = where.start()
                 print(ray.get(result_of.remote(run)) == ray.get_runtime_context().get_node_id())

@@ -160,15 +160,13 @@ def test_another_driver_reaches_the_actors(engine, tmp_path):
     assert (state["pid"], list(state["steps"].values())) == (int(pid), ["note"])
     code = f"""
         import forerun as fr, ray
-        from forerun.actors import private_ray
 
-        with private_ray.contained():
-            fr.init({engine.access.home.url!r}, address={ray.get_runtime_context().gcs_address!r})
-            run = fr.get_run({run.id!r})
-            print(ray.get(run.actor().describe.remote(run.id))["pid"])
-            print(ray.get(fr.log_actor(run.id).describe.remote())["pid"])
-            open("go", "w").close()
-            print(run.result())
+        fr.init({engine.access.home.url!r}, address={ray.get_runtime_context().gcs_address!r})
+        run = fr.get_run({run.id!r})
+        print(ray.get(run.actor().describe.remote(run.id))["pid"])
+        print(ray.get(fr.log_actor(run.id).describe.remote())["pid"])
+        open("go", "w").close()
+        print(run.result())
     """
     with Program(tmp_path, harness.script(tmp_path, code), HOME=str(tmp_path.home())) as program:
         assert program.output().split() == [pid, str(harness.log_pid(engine)), "held"]

@@ -180,8 +180,9 @@ def test_contained_keeps_a_test_cluster_on_loopback(tmp_path):
     body = """
         import psutil, ray
         from ray.cluster_utils import Cluster
+        from containment import contained
         home = os.environ["HOME"]
-        with private_ray.contained():
+        with contained():
             assert os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
             cluster = Cluster(initialize_head=True, connect=True, head_node_args={"include_dashboard": False})
             sockets = [s for p in psutil.Process().children(True) for s in p.net_connections()]
@@ -190,17 +191,18 @@ def test_contained_keeps_a_test_cluster_on_loopback(tmp_path):
             cluster.shutdown()
         assert os.environ["HOME"] == home and "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
     """
-    with program(tmp_path, body) as process:
+    with program(tmp_path, body, PYTHONPATH=os.path.dirname(__file__)) as process:
         out, err = process.communicate(timeout=170)
     assert process.returncode == 0, err
     assert {address.removeprefix("::ffff:") for address in json.loads(out)} == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize(("env", "wanted"), [({}, "False"), ({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}, "True")])
-def test_prepare_works_after_the_import_and_respects_the_users_setting(tmp_path, env, wanted):
+def test_uv_s_hook_goes_off_after_the_import_unless_the_user_wants_it(tmp_path, env, wanted):
     body = """
         import ray
-        private_ray.prepare()
+        from forerun.actors import ray_settings
+        ray_settings.keep_environment()
         print(ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV, end="")
     """
     with program(tmp_path, body, **env) as process:

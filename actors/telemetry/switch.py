@@ -49,7 +49,7 @@ def flush_run_actors(engine: str = "forerun-") -> None:
     with suppress(ValueError, ray.exceptions.RayError):
         calls: list[Any] = [
             ray.get_actor(each["name"], each["namespace"]).end_spans.remote()
-            for each in spawn._named_actors()
+            for each in spawn.named_actors()
             if each["namespace"].startswith(engine) and each["name"].startswith(spawn.RUN_ACTOR)
         ]
         ray.wait(calls, num_returns=len(calls) or 1, timeout=FLUSH_SECONDS)

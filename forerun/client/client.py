@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from forerun.actors import home as homes
-from forerun.actors import private_ray
+from forerun.actors import private_ray, ray_settings
 from forerun.actors.engine import Launcher
 from forerun.actors.home import Home, Settings, StoreAccess
 from forerun.client.connection import Connection
@@ -237,7 +237,7 @@ def _chosen_home(store: str | None) -> Home | None:
 
 def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
     if homes.is_rays_child() and homes.has_joined_ray():
-        private_ray.forbid_auto_start()
+        ray_settings.forbid_auto_start()
     access = StoreAccess(origin.home)
     inside = homes.here is not None and homes.here.url == origin.home.url
     may_start = origin.may_start and not inside
