@@ -26,4 +26,4 @@ def shrink(data: bytes, keep: Callable[[str, bytes], object]) -> bytes:
 
 
 def expand(data: bytes, fetch: Callable[[str], bytes]) -> bytes:
-    return fetch(data[1:].decode()) if data[:1] == _MARK else data
+    return fetch(key) if (key := blob_key(data)) else data

@@ -1,4 +1,4 @@
-"""The documented limits on names and counts, and the checks that enforce them."""
+"""The documented limits on names, counts and sizes, and the checks that enforce them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,6 +9,14 @@ ATTRIBUTES = 64
 ATTRIBUTE_BYTES = 2048
 SUSPENSION_BYTES = 1 << 20
 STEPS = 1_000_000
+VALUE_BYTES = 256 << 20
+
+
+def value_too_large(size: int, bound: str = "") -> LimitExceeded:
+    return LimitExceeded(
+        f"The value takes {bound}{size:,} bytes, and the limit is {VALUE_BYTES:,} ({VALUE_BYTES >> 20} MiB). "
+        "Keep it elsewhere and pass its address."
+    )
 
 
 def check_name(text: object, what: str) -> str:

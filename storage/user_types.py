@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
 from types import MemberDescriptorType, NoneType, UnionType
-from typing import Any, Literal, Union, cast, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from msgpack import ExtType
 
@@ -76,14 +76,10 @@ def _dump_enum(head: ExtType, member: Enum) -> tuple[ExtType, Parts]:
 
 def _dump_model(model: Any) -> tuple[ExtType, Parts]:
     state, extra, private = model.__dict__, model.__pydantic_extra__ or (), model.__pydantic_private__ or ()
-    head, fields = _model_head(
-        cast(Any, type(model)),
-        tuple(state),
-        frozenset(model.__pydantic_fields_set__),
-        tuple(extra),
-        tuple(private),
-    )
-    parts = list(state.values()) if fields is None else [state[name] for name in fields]
+    cls: Any = type(model)
+    given = frozenset(model.__pydantic_fields_set__)
+    head, fields = _model_head(cls, tuple(state), given, tuple(extra), tuple(private))
+    parts = [*state.values()] if fields is None else [state[name] for name in fields]
     if extra:
         parts += extra.values()
     if private:
@@ -106,12 +102,13 @@ def _model_head(
     except UnstorableValue:
         arguments = ()  # Pydantic counts Box(...) equal to Box[T](...).
     aliases = ((name, declared[name].validation_alias) for name in fields)
+    unset = [name for name in (*declared, *extra) if name not in given or name not in fields + extra]
     shape = Shape(
         *locate(generic["origin"] or cls),
         fields,
         extra,
         private,
-        unset=tuple(name for name in (*declared, *extra) if name not in given or name not in fields + extra),
+        unset=(*unset, *(name for name in cls.__private_attributes__ if name not in private)),
         aliases=tuple((name, alias) for name, alias in aliases if isinstance(alias, str)),
         root=cls.__pydantic_root_model__,
         arguments=arguments,
@@ -152,7 +149,8 @@ def _dump_dataclass(members: dict[str, MemberDescriptorType], value: Any) -> tup
     state = getattr(value, "__dict__", {})
     if members:
         state = state | {name: getattr(value, name) for name in members if hasattr(value, name)}
-    head, names = _dataclass_head(cast(Any, type(value)), tuple(state))
+    cls: Any = type(value)
+    head, names = _dataclass_head(cls, tuple(state))
     return head, [state[name] if name in state else getattr(value, name) for name in names]
 
 
@@ -261,6 +259,15 @@ def _dataclass_load(cls: Any, shape: Shape) -> Load:
     return load
 
 
+def _private_default(name: str, attribute: Any, state: dict[str, Any]) -> dict[str, Any]:
+    from pydantic_core import PydanticUndefined
+
+    if factory := attribute.default_factory:
+        takes_state = getattr(attribute, "default_factory_takes_validated_data", False)
+        return {name: factory(state) if takes_state else factory()}
+    return {} if attribute.default is PydanticUndefined else {name: attribute.get_default()}
+
+
 def _model_load(cls: Any, shape: Shape) -> Load:
     declared, fields = cls.__pydantic_fields__, shape.fields
     # model_construct can leave out even a required field. Such a one is listed as unset.
@@ -270,11 +277,12 @@ def _model_load(cls: Any, shape: Shape) -> Load:
     extra_at, private_at = len(fields), len(fields) + len(shape.extra)
     has_extra = bool(shape.extra) or cls.model_config.get("extra") == "allow"
     has_private = bool(shape.private or cls.__private_attributes__)
+    added_private = [name for name in cls.__private_attributes__ if name not in shape.private + shape.unset]
     root = shape.root  # A RootModel has None for its extra and private state on the class.
 
     def load(parts: Parts) -> Any:
         model = object.__new__(cls)
-        state = dict(zip(fields, parts, strict=False))
+        state = dict(zip(fields, parts))  # noqa: B905 (a keyword takes zip off its fast path)
         for name in removed:
             del state[name]
         for name in added:
@@ -285,7 +293,10 @@ def _model_load(cls: Any, shape: Shape) -> Load:
             extra = dict(zip(shape.extra, parts[extra_at:private_at], strict=True)) if has_extra else None
             _set(model, "__pydantic_extra__", extra)
         if has_private:
-            _set(model, "__pydantic_private__", dict(zip(shape.private, parts[private_at:], strict=True)))
+            private = dict(zip(shape.private, parts[private_at:], strict=True))
+            for name in added_private:
+                private |= _private_default(name, cls.__private_attributes__[name], state | private)
+            _set(model, "__pydantic_private__", private)
         elif not root:
             _set(model, "__pydantic_private__", None)
         return model

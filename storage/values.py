@@ -9,22 +9,30 @@ from typing import Any
 
 from msgpack import ExtType, Packer, unpackb
 
-from forerun.storage import standard_types, user_types
+from forerun.storage import collector, standard_types, user_types
 from forerun.storage.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.json_view import to_json
+from forerun.storage.limits import VALUE_BYTES, value_too_large
 from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
-__all__ = ["MAX_BYTES", "MAX_DEPTH", "Record", "decode", "encode", "register", "to_json"]
+__all__ = ["Record", "decode", "encode", "register", "to_json"]
 
-MAX_BYTES = 256 * 2**20
+
+class _Instance:
+    def __init__(self) -> None:
+        self.attribute = None
+
+
 MAX_DEPTH = 100
-
-_LARGE = 2**20  # From this size on, sparing a copy is worth a slower path.
+_LARGE = 2**16  # From this size on, sparing a copy is worth a slower path, and msgpack's header is bin 32.
+_BULKY = 2**14  # A smaller value has too few containers to keep the collector busy.
+_BATCH_BYTES = 2**20  # A heavier batch is walked, in case it holds buffers.
 _FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
 _BATCH = 1024
 _UNSIZED = frozenset({NoneType, bool, int, float})
 _SCALARS = _UNSIZED | {str, bytes}
-_PLAIN = _SCALARS | {list, dict}
+# Early releases of Python 3.13 show the collector nothing of what is in an object's `__dict__`.
+_PLAIN = _SCALARS | ({list, dict} if gc.get_referents(vars(_Instance())) else {list})
 _TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
 _FIRST_LEAF = Tag.BIG_INT.value
 
@@ -35,17 +43,20 @@ _registered_loads: dict[str, Callable[[Any], Any]] = {}
 def encode(value: Any) -> bytes:
     """The stored form of a value. Raises UnstorableValue or LimitExceeded."""
     writer = _Writer()
-    writer.size, writer.buffers = 0, False
+    writer.size, writer.watched, writer.buffers = 0, _BULKY, False
     try:
-        data = writer.pack(writer.items((value,), 0)[0])
+        data = writer.encode(value)
     except _TooDeep as deep:
         raise deep.explain() from None
     except ForerunError:
         raise
     except Exception as error:
         raise UnstorableValue(f"Can't store this {_name(type(value))}: {error!r}") from error
-    if len(data) > MAX_BYTES:
-        raise _too_large(len(data))
+    finally:
+        if writer.watched != _BULKY:
+            collector.release(writer)
+    if len(data) > VALUE_BYTES:
+        raise value_too_large(len(data))
     return data
 
 
@@ -61,7 +72,10 @@ def decode(data: bytes, importing: bool = False) -> Any:
             head = loads[code, detail] = _Head(_load_for(code, detail, importing))
         return head
 
+    bulky = len(data) > _BULKY
     try:
+        if bulky:
+            collector.hold_off(read_head)
         return unpackb(
             data, ext_hook=read_head, list_hook=_build, strict_map_key=False, unicode_errors="surrogatepass"
         )
@@ -69,6 +83,9 @@ def decode(data: bytes, importing: bool = False) -> Any:
         raise
     except Exception as error:
         raise UnreadableValue(f"Can't read a stored value: {error!r}") from error
+    finally:
+        if bulky:
+            collector.release(read_head)
 
 
 def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
@@ -82,9 +99,14 @@ def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[A
 class _Writer:
     """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
 
-    __slots__ = ("buffers", "size")
+    __slots__ = ("buffers", "size", "watched")
     size: int  # never more than the encoding's final length
+    watched: int  # the size at which `grown` is next due
     buffers: bool
+
+    def encode(self, value: Any) -> bytes:
+        (tree,) = self.items((value,), 0)
+        return self.packing()(tree)
 
     def items(self, values: Any, depth: int) -> Parts:
         """Rewrites the contents of a container that is `depth` containers deep, itself included."""
@@ -105,9 +127,15 @@ class _Writer:
                 value = self.nested(value, cls, depth)
             tree.append(value)
         self.size = size = self.size + size + len(tree)
-        if size > MAX_BYTES:
-            raise _too_large(size, "at least ")
+        if size > self.watched:
+            self.grown()
         return tree
+
+    def grown(self) -> None:
+        if self.size > VALUE_BYTES:
+            raise value_too_large(self.size, "at least ")
+        self.watched = VALUE_BYTES
+        collector.hold_off(self)
 
     def nested(self, value: Any, cls: type, depth: int) -> Any:
         head: ExtType | None = None
@@ -141,7 +169,7 @@ class _Writer:
         if head is None:
             return tree
         if cls is set or cls is frozenset:
-            tree.sort(key=self.pack)
+            tree.sort(key=self.packing())
         self.size += len(head.data)
         return [head, *tree]
 
@@ -168,7 +196,7 @@ class _Writer:
                 return False
             if not kinds <= _UNSIZED:
                 size += sum(map(length_hint, level))
-            if size >= _LARGE or self.size + size > MAX_BYTES:
+            if size >= _BATCH_BYTES or self.size + size > VALUE_BYTES:
                 return False
             if kinds <= _SCALARS:
                 self.size += size
@@ -176,10 +204,9 @@ class _Writer:
             level = gc.get_referents(*level)  # the contents of every list and dict
         return False
 
-    def pack(self, tree: Any) -> bytes:
-        if not self.buffers:
-            return new_packer(default=_big_int).pack(tree)
-        return _pack_around_buffers(tree)
+    def packing(self) -> Callable[[Any], bytes]:
+        """What packs the trees that have been made so far."""
+        return _pack_around_buffers if self.buffers else new_packer(default=_big_int).pack
 
 
 def _big_int(value: int) -> Parts:
@@ -248,13 +275,6 @@ class _TooDeep(Exception):
                 return UnstorableValue(f"Can't store a {_name(type(value))} that contains itself.")
             seen.add(id(value))
         return LimitExceeded(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
-
-
-def _too_large(size: int, bound: str = "") -> LimitExceeded:
-    return LimitExceeded(
-        f"The value takes {bound}{size:,} bytes, and the limit is {MAX_BYTES:,} ({MAX_BYTES >> 20} MiB). "
-        "Keep it elsewhere and pass its address."
-    )
 
 
 def _name(cls: type) -> str:

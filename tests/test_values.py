@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import enum
+import gc
 import ipaddress
 import json
 import os
@@ -28,8 +29,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from forerun.storage.errors import LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.limits import VALUE_BYTES
 from forerun.storage.tags import Shape, Tag
-from forerun.storage.values import MAX_BYTES, Record, decode, encode, register, to_json
+from forerun.storage.values import Record, decode, encode, register, to_json
 
 T = TypeVar("T")
 
@@ -85,6 +87,8 @@ class Order(pydantic.BaseModel, extra="allow"):
     token: pydantic.SecretStr | None = None
     boxes: list[Box[Colour]] = []
     _seen: int = 0
+    _notes: list = pydantic.PrivateAttr(default_factory=list)
+    _owner: str
 
     @pydantic.field_validator("total")
     @classmethod
@@ -200,7 +204,7 @@ def test_a_dataclass_keeps_what_post_init_made_but_not_its_caches():
 
 
 def test_large_buffers_are_copied_once_and_come_back_writable():
-    value = {"a": np.arange(2**20), "b": [b"x" * 2**23, 2**80], "c": "end"}
+    value = {"a": np.arange(2**20), "b": [b"x" * 2**23, 2**80], "c": "end", "d": [b"y" * 2**16] * 200}
     tracemalloc.start()
     data = encode(value)
     peak = tracemalloc.get_traced_memory()[1]
@@ -208,7 +212,78 @@ def test_large_buffers_are_copied_once_and_come_back_writable():
     assert peak < len(data) * 1.1
     back = decode(data)
     assert np.array_equal(back["a"], value["a"]) and back["a"].flags.writeable
-    assert (back["b"], back["c"]) == (value["b"], "end")
+    assert (back["b"], back["c"], back["d"]) == (value["b"], "end", value["d"])
+    edge = [{b"x" * size: size} for size in (2**16 - 1, 2**16)]
+    assert copied(edge) == edge and copied(edge * 20) == edge * 20
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        np.dtype([("a", "u1"), ("b", "i8")], align=True),
+        np.dtype([("outer", np.dtype([("a", "u1"), ("b", "i4")], align=True), (2,)), ("c", "g")]),
+        *map(np.dtype, ["g", ">g", "G"]),
+    ],
+)
+def test_an_arrays_padding_is_not_stored(dtype):
+    array = np.ones(3, dtype)
+    data = encode(array)
+    assert np.array_equal(decode(data), array)
+    raw = array.view(np.uint8)
+    for index in range(len(raw)):
+        raw[index] ^= 1
+        with np.errstate(all="ignore"):
+            assert (encode(array) == data) == np.array_equal(array, np.ones(3, dtype))
+        raw[index] ^= 1
+
+
+def test_the_dicts_of_objects_are_looked_into():
+    rows = [vars(Doubled((1,))) for _ in range(40)]
+    assert copied(rows) == rows
+
+
+def test_a_large_value_sets_off_no_string_of_collections():
+    boxes = [Box(item=[number]) for number in range(20_000)]
+    usual, before = gc.get_threshold(), gc.get_stats()
+    back = copied(boxes)
+    assert (
+        sum(new["collections"] - old["collections"] for old, new in zip(before, gc.get_stats(), strict=True))
+        < 5
+    )
+    assert back == boxes
+    with pytest.raises(UnstorableValue):
+        encode([*boxes, object()])
+    with pytest.raises(UnreadableValue):
+        decode(encode(boxes)[:-1])
+    assert gc.get_threshold() == usual
+
+
+def test_the_collectors_settings_stay_the_programs_own():
+    code = """
+import gc, os
+from forerun.storage.values import decode, encode, register
+
+class Call:
+    pass
+
+def during_decode(act):
+    register(Call, "call", lambda call: None, lambda _: act())
+    decode(encode([bytes(2**20), Call()]))
+
+def fork():
+    if not os.fork():
+        print(gc.get_threshold()[0], flush=True)
+        os._exit(0)
+    os.wait()
+
+gc.set_threshold(123)
+during_decode(fork)
+during_decode(lambda: decode(encode(bytes(2**20))))
+print(gc.get_threshold()[0])
+during_decode(lambda: (gc.set_threshold(456), gc.disable()))
+print(gc.get_threshold()[0], gc.isenabled())
+"""
+    assert python("-c", code).split() == ["123", "123", "456", "False"]
 
 
 def test_unstorable_values_are_named():
@@ -248,11 +323,13 @@ def test_nesting_stops_at_100(wrap):
 
 
 def test_size_stops_at_256_mib():
-    assert len(encode(bytes(MAX_BYTES - 5))) == MAX_BYTES
+    assert len(encode(bytes(VALUE_BYTES - 5))) == VALUE_BYTES
     with pytest.raises(LimitExceeded, match="268,435,457 bytes"):
-        encode(bytes(MAX_BYTES - 4))
+        encode(bytes(VALUE_BYTES - 4))
     with pytest.raises(LimitExceeded, match="at least"):
         encode([{"page": "x" * 2**20}] * 100_000)
+    with pytest.raises(LimitExceeded, match="at least"):
+        encode(np.broadcast_to(0, (2**50,)))
 
 
 def test_sets_encode_alike_under_any_hash_seed_and_heavy_libraries_stay_unloaded():
@@ -301,7 +378,10 @@ def stored(tag, name, **fields):
 
 def test_a_class_may_gain_fields_that_have_defaults():
     assert decode(stored(Tag.NAMED_TUPLE, "Point", x=1, gone=2)) == Point(1, 0)
-    assert decode(stored(Tag.MODEL, "Order", total=1, gone=2)).boxes == []
+    order = decode(stored(Tag.MODEL, "Order", total=1, gone=2))
+    assert (order.boxes, order._seen, order._notes) == ([], 0, [])
+    del order._seen
+    assert copied(order).__pydantic_private__ == {"_notes": []}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,34 @@
+"""Holds off Python's cycle collector while a large value is taken apart or built.
+
+Such work makes many containers and no garbage, yet it sets off one full collection after another. The
+threshold is raised, rather than the collector disabled, so that the program's own settings always win.
+"""
+
+import gc
+import os
+
+_RAISED = 9_999_991  # no number that a program would choose, and still a bound on other threads' garbage
+_usual: dict[object, int] = {}
+
+
+def hold_off(owner: object) -> None:
+    """Call inside a `try` whose `finally` has `release`. Of overlapping owners, only the first counts."""
+    threshold = gc.get_threshold()[0]
+    if 0 < threshold < _RAISED:
+        _usual[owner] = threshold
+        gc.set_threshold(_RAISED)
+
+
+def release(owner: object) -> None:
+    if threshold := _usual.get(owner):
+        if gc.get_threshold()[0] == _RAISED:
+            gc.set_threshold(threshold)
+        del _usual[owner]
+
+
+def _release_all() -> None:
+    for owner in list(_usual):
+        release(owner)
+
+
+os.register_at_fork(after_in_child=_release_all)  # The owners' threads are gone in a child.
