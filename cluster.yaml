@@ -54,10 +54,12 @@ head_setup_commands: []
 worker_setup_commands: []
 
 # Reach the dashboard through `ray dashboard cluster.yaml`, which opens an SSH tunnel.
+# With no address for usage reports, Ray doesn't post that they are off.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
+    ulimit -n 65536; RAY_USAGE_STATS_REPORT_URL=
+    ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop

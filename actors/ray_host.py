@@ -38,6 +38,7 @@ def containment(scratch: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps every listener on loopback.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # Some heads would still post that their reports are off.
         # The raylet often tries its object store a moment too early, and by default then sleeps a second.
         "RAY_raylet_client_connect_timeout_milliseconds": "10",
         "RAY_raylet_client_num_connect_attempts": "2000",
@@ -127,7 +128,7 @@ def _is_live_member(pid: int, session: int) -> bool:
 
 def _end_with(program: int, scratch: Path, vital: list[int]) -> None:
     # The pipe closes when the program dies, unless a fork of it still holds the other end.
-    while os.getppid() == program and not select.select([sys.stdin], [], [], 0.2)[0]:
+    while os.getppid() == program and not select.select([sys.stdin], [], [], 0.5)[0]:
         if not all(_is_live_member(pid, os.getpid()) for pid in vital):
             break  # The rest would linger, and the program can only start anew once they have gone.
     shutil.rmtree(scratch, ignore_errors=True)

@@ -1,6 +1,5 @@
 """The private Ray, started by real programs that have an empty home and none of Ray's settings."""
 
-import json
 import os
 import re
 import shutil
@@ -132,6 +131,16 @@ def tool(name):
     return path
 
 
+@contextmanager
+def on_loopback_only(tmp_path):
+    """Yields a command to run a program under, and then checks each address that its processes used."""
+    trace = tmp_path / "trace"
+    yield [tool("strace"), "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o", trace]
+    calls = re.findall(r'(connect|bind)\(.*?port=htons\((\d+)\).*?"(.*?)"', trace.read_text())
+    assert {"connect", "bind"} == {call[0] for call in calls}
+    assert not {call for call in calls if call[2] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")}
+
+
 def test_stays_on_this_machine_under_uv_with_ray_already_imported(tmp_path):
     body = """
         import ray
@@ -144,16 +153,10 @@ def test_stays_on_this_machine_under_uv_with_ray_already_imported(tmp_path):
         assert b"Ray Dashboard" in page
         time.sleep(1)
     """
-    trace = tmp_path / "trace"
-    strace = [tool("strace"), "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o", trace]
     uv = [tool("uv"), "run", "--no-project", "--offline", "--no-cache", "--python", sys.executable]
-    with program(tmp_path, body, wrapper=[*strace, *uv]) as process:
+    with on_loopback_only(tmp_path) as strace, program(tmp_path, body, wrapper=[*strace, *uv]) as process:
         assert process.communicate(timeout=170) == ("", "")
-    assert process.returncode == 0
-    calls = re.findall(r'(connect|bind)\(.*?port=htons\((\d+)\).*?"(.*?)"', trace.read_text())
-    outside = {call for call in calls if call[2] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")}
-    assert {"connect", "bind"} == {call[0] for call in calls}
-    assert not outside
+        assert process.returncode == 0
 
 
 def test_a_failed_start_says_why_and_a_later_one_works(tmp_path):
@@ -178,23 +181,27 @@ def test_a_failed_start_says_why_and_a_later_one_works(tmp_path):
 
 def test_contained_keeps_a_test_cluster_on_loopback(tmp_path):
     body = """
-        import psutil, ray
+        import ray
+        from harness import until
         from ray.cluster_utils import Cluster
         from containment import contained
         home = os.environ["HOME"]
         with contained():
             assert os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
             cluster = Cluster(initialize_head=True, connect=True, head_node_args={"include_dashboard": False})
-            sockets = [s for p in psutil.Process().children(True) for s in p.net_connections()]
-            print(json.dumps([s.laddr.ip for s in sockets]))
+            log = cluster.head_node.get_logs_dir_path() + "/dashboard.log"
+            until(lambda: "Usage reporting is disabled" in open(log).read())
+            time.sleep(1)  # it would now say so to Ray's makers
             ray.shutdown()
             cluster.shutdown()
         assert os.environ["HOME"] == home and "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
     """
-    with program(tmp_path, body, PYTHONPATH=os.path.dirname(__file__)) as process:
-        out, err = process.communicate(timeout=170)
-    assert process.returncode == 0, err
-    assert {address.removeprefix("::ffff:") for address in json.loads(out)} == {"127.0.0.1"}
+    with (
+        on_loopback_only(tmp_path) as strace,
+        program(tmp_path, body, wrapper=strace, PYTHONPATH=os.path.dirname(__file__)) as process,
+    ):
+        _, err = process.communicate(timeout=170)
+        assert process.returncode == 0, err
 
 
 @pytest.mark.parametrize(("env", "wanted"), [({}, "False"), ({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "1"}, "True")])
