@@ -1,12 +1,11 @@
 """Drives a run actor's holders, one for each log actor, on an event loop of their own."""
 
-import asyncio
-import math
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from forerun.actors.alarm import Alarm
 from forerun.actors.channel import Channel
 from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
@@ -34,8 +33,7 @@ class HoldLoop:
         self.busy_at = time.monotonic()
         self._scheduled = False
         self._rounds = 0
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
+        self._alarm = Alarm(self.loop, self.schedule)
         self._lines = [
             _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
         ]
@@ -74,18 +72,9 @@ class HoldLoop:
             if self._rounds < _ROUNDS_A_FLUSH:
                 return
         self._rounds = 0
-        due = math.inf
         for line in self._lines:
             line.channel.flush()
-            due = min(due, line.holder.next_due())
-        if due < self._alarm_at:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm, self._alarm_at = self.loop.call_later(min(due - time.time(), 60), self._ring), due
-
-    def _ring(self) -> None:
-        self._alarm, self._alarm_at = None, math.inf
-        self.schedule()
+            self._alarm.set(line.holder.next_due())
 
 
 class _Line:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import socket
 import time
@@ -11,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from forerun.actors.alarm import Alarm
 from forerun.actors.carriers import Send, SocketCarrier, listen_once, this_node
 from forerun.actors.channel import Return, unpack_call
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess, log_name
@@ -52,8 +52,7 @@ class LogActor:
         self._callers: set[str] = set()
         self._orders: list[asyncio.Future[bool]] = []
         self._scheduled = self._sweep = False
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
+        self._alarm = Alarm(self._loop, partial(self._schedule, sweep=True))
         self._tick_seconds = _TICK_SECONDS
         self._nudged: dict[str, float] = {}
         self._actors: dict[str, Any] = {}
@@ -231,14 +230,8 @@ class LogActor:
                 self._log.disconnect(peer)
 
     def _set_alarm(self, due: float | None) -> None:
-        if due is not None and due < self._alarm_at and (delay := due - time.time()) < self._tick_seconds:
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm, self._alarm_at = self._loop.call_later(max(delay, 0), self._ring), due
-
-    def _ring(self) -> None:
-        self._alarm, self._alarm_at = None, math.inf
-        self._schedule(sweep=True)
+        if due is not None and due - time.time() < self._tick_seconds:  # a later one is a later tick's
+            self._alarm.set(due)
 
     def _tick(self) -> None:
         self._loop.call_later(self._tick_seconds, self._tick)
