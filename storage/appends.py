@@ -1,12 +1,11 @@
 """Stores a holder's writes: fenced, once, and together with what they cause."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
-from forerun.storage import commands, hook_types, lifecycle
+from forerun.storage import commands, hook_types, lifecycle, streams, watchers
 from forerun.storage import events as ev
 from forerun.storage.errors import HookConflict
-from forerun.storage.protocol import Append, Chunk, Park
+from forerun.storage.protocol import Append, Park
 from forerun.storage.requests import OK, Outcome, Request
 from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, SuspensionRow, TokenRow, Watcher
 from forerun.storage.transaction import Transaction
@@ -65,7 +64,7 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
     if append.blobs:
         tx.blob_uses += [(run.id, key) for key in append.blobs]
     if append.chunks:
-        _add_chunks(tx, run, append.chunks)
+        streams.add(tx, run, append.chunks)
     for effect in append.effects:
         if not run.outcome:  # a run can kill itself
             _take_effect(tx, run, effect)
@@ -87,15 +86,6 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
         run.strikes = 0
     if leave.status == "running":
         tx.notice(run)
-
-
-def _add_chunks(tx: Transaction, run: RunRow, chunks: list[Chunk]) -> None:
-    streams = defaultdict(list)
-    for chunk in chunks:
-        streams[chunk.stream].append(chunk)
-    for name, some in streams.items():
-        stop = run.streams[name] = run.streams.get(name, 0) + len(some)
-        tx.chunks.append((run.id, name, stop, ev.pack(some)))
 
 
 def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
@@ -132,7 +122,7 @@ def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
 
 
 def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
-    watcher = Watcher(run.id, run.base, event.position)
+    watcher = Watcher.at(run, event.position)
     outcome = commands.perform(tx, event.request, run)
     if outcome is OK and commands.waits(event.request):
         lifecycle.watch(tx, tx.run(event.request.run_id), watcher)
@@ -142,7 +132,7 @@ def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
 
 def _cancel_child(tx: Transaction, run: RunRow, child: RunRow, position: str) -> None:
     # If the start was refused, that id is someone else's run.
-    if Watcher(run.id, run.base, position) in child.watchers:
+    if watchers.has(tx, child, Watcher.at(run, position)):
         lifecycle.cancel(tx, child)
 
 

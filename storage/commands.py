@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from forerun.storage import hook_types, lifecycle, schemas
+from forerun.storage import hook_types, lifecycle, schemas, streams
 from forerun.storage.blobs import blob_key
 from forerun.storage.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, RunEnded, StoreError
 from forerun.storage.events import Answered, Message, WakeRequested
@@ -183,5 +183,5 @@ _HANDLERS: dict[type[Request], Callable[[Transaction, Any], object]] = {
     Kill: lambda tx, request: lifecycle.kill(tx, tx.run(request.run_id)),
     AwaitResult: _exists,
     AwaitSuspension: _exists,
-    AwaitChunks: _exists,
+    AwaitChunks: lambda tx, request: streams.load(tx, tx.run(request.run_id), [request.stream]),
 }

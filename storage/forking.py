@@ -27,8 +27,10 @@ def _default_cut(history: Sequence[ev.AnyEvent]) -> int:
             isinstance(event, ev.TimerFired) and event.position == "timeout"
         ):
             return index
-    cut, last = len(history), history[-1]
-    if not isinstance(last, ev.Failed):
+    cut = len(history)
+    # It may not be the last event: the store's verdicts on the run's final decisions come after it.
+    ending = next((each for each in reversed(history) if isinstance(each, ev.Failed)), None)
+    if ending is None:
         return cut
     asked_at = {each.position: each.at for each in history if isinstance(each, ev.Requested)}
     since = 0.0
@@ -41,7 +43,7 @@ def _default_cut(history: Sequence[ev.AnyEvent]) -> int:
         else:
             continue
         # An earlier error of the same kind counts too if it came while this one's step was running.
-        if _led_to(failure, last.failure) and event.at > since:
+        if _led_to(failure, ending.failure) and event.at > since:
             cut, since = index, began
     return cut
 

@@ -1,13 +1,12 @@
 """How a run begins, changes hands, continues and ends."""
 
-import hashlib
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from forerun.storage import queues
+from forerun.storage import queues, same_start, watchers
 from forerun.storage.blobs import blob_key
-from forerun.storage.errors import InvalidInput, RunConflict
+from forerun.storage.errors import InvalidInput
 from forerun.storage.events import (
     Cancelled,
     CancelRequested,
@@ -26,12 +25,9 @@ from forerun.storage.transaction import Transaction
 
 
 def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunRow:
-    digest = hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
     if run := tx.runs.get(request.run_id):
-        if run.digest == digest:
-            return run
-        other = "other arguments" if run.workflow == request.workflow else f"the workflow {run.workflow}"
-        raise RunConflict(f"the run {run.id!r} exists already, with {other}. Choose another id")
+        same_start.check(tx, run, request)
+        return run
     _check(request)
     version, options = request.version, request.options
     if parent:
@@ -40,7 +36,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
             options = replace(options, run_ahead=parent.options.run_ahead)
         if options.all_dedicated is None and parent.options.all_dedicated:
             options = replace(options, all_dedicated=True)
-    run = new_run(tx, request.run_id, request.workflow, version, digest, options)
+    run = new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
     if parent:
         run.parent, parent.has_children = parent.id, True
     queued = options.queue is not None
@@ -127,7 +123,7 @@ def kill(tx: Transaction, run: RunRow) -> None:
     if run.has_children:
         # With IS NULL, PostgreSQL might walk the index of all open runs.
         for child in tx.runs.where("parent = ? AND coalesce(ended_at, -1) < 0", run.id):
-            if any(watcher.run_id == run.id for watcher in child.watchers):
+            if any(watcher.is_in(run) for watcher in watchers.of(tx, child)):
                 cancel(tx, child)
 
 
@@ -139,9 +135,9 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
     if run.tokens:
         tx.tokenless.append((run.id,))
     _close_suspensions(tx, run)
-    watchers, run.watchers = run.watchers, []
-    for watcher in watchers:
-        tell(tx, watcher, outcome)
+    if run.watchers:
+        for watcher in watchers.take(tx, run):
+            tell(tx, watcher, outcome)
     tx.notice(run)
 
 
@@ -149,13 +145,12 @@ def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
     if run.outcome:
         tell(tx, watcher, run.outcome)
     else:
-        run.watchers.append(watcher)
-        tx.runs.put(run)
+        watchers.add(tx, run, watcher)
 
 
 def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
     run = tx.runs.get(watcher.run_id)
-    if run and not run.outcome and run.base == watcher.base:
+    if run and not run.outcome and watcher.is_in(run) and run.base == watcher.base:
         use_value(tx, run, outcome.value)
         tx.deliver(run, Replied(tx.now, watcher.position, outcome))
 

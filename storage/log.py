@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forerun.storage import appends, commands, lifecycle, queries, queues, schedules
+from forerun.storage import appends, commands, lifecycle, queries, queues, schedules, streams
 from forerun.storage.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.failures import printable
 from forerun.storage.placement import Placement, Seat
@@ -29,7 +29,7 @@ from forerun.storage.protocol import (
     Reply,
     ToLog,
 )
-from forerun.storage.requests import OK, Outcome
+from forerun.storage.requests import OK, AwaitChunks, Outcome, Request
 from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
@@ -76,11 +76,8 @@ class Log:
         self.shard = shard
         self.placement = Placement()
         self._waits = Waits()
-        self._backlogs = {
-            holder.removeprefix(BACKLOG): None
-            for holder in queries.loads(store)
-            if holder.startswith(BACKLOG)
-        }
+        # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
+        self._backlogs: dict[str, None] = {}
 
     def next_due(self) -> float | None:
         """When a sweep is next needed. Other writers can change this at any time."""
@@ -170,12 +167,12 @@ class Log:
         match mail:
             case Append():
                 assert not isinstance(result, Outcome)
-                self._confirm(peer, mail, result, commit)
+                self._confirm(tx, peer, mail, result, commit)
             case Ask():
                 assert isinstance(result, Outcome)
                 outcome: Outcome | None = result
                 if result is OK and commands.waits(mail.request):
-                    outcome = commands.awaited(tx.run(mail.request.run_id), mail.request)
+                    outcome = _awaited(tx, tx.run(mail.request.run_id), mail.request)
                 if outcome:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
@@ -184,6 +181,7 @@ class Log:
                 self._waits.remove((peer, mail.ticket))
             case Hello():
                 self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
+                self._backlogs[mail.pool] = None
                 for run in self._held_by(tx, peer):
                     if mail.holds.get(run.id) != run.token:  # its claim never arrived
                         lifecycle.fence(tx, run)
@@ -192,7 +190,9 @@ class Log:
             case Evict():
                 self._evict(tx, mail)
 
-    def _confirm(self, peer: str, append: Append, run: RunRow | None, commit: Commit) -> None:
+    def _confirm(
+        self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
+    ) -> None:
         released = run is None or run.holder != peer or run.token != append.token
         held = self.placement.holds.get(append.run_id)
         if held and held[0].name == peer and held[1] == append.token:
@@ -212,7 +212,7 @@ class Log:
             confirm.entries = [None]
         else:
             commit.unfilled.append((confirm, (run.id, append.known, run.length)))
-        self._end_waits(run, commit)
+        self._end_waits(tx, run, commit)
 
     def _held_by(self, tx: Transaction, holder: str, limit: int = 1 << 30) -> list[RunRow]:
         return tx.runs.where(_HELD_BY, holder, holder, *self.shard.slots, limit)
@@ -230,7 +230,9 @@ class Log:
 
     def _serve_backlogs(self, tx: Transaction, commit: Commit) -> None:
         for pool in list(self._backlogs):
-            if room := min(self.placement.room(pool), _RUNS_A_SWEEP):
+            if not self.placement.has_seats(pool):
+                del self._backlogs[pool]
+            elif room := min(self.placement.room(pool), _RUNS_A_SWEEP):
                 runs = self._held_by(tx, BACKLOG + pool, room)
                 if len(runs) < room:
                     del self._backlogs[pool]
@@ -244,7 +246,7 @@ class Log:
         if self.shard.count > 1 and (owner := self.shard.owning(run.slot)) != self.shard.index:
             commit.other_shards.add(owner)
             return
-        self._end_waits(run, commit)
+        self._end_waits(tx, run, commit)
         if run.status in PARKED:
             return
         run.due_at = None
@@ -258,7 +260,8 @@ class Log:
             self._claim(run, seat, commit)
         else:
             run.holder = BACKLOG + pool
-            self._backlogs[pool] = None
+            if self.placement.has_seats(pool):
+                self._backlogs[pool] = None
             commit.short_pools.add(pool)
 
     def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
@@ -285,12 +288,18 @@ class Log:
             for (mail, _), page in zip(commit.unfilled, pages, strict=True):
                 mail.entries = [None if token == mail.token else data for token, data in page]
 
-    def _end_waits(self, run: RunRow, commit: Commit) -> None:
+    def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         if waits := self._waits.by_run.get(run.id):
             for key, request in list(waits.items()):
-                if outcome := commands.awaited(run, request):
+                if outcome := _awaited(tx, run, request):
                     commit.mail[key[0]].append(Reply(key[1], outcome))
                     self._waits.remove(key)
+
+
+def _awaited(tx: Transaction, run: RunRow, request: Request) -> Outcome | None:
+    if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
+        return OK
+    return commands.awaited(run, request)
 
 
 def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

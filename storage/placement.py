@@ -76,6 +76,9 @@ class Placement:
             held[0].runs.remove(run_id)
             held[0].unheard.discard(run_id)
 
+    def has_seats(self, pool: str) -> bool:
+        return pool in self._pools
+
     def room(self, pool: str) -> int:
         return sum(seat.room for seat in self._open(pool))
 

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from forerun.storage import queues
 from forerun.storage.blobs import code_key
@@ -16,7 +15,8 @@ from forerun.storage.transaction import Transaction, unpack_row
 # A value is stored before the write that refers to it. One that is newer than this may be about to be used.
 GRACE_SECONDS = 3600.0
 _RUNS_A_COMMIT = 200
-_RUN_TABLES = ("log", "chunks", "attributes", "tokens", "write_keys", "suspensions", "blob_uses")
+_ROWS_A_COMMIT = 20_000  # of logs and streams, unless one run has more
+_RUN_TABLES = ("log", "chunks", "streams", "attributes", "tokens", "write_keys", "suspensions", "blob_uses")
 
 
 @dataclass
@@ -30,13 +30,10 @@ class Pruned:
 def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
     now, pruned = store.clock(), Pruned()
     cutoff = now - older_than
-    for page in _pages(store, "id", "ended_at <= ?", cutoff):
-        pruned.runs += (
-            len(page) if dry_run else store.transact(partial(_delete_runs, ids=page, cutoff=cutoff))
-        )
-    for page in _pages(store, "state", "ended_at IS NULL"):
-        for run in (unpack_row(RunRow, state) for state in page):
-            pruned.continued_entries += _trim(store, run, cutoff, dry_run) if run.base else 0
+    for ids in _batches(_runs(store, "ended_at <= ?", cutoff)):
+        pruned.runs += len(ids) if dry_run else store.transact(partial(_delete_runs, ids=ids, cutoff=cutoff))
+    for run in _runs(store, "ended_at IS NULL"):
+        pruned.continued_entries += _trim(store, run, cutoff, dry_run) if run.base else 0
     if not dry_run:
         _forget_queues(store)
     for key in _unused_blobs(store, cutoff, now - GRACE_SECONDS):
@@ -47,12 +44,26 @@ def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
     return pruned
 
 
-def _pages(store: Store, column: str, condition: str, *params: object) -> Iterator[list[Any]]:
-    sql = f"SELECT number, {column} FROM runs WHERE number > ? AND {condition} ORDER BY number LIMIT ?"
+def _runs(store: Store, condition: str, *params: object) -> Iterator[RunRow]:
+    sql = f"SELECT number, state FROM runs WHERE number > ? AND {condition} ORDER BY number LIMIT ?"
     after = 0
     while rows := store.query(sql, (after, *params, _RUNS_A_COMMIT)):
         after = rows[-1][0]
-        yield [value for _, value in rows]
+        yield from (unpack_row(RunRow, state) for _, state in rows)
+
+
+def _batches(runs: Iterator[RunRow]) -> Iterator[list[str]]:
+    ids: list[str] = []
+    rows = 0
+    for run in runs:
+        own = run.length + sum(run.streams.values())
+        if ids and (len(ids) == _RUNS_A_COMMIT or rows + own > _ROWS_A_COMMIT):
+            yield ids
+            ids, rows = [], 0
+        ids.append(run.id)
+        rows += own
+    if ids:
+        yield ids
 
 
 def _delete_runs(tx: Transaction, ids: list[str], cutoff: float) -> int:

@@ -2,10 +2,11 @@
 
 import msgspec
 
+from forerun.storage import streams
 from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.events import AnyEvent, unpack_events
 from forerun.storage.protocol import Chunk, unpack_chunks
-from forerun.storage.rows import RunRow, SuspensionRow
+from forerun.storage.rows import RunRow, StreamRow, SuspensionRow
 from forerun.storage.store import Store
 from forerun.storage.transaction import unpack_row
 
@@ -13,6 +14,16 @@ _CHUNK_ROWS_A_READ = 8
 
 
 def get_run(store: Store, run_id: str) -> RunRow:
+    """With all of its streams."""
+    run = _run_row(store, run_id)
+    if streams.is_full(run):
+        states = store.query("SELECT state FROM streams WHERE run_id = ?", (run_id,))
+        rows = (unpack_row(StreamRow, state) for (state,) in states)
+        run.streams.update(sorted((row.name, row.length) for row in rows))
+    return run
+
+
+def _run_row(store: Store, run_id: str) -> RunRow:
     for (state,) in store.query("SELECT state FROM runs WHERE id = ?", (run_id,)):
         return unpack_row(RunRow, state)
     raise NotFound(f"there is no run {run_id!r}")
@@ -20,7 +31,7 @@ def get_run(store: Store, run_id: str) -> RunRow:
 
 def history(store: Store, run_id: str) -> list[AnyEvent]:
     """The events of the run's current log."""
-    run = get_run(store, run_id)
+    run = _run_row(store, run_id)
     return events_between(store, run_id, run.base, run.length)
 
 
@@ -34,7 +45,7 @@ def events_between(store: Store, run_id: str, start: int, stop: int) -> list[Any
 
 
 def attributes(store: Store, run_id: str) -> dict[str, str]:
-    get_run(store, run_id)
+    _run_row(store, run_id)
     return dict(store.query("SELECT name, value FROM attributes WHERE run_id = ? ORDER BY name", (run_id,)))
 
 

@@ -40,9 +40,7 @@ class Pool(NamedTuple):
     """A pool's name, taken apart."""
 
     version: str
-    kind: str = (
-        "shared"  # or "alone", for runs that may be crashing their actors, or "run", for a dedicated one
-    )
+    kind: str = "shared"  # or "alone", for runs that may be crashing actors, or "run", for a dedicated one
     key: str = ""  # the shard, or the run's id
 
     @classmethod
@@ -61,8 +59,16 @@ class Watcher(Struct, array_like=True, frozen=True):
     """The place in a workflow that awaits another run's result."""
 
     run_id: str
+    created_at: float  # tells its run from a later one that has the same id, after a prune
     base: int
     position: str
+
+    @classmethod
+    def at(cls, run: "RunRow", position: str) -> "Watcher":
+        return cls(run.id, run.created_at, run.base, position)
+
+    def is_in(self, run: "RunRow") -> bool:
+        return self.run_id == run.id and self.created_at == run.created_at
 
 
 class RunRow(Row):
@@ -107,14 +113,14 @@ class RunRow(Row):
     cancelling: bool = False
     parent: str | None = None
     forked_to: str | None = None  # its latest fork
-    watchers: list[Watcher] = []
+    watchers: list[Watcher] = []  # the first few: see watchers.py
     has_slot: bool = False
     has_children: bool = False
     tokens: int = 0
     open_suspensions: int = 0
     hook_schemas: dict[str, bytes] = {}
     has_more_schemas: bool = False  # than its row keeps
-    streams: dict[str, int] = {}
+    streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
 
     @property
     def slot(self) -> int:
@@ -154,6 +160,23 @@ class TokenRow(Row):
     run_id: str
     base: int
     hook: HookOpened
+
+
+class WatcherRow(Row):
+    TABLE = "watchers"
+    COLUMNS = ("run_id",)
+
+    run_id: str  # the awaited run
+    watcher: Watcher
+
+
+class StreamRow(Row):
+    TABLE = "streams"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    name: str
+    length: int = 0
 
 
 class KeyRow(Row):

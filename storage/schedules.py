@@ -1,9 +1,10 @@
 """Schedules. A tick starts its run in the commit that moves the schedule on, so each starts one run."""
 
+import logging
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Literal
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import replace
 
@@ -17,6 +18,8 @@ from forerun.storage.transaction import Rows, Transaction, unpack_row
 
 if TYPE_CHECKING:
     from forerun.storage.store import Store
+
+logger = logging.getLogger("forerun")
 
 Overlap = Literal["skip", "allow"]
 _TICK_FORMAT = "@%Y-%m-%dT%H:%M:%SZ"
@@ -121,7 +124,13 @@ def fire_due(tx: Transaction) -> None:
     for row in schedules.where("due_at <= ? ORDER BY due_at", tx.now):
         if row.due_at is None or row.due_at > tx.now:
             continue
-        tick, row.due_at = _latest_and_next(row, row.due_at, tx.now)
+        schedules.put(row)
+        try:
+            tick, row.due_at = _latest_and_next(row, row.due_at, tx.now)
+        except ZoneInfoNotFoundError:  # raising would fail every sweep, and so stop all timers
+            logger.error("the schedule %r is paused: this machine has no time zone %r", row.id, row.zone)
+            row.paused, row.due_at = True, None
+            continue
         last = tx.runs.get(row.last_run) if row.last_run else None
         run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
         overlaps = row.overlap == "skip" and last is not None and last.outcome is None
@@ -129,7 +138,6 @@ def fire_due(tx: Transaction) -> None:
             row.last_run = run_id
         else:
             row.skipped += 1
-        schedules.put(row)
 
 
 def _ticks(cron: str, zone: str, after: float, reverse: bool = False) -> Iterator[float]:
@@ -169,7 +177,7 @@ def _unknown(id: str) -> NotFound:
 
 def _as_user(id: str) -> str:
     """Stands where a run's id would, in the record of who uses a large value. No run's id is this long."""
-    return id.ljust(NAME_BYTES + 1, "/")
+    return f"{id}:".ljust(NAME_BYTES + 1, "/")
 
 
 def _drop_values(tx: Transaction, id: str) -> None:

@@ -29,6 +29,13 @@ MIGRATIONS = [
         run_id TEXT NOT NULL, stream TEXT NOT NULL, stop BIGINT NOT NULL, data {bytes} NOT NULL,
         PRIMARY KEY (run_id, stream, stop));
 
+    CREATE TABLE streams (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX streams_run ON streams (run_id);
+
+    CREATE TABLE watchers (
+        number {serial}, id TEXT NOT NULL UNIQUE, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX watchers_run ON watchers (run_id, number);
+
     CREATE TABLE attributes (
         run_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run_id, name));
     CREATE INDEX attributes_search ON attributes (name, value);

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from forerun.storage.errors import InvalidInput, LimitExceeded
+from forerun.storage.failures import printable
 
 _DEPTH = 100
 _FAULTS_SHOWN = 50
@@ -21,9 +22,15 @@ def canonical_json(value: object, what: str, limit: int, models: bool = False) -
     if models and (hasattr(value, "__pydantic_serializer__") or dataclasses.is_dataclass(value)):
         from pydantic_core import to_jsonable_python
 
-        value = to_jsonable_python(value, by_alias=True)
+        try:
+            value = to_jsonable_python(value, by_alias=True)
+        except ValueError as error:
+            raise InvalidInput(f"{what} must be JSON: {error}") from None
     _check_json(value, what, "$", 0)
-    data = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    try:
+        data = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    except ValueError:
+        raise InvalidInput(f"{what} has an integer with more digits than Python prints") from None
     if len(data) > limit:
         raise LimitExceeded(f"{what} is {len(data)} bytes of JSON, and the limit is {limit}")
     return data
@@ -49,17 +56,14 @@ def _check_json(value: object, what: str, path: str, depth: int) -> None:
 @lru_cache(maxsize=128)
 def check_schema(schema: bytes) -> None:
     """Refuses a schema that is invalid or that refers to anything outside itself."""
-    from jsonschema import SchemaError
-    from referencing import Registry, Resource
-    from referencing.jsonschema import DRAFT202012
-
     validator = _validator(schema)
+    _check_keywords(validator, validator.schema, "the schema")
     try:
-        validator.check_schema(validator.schema)
-    except SchemaError as error:
-        raise InvalidInput(f"the schema is not valid at {error.json_path}: {error.message}") from None
-    root = Resource.from_contents(validator.schema, default_specification=DRAFT202012)
-    _check_references(root, Registry().resolver_with_root(root))
+        _check_references(validator)
+    except InvalidInput:
+        raise
+    except ValueError as error:
+        raise InvalidInput(f"the schema has a malformed $id or $ref: {error}") from None
     samples: list[object] = [None, 0, "", [], {}]
     try:
         for sample in samples:
@@ -68,18 +72,43 @@ def check_schema(schema: bytes) -> None:
         raise InvalidInput("the schema refers to itself without end") from None
 
 
-def _check_references(resource: Any, resolver: Any) -> None:
-    from referencing.exceptions import Unresolvable
+def _check_keywords(validator: Any, schema: object, what: str) -> None:
+    from jsonschema import SchemaError
 
+    try:
+        validator.check_schema(schema)
+    except SchemaError as error:
+        raise InvalidInput(f"{what} is not valid at {error.json_path}: {error.message}") from None
+
+
+def _check_references(validator: Any) -> None:
+    """A reference can point anywhere, so also to a part that hasn't been checked as a schema."""
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    draft = DRAFT202012.detect(validator.schema)
+    root, seen = draft.create_resource(validator.schema), set[int]()
+    pending = list(_references(root, Registry().resolver_with_root(root), seen))
+    while pending:
+        keyword, target, resolver = pending.pop()
+        what = f"the schema's {keyword} {target!r}"
+        try:
+            found = resolver.lookup(target)
+        except (Unresolvable, TypeError):
+            raise InvalidInput(f"{what} points to nothing inside it") from None
+        if id(found.contents) not in seen:
+            _check_keywords(validator, found.contents, f"the target of {what}")
+            pending += _references(draft.create_resource(found.contents), found.resolver, seen)
+
+
+def _references(resource: Any, resolver: Any, seen: set[int]) -> Iterator[tuple[str, str, Any]]:
+    seen.add(id(resource.contents))
     for keyword in ("$ref", "$dynamicRef"):
         if isinstance(resource.contents, dict) and keyword in resource.contents:
-            target = resource.contents[keyword]
-            try:
-                resolver.lookup(target)
-            except Unresolvable:
-                raise InvalidInput(f"the schema's {keyword} {target!r} points to nothing inside it") from None
+            yield keyword, resource.contents[keyword], resolver
     for inner in resource.subresources():
-        _check_references(inner, resolver.in_subresource(inner))
+        yield from _references(inner, resolver.in_subresource(inner), seen)
 
 
 @lru_cache(maxsize=128)
@@ -100,7 +129,12 @@ def _validator(schema: bytes) -> Any:
 
 def faults(schema: bytes, value: object) -> str:
     """Lists each path at which `value` fails the schema. Empty if it fits."""
-    return "; ".join(islice(_faults(schema, value), _FAULTS_SHOWN))
+    try:
+        return printable("; ".join(islice(_faults(schema, value), _FAULTS_SHOWN)))
+    except RecursionError:
+        return "$: checking it goes too deep, as when a part of the schema refers to itself"
+    except OverflowError:
+        return "$: it has a number that is too large to check"
 
 
 def _faults(schema: bytes, value: object) -> Iterator[str]:

@@ -17,18 +17,21 @@ from forerun.storage.transaction import Transaction
 T = TypeVar("T")
 DEFAULT_URL = "sqlite:///.forerun/forerun.db"
 _SQLITE = "sqlite:///"
+# The URL isn't repeated, since it may hold a password.
+_URL_FORMS = "a store's URL is a string: sqlite:///relative.db, sqlite:////absolute.db or postgresql://…"
 _PART_BYTES = 4 << 20
 
 
 def resolve_url(url: str | None) -> str:
     """The URL with its default filled in and its path made absolute, so that it means the same anywhere."""
     url = url or os.environ.get("FORERUN_STORE") or DEFAULT_URL
+    if not isinstance(url, str) or "\0" in url:
+        raise InvalidInput(_URL_FORMS)
     if url.startswith(("postgresql://", "postgres://")):
         return url
     if url.startswith(_SQLITE) and url not in (_SQLITE, _SQLITE + MEMORY):
         return _SQLITE + os.path.abspath(os.path.expanduser(url.removeprefix(_SQLITE)))
-    # The URL isn't repeated here, since it may hold a password.
-    raise InvalidInput("a store's URL is sqlite:///relative.db, sqlite:////absolute.db or postgresql://…")
+    raise InvalidInput(_URL_FORMS)
 
 
 def sqlite_path(url: str) -> str | None:

@@ -12,7 +12,17 @@ import msgspec
 from forerun.storage.database import Database
 from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.events import Event, pack
-from forerun.storage.rows import PARKED, KeyRow, QueueRow, Row, RunRow, SuspensionRow, TokenRow
+from forerun.storage.rows import (
+    PARKED,
+    KeyRow,
+    QueueRow,
+    Row,
+    RunRow,
+    StreamRow,
+    SuspensionRow,
+    TokenRow,
+    WatcherRow,
+)
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the token on entries that no holder wrote
@@ -141,6 +151,14 @@ class Transaction:
     @cached_property
     def queues(self) -> Rows[QueueRow]:
         return self.table(QueueRow)
+
+    @cached_property
+    def streams(self) -> Rows[StreamRow]:
+        return self.table(StreamRow)
+
+    @cached_property
+    def watchers(self) -> Rows[WatcherRow]:
+        return self.table(WatcherRow)
 
     def run(self, run_id: str) -> RunRow:
         run = self.runs.get(run_id)

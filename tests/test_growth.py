@@ -1,9 +1,13 @@
 """Rows that are rewritten at every commit stay small, however large the job."""
 
+import asyncio
+from itertools import islice
+
 import pytest
 
 import forerun as fr
-from forerun.storage import hook_types
+from forerun import views
+from forerun.storage import hook_types, streams
 
 
 @pytest.fixture
@@ -76,3 +80,50 @@ def test_pruning_forgets_a_queue_only_once_it_limits_nothing(local):
     local.skip(3600)
     assert left() == {"busy"}
     nothing.options(queue=fr.Queue("done", concurrency=1)).run()
+
+
+def test_a_run_with_many_streams_still_counts_each(local):
+    @fr.step
+    async def write(names, value):
+        for name in names:
+            await fr.emit(value, name)
+
+    @fr.workflow
+    async def many(names):
+        await write(names, 0)
+        await asyncio.sleep(60)
+        await write(names[::-1], 1)
+        await fr.hook("end")
+
+    names = [f"stream-{index}" for index in range(300)]
+    run = many.start(names)
+    for name in (names[-1], names[0], names[streams.IN_THE_ROW]):  # the first of these has to wait
+        assert [chunk.value for chunk in islice(run.stream(name, timeout=600), 2)] == [0, 1]
+    assert largest_row(local, "runs") < 1000
+    assert views.detail(local.access.open(), run.id)["streams"] == dict.fromkeys(names, 2)
+    run.kill()
+    assert list(run.stream(names[-1], start=2)) == list(run.stream("unknown")) == []
+    fr.prune(0)
+    assert largest_row(local, "streams") == 0
+
+
+def test_a_run_that_many_await_answers_each_and_is_cancelled_by_the_last(local):
+    @fr.workflow
+    async def shared():
+        try:
+            await fr.hook("never")
+        except asyncio.CancelledError:
+            return "stopped"
+
+    @fr.workflow
+    async def awaits():
+        return await shared.options(id="shared")()
+
+    runs = awaits.start_many([()] * 60)
+    local.skip()
+    last = awaits.start()
+    local.skip()
+    assert largest_row(local, "runs") < 1200
+    last.cancel()
+    assert {run.result() for run in runs} == {"stopped"}
+    assert largest_row(local, "watchers") == 0

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 import forerun as fr
+from forerun.storage import pruning
 from forerun.storage.store import put_blob
 
 DAY = timedelta(days=1)
@@ -67,6 +68,7 @@ def test_a_value_that_was_just_stored_is_spared(local):
 
 def test_a_schedule_keeps_its_code_and_arguments(local):
     job.cron("0 0 1 1 *").start(b"x" * 300_000)
+    job.cron("0 0 1 1 *", id="job/").start(b"").delete()
     local.skip(timedelta(hours=2))
     assert fr.prune(0) == fr.Pruned()
     fr.get_schedule("job").delete()
@@ -91,3 +93,35 @@ def test_the_earlier_logs_of_an_endless_run_are_pruned(local):
 def test_a_wrong_age_is_refused(local):
     with pytest.raises(fr.InvalidInput):
         fr.prune(-1)
+
+
+def test_a_pruned_id_that_is_started_again_gets_no_result_meant_for_its_namesake(local):
+    @fr.workflow
+    async def gate():
+        return await fr.hook("go")
+
+    @fr.workflow
+    async def awaits(id):
+        return await (await gate.get.aio(id)).result.aio()
+
+    first, second, named = gate.start(), gate.start(), awaits.options(id="again")
+    old = named.start(first.id)
+    local.skip()
+    old.kill()
+    assert fr.prune(0).runs == 1
+    new = named.start(second.id)
+    for run in (first, second):
+        local.skip()
+        run.send("go", run.id)
+    assert new.result() == second.id
+
+
+def test_long_runs_are_deleted_in_commits_of_their_own(local, monkeypatch):
+    sizes, delete = [], pruning._delete_runs
+    monkeypatch.setattr(pruning, "_ROWS_A_COMMIT", 1)
+    monkeypatch.setattr(
+        pruning, "_delete_runs", lambda tx, ids, cutoff: sizes.append(len(ids)) or delete(tx, ids, cutoff)
+    )
+    job.run(b"")
+    job.run(b"")
+    assert (fr.prune(0).runs, sizes) == (2, [1, 1])

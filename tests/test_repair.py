@@ -230,3 +230,31 @@ def test_an_id_is_not_shared_by_forks_from_different_steps(local):
     assert run.fork(first.id, id="fork") == run.fork(first.id, id="fork")
     with pytest.raises(fr.RunConflict):
         run.fork(second.id, id="fork")
+
+
+def test_a_fork_finds_the_failed_step_although_a_verdict_follows_the_ending():
+    @fr.workflow
+    async def claims_late():
+        try:
+            return await work("a")
+        except fr.FatalError:
+            fr.hook("h", token="t")
+            raise
+
+    broken.add("a")
+    assert failed(claims_late.start()).fork().result() == "a"
+
+
+def test_an_upgraded_run_is_found_by_a_start_of_either_workflow(local):
+    @fr.workflow
+    async def new():
+        await work("a")
+        await fr.hook("go")
+
+    run = old.options(id="r").start()
+    local.skip()
+    run.upgrade(new)
+    assert old.options(id="r").start() == new.options(id="r").start() == run
+    run.fork(id="fork")
+    with pytest.raises(fr.RunConflict, match="as a fork"):
+        new.options(id="fork").start()

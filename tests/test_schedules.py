@@ -121,3 +121,13 @@ def test_a_shorthand_stands_for_its_expression(local):
 
     tick = nothing.cron("@monthly").start().describe().next_tick
     assert (tick.day, tick.hour, tick.minute) == (1, 0, 0)
+
+
+def test_a_zone_that_the_engine_lacks_pauses_only_its_schedule(caplog):
+    calendar = Calendar(datetime(2027, 1, 1, tzinfo=UTC), "* * * * *")
+    row = schedules.get(calendar.store, "s")
+    row.id, row.zone = "elsewhere", "Only/On_Another_Machine"
+    calendar.store.transact(lambda tx: tx.table(schedules.ScheduleRow).put(row))
+    calendar.sweep_after(60)
+    assert len(calendar.ticks()) == 1
+    assert schedules.get(calendar.store, "elsewhere").paused and row.zone in caplog.text

@@ -1,6 +1,8 @@
 """What the log promises, on both databases."""
 
 import os
+from collections import Counter, OrderedDict, defaultdict
+from functools import partial
 
 import pytest
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
@@ -13,6 +15,7 @@ from forerun.storage.log import Log
 from forerun.storage.protocol import Append, Ask, Chunk, Claim, Confirm, Evict, Fenced, Hello, Park, Reply
 from forerun.storage.requests import OK, AwaitResult, Kill, QueueLimits, SetAttributes
 from forerun.storage.store import get_blob, put_blob
+from forerun.storage.values import encode
 
 
 @pytest.fixture
@@ -229,3 +232,25 @@ def test_the_lease_passes_on_only_when_it_ends_and_fences_every_hold(store, log)
     lease.release(store, "old")
     assert lease.live_lease(store).engine == "new"
     assert post(log, "holder", append(claim, step())) == [Fenced("a", claim.token)]
+
+
+def test_a_start_is_repeated_whatever_the_order_of_its_dicts(store):
+    def arguments(pairs, kind):
+        return encode([{"outer": kind(dict(pairs)), "tuple keys": {(key,): value for key, value in pairs}}])
+
+    pairs = [("a", 1), ("b", 2)]
+    for id, kind in enumerate([dict, Counter, partial(defaultdict, list), OrderedDict]):
+        variants = pairs, pairs[::-1], [("b", 2), ("a", True)], [("b", 1), ("a", 2)]
+        made = [start(str(id), arguments(each, kind)) for each in variants]
+        assert [each is OK for each in store.perform(made)] == [True, kind is not OrderedDict, False, False]
+    assert store.perform([start("0", arguments(pairs[::-1], dict))]) == [OK]
+
+
+def test_a_pool_without_a_holder_costs_later_commits_nothing(log):
+    claims(log, *(start(f"r{index}", dedicated=True) for index in range(3)))
+    assert not log._backlogs
+    (claim,) = post(log, "own", Hello("v1/run/r1", 1, {}))
+    assert claim.run_id == "r1"
+    log.disconnect("own")
+    log.commit([])
+    assert not log._backlogs

@@ -6,14 +6,15 @@ import stat
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from store_kit import start
 
 from forerun.storage import browse, queries, schema, sqlite
-from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
+from forerun.storage.errors import InvalidInput, NotFound, StoreError, StoreUnavailable
 from forerun.storage.requests import OK
-from forerun.storage.store import open_store, sqlite_path
+from forerun.storage.store import open_store, resolve_url, sqlite_path
 
 
 @pytest.fixture
@@ -158,3 +159,9 @@ def test_a_full_disk_is_a_passing_fault_and_loses_nothing(store, store_url):
     assert [run.id for run in browse.find_runs(store)] == ["a"]
     store.query(free)
     assert store.perform([big]) == [OK]
+
+
+@pytest.mark.parametrize("url", [Path("forerun.db"), "forerun.db", "sqlite:///a\0b", "sqlite:///"])
+def test_what_is_no_url_is_refused(url):
+    with pytest.raises(InvalidInput, match="a store's URL"):
+        resolve_url(url)

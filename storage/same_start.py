@@ -1,0 +1,58 @@
+"""Whether a start repeats the one that made the run with its id."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+from forerun.storage import tags
+from forerun.storage.blobs import blob_key
+from forerun.storage.errors import RunConflict
+from forerun.storage.events import Started, unpack_events
+from forerun.storage.requests import Start
+from forerun.storage.rows import RunRow
+from forerun.storage.transaction import Transaction
+
+_UNORDERED = [tag.head for tag in (tags.Tag.DICT, tags.Tag.COUNTER, tags.Tag.DEFAULT_DICT)]
+
+
+def digest(request: Start) -> bytes:
+    return hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
+
+
+def check(tx: Transaction, run: RunRow, request: Start) -> None:
+    """The log is read only if the digests differ, as after an upgrade or with a dict in another order."""
+    if run.digest == digest(request):
+        return
+    (((_, entry),),) = tx.read_logs([(run.id, 0, 1)])
+    first = unpack_events(entry)[0] if entry else None  # pruned, if the run has continued as new
+    if not isinstance(first, Started):
+        first = None
+    if first and first.run_id != run.id:
+        difference = "as a fork"
+    elif request.workflow not in (run.workflow, first and first.workflow):
+        difference = f"with the workflow {run.workflow}"
+    elif first and _in_order(first.args) == _in_order(request.args):
+        return
+    else:
+        difference = "with other arguments"
+    raise RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
+
+
+def _in_order(data: bytes) -> bytes:
+    """With every dict's keys sorted. A large value stays off this path, so it must match byte for byte."""
+    if blob_key(data):
+        return data
+    tree = tags.unpack(data, object_pairs_hook=lambda pairs: dict(_sorted(pairs)), list_hook=_sort_tagged)
+    return tags.pack(tree)
+
+
+def _sorted(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    return sorted(pairs, key=lambda pair: tags.pack(pair[0]))
+
+
+def _sort_tagged(array: tags.Parts) -> tags.Parts:
+    if array and array[0] in _UNORDERED:
+        start = 2 - len(array) % 2  # a defaultdict has its factory after the head
+        pairs = _sorted(zip(array[start::2], array[start + 1 :: 2], strict=True))
+        array[start:] = [part for pair in pairs for part in pair]
+    return array
