@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime
+from decimal import Decimal
 from pathlib import Path
 
 import cli_flows as flows
@@ -16,7 +17,10 @@ from click.testing import CliRunner
 
 import forerun as fr
 from forerun import views
-from forerun.cli import hints, inputs, layout, main, reading, terminal
+from forerun.actors.home import Settings
+from forerun.cli import common, hints, layout, main, reading, running, terminal
+from forerun.cli.arguments import read_arguments
+from forerun.cli.follow import Follower
 from forerun.storage import events as ev
 from forerun.storage.schemas import faults
 from forerun.storage.store import open_store
@@ -196,6 +200,16 @@ def test_a_repeated_key_is_stored_once():
         (["run", f"{FLOWS}:echo", "--detatch"], 2, "--detach"),
         (["run", f"{FLOWS}:echo", '{"a": 1,}'], 2, "JSON"),
         (["run", f"{FLOWS}:twice", "3", "--id", "done", "--detach"], 4, "other arguments"),
+        (["run", f"{FLOWS}:echo", '{"a": 1, "a": 2}'], 2, "twice"),
+        (["run", f"{FLOWS}:echo", "[1e999]"], 2, "too large"),
+        (["run", f"{FLOWS}:echo", "-"], 2, "it is empty"),
+        (["run", f"{FLOWS}:echo", "[1, // one"], 2, "at '// one'"),
+        (["run", "flows/shop:x"], 2, "FILE.py:NAME"),
+        (["ls", "--attribute", "team=b", "--attribute", "team=a"], 2, "twice"),
+        (["schedules", "--store", "sqlite:///typo.db"], 3, "no store"),
+        (["up", "--pool-size", "0"], 2, "pool_size"),
+        (["up", "--lease", "10"], 2, "30d"),
+        (["up", "--runtime-env", "[]"], 2, "JSON object"),
         (["fork", "--failed"], 2, "--workflow"),
         (["upgrade", "asleep", f"{FLOWS}:listens"], 4, "doesn't replay"),
         (["schedules", "pause", "nightly"], 3, "nightly"),
@@ -216,9 +230,58 @@ def test_a_file_that_fails_to_import_is_named_with_its_line():
     assert "half_done.py:2: ZeroDivisionError" in forerun("run", "half_done.py:x", code=2).stderr
 
 
+def test_a_file_that_cannot_be_imported_this_way_gets_advice():
+    Path("sets_up.py").write_text("import forerun\nforerun.init('sqlite:///own.db')\n")
+    assert "Move `fr.init`" in forerun("run", "sets_up.py:x", code=2).stderr
+    Path("shop").mkdir()
+    Path("shop/__init__.py").touch()
+    Path("shop/in_package.py").write_text("from . import prices\n")
+    assert "package.module:NAME" in forerun("run", "shop/in_package.py:x", code=2).stderr
+
+
+def test_no_number_is_misread():
+    @fr.workflow
+    async def bill(total: Decimal | None = None, lines: list[Decimal] = (), due: datetime | None = None): ...
+
+    long = "12345678901234567890.12"
+    for word in ("19.90", long, long[:-3]):
+        assert str(read_arguments(bill, [word]).args[0]) == word
+    assert read_arguments(bill, [f'lines=[0.1, "{long}"]']).kwargs["lines"] == [Decimal("0.1"), Decimal(long)]
+    Path("lines.json").write_text(f"[{long}]")
+    for word, cause in (
+        (f"lines=[{long}]", "digits"),
+        ("lines=@lines.json", "digits"),
+        ("due=20240201", "date"),
+    ):
+        with pytest.raises(fr.ForerunError, match=cause):
+            read_arguments(bill, [word])
+
+
+def test_up_passes_its_settings_to_init(monkeypatch):
+    made = []
+
+    def init(*args, **options):
+        made.append(fr.init(*args, **options).settings)
+        fr.shutdown()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(common, "init", init)
+    words = (
+        "--pool-size 3 --log-actors 2 --idle-after 2m --stuck-after 7s --lease 0.5s --add-nodes-after never"
+    )
+    forerun("up", *words.split(), "--runtime-env", '{"env_vars": {"A": "b"}}', code=130)
+    forerun("up", code=130)
+    assert made == [Settings(3, 120, 7, 0.5, 2, {"env_vars": {"A": "b"}}, None), Settings()]
+
+
+def test_the_command_that_goes_on_keeps_the_cluster():
+    advice = running._how_to_go_on(common.Call(None, False), fr.get_run("asleep"), ["a.py:b", "1"], "auto")
+    assert "forerun run a.py:b 1 --id asleep --address auto" in advice
+
+
 def test_arguments_are_read_by_their_annotations():
     def read(workflow, *words):
-        return inputs.read_arguments(workflow, words).arguments
+        return read_arguments(workflow, words).arguments
 
     Path("parcel.json").write_text('{"to": "x", "grams": 1}', "utf-16")
     assert read(flows.typed, "@007", "-7", "1", ".5", "day=2024-02-01", "size=small", "a=@parcel.json") == {
@@ -292,11 +355,20 @@ def test_following_prints_changes(store, monkeypatch):
     assert [json.loads(row)["status"] for row in rows] == ["waiting", "cancelled"]
 
 
-def test_only_a_run_creates_a_store(tmp_path):
+def test_a_follower_keeps_no_dropped_timer():
+    with common.Call(None, False).reading() as store:
+        follower = Follower(store, "asleep")
+        follower.new_events()
+    assert [span["name"] for span in follower._timeline.spans()] == ["sleep"]
+
+
+def test_only_a_run_creates_a_store(tmp_path, monkeypatch):
     shutil.rmtree(".forerun")
     assert data("ls") == data("inbox") == data("schedules") == []
     for words in (["show", "x"], ["history", "x"], ["kill", "x"], ["ls", "--store", "sqlite:///typo.db"]):
         assert "no store" in forerun(*words, code=3).stderr
+    monkeypatch.setenv("FORERUN_STORE", "sqlite:///typo.db")
+    assert "no store" in forerun("ls", code=3).stderr
     assert list(tmp_path.iterdir()) == []
 
 

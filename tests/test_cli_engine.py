@@ -53,7 +53,8 @@ def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray):
     engine = json.loads(forerun("up", "--json").stdout)
     try:
         assert not engine["private"]
-        assert "already" in forerun("up").stdout
+        again = forerun("up", "--pool-size", "1")
+        assert ("already" in again.stdout, "keeps its settings" in again.stderr) == (True, True)
         assert forerun("run", f"{FLOWS}:twice", "21").stdout == "42\n"
         assert json.loads(forerun("run", f"{FLOWS}:family", "1", "--json").stdout)["result"] == [2, 4]
         assert forerun("run", f"{FLOWS}:echo", "a\x1b[2Jb").stdout == "a\\x1b[2Jb\n"

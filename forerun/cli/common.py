@@ -1,6 +1,7 @@
 """What all commands share: `--store`, `--json` and the exit codes."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -63,14 +64,19 @@ class Call:
     def hints(self) -> Hints:
         return Hints(self.store)
 
+    @property
+    def names_store(self) -> bool:
+        """A store that was named must exist, so that a typing error doesn't pass for an empty store."""
+        return bool(self.store or os.environ.get("FORERUN_STORE"))
+
     @contextmanager
     def reading(self) -> Iterator[Store]:
         with closing(open_store(resolve_url(self.store), create=False)) as store:
             yield store
 
     @contextmanager
-    def client(self, address: str | None = None, start_engine: bool = False) -> Iterator[Client]:
-        client = init(self.store, address=address, start_engine=start_engine)
+    def client(self, address: str | None = None, start_engine: bool = False, **more: Any) -> Iterator[Client]:
+        client = init(self.store, address=address, start_engine=start_engine, **more)
         try:
             yield client
         finally:

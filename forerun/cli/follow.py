@@ -39,6 +39,8 @@ class Follower:
         start, self._read = max(self._read, self.run.base), self.run.length
         events = queries.events_between(self._store, self.run.id, start, self._read)
         self._timeline.feed(events)
+        if self.run.status in PARKED:
+            self._timeline.settle_timers(self.run.due_at)
         self._timeline.forget_ended()
         return events
 

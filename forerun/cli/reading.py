@@ -59,12 +59,12 @@ def ls(call: Call, pairs: Sequence[str], follow: bool, limit: int, **filters: An
 
 
 def _page(call: Call, read: Callable[[Store], list[Json]]) -> list[Json]:
-    """A folder with no store has no runs. A store that was asked for by name must exist."""
+    """A folder with no store has no runs."""
     with ExitStack() as stack:
         try:
             store = stack.enter_context(call.reading())
         except NotFound as error:
-            if call.store:
+            if call.names_store:
                 raise
             note(f"note: {line(error)}")
             return []
@@ -91,7 +91,7 @@ def _follow_list(call: Call, read: Callable[[Store], list[Json]]) -> NoReturn:
 @click.option("--all", "whole", is_flag=True, help="The whole timeline, and large values in full.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends or stalls.")
 def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
-    """Shows a run: its timeline, its result or error, and what it waits for."""
+    """Shows a run's timeline, its outcome and what it waits for."""
 
     def print_detail() -> None:
         run = views.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
@@ -140,7 +140,7 @@ def history(call: Call, run_id: str) -> None:
 @_limit_option
 @click.option("--after", type=click.IntRange(0, 2**62), default=0, metavar="CURSOR", help="The next page.")
 def inbox(call: Call, limit: int, after: int) -> None:
-    """Lists every run's open suspensions, oldest first, with the commands that answer them."""
+    """Lists open suspensions, oldest first. Each has the command that answers it."""
 
     def entry(row: Json) -> str:
         wait = layout.wait(row["run_id"], {**row, "kind": "suspension", "text": "  An answer"}, call.hints)

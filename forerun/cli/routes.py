@@ -10,7 +10,7 @@ from forerun.cli.terminal import line, relative, table
 
 @command
 def routes(call: Call) -> None:
-    """Lists each route's candidates, with their circuits and cooldowns."""
+    """Lists the circuits and cooldowns of routes' candidates."""
     with call.reading() as store:
         rows = views.routes(store)
     now = time.time()

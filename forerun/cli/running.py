@@ -10,8 +10,10 @@ import click
 
 from forerun import views
 from forerun.cli import inputs, layout
+from forerun.cli.arguments import read_arguments
 from forerun.cli.common import EXIT_BY_STATUS, Call, Exit, address_option, command
 from forerun.cli.follow import POLL_SECONDS, Follower, Progress
+from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import block, line, note, value
 from forerun.client.runs import Run
 from forerun.storage import queries
@@ -45,10 +47,10 @@ def run(
     start_engine = not detach or bool(address or os.environ.get("RAY_ADDRESS"))
     # What the user's code prints must not mix with the result.
     with redirect_stdout(sys.stderr), call.client(address, start_engine) as client:
-        workflow = inputs.load_workflow(target)
+        workflow = load_workflow(target)
         workflow = workflow if id is None else workflow.options(id=id)
         workflow = workflow.options(attributes=inputs.read_pairs(pairs)) if pairs else workflow
-        bound = inputs.read_arguments(workflow, words)
+        bound = read_arguments(workflow, words)
         handle = None
         try:
             if start_engine and sys.stderr.isatty():
@@ -60,7 +62,7 @@ def run(
                 note(f"Run {line(handle.id)}")
                 _wait(call, client.access.open(), handle)
         except KeyboardInterrupt:
-            note(_how_to_go_on(call, handle, target, words))
+            note(_how_to_go_on(call, handle, (target, *words), address))
             sys.exit(Exit.INTERRUPTED)
         store = client.access.open()
         outcome = views.outcome(store, queries.get_run(store, handle.id))
@@ -83,12 +85,13 @@ def _wait(call: Call, store: Store, handle: Run[Any]) -> None:
         progress.clear()
 
 
-def _how_to_go_on(call: Call, handle: Run[Any] | None, target: str, words: Sequence[str]) -> str:
+def _how_to_go_on(call: Call, handle: Run[Any] | None, words: Sequence[str], address: str | None) -> str:
     if handle is None:
         return f"Stopped while starting. To see whether the run was stored: {call.hints.command('ls')}"
+    options = ("--id", handle.id, *(("--address", address) if address else ()))
     return (
         f"Stopped. The run is stored, with all that it has done.\n"
-        f"To go on:  {call.hints.command('run', target, *words, options=('--id', handle.id))}\n"
+        f"To go on:  {call.hints.command('run', *words, options=options)}\n"
         f"To cancel: {call.hints.command('cancel', handle.id)}"
     )
 

@@ -1,20 +1,16 @@
 """Repair and housekeeping: `fork`, `upgrade`, `schedules` and `prune`."""
 
-import sys
-from contextlib import redirect_stdout
-from typing import Any
-
 import click
 import msgspec
 
 from forerun import views
 from forerun.cli import inputs
 from forerun.cli.common import Call, command
+from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line, note, table
 from forerun.client import retention
 from forerun.client.runs import get_run
 from forerun.client.schedules import get_schedule, list_schedules
-from forerun.client.workflow import Workflow
 from forerun.storage import queries
 from forerun.timeline import Json
 
@@ -39,12 +35,16 @@ def fork(
     failed: bool,
     limit: int | None,
 ) -> None:
-    """Starts a new run that keeps another's results up to a step, and prints its id."""
+    """Starts a run that keeps another's earlier results.
+
+    It prints the new run's id.
+    """
     with call.client() as client:
         if failed and target and not (run_id or from_step or id):
-            forks = _load(target).fork_failed(limit)
+            forks = load_workflow(target).fork_failed(limit)
         elif run_id and not (failed or limit):
-            forks = [get_run(run_id).fork(from_step, workflow=_load(target) if target else None, id=id)]
+            workflow = load_workflow(target) if target else None
+            forks = [get_run(run_id).fork(from_step, workflow=workflow, id=id)]
         else:
             usage = "Give RUN, or --failed with --workflow and at most --limit."
             raise click.UsageError(usage, click.get_current_context())
@@ -60,17 +60,12 @@ def fork(
 @click.argument("run_id", metavar="RUN")
 @click.argument("target", metavar="FILE.py:NAME")
 def upgrade(call: Call, run_id: str, target: str) -> None:
-    """Moves an unfinished run to other code, if its log replays there."""
+    """Moves an unfinished run to other code. Its log must replay there."""
     with call.client() as client:
-        get_run(run_id).upgrade(_load(target))
+        get_run(run_id).upgrade(load_workflow(target))
         run = views.summary(client.access.call(queries.get_run, run_id))
         call.print(run, f"Moved {line(run_id)} to the code version {line(run['version'])}.")
         call.warn_if_no_engine(client)
-
-
-def _load(target: str) -> Workflow[Any, Any]:
-    with redirect_stdout(sys.stderr):
-        return inputs.load_workflow(target)
 
 
 @command
@@ -80,7 +75,9 @@ def schedules(call: Call, action: str, id: str | None) -> None:
     """Lists schedules, or pauses, resumes or deletes one."""
     if (action == "list") != (id is None):
         raise click.UsageError("Give an ID with pause, resume or delete only.", click.get_current_context())
-    with call.client():
+    with call.client() as client:
+        if call.names_store:
+            client.access.open(create=False)
         if id is None:
             rows = [msgspec.to_builtins(each.describe()) for each in list_schedules()]
             call.print(rows, lambda: _schedule_table(rows))
@@ -114,7 +111,7 @@ def _schedule_table(rows: list[Json]) -> str:
 @click.option("--older-than", required=True, metavar="DURATION", help="Such as 90m, 12h or 30d.")
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
 def prune(call: Call, older_than: str, dry_run: bool) -> None:
-    """Deletes runs that ended long ago, with their streams, and values and code that nothing else uses."""
+    """Deletes old runs. Their streams go too, and values and code that nothing else uses."""
     age = inputs.read_duration(older_than)
     with call.client():
         counts = msgspec.to_builtins(retention.prune(age, dry_run))

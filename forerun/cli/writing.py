@@ -55,7 +55,7 @@ def answer(call: Call, run_id: str, suspension: str, word: str) -> None:
 @command
 @_run_argument
 def wake(call: Call, run_id: str) -> None:
-    """Ends a run's sleeps and retry delays now, or tries a stalled run again."""
+    """Ends a run's sleeps and retry delays. A stalled run is tried again."""
     _write(call, run_id, lambda run: run.wake_up(), "Woke")
 
 
