@@ -105,7 +105,8 @@ def index_of(folder: Path) -> list[Shard]:
     names = sorted(files_in(folder))
     run_id = run_id_for(folder, names)
     try:
-        run = build_index.get(run_id)
+        while (run := build_index.get(run_id)).status() in ("failed", "cancelled"):
+            run_id += "+"  # that id would give the same ending for ever
         say(f"{'Using' if run.status() == 'completed' else 'Resuming'} {run_id}")
     except fr.NotFound:
         say(f"Indexing {len(names):,} files in {shown(str(folder))} as {run_id}")

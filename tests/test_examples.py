@@ -64,6 +64,16 @@ def test_rare_words_and_short_files_rank_first(indexer, local, tmp_path):
     assert found(indexer, indexer.index_of(tmp_path), "the owl") == ["short", "long", "common"]
 
 
+def test_a_killed_index_is_built_again(indexer, local, tmp_path):
+    (tmp_path / "a.txt").write_text("cat")
+    never = fr.Queue("one an hour", rate=(1, 3600))
+    indexer.build_index.options(queue=never).run(tmp_path, [])
+    run_id = indexer.run_id_for(tmp_path, ["a.txt"])
+    indexer.build_index.options(id=run_id, queue=never).start(tmp_path, ["a.txt"]).kill()
+    assert fr.get_run(run_id).status() == "cancelled"
+    assert found(indexer, indexer.index_of(tmp_path), "cat") == ["a.txt"]
+
+
 def test_a_changed_folder_gets_a_new_index(indexer, local, tmp_path):
     (file := tmp_path / "a.txt").write_text("cat")
     indexer.index_of(tmp_path)
