@@ -4,7 +4,7 @@ const TOKEN = "forerun-token";
 
 export const signIn = (token) => localStorage.setItem(TOKEN, token);
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, { error, faults = [] }) {
     super(error);
     Object.assign(this, { status, faults });
@@ -39,8 +39,6 @@ async function request(path, options = {}) {
   if (reply.ok || reply.status === 304) return reply;
   throw new Refusal(reply.status, await reply.json().catch(() => ({ error: `HTTP ${reply.status}` })));
 }
-
-export const get = async (path, signal) => parse(await (await request(path, { signal })).text());
 
 export async function post(path, body, headers = {}) {
   const options = { method: "POST", body, headers: { "Content-Type": "application/json", ...headers } };

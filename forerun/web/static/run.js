@@ -30,6 +30,7 @@ const URGENCY = [
   "engine",
   "crashes",
   "backlog",
+  "resources",
   "queue",
   "retry",
   "suspension",
@@ -45,6 +46,7 @@ const ADVICE = {
   ],
   engine: ["Start one with ", "forerun up"],
   backlog: ["If this lasts, add nodes, or the Ray resources that it needs."],
+  resources: ["Add a node that has them."],
   queue: ["It starts when earlier runs of that queue make room."],
   crashes: ["A step may be ending its process. Look at the actor's log in the Ray dashboard."],
 };
