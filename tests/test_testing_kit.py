@@ -199,3 +199,18 @@ def test_time_passes_for_a_plain_step_that_waits_for_a_run():
 def test_bad_input_gets_an_error_of_ours(call):
     with pytest.raises(fr.InvalidInput):
         call()
+
+
+def test_skipping_the_length_of_a_sleep_ends_it_and_no_later_one():
+    @fr.workflow
+    async def hourly():
+        while True:
+            await asyncio.sleep(3600)
+            await fetch("a")
+
+    with fr.testing.local(mocks={fetch: async_fake}) as local:
+        run = hourly.start()
+        local.skip(24 * 3600)
+        assert len(run.steps()) == 24
+        local.skip(1800)
+        assert len(run.steps()) == 24

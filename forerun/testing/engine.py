@@ -56,7 +56,7 @@ class LocalEngine(Observer):
         self._tickets: dict[int, Ticket] = {}
         self._askers: dict[int, RunningStep] = {}  # by ticket, for those that steps made
         self._undelivered: list[Commit] = []
-        self._skips: list[tuple[float, Future[None]]] = []
+        self._skips: list[tuple[float, Future[None]]] = []  # each ends when `skipped` is that much
         self._asked_at = time.monotonic()
         self._scheduled = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -91,8 +91,9 @@ class LocalEngine(Observer):
         """Returns once that much time has passed, and every run is idle."""
         if self._closed or running_step.get():
             raise EngineError("only the test can skip time, inside its `with` block")
+        # Real time doesn't count towards it, or a sleep of just that length would end only sometimes.
         done: Future[None] = Future()
-        self.loop.call_soon_threadsafe(self._skips.append, (self.now() + seconds, done))
+        self.loop.call_soon_threadsafe(self._skips.append, (self.skipped + seconds, done))
         self.flush()
         done.result()
 
@@ -191,7 +192,7 @@ class LocalEngine(Observer):
                 self._close_dedicated_holders()
                 self._reply(replies)
             elif not self._scheduled:
-                self._pass_time(min([math.inf if due is None else due, *(at for at, _ in self._skips)]))
+                self._pass_time(math.inf if due is None else due)
         except Exception as error:
             self._fail_all(error)
             raise
@@ -247,16 +248,20 @@ class LocalEngine(Observer):
         idle = all(each in waiting for each in self._runner.executions())
         asked = len(self._tickets) > len(self._askers)
         quiet_for = time.monotonic() - self._asked_at
-        if idle and due < math.inf and (asked or self._skips or quiet_for >= _QUIET_SECONDS):
-            reached = [skip for skip in self._skips if skip[0] <= self.now()]
-            for skip in reached:
-                self._skips.remove(skip)
-                skip[1].set_result(None)
-            if not reached:
-                self.skipped += max(due - self.now(), 0.0)
-            self._asked_at = time.monotonic()
-            self._schedule()
-        elif due < math.inf:
+        if idle and (self._skips or (due < math.inf and (asked or quiet_for >= _QUIET_SECONDS))):
+            self._jump(max(due - self.now(), 0.0))
+        elif due < math.inf or self._skips:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self.loop.call_later(min(max(due - self.now(), 0.001), 0.1), self._schedule)
+
+    def _jump(self, seconds: float) -> None:
+        """Goes forward to the next timer, but not past the end of a `skip`."""
+        reached = [skip for skip in self._skips if skip[0] <= self.skipped] if seconds else []
+        for skip in reached:
+            self._skips.remove(skip)
+            skip[1].set_result(None)
+        if seconds and not reached:
+            self.skipped = min([self.skipped + seconds, *(end for end, _ in self._skips)])
+        self._asked_at = time.monotonic()
+        self._schedule()

@@ -29,6 +29,11 @@ class MockingRunner(LoopRunner):
         self._attempts[attempt] = None
         super().start(attempt)
 
+    def cancel(self, attempt: Attempt) -> None:
+        if attempt.work.task is None:  # its body will never begin
+            self._attempts.pop(attempt, None)
+        super().cancel(attempt)
+
     def executions(self) -> Iterator[Execution]:
         """Those that a run is waiting for."""
         return (attempt.work for attempt in self._attempts if attempt.live)
