@@ -68,6 +68,8 @@ def test_names_the_line_and_the_replacement(define, body, fix):
         "match parameter:\n    case {'a': random}: random.random()",
         "now = dt.now\nnow = fr.now\nnow()",
         "time.gmtime(0); time.strftime('%Y', parameter); datetime.time(); dt.fromtimestamp(0)",
+        "import forerun as fr\n@fr.step(barrier=True)\ndef read(): return time.time()",
+        "from forerun import step\nawait step(lambda: time.time())()",
         "secrets.compare_digest('a', 'b'); await step(time.time); 'time.time()'",
     ],
 )

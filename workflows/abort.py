@@ -1,6 +1,7 @@
 """`Abort`: a signal that a workflow and its steps share."""
 
 import asyncio
+import inspect
 import threading
 from collections.abc import Callable
 from contextvars import Context
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.storage import events as ev
 from forerun.storage.blobs import INLINE_BYTES
-from forerun.storage.errors import LimitExceeded, UnstorableValue
+from forerun.storage.errors import InvalidInput, LimitExceeded, UnstorableValue
 from forerun.storage.values import decode, encode, register
 from forerun.workflows.loop import Loop, current_vm, logger, resolve
 from forerun.workflows.steps import running_step
@@ -60,6 +61,8 @@ class Abort:
 
     def on_abort(self, callback: Callable[[Any], object]) -> None:
         """Calls `callback(reason)` when it is aborted, or now if it has been."""
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise InvalidInput(f"on_abort takes a plain `def`: got {callback!r}. A task can await `.wait()`")
         with self._lock:
             if not self.aborted:
                 self._callbacks.append(callback)

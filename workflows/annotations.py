@@ -7,21 +7,28 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from forerun.storage.errors import DefinitionError, InvalidArguments
+from forerun.storage.errors import DefinitionError, InvalidArguments, InvalidInput
 
 _FAULTS_SHOWN = 20
+
+
+def check_type(annotation: Any, rule: str) -> None:
+    """Refuses a value in the place of a type. Pydantic would let most of them accept anything."""
+    if isinstance(annotation, str | int | float | dict | list | tuple | set):
+        raise InvalidInput(f"{rule}: got {annotation!r}")
 
 
 def adapter(annotation: Any) -> Any:
     try:
         hash(annotation)
     except TypeError:
-        return _adapter.__wrapped__(annotation)
-    return _adapter(annotation)
+        return _adapter.__wrapped__(annotation, "")
+    # Unions and literals are equal in any order, but their schemas, and so their fingerprints, are not.
+    return _adapter(annotation, "" if isinstance(annotation, type) else repr(annotation))
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _adapter(annotation: Any) -> Any:
+def _adapter(annotation: Any, spelling: str) -> Any:
     from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 
     try:

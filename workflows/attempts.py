@@ -3,12 +3,12 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Protocol
 
 from forerun.storage import events as ev
 from forerun.storage.errors import FatalError, ForerunError, StepCrashed, StepError
 from forerun.storage.failures import capture
-from forerun.storage.limits import attribute_names_after
 from forerun.storage.protocol import Chunk
 from forerun.workflows.abort import Abort
 from forerun.workflows.calls import Call
@@ -107,7 +107,7 @@ class Attempt:
             error.add_note(f"It was not retried, because its retry policy raised {fault!r}")
             return None
         asked = getattr(error, "retry_after", None) if isinstance(error, ForerunError) else None
-        return max(pause, asked) if isinstance(asked, int | float) else pause
+        return max(pause, float(asked)) if isinstance(asked, Real) else pause
 
 
 def _caused(error: Exception, cause: BaseException) -> Exception:
@@ -127,7 +127,6 @@ class Attempts:
         self._floor = self._outcomes = 0
         self._abort_reasons: dict[str, bytes] = {}
         self._reasons_of_code = hold.vm.aborts.reasons
-        self._attribute_names: set[str] = set()
 
     @property
     def has_proved_itself(self) -> bool:
@@ -136,9 +135,6 @@ class Attempts:
 
     def abort_reason(self, position: str) -> bytes | None:
         return self._abort_reasons.get(position) or self._reasons_of_code.get(position)
-
-    def check_attributes(self, values: dict[str, str | None]) -> None:
-        self._attribute_names = attribute_names_after(self._attribute_names, values)
 
     def wait_for_writes(self) -> None:
         """No step starts until all that is written so far is committed."""

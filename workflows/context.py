@@ -15,6 +15,7 @@ from forerun.storage.events import AttributesSet
 from forerun.workflows.calls import encode_as
 from forerun.workflows.definition import parameters_of
 from forerun.workflows.loop import current_vm, require_vm, resolve
+from forerun.workflows.plain import plain_text
 from forerun.workflows.retry import Duration
 from forerun.workflows.steps import require_step, running_step
 from forerun.workflows.timers import Timer
@@ -64,6 +65,9 @@ async def sleep(until: Duration | datetime) -> None:
 
 def set_attributes(**values: str | None) -> None:
     """Sets searchable strings on the run, from the workflow or a step. `None` removes one."""
+    values = {
+        plain_text(name): plain_text(text) if isinstance(text, str) else text for name, text in values.items()
+    }
     if vm := current_vm():
         vm.attribute_names = limits.attribute_names_after(vm.attribute_names, values)
         vm.decide(AttributesSet(vm.wall, vm.loop.next_position(), values))

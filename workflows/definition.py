@@ -25,6 +25,8 @@ class Definition:
 def define(fn: Any) -> None:
     if not inspect.iscoroutinefunction(fn):
         raise DefinitionError(f"a workflow is an `async def` that returns, and {fn!r} is not")
+    if not hasattr(fn, "__qualname__"):
+        raise DefinitionError(f"a workflow is found by its name, and {fn!r} has none. Write an `async def`")
     check_deterministic(fn)
     snapshot.note_definition(fn)
     defined[snapshot.reference(fn)] = fn

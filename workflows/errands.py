@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from forerun.storage import events as ev
 from forerun.storage.requests import Start, WorkflowRequest
 from forerun.workflows.loop import Waiter
+from forerun.workflows.plain import plain_copy
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -31,7 +32,7 @@ class Errands:
 
     def ask(self, request: WorkflowRequest) -> Waiter:
         """Resolves to the request's `Outcome`, with any large value fetched."""
-        vm = self._vm
+        vm, request = self._vm, plain_copy(request)
         position = vm.loop.next_position()
         derived = isinstance(request, Start) and not request.run_id and request.wait
         if derived:

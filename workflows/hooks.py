@@ -18,6 +18,7 @@ from forerun.storage.limits import check_name
 from forerun.storage.values import decode, to_json
 from forerun.workflows import annotations
 from forerun.workflows.loop import Future, Waiter, require_vm, resolve
+from forerun.workflows.plain import plain_text
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -221,4 +222,5 @@ def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = 
     check_name(name, "a hook's name")
     if token is not None and check_name(token, "a hook's token").startswith(GENERATED_PREFIX):
         raise InvalidInput(f"only generated tokens may start with {GENERATED_PREFIX!r}")
-    return Hook(require_vm("hook()"), name, type, token, force)
+    annotations.check_type(type, "a hook's type must be a type, such as int or a pydantic model")
+    return Hook(require_vm("hook()"), plain_text(name), type, token and plain_text(token), force)

@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from forerun.storage.errors import DefinitionError
+from forerun.workflows.steps import step
 
 _NOW, _RANDOM, _UUID, _SLEEP = "fr.now()", "fr.random()", "fr.uuid()", "await asyncio.sleep(seconds)"
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
@@ -84,11 +85,23 @@ def _visible_names(fn: Any) -> _Names:
 def _faults(scope: ast.AST, outer: _Names) -> Iterator[tuple[ast.Call, str]]:
     nodes = list(_own_nodes(scope))
     names = _with_locals(scope, nodes, outer)
+    steps = {body for node in nodes for body in _step_bodies(node, names)}
     for node in nodes:
         if isinstance(node, _Function | _Comprehension | ast.ClassDef):
-            yield from _faults(node, names)
+            yield from () if node in steps else _faults(node, names)
         elif isinstance(node, ast.Call) and (replacement := _replacement(node, names)):
             yield node, replacement
+
+
+def _step_bodies(node: ast.AST, names: _Names) -> list[ast.AST]:
+    """The functions that this node makes into steps, which may do what they like."""
+
+    def is_step(maker: ast.expr) -> bool:
+        return _value(maker.func if isinstance(maker, ast.Call) else maker, names) is step
+
+    if isinstance(node, ast.Call) and is_step(node.func):
+        return [*node.args]
+    return [node] if any(map(is_step, getattr(node, "decorator_list", ()))) else []
 
 
 def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:

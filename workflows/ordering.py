@@ -4,37 +4,58 @@ Outside one, both do what they always did.
 """
 
 import asyncio
+import inspect
+import sys
 from collections.abc import Iterable, Iterator
 from functools import wraps
+from itertools import chain, islice
 from typing import Any
 
 from forerun.workflows.loop import current_vm
+from forerun.workflows.sources import is_users, namespace_of
 
 _as_completed, _wait = asyncio.as_completed, asyncio.wait
 
 
 class _OrderedSet(set[Any]):
-    """A set that iterates in the order in which its members were given to `wait`."""
+    """A set that iterates in the order in which its members were given to `wait`, or added since."""
 
-    def __init__(self, members: Iterable[Any], rank: dict[Any, int]) -> None:
+    def __init__(self, members: Iterable[Any], rank: dict[Any, int] | None = None) -> None:
         super().__init__(members)
-        self._rank = rank
+        self._rank = rank or {}
+        self._to_pop: Iterator[Any] = iter(())  # kept, so that emptying the set sorts it once
 
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=lambda member: self._rank.get(member, len(self._rank))))
 
+    def add(self, member: Any) -> None:
+        self._rank.setdefault(member, len(self._rank))
+        super().add(member)
+
     def pop(self) -> Any:
-        for first in self:
-            self.remove(first)
-            return first
+        while self:
+            for first in self._to_pop:
+                if first in self:
+                    self.remove(first)
+                    return first
+            self._to_pop = iter(self)
         return super().pop()
 
 
 @wraps(_as_completed)
 def as_completed(fs: Any, *, timeout: float | None = None) -> Any:
-    if current_vm() and not asyncio.isfuture(fs) and not asyncio.iscoroutine(fs):
-        fs = [asyncio.ensure_future(each) for each in dict.fromkeys(fs)]
-    return _as_completed(fs, timeout=timeout)
+    if not (vm := current_vm()) or asyncio.isfuture(fs) or asyncio.iscoroutine(fs):
+        return _as_completed(fs, timeout=timeout)
+    rank = {asyncio.ensure_future(each): index for index, each in enumerate(dict.fromkeys(fs))}
+    ready = vm.loop.ready
+    before = len(ready)
+    completed: Any = _as_completed(list(rank), timeout=timeout)
+    if inspect.isgenerator(completed):  # before Python 3.13, it does nothing until it is read
+        completed = chain(list(islice(completed, 1)), completed)
+    # It has queued a callback for each future that is done already, in the order of a set.
+    queued = [ready.pop() for _ in range(len(ready) - before)]
+    ready.extend(sorted(queued, key=lambda handle: rank[handle.args[0]]))
+    return completed
 
 
 @wraps(_wait)
@@ -47,8 +68,17 @@ async def wait(fs: Any, **options: Any) -> Any:
 
 
 def install(namespace: dict[str, Any]) -> None:
-    """Also covers a module that imported the two by name before Forerun was loaded."""
-    for names in (vars(asyncio), namespace):
-        for name, value in list(names.items()):
-            if value is _as_completed or value is _wait:
-                names[name] = as_completed if value is _as_completed else wait
+    """Puts ours in the place of asyncio's, under whatever names a module has them."""
+    for name, value in list(namespace.items()):
+        if value is _as_completed or value is _wait:
+            namespace[name] = as_completed if value is _as_completed else wait
+
+
+def _install_in_loaded_modules() -> None:
+    """A workflow's helpers may import the two by name, before Forerun or after it."""
+    for name in list(sys.modules):
+        if is_users(name, namespace := namespace_of(name)) or name == "asyncio":
+            install(namespace)
+
+
+_install_in_loaded_modules()

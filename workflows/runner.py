@@ -9,6 +9,7 @@ from typing import Any
 
 from forerun.storage.blobs import INLINE_BYTES
 from forerun.storage.errors import LimitExceeded, StepError, StepTimeout, UnstorableValue
+from forerun.storage.limits import attribute_names_after
 from forerun.storage.values import decode
 from forerun.workflows.abort import Abort
 from forerun.workflows.attempts import Attempt
@@ -56,7 +57,8 @@ class Execution:
             await room
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
-        self.attempt.attempts.check_attributes(values)
+        vm = self.attempt.hold.vm
+        vm.step_attribute_names = attribute_names_after(vm.step_attribute_names, values)
         self._on_loop(self.attempt.set_attributes, values)
 
     def signal(self, position: str) -> Abort:

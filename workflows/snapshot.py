@@ -100,7 +100,11 @@ class _Import:
 
 @lru_cache(maxsize=256)
 def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
-    packed = msgpack.packb(sorted(sources.collect(module_name(loaded_as), loaded_as).items()))
+    return pack(sources.collect(module_name(loaded_as), loaded_as))
+
+
+def pack(modules: dict[str, Source]) -> Snapshot:
+    packed = msgpack.packb(sorted(modules.items()))
     return Snapshot(version_of(packed), zlib.compress(packed))
 
 

@@ -13,6 +13,7 @@ from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.storage.limits import check_name
 from forerun.storage.values import encode
 from forerun.workflows.loop import current_vm
+from forerun.workflows.plain import plain_text
 from forerun.workflows.retry import Duration, Retry, seconds
 from forerun.workflows.snapshot import note_definition
 
@@ -37,6 +38,8 @@ class Step(Generic[P, R]):
     ) -> None:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise DefinitionError(f"a step is a `def` or an `async def` that returns, and {fn!r} is not")
+        if name is None and not hasattr(fn, "__qualname__"):
+            raise DefinitionError(f"a step is logged by its name, and {fn!r} has none. Call it from a `def`")
         if retry is not None and not isinstance(retry, Retry):
             raise InvalidInput(f"retry must be a forerun.Retry: got {retry!r}")
         update_wrapper(self, fn)
@@ -142,7 +145,9 @@ def ray_needs(
     asked = {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}
     needs = {name: amount for name, amount in asked.items() if amount is not None}
     for name, amount in needs.items():
-        if not isinstance(amount, int | float) or not amount >= 0 or (amount > 1 and amount % 1):
+        check_name(name, "a resource's name")
+        is_number = isinstance(amount, int | float) and not isinstance(amount, bool)
+        if not is_number or not amount >= 0 or (amount > 1 and amount % 1):
             raise InvalidInput(f"{name} must be a whole number, or a fraction below 1: got {amount!r}")
     return needs or None
 
@@ -186,4 +191,4 @@ def step_info() -> StepInfo:
 
 async def emit(value: Any, stream: str = "default") -> None:
     """Appends to the run's durable stream. Waits only while the store is behind."""
-    await require_step("emit()").emit(check_name(stream, "a stream's name"), encode(value))
+    await require_step("emit()").emit(plain_text(check_name(stream, "a stream's name")), encode(value))

@@ -1,9 +1,6 @@
 """The part of a code snapshot that some definitions need, which is the same whichever program asks."""
 
-import zlib
 from functools import lru_cache
-
-import msgpack
 
 from forerun.storage.classes import module_name
 from forerun.workflows import snapshot, sources
@@ -26,5 +23,4 @@ def code_for(*definitions: type) -> Snapshot:
         if name in known and name not in needed:
             source = needed[name] = known[name]
             pending += sources.imports_of(source, name if source.is_package else parent)
-    packed = msgpack.packb(sorted(sources.without_empty_namespaces(needed).items()))
-    return Snapshot(snapshot.version_of(packed), zlib.compress(packed))
+    return snapshot.pack(sources.without_empty_namespaces(needed))

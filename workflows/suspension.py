@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from forerun.workflows.vm import VM
 
 T = TypeVar("T")
+_SCHEMA_RULE = "a suspension's schema must be a dict, or a type that has a JSON Schema"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def _variable() -> ContextVar[tuple[Middleware, ...]]:
 @contextmanager
 def suspension_middleware(fn: Middleware) -> Iterator[None]:
     """`async fn(suspension, enter)` wraps each wait opened inside. What it returns is never an answer."""
+    if not callable(fn):
+        raise InvalidInput(f"middleware is an `async def` of (suspension, enter): got {fn!r}")
     variable = _variable()
     token = variable.set((*variable.get(()), fn))
     try:
@@ -76,7 +79,7 @@ def _canonical(request: Any, schema: Any) -> tuple[bytes, bytes]:
 class _Wait:
     def __init__(self, vm: "VM", request: Any, schema: Any) -> None:
         self._vm = vm
-        self._checker = None if isinstance(schema, dict) else annotations.adapter(schema)
+        self._checker = None if isinstance(schema, dict) else _checker_of(schema)
         request, schema = _canonical(request, _schema_of(self._checker) if self._checker else schema)
         check_schema(schema)
         position = vm.loop.next_position()
@@ -144,9 +147,14 @@ class _Wait:
             resolve(answered)
 
 
+def _checker_of(annotation: Any) -> Any:
+    annotations.check_type(annotation, _SCHEMA_RULE)
+    return annotations.adapter(annotation)
+
+
 def _schema_of(checker: Any) -> Any:
     if (schema := annotations.json_schema(checker)) is None:
-        raise InvalidInput("a suspension's schema must be a dict, or a type that has a JSON Schema")
+        raise InvalidInput(_SCHEMA_RULE)
     return schema
 
 

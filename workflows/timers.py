@@ -39,7 +39,7 @@ class Timers:
         """The delay counts from now on the holder's clock: the code's own stands still between events."""
         if math.isnan(delay):
             raise InvalidInput("a timer's delay can't be NaN")
-        vm = self._vm
+        vm, delay = self._vm, float(delay)  # the log can't hold a NumPy number
         is_sleep = getattr(callback, "__name__", "") == "_set_result_unless_cancelled"  # asyncio.sleep's
         timer = Timer(callback, args, context)
         timer.time = vm.now + delay

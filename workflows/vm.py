@@ -71,7 +71,9 @@ class VM:
 
         self.unwritten: dict[tuple[type, str], ev.Decision] = {}
         self.blob_keys: list[str] = []
+        # Counted apart: the code can't know what a step has set, since a replay may meet that elsewhere.
         self.attribute_names: set[str] = set()
+        self.step_attribute_names: set[str] = set()
         self.cancel_requested = False
         self.wake_requested = False
         self.continuation: bytes | None = None
@@ -222,6 +224,10 @@ class VM:
         for call in self.calls.open_calls.values():
             self.calls.end_rest(call)
 
+    def _count_step_attributes(self, event: ev.StepAttributesSet) -> None:
+        names = self.step_attribute_names | event.values.keys()
+        self.step_attribute_names = {name for name in names if event.values.get(name, "") is not None}
+
     def _check_decision(self, event: Any) -> None:
         key = type(event), event.position
         made = self.unwritten.get(key)
@@ -295,6 +301,7 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.Replied: VM._reply,
     ev.CancelDelivered: VM._cancel,
     ev.Woken: VM._wake,
+    ev.StepAttributesSet: VM._count_step_attributes,
     ev.CancelRequested: lambda vm, event: setattr(vm, "cancel_requested", True),
     ev.WakeRequested: lambda vm, event: setattr(vm, "wake_requested", True),
     ev.StepStarted: lambda vm, event: vm.calls.started(event),
@@ -307,5 +314,5 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ),
     **dict.fromkeys((ev.Message, ev.HookTaken), lambda vm, event: vm.hooks.buffer(event)),
     **dict.fromkeys((ev.Completed, ev.Failed, ev.Cancelled, ev.Continued), VM._check_ending),
-    **dict.fromkeys((ev.AnswerUnused, ev.StepAttributesSet, ev.Killed, ev.Upgraded), _ignore),
+    **dict.fromkeys((ev.AnswerUnused, ev.Killed, ev.Upgraded), _ignore),
 }
