@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import pickle
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from forerun.actors import home as homes
 from forerun.actors import spawn
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
+from forerun.actors.telemetry import switch
 from forerun.storage.values import decode
 from forerun.workflows import snapshot
 from forerun.workflows.failover import wire
@@ -31,20 +33,24 @@ class Blueprint:
     reference: str
     arguments: bytes = field(repr=False)
     classifier: bytes = field(repr=False)
-    classifier_name: str  # its pickle differs from process to process
+    classifier_name: str = field(repr=False)  # its pickle differs from process to process
     needs: dict[str, float]
     runtime_env: dict[str, Any] | None = field(repr=False)
     idle_after: float
 
-    @property
-    def family(self) -> str:
-        """What the names of all this replica's versions have in common."""
-        return f"candidate-{self.route}-{self.key}"
-
     def name(self, home: Home) -> str:
+        return f"candidate-{self.route}-{self.key}-{self._digest(home)}"
+
+    def replaces(self, home: Home, name: str) -> bool:
+        """Whether that actor is a replica of this candidate in another version, whatever its count was."""
+        candidate, mark, _ = self.key.partition("#")
+        found = re.fullmatch(re.escape(f"candidate-{self.route}-{candidate}") + r"(?:(#)\d+)?-(\w+)", name)
+        return found is not None and found.groups("") != (mark, self._digest(home))
+
+    def _digest(self, home: Home) -> str:
         code = self.version, self.reference, self.classifier_name
         parts = home.engine, self.route, code, self.arguments, self.needs, self.runtime_env, self.idle_after
-        return f"{self.family}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class CandidateActor:
@@ -54,20 +60,31 @@ class CandidateActor:
         self._blueprint = blueprint
         self._idle_after = max(blueprint.idle_after, LEAST_IDLE)
         # The user's constructor runs at the first call, so one that kills the process can't loop.
-        self._service = Service(blueprint.key, self._build, time.time, _texts(blueprint.arguments))
+        self._service = Service(blueprint.key, self._build, time.time, texts_in(decode(blueprint.arguments)))
         self._ending = False
         self._watch = asyncio.get_running_loop().create_task(self._end_when_idle())
 
     def __repr__(self) -> str:
         return f"Forerun candidate {self._blueprint.key} of {self._blueprint.route}"
 
-    async def serve(self, message: bytes) -> bytes:
+    async def serve(
+        self, message: bytes, otel: dict[str, str] | None = None, span: dict[str, str] | None = None
+    ) -> bytes:
+        """A traced call brings the `OTEL_*` variables too, since Ray may have restarted this actor."""
         if self._ending:  # its caller hears of the end, and makes a new actor
             await asyncio.Event().wait()
+        if otel and (tracing := switch.start(otel)):
+            tracing.attach(span)
         return await self._service.serve(message)
 
-    async def prepare(self) -> None:
+    async def prepare(self, otel: dict[str, str]) -> None:
+        switch.start(otel)  # here its imports count against no try's timeout
         self._service.prepare()
+
+    async def end_spans(self) -> None:
+        """This actor or its engine is about to end."""
+        if tracing := switch.start({}):
+            await asyncio.to_thread(tracing.flush, switch.FLUSH_SECONDS)
 
     async def make_way(self) -> None:
         """Another version waits for resources, so this one ends at its next pause."""
@@ -87,9 +104,7 @@ class CandidateActor:
     async def _end_when_idle(self) -> None:
         while self._service.idle_for() < self._idle_after:
             await asyncio.sleep(LEAST_IDLE / 4)
+            if self._service.idle_for() >= self._idle_after:
+                await self.end_spans()  # a call that comes meanwhile is served, and keeps the actor
         self._ending = True
         spawn.kill(self._home, self._name)
-
-
-def _texts(arguments: bytes) -> list[str]:
-    return texts_in(decode(arguments))

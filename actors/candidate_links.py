@@ -13,6 +13,8 @@ from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 from forerun.actors import nodes, spawn
 from forerun.actors.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
 from forerun.actors.home import Home, StoreAccess
+from forerun.actors.telemetry import switch
+from forerun.actors.telemetry.callers import carrier
 from forerun.storage.blobs import code_key
 from forerun.storage.store import put_blob
 from forerun.workflows.failover import wire
@@ -42,6 +44,7 @@ class ActorLink(ServiceLink):
         self._name = blueprint.name(home)
         self._start_timeout, self._is_last = start_timeout, is_last
         self._runtime_env = _merged(base_env or {}, blueprint.runtime_env or {})
+        self._otel = switch.variables()
         self._actor: Any = None
         self._methods: dict[str, Any] = {}
         self._up = False
@@ -54,7 +57,8 @@ class ActorLink(ServiceLink):
     def send(self, name: str, message: bytes) -> Awaitable[bytes]:
         if (method := self._methods.get(name)) is None:
             method = self._methods[name] = self._actor.serve.options(name=f"{self._blueprint.route}.{name}")
-        reply: Awaitable[bytes] = method.remote(message)
+        trace = (self._otel, span) if self._otel and (span := carrier()) else ()
+        reply: Awaitable[bytes] = method.remote(message, *trace)
         return reply
 
     async def begin(self, name: str, message: bytes) -> bytes:
@@ -104,7 +108,7 @@ class ActorLink(ServiceLink):
                     if not nodes.any_fits(await asyncio.to_thread(nodes.alive), needs):
                         return self._give_up(f"can't be scheduled: no node has {needs}")
                     self._why = f"is starting, or waits for {needs} to be free"
-                await self._actor.prepare.remote()
+                await self._actor.prepare.remote(self._otel)
             except Exception as error:
                 never_started = isinstance(error, ActorDiedError) and error.actor_init_failed
                 if never_started or not isinstance(error, RayActorError) or time.monotonic() > deadline:
@@ -125,7 +129,7 @@ class ActorLink(ServiceLink):
             return home.actor(self._name)
         self._access.call(put_blob, code_key(plan.version), self._code)
         for name in spawn.actor_names(home) if plan.needs else ():
-            if name != self._name and name.rpartition("-")[0] == plan.family:
+            if plan.replaces(home, name):
                 with suppress(ValueError):
                     home.actor(name).make_way.remote()
         options = spawn.resource_options(plan.needs) | {"runtime_env": self._runtime_env}
@@ -188,12 +192,11 @@ class NamedLink(Link):
         except (TimeoutError, asyncio.CancelledError):
             ray.cancel(task)
             raise
-        raise error
+        raise error from error.__cause__  # an error that the caller is handling must not classify it
 
     def _find(self) -> Any:
         """A run actor's own namespace is that of whichever program started the engine, so it says nothing."""
-        everyone: Any = ray.util.list_named_actors(all_namespaces=True)
-        spaces = [each["namespace"] for each in everyone if each["name"] == self.label]
+        spaces = [each["namespace"] for each in spawn.named_actors() if each["name"] == self.label]
         spaces = [space for space in spaces if self._namespace in (None, space)]
         if len(spaces) > 1:
             problem = f"several Ray actors are named {self.label!r}: give candidate.named a namespace"

@@ -139,3 +139,7 @@ def test_descriptions_are_short_valid_and_free_of_url_secrets():
     text = describe(ValueError("for url 'http://me:secret@127.0.0.1/v1?key=secret' \ud800" + "x" * 9000))
     assert text.startswith("ValueError: for url 'http://***@127.0.0.1/v1?***' \\ud800")
     assert len(text) < 1100
+
+
+def test_a_syntax_error_is_described_by_its_message():
+    assert describe(SyntaxError("never closed", ("reply", 1, 1, "{a"))) == "SyntaxError: never closed"

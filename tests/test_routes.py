@@ -1,15 +1,20 @@
 """Routes in `testing.local()`, which runs the same caller and service code as the actors do."""
 
 import asyncio
+import gc
 import os
 import pickle
 import subprocess
 import sys
 import threading
+import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from harness import until
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
 
 import forerun as fr
 from forerun.storage.values import encode
@@ -80,6 +85,11 @@ class Model:
 
     async def progress(self):
         return self.made
+
+
+@dataclass(slots=True)
+class Login:
+    key: str
 
 
 class Broken:
@@ -212,7 +222,7 @@ def test_a_cancelled_call_ends_before_its_caller_goes_on(local):
 
 def test_unusable_candidates_are_passed_over_with_their_causes(local):
     candidates = {
-        "broken": fr.candidate(Broken, key="sk-secret"),
+        "broken": fr.candidate(Broken, key=Login("sk-secret")),
         "bare": fr.candidate(object),
         "named": fr.candidate.named("mine"),
         "b": fr.candidate(Model, "b"),
@@ -220,7 +230,7 @@ def test_unusable_candidates_are_passed_over_with_their_causes(local):
     routes["llm"] = fr.route("llm", candidates)
     assert (run := ask.start("complete", "x")).result(10) == ("b", "x")
     assert [kind for *_, kind in outcomes(run)] == ["misconfigured", "unsupported", "misconfigured", None]
-    assert "ValueError: bad key ***" in run.steps()[0].trace[0]["error"]
+    assert "ValueError: bad key Login(key='***')" in run.steps()[0].trace[0]["error"]
     assert "sk-secret" not in repr(run.history()) + repr(candidates)
 
 
@@ -289,6 +299,54 @@ def test_mocks_replace_methods_everywhere():
     assert seen == []
 
 
+def test_a_mock_that_calls_its_own_method_reaches_the_candidates():
+    llm = routes["llm"] = pair()
+
+    async def shout(prompt):
+        return await llm.complete(prompt.upper())
+
+    with fr.testing.local({llm.complete: shout, llm.letters: lambda text: llm.letters(text * 2)}):
+        assert ask.run("complete", "x") == asyncio.run(llm.complete("x")) == ("a", "X")
+        assert asyncio.run(collect(llm.letters("y"))) == ["y", "y"]
+
+
+@pytest.mark.parametrize("backoff", [lambda failure: None, lambda failure: 1 / 0])
+def test_a_broken_backoff_still_opens_the_circuit(local, caplog, backoff):
+    llm = pair(500, health=fr.HealthPolicy(failure_threshold=1, open_duration=99, backoff=backoff))
+    assert [asyncio.run(llm.complete("x"))[0] for _ in range(2)] == ["b", "b"]
+    state = fr.router(llm).health()["a"]
+    assert state.open_until == pytest.approx(state.last_failure + 99, abs=0.1)
+    assert caplog.text.count("The backoff of a failed") == 1
+
+
+def test_candidates_go_with_their_route(local):
+    made = weakref.WeakSet()
+
+    class Heavy(Model):
+        def _begin(self):
+            made.add(self)
+
+    for _ in range(3):
+        asyncio.run((llm := fr.route("llm", {"a": fr.candidate(Heavy, "a")})).complete("x"))
+    until(lambda: gc.collect() >= 0 and len(made) == 1)
+    asyncio.run(llm.complete("x"))
+    assert len(made) == 1
+
+
+def test_a_candidate_is_in_its_callers_trace(local):
+    class Watched:
+        def call(self):
+            return trace.get_current_span().get_span_context().trace_id
+
+        def frames(self):
+            yield self.call()
+
+    llm = fr.route("llm", {"a": fr.candidate(Watched)})
+    with TracerProvider().get_tracer("test").start_as_current_span("request") as span:
+        assert [asyncio.run(llm.call()), *asyncio.run(collect(llm.frames()))] == [span.context.trace_id] * 2
+    assert asyncio.run(llm.call()) == 0
+
+
 def test_versions_with_different_candidates_share_a_router():
     clock, policy = [1e6], fr.HealthPolicy(failure_threshold=1)
     board = Board({"states": {}, "probes": {}}, lambda: clock[0])
@@ -314,6 +372,13 @@ def test_versions_with_different_candidates_share_a_router():
         (lambda: pair(retry=3), "Retry"),
         (lambda: pair(health=lambda key: 5), "HealthPolicy"),
         (lambda: pair(timeout=-1), "timeout"),
+        (lambda: pair(timeout=0), "above zero"),
+        (lambda: pair(is_output=collect), "is_output must be a function, and not an `async def`"),
+        (lambda: fr.HealthPolicy(backoff=collect), "backoff must be a function"),
+        (lambda: fr.candidate.named("x", namespace=3), "namespace"),
+        (lambda: fr.ProviderError(kind=503), "kind must be text"),
+        (lambda: fr.Observation("failure", 503), "kind must be text"),
+        (lambda: fr.Classification("busy", "retryable", "failure", "503"), "status"),
         (lambda: fr.router("llm"), "forerun.route"),
     ],
 )

@@ -181,6 +181,8 @@ def test_an_existing_actor_is_a_candidate(engine):
         async def echo(self, value):
             if value == "busy":
                 raise fr.ProviderError(status=400)
+            if value == "bug":
+                raise KeyError(value)
             return "mine", value
 
         async def count(self, stop):
@@ -193,6 +195,12 @@ def test_an_existing_actor_is_a_candidate(engine):
     async def main():
         with pytest.raises(fr.ProviderError) as raised:
             await route.echo("busy")
+        try:
+            raise ConnectionError("the caller's own")
+        except ConnectionError:
+            with pytest.raises(KeyError):
+                await route.echo("bug")
+        assert (await fr.router(route).health.aio())["y"].streak == 0
         return raised.value.status, await route.echo(1), [each async for each in route.count(3)]
 
     assert asyncio.run(main()) == (400, ("mine", 1), [0, 1, 2])

@@ -89,6 +89,7 @@ def test_one_trace_leads_from_the_caller_to_everything(engine, receiver):
     with tracer.start_as_current_span("another request"):
         flows.everything.options(id="all").start()
     run.result(PATIENCE)
+    until(lambda: sum(span.name == "in candidate" for span in receiver.spans) == 2)  # from another process
     spans = trace_ending_with(receiver, "run everything")
     assert spans[0].trace == f"{caller.context.trace_id:032x}"
     assert edges(spans, f"{caller.context.span_id:016x}") == {
@@ -105,6 +106,8 @@ def test_one_trace_leads_from_the_caller_to_everything(engine, receiver):
         "step remote > in remote": 1,
         "step llm.complete > try llm.complete": 3,
         "step streamed > try llm.tokens": 1,
+        "try llm.complete > in candidate": 1,
+        "step streamed > in candidate": 1,
     }
     assert [span.name for span in spans if span.error] == ["step inline", *["try llm.complete"] * 2]
     assert "hunter2" not in repr(spans)

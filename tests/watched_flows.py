@@ -23,6 +23,7 @@ class Model:
     async def complete(self):
         if not self.up:
             raise fr.ProviderError("down at http://me:hunter2@127.0.0.1/", status=503)
+        own_span("in candidate")
         return "text"
 
     async def tokens(self):

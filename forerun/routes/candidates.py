@@ -76,6 +76,8 @@ class _Candidates:
         """An existing Ray actor. `cls` is a plain class that has its methods, and tells which stream."""
         if cls is not None and not isinstance(cls, type):
             raise DefinitionError(f"cls must be a plain class, without @ray.remote: got {cls!r}")
+        if namespace is not None:
+            check_name(namespace, "an actor's namespace")
         return Candidate(cls, actor_name=check_name(name, "an actor's name"), namespace=namespace)
 
 

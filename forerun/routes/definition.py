@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from forerun.actors.telemetry.callers import traced_call, traced_stream
@@ -21,6 +22,7 @@ from forerun.workflows.steps import RunningStep, Step, running_step
 
 T = TypeVar("T")
 _TRACE_ENTRIES = 256  # the latest are kept, for a step that calls routes in a long loop
+_faking: ContextVar[tuple[object, ...]] = ContextVar("forerun.faked_streams", default=())
 
 
 def route(
@@ -88,9 +90,6 @@ class _Method(Step[Any, Any]):
 
     async def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         binding = self._bindings.current() or await self._bindings.make()
-        if fake := binding.place.mocks.get(self):
-            value = fake(*args, **kwargs)
-            return await value if inspect.isawaitable(value) else value
         data, links, method = self._encode(args, kwargs), binding.links, self._method
         result: Result[Replica, Any] = Result()
         invoke = traced_call(self.name, lambda replica: links[replica.key].call(method, data))
@@ -121,8 +120,8 @@ class _StreamingMethod(_Method):
     async def _stream(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncGenerator[Any, None]:
         binding = self._bindings.current() or await self._bindings.make()
         result: Result[Replica, None] = Result()
-        if fake := binding.place.mocks.get(self):
-            frames = _faked(fake(*args, **kwargs))
+        if (fake := binding.place.mocks.get(self)) and self not in _faking.get():
+            frames = _faked(self, fake(*args, **kwargs))
         else:
             data = self._encode(args, kwargs)
             frames = binding.caller.stream(
@@ -149,10 +148,19 @@ class _StreamingMethod(_Method):
                 stored.update(result.attempts[-1].to_data())
 
 
-async def _faked(frames: Any) -> AsyncGenerator[Any, None]:
-    if hasattr(frames, "__aiter__"):
-        async for frame in frames:
-            yield frame
-    else:
+async def _faked(method: _StreamingMethod, frames: Any) -> AsyncGenerator[Any, None]:
+    """A mock that reads its own method gets the real stream."""
+    if not hasattr(frames, "__aiter__"):
         for frame in frames:
             yield frame
+        return
+    frames = aiter(frames)
+    while True:
+        token = _faking.set((*_faking.get(), method))  # only meanwhile: the reader shares this context
+        try:
+            frame = await anext(frames)
+        except StopAsyncIteration:
+            return
+        finally:
+            _faking.reset(token)
+        yield frame

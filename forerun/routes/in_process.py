@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Generator
 from concurrent.futures import Future
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from forerun.actors.home import StoreAccess
+from forerun.actors.telemetry.callers import current_span
 from forerun.routes.candidates import Candidate
 from forerun.routes.places import Place
 from forerun.routes.plan import Plan
@@ -32,7 +34,8 @@ class _InProcess(Place):
     def __init__(self, access: StoreAccess, loop: asyncio.AbstractEventLoop, why: str) -> None:
         self._access, self._loop, self._why = access, loop, why
         self._boards: dict[str, Board] = {}
-        self._services: dict[tuple[Plan, str], Service] = {}
+        # Weak, since a step may define its route anew at each call. So no service may refer to its plan.
+        self._services: WeakKeyDictionary[Plan, dict[str, Service]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def links(self, plan: Plan) -> dict[str, Link]:
@@ -65,9 +68,11 @@ class _InProcess(Place):
         if not self._can_host(each):
             return Refusal(f"{key} needs Ray, and {self._why}", None)
         cls: Any = each.cls
-        secrets = texts_in([each.args, each.kwargs])
-        service = Service(key, lambda: (cls(*each.args, **each.kwargs), plan.classify), self.now, secrets)
-        return _LoopLink(key, plan.timeout, self._services.setdefault((plan, key), service), self._loop)
+        classifier, secrets = plan.classify, texts_in([each.args, each.kwargs])
+        service = Service(key, lambda: (cls(*each.args, **each.kwargs), classifier), self.now, secrets)
+        with self._lock:
+            service = self._services.setdefault(plan, {}).setdefault(key, service)
+        return _LoopLink(key, plan.timeout, service, self._loop)
 
 
 class Local(_InProcess):
@@ -123,10 +128,21 @@ class _LoopLink(ServiceLink):
     def send(self, name: str, message: bytes) -> Awaitable[bytes]:
         if self._loop.is_closed():
             raise EngineError("the testing.local() block has ended")
-        # As in an actor, a candidate sees nothing of the step that calls it.
         return _Sent(
-            Context().run(asyncio.run_coroutine_threadsafe, self._service.serve(message), self._loop)
+            _candidates_context().run(
+                asyncio.run_coroutine_threadsafe, self._service.serve(message), self._loop
+            )
         )
+
+
+def _candidates_context() -> Context:
+    """As in an actor, a candidate sees nothing of the step that calls it but its span."""
+    blank = Context()
+    if span := current_span():
+        from opentelemetry import context, trace
+
+        blank.run(context.attach, trace.set_span_in_context(span, context.Context()))
+    return blank
 
 
 class _Sent:

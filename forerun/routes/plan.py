@@ -8,7 +8,7 @@ from forerun.routes.candidates import Candidate
 from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.storage.limits import check_name
 from forerun.workflows.failover.classify import Classifier
-from forerun.workflows.failover.health import HealthPolicy, Observer, Policies
+from forerun.workflows.failover.health import HealthPolicy, Observer, Policies, check_rule, policy_of
 from forerun.workflows.failover.router import replicas_of
 from forerun.workflows.retry import Retry
 
@@ -36,8 +36,9 @@ class Plan:
             if not isinstance(value := getattr(self, name), Retry | None):
                 raise InvalidInput(f"{name} must be a forerun.Retry: got {value!r}")
         for name in ("classify", "observe", "is_output"):
-            if (value := getattr(self, name)) is not None and not callable(value):
-                raise InvalidInput(f"{name} must be a function: got {value!r}")
+            check_rule(getattr(self, name), name)
+        if self.timeout == 0:
+            raise InvalidInput("timeout must be above zero, or None for no limit")
         self.policies()
 
     def counts(self) -> dict[str, int]:
@@ -49,9 +50,4 @@ class Plan:
             yield from ((replica.key, self.candidates[replica.candidate]) for replica in group)
 
     def policies(self) -> dict[str, HealthPolicy]:
-        health = HealthPolicy() if self.health is None else self.health
-        policies = {key: health(key) if callable(health) else health for key, _ in self.replicas()}
-        for key, policy in policies.items():
-            if not isinstance(policy, HealthPolicy):
-                raise DefinitionError(f"the health policy of {key!r} must be a HealthPolicy: got {policy!r}")
-        return policies
+        return {key: policy_of(self.health, key) for key, _ in self.replicas()}

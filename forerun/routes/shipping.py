@@ -3,9 +3,11 @@
 import io
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
 from functools import lru_cache, partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from forerun.client import by_value
@@ -25,12 +27,37 @@ def code_of(candidate: Candidate[Any], classifier: Callable[..., Any] | None) ->
     return code_for(candidate.cls, _stand_in(_inner(classifier).__module__))
 
 
-def name_of(fn: Callable[..., Any] | None) -> str:
-    """Tells a snapshot's functions apart, lambdas too."""
-    if fn is None:
-        return ""
-    fn = _inner(fn)
-    return f"{module_name(fn.__module__)}:{getattr(getattr(fn, '__code__', None), 'co_firstlineno', 0)}"
+def name_of(value: object, depth: int = 8) -> str:
+    """Tells a snapshot's functions apart, by their place and the plain values that are bound to them.
+
+    Unlike a pickle, it is the same in every process, so of any other object only the class counts.
+    """
+    if value is None or isinstance(value, str | bytes | int | float | Enum):
+        return repr(value)
+    if isinstance(value, type):
+        return f"{module_name(value.__module__)}:{value.__qualname__}"
+    names = [name_of(part, depth - 1) for part in _parts(value)] if depth else []
+    return f"({','.join(sorted(names) if isinstance(value, set | frozenset | dict) else names)})"
+
+
+def _parts(value: Any) -> list[object]:
+    if isinstance(value, FunctionType):
+        cells = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not set yet
+                cells.append(cell.cell_contents)
+        place = module_name(value.__module__), value.__code__.co_firstlineno
+        return [place, value.__defaults__, value.__kwdefaults__, cells]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, list | tuple | set | frozenset | dict):
+        return list(value.items() if isinstance(value, dict) else value)
+    if is_dataclass(value):
+        return [type(value), *(getattr(value, each.name, None) for each in fields(value))]
+    state = getattr(value, "__dict__", {}) if callable(value) else {}
+    return [type(value), state | {"__module__": None}]  # a wrapper copies `__main__`, which actors rename
 
 
 def for_candidate(fn: Callable[..., Any] | None) -> bytes:

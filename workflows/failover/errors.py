@@ -1,6 +1,7 @@
 """The errors of routes."""
 
-from forerun.storage.errors import FatalError, ForerunError, InvalidInput, RetryableError
+from forerun.storage.errors import FatalError, ForerunError, RetryableError
+from forerun.workflows.failover.verdicts import check_labels
 from forerun.workflows.retry import Duration
 
 
@@ -22,8 +23,7 @@ class ProviderError(ForerunError):
         retry_after: Duration | str | None = None,
         kind: str | None = None,
     ) -> None:
-        if status is not None and not isinstance(status, int):
-            raise InvalidInput(f"status must be an HTTP status as a whole number: got {status!r}")
+        check_labels("" if kind is None else kind, status)
         super().__init__(message)
         self.status = None if status is None else int(status)
         self.retryable = retryable

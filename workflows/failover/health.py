@@ -1,11 +1,14 @@
 """Circuits and cooldowns, by key. Times are Unix seconds from the injected clock."""
 
+import inspect
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.workflows.failover.classify import classify
+from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
 from forerun.workflows.retry import Duration, seconds
 
@@ -15,6 +18,14 @@ Observer = Callable[[BaseException], Observation | None]
 # Whether a key may be tried and, if not, until when.
 Availability = tuple[bool, float | None]
 AVAILABLE: Availability = (True, None)
+
+_log = logging.getLogger("forerun.failover")
+
+
+def check_rule(rule: object, name: str) -> None:
+    """A route's rules are called and never awaited."""
+    if rule is not None and (not callable(rule) or inspect.iscoroutinefunction(rule)):
+        raise InvalidInput(f"{name} must be a function, and not an `async def`: got {rule!r}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +55,22 @@ class HealthPolicy:
     def __post_init__(self) -> None:
         if type(self.failure_threshold) is not int:
             raise InvalidInput(f"failure_threshold must be a whole number: got {self.failure_threshold!r}")
-        if self.backoff is not None and not callable(self.backoff):
-            raise InvalidInput(
-                f"backoff must be a function from a Failure to a duration: got {self.backoff!r}"
-            )
+        check_rule(self.backoff, "backoff")
         seconds(self.open_duration, "open_duration")
         seconds(self.failure_window or 0, "failure_window")
 
 
 Policies = HealthPolicy | Callable[[str], HealthPolicy] | None
+_USUAL = HealthPolicy()
+
+
+def policy_of(policies: Policies, key: str) -> HealthPolicy:
+    if policies is None:
+        return _USUAL
+    policy = policies(key) if callable(policies) else policies
+    if not isinstance(policy, HealthPolicy):
+        raise DefinitionError(f"the health policy of {key!r} must be a HealthPolicy: got {policy!r}")
+    return policy
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,16 +101,13 @@ class HealthTracker:
 
     def __init__(self, *, now: Clock, policy: Policies = None, observe: Observer | None = None) -> None:
         self._now = now
-        self._policy = policy or HealthPolicy()
+        self._policies = policy
         self._observe = observe
         self._states: dict[str, HealthState] = {}
         self._lock = threading.Lock()
 
     def policy(self, key: str) -> HealthPolicy:
-        policy = self._policy(key) if callable(self._policy) else self._policy
-        if not isinstance(policy, HealthPolicy):
-            raise DefinitionError(f"the health policy of {key!r} must be a HealthPolicy: got {policy!r}")
-        return policy
+        return policy_of(self._policies, key)
 
     def available(self, key: str) -> Availability:
         state = self._states.get(key)
@@ -151,6 +166,16 @@ def _failed(state: HealthState, key: str, kind: str, policy: HealthPolicy, now: 
     state = replace(state, streak=state.streak + 1, kind_failures=counts, last_failure=now)
     if state.streak < policy.failure_threshold:
         return state
-    failure = Failure(key, kind, state.streak, counts[kind])
-    duration = seconds(policy.backoff(failure) if policy.backoff else policy.open_duration, "a backoff")
+    duration = _open_for(policy, Failure(key, kind, state.streak, counts[kind]))
     return replace(state, open_until=max(state.open_until or 0.0, now + duration))
+
+
+def _open_for(policy: HealthPolicy, failure: Failure) -> float:
+    if policy.backoff:
+        try:
+            return seconds(policy.backoff(failure), "a backoff")
+        except Exception as error:  # raising would refuse this report, and each one that resends it
+            _log.warning(
+                "The backoff of %s failed, so open_duration applies: %s", failure.key, describe(error)
+            )
+    return seconds(policy.open_duration)

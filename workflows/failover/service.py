@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from contextvars import copy_context
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -174,15 +176,16 @@ class Service:
                     yield frame
             return
         thread = ThreadPoolExecutor(1, "forerun-stream")  # so that closing waits for a running `next`
+        run: Callable[..., Any] = copy_context().run
         try:
-            while (frame := await asyncio.wrap_future(thread.submit(next, source, _END))) is not _END:
+            while (frame := await asyncio.wrap_future(thread.submit(run, next, source, _END))) is not _END:
                 yield frame
         finally:
-            thread.submit(source.close)
+            thread.submit(run, source.close)
             thread.shutdown(wait=False)
 
     async def _on_thread(self, work: Callable[[], Any]) -> Any:
-        running = self._threads.submit(_guarded, work)
+        running = self._threads.submit(copy_context().run, _guarded, work)
         try:
             return await asyncio.wrap_future(running)
         except asyncio.CancelledError:
@@ -249,7 +252,9 @@ def texts_in(value: object) -> list[str]:
         value = list(value.values())
     elif isinstance(value, Record):
         value = [part for _, part in value]
-    elif hasattr(value, "__dataclass_fields__") or hasattr(value, "__pydantic_fields_set__"):
+    elif is_dataclass(value):
+        value = [getattr(value, each.name, None) for each in fields(value)]
+    elif hasattr(value, "__pydantic_fields_set__"):
         value = list(getattr(value, "__dict__", {}).values())
     if not isinstance(value, list | tuple | set | frozenset):
         return []

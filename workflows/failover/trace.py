@@ -71,6 +71,7 @@ class Result(Generic[C, R]):
 
 def describe(error: BaseException) -> str:
     """The error's type and message: short, valid UTF-8, and without the secrets in URLs."""
-    text = traceback.format_exception_only(error)[0].strip()
+    # A `SyntaxError` first shows its place, in indented lines.
+    text = next(line for line in traceback.format_exception_only(error) if not line.startswith(" ")).strip()
     text = _URL_SECRETS.sub("***", text[: 4 * _MAX_TEXT])[:_MAX_TEXT]
     return text.encode(errors="backslashreplace").decode()

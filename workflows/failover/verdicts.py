@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from forerun.storage.errors import InvalidInput
 from forerun.workflows.retry import Duration, seconds
 
 
@@ -45,6 +46,14 @@ def status_kind(status: int | None) -> str | None:
     return _STATUS_KINDS.get(status, "server" if status >= 500 else "request")
 
 
+def check_labels(kind: object, status: object = None) -> None:
+    """These cross processes and are stored, where a wrong type would fail far from its cause."""
+    if not isinstance(kind, str):
+        raise InvalidInput(f"kind must be text: got {kind!r}")
+    if status is not None and not isinstance(status, int):
+        raise InvalidInput(f"status must be an HTTP status as a whole number: got {status!r}")
+
+
 @dataclass(frozen=True, slots=True)
 class Observation:
     """What one outcome does to a key. A positive `retry_after` starts a cooldown."""
@@ -54,6 +63,7 @@ class Observation:
     retry_after: Duration | None = None
 
     def __post_init__(self) -> None:
+        check_labels(self.kind)
         object.__setattr__(self, "effect", Effect(self.effect))
         if self.retry_after is not None:
             object.__setattr__(self, "retry_after", seconds(self.retry_after, "retry_after"))
@@ -73,6 +83,7 @@ class Classification:
     retry_after: float | None = None
 
     def __post_init__(self) -> None:
+        check_labels(self.kind, self.status)
         object.__setattr__(self, "disposition", Disposition(self.disposition))
         object.__setattr__(self, "effect", Effect(self.effect))
 
