@@ -9,7 +9,6 @@ with the same `--id` goes on from there. It needs the `openai` package.
 """
 
 import argparse
-import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
@@ -125,28 +124,24 @@ def shown(text: str) -> str:
     return "".join(each if each.isprintable() or each in "\n\t" else "?" for each in text)
 
 
-async def print_tokens(run: fr.Run[str]) -> None:
+def follow(run: fr.Run[str]) -> None:
+    """Prints the model's tokens, and asks the run's questions whenever those pause."""
     last = None
-    async for chunk in run.stream():
-        if last and (last.step_id, last.execution) != (chunk.step_id, chunk.execution):
-            print("\n[interrupted, so it starts again]" if last.step_id == chunk.step_id else "")
-        print(shown(chunk.value), end="", flush=True)
-        last = chunk
-    print()
-
-
-async def ask_for_approvals(run: fr.Run[str]) -> None:
     while True:
+        waits = run.suspensions()  # read first, so that the tokens before a question are printed before it
         try:
-            wait = await run.next_suspension.aio()
-        except (fr.RunEnded, fr.RunFailed):
+            for chunk in run.stream(start=last.index + 1 if last else 0, timeout=0.25):
+                if last and (last.step_id, last.execution) != (chunk.step_id, chunk.execution):
+                    print("\n[interrupted, so it starts again]" if last.step_id == chunk.step_id else "")
+                print(shown(chunk.value), end="", flush=True)
+                last = chunk
+        except TimeoutError:
+            for wait in waits:
+                question = shown(f"\nAllow {wait.request['tool']} {wait.request['arguments']}? [y/N] ")
+                run.answer(wait.id, input(question).strip().lower() == "y")
+        else:
+            print()
             return
-        question = shown(f"\nAllow {wait.request['tool']} {wait.request['arguments']}? [y/N] ")
-        await run.answer.aio(wait.id, (await asyncio.to_thread(input, question)).strip().lower() == "y")
-
-
-async def follow(run: fr.Run[str]) -> None:
-    await asyncio.gather(print_tokens(run), ask_for_approvals(run))
 
 
 def endpoint(text: str) -> Endpoint:
@@ -162,7 +157,12 @@ if __name__ == "__main__":
     )
     parser.add_argument("--id", help="the run's id")
     options = parser.parse_args()
+    if not options.folder.is_dir():
+        parser.error(f"there is no folder {options.folder}")
     run = agent.options(id=options.id).start(options.task, options.folder.resolve(), options.endpoint)
     print(f"run {run.id}")
-    asyncio.run(follow(run))
+    try:
+        follow(run)
+    except (KeyboardInterrupt, EOFError):
+        raise SystemExit(f"\nStopped. To go on, repeat the command with --id {run.id}") from None
     run.result()
