@@ -80,6 +80,15 @@ class Attempt:
         if self.live:
             self.hold.write(ev.StepAttributesSet(self.hold.clock(), values))
 
+    def signal(self, position: str, announce: Callable[[bytes], object]) -> Abort:
+        """Its view of one of the run's `Abort`s."""
+        if position not in self.signals:
+            view = Abort.view(position, announce, self.attempts.abort_reason(position))
+            self.signals[position] = view
+            if self.live and not view.aborted:
+                self.attempts.views.setdefault(position, {})[view] = None
+        return self.signals[position]
+
     def abort(self, position: str, reason: bytes) -> None:
         if self.live and self.attempts.abort_reason(position) is None:
             self.hold.write(ev.Aborted(self.hold.clock(), position, reason))
@@ -94,6 +103,8 @@ class Attempt:
             return False
         self.live = False
         self.attempts.ended(self.call.position)
+        for position, view in self.signals.items():
+            self.attempts.views.get(position, {}).pop(view, None)
         return True
 
     def _pause(self, error: Exception) -> float | None:
@@ -121,6 +132,7 @@ class Attempts:
         self._runner = runner
         self.live: dict[str, Attempt] = {}
         self.on_room: list[Callable[[], object]] = []  # emitters that wait for the pipeline
+        self.views: dict[str, dict[Abort, None]] = {}  # those of live attempts, by their `Abort`'s position
         self._settled: set[str] = set()  # their outcome is written, and the code hasn't had it
         self._unlogged: dict[str, Attempt] = {}
         self._gated: deque[tuple[int, Attempt]] = deque()  # each waits until so many writes are confirmed
@@ -188,9 +200,8 @@ class Attempts:
 
     def spread_abort(self, position: str, reason: bytes) -> None:
         self._abort_reasons.setdefault(position, reason)
-        for attempt in list(self.live.values()):
-            if signal := attempt.signals.get(position):
-                signal.trip(reason)
+        for view in self.views.pop(position, ()):
+            view.trip(reason)
 
     def make_room(self) -> None:
         waiting, self.on_room = self.on_room, []
@@ -203,6 +214,7 @@ class Attempts:
             if attempt.work is not None:
                 self._runner.cancel(attempt)
         self.live.clear()
+        self.views.clear()
         self._unlogged.clear()
         self.make_room()
 

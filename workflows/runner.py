@@ -62,12 +62,7 @@ class Execution:
         self._on_loop(self.attempt.set_attributes, values)
 
     def signal(self, position: str) -> Abort:
-        attempt = self.attempt
-        if position not in attempt.signals:
-            announce = partial(self._on_loop, attempt.abort, position)
-            reason = attempt.attempts.abort_reason(position)
-            attempt.signals[position] = Abort.view(position, announce, reason)
-        return attempt.signals[position]
+        return self.attempt.signal(position, partial(self._on_loop, self.attempt.abort, position))
 
     def _on_loop(self, fn: Callable[..., object], *args: Any) -> None:
         if running_loop() is self.loop:

@@ -6,7 +6,6 @@ from functools import partial
 from forerun.storage.protocol import Park
 from forerun.storage.rows import Pool
 from forerun.storage.values import decode, encode
-from forerun.workflows.abort import Abort
 from forerun.workflows.holder import Holder, Observer
 from forerun.workflows.steps import running_step
 
@@ -35,10 +34,7 @@ class Body:
         await asyncio.sleep(0)
 
     def signal(self, position):
-        attempt = self.attempt
-        reason = attempt.attempts.abort_reason(position)
-        attempt.signals[position] = Abort.view(position, partial(attempt.abort, position), reason)
-        return attempt.signals[position]
+        return self.attempt.signal(position, partial(self.attempt.abort, position))
 
     def begin(self):
         """Has the side effect at once. The outcome comes later, as a `Runner` promises."""
