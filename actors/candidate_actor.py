@@ -39,12 +39,14 @@ class Blueprint:
     idle_after: float
 
     def name(self, home: Home) -> str:
-        return f"candidate-{self.route}-{self.key}-{self._digest(home)}"
+        return f"{spawn.CANDIDATE}{self.route}-{self.key}-{self._digest(home)}"
 
     def replaces(self, home: Home, name: str) -> bool:
         """Whether that actor is a replica of this candidate in another version, whatever its count was."""
         candidate, mark, _ = self.key.partition("#")
-        found = re.fullmatch(re.escape(f"candidate-{self.route}-{candidate}") + r"(?:(#)\d+)?-(\w+)", name)
+        found = re.fullmatch(
+            re.escape(f"{spawn.CANDIDATE}{self.route}-{candidate}") + r"(?:(#)\d+)?-(\w+)", name
+        )
         return found is not None and found.groups("") != (mark, self._digest(home))
 
     def _digest(self, home: Home) -> str:

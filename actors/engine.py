@@ -10,7 +10,7 @@ from msgspec import structs
 
 from forerun.actors import joining, private_ray
 from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_name
-from forerun.actors.telemetry.switch import flush_run_actors
+from forerun.actors.telemetry.switch import flush_spans
 from forerun.storage import lease as leases
 from forerun.storage.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.lease import Lease, Owner
@@ -95,7 +95,7 @@ class Launcher:
 
         from forerun.actors import spawn
 
-        flush_run_actors(home.engine)
+        flush_spans(home.engine)
         with suppress(ValueError, ray.exceptions.RayError):  # it ends itself last
             ray.get(home.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
         spawn.kill_all(home)  # it may have been frozen or restarting

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from forerun.actors import ray_host, ray_settings
-from forerun.actors.telemetry.switch import flush_run_actors
+from forerun.actors.telemetry.switch import flush_spans
 from forerun.actors.worker_output import WorkerOutput
 from forerun.storage.errors import EngineError
 
@@ -54,7 +54,7 @@ def stop() -> None:
             atexit.unregister(stop)
             with running:
                 if not _host_process or _host_process.poll() is None:
-                    flush_run_actors()
+                    flush_spans()
 
 
 def has_died() -> bool:

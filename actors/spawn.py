@@ -13,7 +13,7 @@ from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
 from forerun.storage.rows import Pool
 from forerun.storage.store import sqlite_path
 
-RUN_ACTOR = "runs-"
+RUN_ACTOR, CANDIDATE = "runs-", "candidate-"
 _OPEN_CALLS = 20_000  # each peer keeps a call open, and those must never crowd out the rest
 
 

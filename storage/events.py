@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from forerun.storage.failures import Failure
+from forerun.storage.limits import plain_text
 from forerun.storage.requests import Options, Outcome, WorkflowRequest
 
 
@@ -279,5 +280,14 @@ AnyEvent = (
     | Continued
 )
 
-pack = msgspec.msgpack.Encoder().encode
+
+def _base_value(value: object) -> object:
+    """Users pass subclasses, such as NumPy's, as ids and amounts."""
+    for kind, convert in ((str, plain_text), (float, float), (int, int)):
+        if isinstance(value, kind):
+            return convert(value)
+    raise NotImplementedError(f"{type(value).__name__} is neither text nor a number")
+
+
+pack = msgspec.msgpack.Encoder(enc_hook=_base_value).encode
 unpack_events = msgspec.msgpack.Decoder(list[AnyEvent]).decode

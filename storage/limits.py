@@ -11,6 +11,8 @@ SUSPENSION_BYTES = 1 << 20
 STEPS = 1_000_000
 VALUE_BYTES = 256 << 20
 
+plain_text = str.__str__  # as the log gives it back; `str()` would give an enum member's name
+
 
 def value_too_large(size: int, bound: str = "") -> LimitExceeded:
     return LimitExceeded(
@@ -20,7 +22,7 @@ def value_too_large(size: int, bound: str = "") -> LimitExceeded:
 
 
 def check_name(text: object, what: str) -> str:
-    """Checks an id, a token, a key or the like."""
+    """Checks an id, a token, a key or the like, and returns it as a plain `str`."""
     if text == "":
         raise InvalidInput(f"{what} can't be empty")
     return _check_text(text, what, NAME_BYTES)
@@ -60,4 +62,4 @@ def _check_text(text: object, what: str, limit: int) -> str:
         raise LimitExceeded(f"{what} is {size} bytes, and the limit is {limit}")
     if "\0" in text:
         raise InvalidInput(f"{what} can't contain NUL")
-    return text
+    return plain_text(text)

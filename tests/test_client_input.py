@@ -2,6 +2,7 @@
 
 import socket
 
+import numpy as np
 import pytest
 
 import forerun as fr
@@ -20,11 +21,19 @@ def test_a_program_s_own_set_up_leaves_the_testing_kit_in_place(local):
     assert len(fr.list_runs(limit=None)) == 101
 
 
+def test_numpy_s_strings_and_numbers_serve_as_ids_and_options(local):
+    text = np.str_("a")
+    run = echo.options(id=text, attributes={text: text}, timeout=np.float64(9), queue=fr.Queue(text)).start(1)
+    assert (run.result(), fr.get_run(text).attributes()) == (1, {"a": "a"})
+
+
 @pytest.mark.parametrize(
     "call",
     [
         lambda: fr.list_runs(workflow=5),
         lambda: fr.list_runs(attributes={"a": None}),
+        lambda: fr.list_runs(before=[1]),
+        lambda: fr.init(runtime_env="pip"),
         lambda: echo.start_many(5),
         lambda: echo.options(dedicated="no"),
         lambda: echo.cron("* * * * *", tz=None),

@@ -12,10 +12,10 @@ from uuid import UUID
 from forerun.storage import limits
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import AttributesSet
+from forerun.storage.limits import plain_text
 from forerun.workflows.calls import encode_as
 from forerun.workflows.definition import parameters_of
 from forerun.workflows.loop import current_vm, require_vm, resolve
-from forerun.workflows.plain import plain_text
 from forerun.workflows.retry import Duration
 from forerun.workflows.steps import require_step, running_step
 from forerun.workflows.timers import Timer

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from msgspec.msgpack import decode
 from msgspec.structs import replace
 
 from forerun.storage import events as ev
 from forerun.storage.requests import Start, WorkflowRequest
 from forerun.workflows.loop import Waiter
-from forerun.workflows.plain import plain_copy
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -32,7 +32,8 @@ class Errands:
 
     def ask(self, request: WorkflowRequest) -> Waiter:
         """Resolves to the request's `Outcome`, with any large value fetched."""
-        vm, request = self._vm, plain_copy(request)
+        vm = self._vm
+        request = decode(ev.pack(request), type=type(request))  # as a replay will find it, with no enums
         position = vm.loop.next_position()
         derived = isinstance(request, Start) and not request.run_id and request.wait
         if derived:

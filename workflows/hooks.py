@@ -18,7 +18,6 @@ from forerun.storage.limits import check_name
 from forerun.storage.values import decode, to_json
 from forerun.workflows import annotations
 from forerun.workflows.loop import Future, Waiter, require_vm, resolve
-from forerun.workflows.plain import plain_text
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -219,8 +218,9 @@ def hook(name: str, type: type[T], *, token: str | None = None, force: bool = Fa
 def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]: ...
 def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]:
     """Opens a mailbox. Without `token`, it gets one that nobody can guess."""
-    check_name(name, "a hook's name")
-    if token is not None and check_name(token, "a hook's token").startswith(GENERATED_PREFIX):
+    name = check_name(name, "a hook's name")
+    token = None if token is None else check_name(token, "a hook's token")
+    if token and token.startswith(GENERATED_PREFIX):
         raise InvalidInput(f"only generated tokens may start with {GENERATED_PREFIX!r}")
     annotations.check_type(type, "a hook's type must be a type, such as int or a pydantic model")
-    return Hook(require_vm("hook()"), plain_text(name), type, token and plain_text(token), force)
+    return Hook(require_vm("hook()"), name, type, token, force)

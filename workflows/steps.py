@@ -13,7 +13,6 @@ from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.storage.limits import check_name
 from forerun.storage.values import encode
 from forerun.workflows.loop import current_vm
-from forerun.workflows.plain import plain_text
 from forerun.workflows.retry import Duration, Retry, seconds
 from forerun.workflows.snapshot import note_definition
 
@@ -124,8 +123,7 @@ def step(
     runtime_env: dict[str, Any] | None = None,
 ) -> Any:
     """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails."""
-    if runtime_env is not None and not isinstance(runtime_env, dict):
-        raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
+    check_runtime_env(runtime_env)
     needs = ray_needs(num_cpus, num_gpus, resources)
     remote = {"needs": needs, "runtime_env": runtime_env} if needs is not None or runtime_env else None
 
@@ -134,6 +132,11 @@ def step(
         return Step(fn, retry=retry, timeout=timeout, barrier=barrier, remote=remote)
 
     return define if fn is None else define(fn)
+
+
+def check_runtime_env(runtime_env: object) -> None:
+    if runtime_env is not None and not isinstance(runtime_env, dict):
+        raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
 
 
 def ray_needs(
@@ -191,4 +194,4 @@ def step_info() -> StepInfo:
 
 async def emit(value: Any, stream: str = "default") -> None:
     """Appends to the run's durable stream. Waits only while the store is behind."""
-    await require_step("emit()").emit(plain_text(check_name(stream, "a stream's name")), encode(value))
+    await require_step("emit()").emit(check_name(stream, "a stream's name"), encode(value))

@@ -38,7 +38,7 @@ def start(settings: dict[str, str]) -> "Tracing | None":
     return _started[0] if _started else None
 
 
-def flush_run_actors(engine: str = "forerun-") -> None:
+def flush_spans(engine: str = "forerun-") -> None:
     """Call before ending the engines whose names begin so. A collector that is down only delays it."""
     if not variables():
         return
@@ -50,6 +50,7 @@ def flush_run_actors(engine: str = "forerun-") -> None:
         calls: list[Any] = [
             ray.get_actor(each["name"], each["namespace"]).end_spans.remote()
             for each in spawn.named_actors()
-            if each["namespace"].startswith(engine) and each["name"].startswith(spawn.RUN_ACTOR)
+            if each["namespace"].startswith(engine)
+            and each["name"].startswith((spawn.RUN_ACTOR, spawn.CANDIDATE))
         ]
         ray.wait(calls, num_returns=len(calls) or 1, timeout=FLUSH_SECONDS)

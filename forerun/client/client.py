@@ -24,6 +24,7 @@ from forerun.workflows import snapshot
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
+from forerun.workflows.steps import check_runtime_env
 
 _CODE_FRESH_SECONDS = 600.0  # stored again this often, so that pruning never takes code that is in use
 
@@ -146,6 +147,7 @@ def init(
     check_count(run_ahead, "run_ahead", least=0)
     for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
         check_count(1 if value is None else value, name)
+    check_runtime_env(runtime_env)
     times = seconds(idle_after, "idle_after"), seconds(stuck_after, "stuck_after"), seconds(lease, "lease")
     if min(times[1:]) < 0.1:
         raise InvalidInput("stuck_after and lease must be at least 0.1 s")

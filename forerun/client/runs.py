@@ -301,6 +301,7 @@ def list_runs(
     check_count(limit := 2**31 - 1 if limit is None else limit, "limit", least=0)
     if not isinstance(workflow, str | Definition | None):
         raise InvalidInput(f"workflow must be a workflow or its name: got {workflow!r}")
+    before = None if before is None else limits.check_name(before, "before, a run's id,")
     limits.check_attributes(attributes or {})
     if None in (attributes or {}).values():
         raise InvalidInput("an attribute to search for must be a string, not None")

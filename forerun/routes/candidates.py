@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from forerun.client.client import check_count
-from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.storage.errors import DefinitionError
 from forerun.storage.limits import check_name
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import note_definition
-from forerun.workflows.steps import ray_needs
+from forerun.workflows.steps import check_runtime_env, ray_needs
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,8 +43,7 @@ class Candidate(Generic[T_co]):
         """A copy with these options. Resources are those of each replica."""
         if self.actor_name is not None:
             raise DefinitionError(f"the actor {self.actor_name!r} exists already, so it takes no options")
-        if runtime_env is not None and not isinstance(runtime_env, dict):
-            raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
+        check_runtime_env(runtime_env)
         check_count(replicas := self.replicas if replicas is None else replicas, "replicas")
         return replace(
             self,
