@@ -192,7 +192,8 @@ class LogActor:
 
     def _follow(self, commit: Commit) -> None:
         now = time.monotonic()
-        for peer, mail in commit.mail.items():
+        # Holders' mail tends to be made last, and they have work to do on it.
+        for peer, mail in reversed(commit.mail.items()):
             if session := self._sessions.get(peer):
                 session.add(mail)
                 session.answer(now)

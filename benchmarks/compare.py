@@ -21,6 +21,7 @@ import report  # noqa: E402
 from processes import run_to_end  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
+ROUNDS = 5
 SECONDS_A_SYSTEM = 180  # only a system that hangs comes near this
 NEEDS_ISOLATION = (
     "its server asks GitHub for the latest release even with telemetry off, so it runs only where "
@@ -76,6 +77,18 @@ def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, 
     return found
 
 
+def run_in_rounds(systems: list[str], workloads: list[str], rounds: int, seconds: float) -> dict[str, Any]:
+    """The systems take turns, so that a change in the machine's speed falls on all of them."""
+    found: dict[str, Any] = {}
+    for name in systems * rounds:
+        latest = run_system(SYSTEMS[name], workloads, seconds)
+        pooled = found.get(name, {"samples": {}})
+        for workload, samples in latest.pop("samples").items():
+            pooled["samples"].setdefault(workload, []).extend(samples)
+        found[name] = pooled | latest
+    return found
+
+
 def parse_arguments() -> argparse.Namespace:
     names = [*SYSTEMS, *WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -97,7 +110,7 @@ def main() -> int:
         return 0
 
     began = time.monotonic()
-    found = {name: run_system(SYSTEMS[name], workloads, 0.3 if arguments.quick else 1.5) for name in systems}
+    found = run_in_rounds(systems, workloads, *((1, 0.3) if arguments.quick else (ROUNDS, 1.5)))
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
     summary = report.summarise(found)
     print(report.as_text(found, summary))

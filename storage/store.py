@@ -1,5 +1,6 @@
 """The store: transactions, large values and the engine's lease, on whichever database the URL names."""
 
+import io
 import os
 import secrets
 import threading
@@ -133,7 +134,14 @@ def put_blob(store: Store, key: str, data: bytes) -> None:
 
 
 def get_blob(store: Store, key: str) -> bytes:
-    parts = store.query("SELECT data FROM blob_parts WHERE blob_id = ? ORDER BY part", (key,))
-    if store.query("SELECT parts FROM blobs WHERE id = ?", (key,)) != [(len(parts),)]:
-        raise StoreError(f"the store has lost the large value or code snapshot {key}")
-    return b"".join(data for (data,) in parts)
+    """Reads a part at a time, so that the value is in memory once and other threads get their turn."""
+    lost = StoreError(f"the store has lost the large value or code snapshot {key}")
+    if not (counted := store.query("SELECT parts FROM blobs WHERE id = ?", (key,))):
+        raise lost
+    whole = io.BytesIO()
+    for part in range(counted[0][0]):
+        rows = store.query("SELECT data FROM blob_parts WHERE blob_id = ? AND part = ?", (key, part))
+        if not rows:
+            raise lost
+        whole.write(rows[0][0])
+    return whole.getvalue()

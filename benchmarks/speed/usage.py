@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+from collections import Counter
 
 import psutil
 
@@ -19,19 +21,34 @@ def memory_mb() -> float:
     return total / 1e6
 
 
-async def cpu_percent(seconds: float = 5) -> tuple[float, float]:
-    """Shares of one core: that of this program and the actors, then that of Ray's own services."""
+async def cpu_percent(seconds: float = 20) -> Counter[str]:
+    """Shares of one core: of "program", of each class of actor, and of "Ray" for its own services."""
     family = _family()
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.cpu_percent()  # starts its clock
     await asyncio.sleep(seconds)
-    engine = services = 0.0
+    shares: Counter[str] = Counter()
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
-            title = " ".join(process.cmdline())
-            if process is family[0] or (title.startswith("ray::") and not title.startswith("ray::IDLE")):
-                engine += process.cpu_percent()
-            else:
-                services += process.cpu_percent()
-    return engine, services
+            shares[_role(process)] += process.cpu_percent()
+    return shares
+
+
+def of_the_engine(shares: Counter[str]) -> float:
+    return sum(shares[role] for role in ("program", "LogActor", "Supervisor", "RunActor"))
+
+
+async def pool_has_ended() -> None:
+    while "RunActor" in map(_role, _family()):
+        await asyncio.sleep(1)
+    await asyncio.sleep(5)  # Ray is still clearing up
+
+
+def _role(process: psutil.Process) -> str:
+    if process == psutil.Process():
+        return "program"
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if actor := re.match(r"ray::(\w+Actor|Supervisor)\b", " ".join(process.cmdline())):
+            return actor[1]
+    return "Ray"

@@ -11,7 +11,7 @@ from timing import check, timed
 
 import forerun as fr
 from speed.bench import FLAT, Bench, all_parked, elapsed_ms, ratio, results, typical
-from speed.usage import cpu_percent, memory_mb
+from speed.usage import cpu_percent, memory_mb, of_the_engine, pool_has_ended
 
 
 @fr.step
@@ -51,26 +51,25 @@ async def unawaited_hook(bench: Bench) -> None:
     bench.report("a chain with an unawaited hook, over one without", slowdown, "x", most=1.1)
 
 
-async def settled_cpu() -> float:
-    await asyncio.sleep(10)  # so that the work before it is over
-    return sum(await cpu_percent(15))
-
-
 async def suspended(bench: Bench) -> None:
     count = bench.size(10_000)
+    fr.init(bench.store).start()
+    await asyncio.sleep(15)  # Ray's dashboard is still starting
+    idle_cpu = of_the_engine(await cpu_percent())
     # The pool's own memory isn't the runs', and each code version has its own pool.
     await typical(lambda: elapsed_ms(lateness([time.time()] * 100)), 6)
-    idle_cpu, memory = await settled_cpu(), memory_mb()
+    memory = memory_mb()
     sample = []
     for first in range(0, count, 1000):
         runs = await ask.start_many.aio((number,) for number in range(first, first + 1000))
         sample += runs[::100]
     await all_parked()
     what = f"{count:,} suspended runs"
-    bench.report(f"{what}: CPU added", await settled_cpu() - idle_cpu, "% core", most=1)
     bench.report(f"{what}: memory added", memory_mb() - memory, "MB", most=200 if bench.large else None)
     holding = sum([await run.actor.aio() is not None for run in sample])
     bench.report(f"{what}: of {len(sample):,} sampled, holding an actor", holding, "runs", most=0)
+    await pool_has_ended()  # as at the first reading
+    bench.report(f"{what}: CPU added", of_the_engine(await cpu_percent()) - idle_cpu, "% core", most=1)
     await sample[1].answer.aio((await sample[1].next_suspension.aio()).id, 5)
     check(await sample[1].result.aio(), 105)
 
