@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from forerun.storage import queues
+from forerun.storage import queries, queues
 from forerun.storage.blobs import code_key
 from forerun.storage.events import unpack_events
 from forerun.storage.rows import RunRow
@@ -30,7 +30,7 @@ class Pruned:
 def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
     now, pruned = store.clock(), Pruned()
     cutoff = now - older_than
-    for ids in _batches(_runs(store, "ended_at <= ?", cutoff)):
+    for ids in _batches(store, _runs(store, "ended_at <= ?", cutoff)):
         pruned.runs += len(ids) if dry_run else store.transact(partial(_delete_runs, ids=ids, cutoff=cutoff))
     for run in _runs(store, "ended_at IS NULL"):
         pruned.continued_entries += _trim(store, run, cutoff, dry_run) if run.base else 0
@@ -52,11 +52,11 @@ def _runs(store: Store, condition: str, *params: object) -> Iterator[RunRow]:
         yield from (unpack_row(RunRow, state) for _, state in rows)
 
 
-def _batches(runs: Iterator[RunRow]) -> Iterator[list[str]]:
+def _batches(store: Store, runs: Iterator[RunRow]) -> Iterator[list[str]]:
     ids: list[str] = []
     rows = 0
     for run in runs:
-        own = run.length + sum(run.streams.values())
+        own = run.length + sum(queries.with_all_streams(store, run).streams.values())
         if ids and (len(ids) == _RUNS_A_COMMIT or rows + own > _ROWS_A_COMMIT):
             yield ids
             ids, rows = [], 0

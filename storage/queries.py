@@ -14,10 +14,12 @@ _CHUNK_ROWS_A_READ = 8
 
 
 def get_run(store: Store, run_id: str) -> RunRow:
-    """With all of its streams."""
-    run = _run_row(store, run_id)
+    return with_all_streams(store, _run_row(store, run_id))
+
+
+def with_all_streams(store: Store, run: RunRow) -> RunRow:
     if streams.is_full(run):
-        states = store.query("SELECT state FROM streams WHERE run_id = ?", (run_id,))
+        states = store.query("SELECT state FROM streams WHERE run_id = ?", (run.id,))
         rows = (unpack_row(StreamRow, state) for (state,) in states)
         run.streams.update(sorted((row.name, row.length) for row in rows))
     return run

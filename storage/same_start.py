@@ -42,17 +42,20 @@ def _in_order(data: bytes) -> bytes:
     """With every dict's keys sorted. A large value stays off this path, so it must match byte for byte."""
     if blob_key(data):
         return data
-    tree = tags.unpack(data, object_pairs_hook=lambda pairs: dict(_sorted(pairs)), list_hook=_sort_tagged)
-    return tags.pack(tree)
+    return tags.pack(tags.unpack(data, object_pairs_hook=_as_tagged, list_hook=_sort_tagged))
 
 
-def _sorted(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    return sorted(pairs, key=lambda pair: tags.pack(pair[0]))
+def _as_tagged(pairs: Iterable[tuple[Any, Any]]) -> tags.Parts:
+    """Not a dict, since a key that is a huge integer is an array here."""
+    return [tags.Tag.DICT.head, *_sorted_parts(pairs)]
+
+
+def _sorted_parts(pairs: Iterable[tuple[Any, Any]]) -> tags.Parts:
+    return [part for pair in sorted(pairs, key=lambda pair: tags.pack(pair[0])) for part in pair]
 
 
 def _sort_tagged(array: tags.Parts) -> tags.Parts:
     if array and array[0] in _UNORDERED:
         start = 2 - len(array) % 2  # a defaultdict has its factory after the head
-        pairs = _sorted(zip(array[start::2], array[start + 1 :: 2], strict=True))
-        array[start:] = [part for pair in pairs for part in pair]
+        array[start:] = _sorted_parts(zip(array[start::2], array[start + 1 :: 2], strict=True))
     return array

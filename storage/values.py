@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from operator import is_, length_hint
 from types import NoneType
 from typing import Any
@@ -43,7 +44,7 @@ _registered_loads: dict[str, Callable[[Any], Any]] = {}
 def encode(value: Any) -> bytes:
     """The stored form of a value. Raises UnstorableValue or LimitExceeded."""
     writer = _Writer()
-    writer.size, writer.watched, writer.buffers = 0, _BULKY, False
+    writer.size, writer.unseen, writer.watched, writer.buffers = 0, 0, _BULKY, False
     try:
         data = writer.encode(value)
     except _TooDeep as deep:
@@ -99,8 +100,9 @@ def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[A
 class _Writer:
     """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
 
-    __slots__ = ("buffers", "size", "watched")
+    __slots__ = ("buffers", "size", "unseen", "watched")
     size: int  # never more than the encoding's final length
+    unseen: int  # likewise, of the keys and huge integers that a bulk check may have left out of `size`
     watched: int  # the size at which `grown` is next due
     buffers: bool
 
@@ -169,7 +171,9 @@ class _Writer:
         if head is None:
             return tree
         if cls is set or cls is frozenset:
+            unseen = self.unseen
             tree.sort(key=self.packing())
+            self.unseen = unseen  # the final packing counts them
         self.size += len(head.data)
         return [head, *tree]
 
@@ -190,6 +194,7 @@ class _Writer:
     def is_plain(self, level: Sequence[Any], depth: int) -> bool:
         """Whether these items need no rewriting, judged a level at a time with no loop in Python."""
         size = len(level)
+        dicts: list[dict[Any, Any]] = []
         for _ in range(min(8, MAX_DEPTH - depth)):
             kinds = set(map(type, level))
             if not kinds <= _PLAIN:
@@ -200,28 +205,44 @@ class _Writer:
                 return False
             if kinds <= _SCALARS:
                 self.size += size
+                if dicts:
+                    self.count_keys(dicts)
                 return True
-            level = gc.get_referents(*level)  # the contents of every list and dict
+            if dict in kinds:
+                dicts += filter(dict.__instancecheck__, level)
+            level = gc.get_referents(*level)  # the contents of every list and dict, but not all `str` keys
         return False
+
+    def count_keys(self, dicts: list[dict[Any, Any]]) -> None:
+        longest = max(map(length_hint, set().union(*dicts)), default=0)
+        if longest * self.size > VALUE_BYTES:  # else they can't matter yet, and adding them up is slow
+            self.count_unseen(sum(map(length_hint, chain.from_iterable(dicts))))
+
+    def count_unseen(self, size: int) -> None:
+        self.unseen += size
+        if self.unseen > VALUE_BYTES:
+            raise value_too_large(self.unseen, "at least ")
 
     def packing(self) -> Callable[[Any], bytes]:
         """What packs the trees that have been made so far."""
-        return _pack_around_buffers if self.buffers else new_packer(default=_big_int).pack
+        if self.buffers:
+            return partial(_pack_around_buffers, self.big_int)
+        return new_packer(default=self.big_int).pack
+
+    def big_int(self, value: int) -> Parts:
+        """A bulk check lets integers of any size through, and the packer hands back those that don't fit."""
+        self.count_unseen(value.bit_length() // 8)
+        head, parts = standard_types.DUMPS[int](value)
+        return [head, *parts]
 
 
-def _big_int(value: int) -> Parts:
-    """A bulk check lets integers of any size through, and the packer hands back those that don't fit."""
-    head, parts = standard_types.DUMPS[int](value)
-    return [head, *parts]
-
-
-def _pack_around_buffers(tree: Any) -> bytes:
+def _pack_around_buffers(big_int: Callable[[int], Parts], tree: Any) -> bytes:
     """Packs a nil in the place of each large buffer, then joins the pieces with the buffers between them."""
     gaps: list[tuple[int, memoryview]] = []
 
     def leave_gap(part: Any) -> Any:
         if type(part) is int:
-            return _big_int(part)
+            return big_int(part)
         if part.view.nbytes < _LARGE:
             return part.view
         gaps.append((len(packer.getbuffer()), part.view))

@@ -117,11 +117,22 @@ def test_a_pruned_id_that_is_started_again_gets_no_result_meant_for_its_namesake
 
 
 def test_long_runs_are_deleted_in_commits_of_their_own(local, monkeypatch):
+    @fr.step
+    async def fan_out():
+        for index in range(100):
+            await fr.emit(index, stream=str(index))
+
+    @fr.workflow
+    async def wide():
+        await fan_out()
+
     sizes, delete = [], pruning._delete_runs
-    monkeypatch.setattr(pruning, "_ROWS_A_COMMIT", 1)
+    monkeypatch.setattr(pruning, "_ROWS_A_COMMIT", 100)
     monkeypatch.setattr(
         pruning, "_delete_runs", lambda tx, ids, cutoff: sizes.append(len(ids)) or delete(tx, ids, cutoff)
     )
+    wide.run()
+    wide.run()
     job.run(b"")
     job.run(b"")
-    assert (fr.prune(0).runs, sizes) == (2, [1, 1])
+    assert (fr.prune(0).runs, sizes) == (4, [1, 1, 2])

@@ -244,6 +244,9 @@ def test_a_start_is_repeated_whatever_the_order_of_its_dicts(store):
         made = [start(str(id), arguments(each, kind)) for each in variants]
         assert [each is OK for each in store.perform(made)] == [True, kind is not OrderedDict, False, False]
     assert store.perform([start("0", arguments(pairs[::-1], dict))]) == [OK]
+    pairs = [(2**70 + index, index) for index in range(40)]
+    made = [start("huge keys", encode(dict(each))) for each in (pairs, pairs[::-1], pairs[1:])]
+    assert [each is OK for each in store.perform(made)] == [True, True, False]
 
 
 def test_a_pool_without_a_holder_costs_later_commits_nothing(log):

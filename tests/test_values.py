@@ -332,6 +332,17 @@ def test_size_stops_at_256_mib():
         encode(np.broadcast_to(0, (2**50,)))
 
 
+def test_keys_and_huge_integers_count_once_and_before_they_are_all_packed(monkeypatch):
+    monkeypatch.setattr("forerun.storage.values.VALUE_BYTES", 1 << 20)
+    key, number = "k" * 10_000, 1 << 80_000
+    for item in ({key: 1}, [{"a": {key: 1}}], {key: 1, 2: 3}, number, {number: 1}):
+        assert copied([item] * 100) == [item] * 100
+        with pytest.raises(LimitExceeded, match="at least"):
+            encode([item] * 1000)
+    numbers = {number + index for index in range(100)}
+    assert copied(numbers) == numbers
+
+
 def test_sets_encode_alike_under_any_hash_seed_and_heavy_libraries_stay_unloaded():
     code = (
         "import sys; from forerun.storage.values import *; from forerun.storage import failures;"
