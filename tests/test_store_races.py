@@ -12,10 +12,11 @@ from forerun.storage import browse, lease
 from forerun.storage import events as ev
 from forerun.storage.log import Log
 from forerun.storage.protocol import Claim, Hello
-from forerun.storage.requests import OK, Kill, QueueLimits
+from forerun.storage.requests import OK, AwaitResult, Kill, QueueLimits
 from forerun.storage.rows import QueueRow, Shard, slot_of
 from forerun.storage.store import open_store
 from forerun.storage.transaction import unpack_row
+from forerun.storage.watchers import IN_THE_ROW
 
 
 @pytest.fixture
@@ -147,3 +148,26 @@ def test_a_queue_keeps_its_limit_across_shards_and_outside_writers(stores, logs)
     assert len(runs) == 2 * rounds and all(run.outcome for run in runs)
     row = unpack_row(QueueRow, stores[0].query("SELECT state FROM queues")[0][0])
     assert (row.running, row.waiting) == (0, 0)
+
+
+def test_each_of_many_that_await_a_run_as_it_ends_is_told_once(logs):
+    rounds, count = 4, 2 * IN_THE_ROW
+    targets = [claims(logs[0], start(id_on(0, f"target{round}")))[0] for round in range(rounds)]
+    waiters = [
+        [claims(log, *(start(id_on(shard, f"{round}-{n}")) for n in range(count))) for round in range(rounds)]
+        for shard, log in enumerate(logs)
+    ]
+
+    def race(shard, round):
+        asked = ev.Requested(1.0, "0", AwaitResult(targets[round].run_id))
+        writes = [append(claim, asked) for claim in waiters[shard][round]]
+        if shard == 0:
+            writes.insert(count - 4, append(targets[round], done()))
+        for at in range(0, len(writes), 3):
+            post(logs[shard], "holder", *writes[at : at + 3])
+
+    in_step([0, 1], rounds, race)
+    store = logs[0].store
+    told = [len(logged(store, each.run_id, ev.Replied)) for own in waiters for some in own for each in some]
+    assert told == [1] * (2 * rounds * count)
+    assert not store.query("SELECT id FROM watchers")
