@@ -48,7 +48,7 @@ class Start(Request, frozen=True):
     version: str  # empty from a workflow: its children inherit its version
     args: bytes
     options: Options
-    attributes: dict[str, str] | None = None
+    attributes: dict[str, str | None] | None = None  # as in `SetAttributes`, None is no value
     wait: bool = False  # answer with the run's result, and not once it is stored
     trace: dict[str, str] | None = None
 

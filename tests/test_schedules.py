@@ -131,3 +131,18 @@ def test_a_zone_that_the_engine_lacks_pauses_only_its_schedule(caplog):
     calendar.sweep_after(60)
     assert len(calendar.ticks()) == 1
     assert schedules.get(calendar.store, "elsewhere").paused and row.zone in caplog.text
+
+
+def test_an_attribute_of_none_is_left_out_of_scheduled_runs_and_children(local):
+    labelled = report.options(attributes={"team": "a", "customer": None})
+
+    @fr.workflow
+    async def parent():
+        await labelled.options(id="child")()
+
+    parent.run()
+    to_half_past(local)
+    schedule = labelled.cron("0 * * * *").start()
+    local.skip(3600)
+    for id in ("child", schedule.describe().last_run):
+        assert fr.get_run(id).attributes() == {"team": "a"}
