@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from forerun.actors import joining, private_ray
+from forerun.actors import joining, private_ray, side_thread
 from forerun.actors.home import SUPERVISOR, Home, Settings, has_joined_ray, log_name
 from forerun.actors.telemetry.switch import flush_spans
 from forerun.storage import lease as leases
@@ -29,7 +29,7 @@ class Launcher:
         self._settings = settings
         self._dashboard = dashboard
         self._dashboard_url: str | None = None
-        self._private = self._joined = False
+        self._private = self._joined = self._abandoned = False
         self._next_name = ""
         self._started: list[tuple[Store, str]] = []
 
@@ -75,6 +75,7 @@ class Launcher:
 
     def start(self, home: Home, store: Store) -> Home | None:
         """None if another program was first."""
+        self._check_wanted()
         if sqlite_path(home.url) and (self._settings.log_actors or 1) != 1:
             raise InvalidInput("a SQLite store has one log actor. Use PostgreSQL for more")
         # If it is unknown whether the lease was stored, the next try must ask under the same name.
@@ -89,6 +90,10 @@ class Launcher:
         except BaseException:
             leases.release(store, name)
             raise
+
+    def abandon(self) -> None:
+        """Any thread may call it. A private Ray that is still starting is given up."""
+        self._abandoned = True
 
     def stop_engine(self, home: Home) -> None:
         import ray
@@ -111,6 +116,10 @@ class Launcher:
             sys.modules["ray"].shutdown()
         self._private = self._joined = False
         self._started.clear()
+
+    def _check_wanted(self) -> None:
+        if self._abandoned or side_thread.delays_exit():
+            raise EngineError("Forerun was shut down")
 
     def _spawn(self, home: Home, store: Store, lease: Lease) -> Home:
         if not has_joined_ray():
@@ -144,7 +153,9 @@ class Launcher:
             joining.join(self._address)
             self._joined = True
         else:
-            self._dashboard_url = private_ray.start(dashboard=self._dashboard)
+            self._dashboard_url = private_ray.start(
+                dashboard=self._dashboard, check_wanted=self._check_wanted
+            )
             self._private = True
 
 

@@ -2,11 +2,10 @@
 
 import logging
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from urllib.parse import urlsplit
 
-from forerun.actors import ray_settings
+from forerun.actors import ray_settings, side_thread
 from forerun.storage.errors import EngineError
 
 _CONNECT_SECONDS = 5.0
@@ -34,11 +33,12 @@ def dashboard_url() -> str | None:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with ThreadPoolExecutor(1) as thread:
-            asking = thread.submit(ray.init, address, ignore_reinit_error=True, configure_logging=False)
+        context = side_thread.call(
+            lambda: ray.init(address, ignore_reinit_error=True, configure_logging=False)
+        )
     finally:
         logger.setLevel(level)
-    return f"http://{url}" if (url := asking.result().dashboard_url) else None
+    return f"http://{url}" if (url := context.dashboard_url) else None
 
 
 def _probe(address: str) -> bool:

@@ -4,13 +4,14 @@ import atexit
 import json
 import logging
 import os
+import selectors
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,8 +26,13 @@ _output: WorkerOutput | None = None
 _host_process: subprocess.Popen[bytes] | None = None
 
 
-def start(*, dashboard: bool = True, num_cpus: int | None = None) -> str | None:
-    """Starts the private Ray and joins it. Returns the dashboard's URL, which answers a few seconds later."""
+def start(
+    *, dashboard: bool = True, num_cpus: int | None = None, check_wanted: Callable[[], None] = lambda: None
+) -> str | None:
+    """Starts the private Ray and joins it. Returns the dashboard's URL, which answers a few seconds later.
+
+    `check_wanted` is called while Ray's processes come up, and gives the start up by raising.
+    """
     global _running, _output, _host_process
     with _lock, ExitStack() as stack:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -35,7 +41,7 @@ def start(*, dashboard: bool = True, num_cpus: int | None = None) -> str | None:
         host = stack.enter_context(_host(dashboard, num_cpus))
         stack.enter_context(ray_settings.local_driver())  # Imports Ray while the host is starting.
         stack.enter_context(ray_settings.no_forwarded_logs())
-        started = _reply(host)
+        started = _reply(host, check_wanted)
         _output = WorkerOutput(started["logs"])
         stack.callback(_output.close)
         stack.enter_context(_joined(started["address"]))
@@ -98,8 +104,12 @@ def _host(dashboard: bool, num_cpus: int | None) -> Iterator[subprocess.Popen[by
                 shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _reply(host: subprocess.Popen[bytes]) -> dict[str, Any]:
+def _reply(host: subprocess.Popen[bytes], check_wanted: Callable[[], None]) -> dict[str, Any]:
     assert host.stdout
+    with selectors.DefaultSelector() as selector:
+        selector.register(host.stdout, selectors.EVENT_READ)
+        while not selector.select(0.05):
+            check_wanted()
     text = host.stdout.read()
     reply: dict[str, Any] = json.loads(text) if text else {"error": f"it exited with status {host.wait()}"}
     if "error" in reply:

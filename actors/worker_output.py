@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TextIO
 
 import psutil
 
@@ -56,8 +57,7 @@ class WorkerOutput:
         self._flush(lambda path: True)
 
     def _flush(self, is_finished: Callable[[str], bool] | None = None) -> None:
-        # A closed stream or a removed log folder must not end the program.
-        with self._lock, suppress(OSError, ValueError):
+        with self._lock, suppress(OSError):  # a removed log folder must not end the program
             self._find_new_files()
             for path in list(self._offsets):
                 last_time = is_finished is not None and is_finished(path)
@@ -88,10 +88,16 @@ class WorkerOutput:
                 whole = to_the_end or len(chunk) > _CHUNK_BYTES
                 end = len(chunk) if whole else max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
                 self._offsets[path] = file.tell() - len(chunk) + end
-                text = _RAYS_OWN_LINE.sub(b"", chunk[:end]).decode(errors="replace")
-                print(text, end="", file=stream, flush=True)
+                _show(_RAYS_OWN_LINE.sub(b"", chunk[:end]).decode(errors="replace"), stream)
                 if end < len(chunk):
                     return
+
+
+def _show(text: str, stream: TextIO) -> None:
+    """Neither a character that the stream lacks nor a closed stream may cost other lines."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(OSError, ValueError):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream, flush=True)
 
 
 def _is_dead(path: str) -> bool:

@@ -178,14 +178,8 @@ def is_idle(node):
     return node in [each.node_id for each in get_cluster_status(os.environ["RAY_ADDRESS"]).idle_nodes]
 
 if __name__ == "__main__":
-    from functools import partial
-    from forerun.client import client as clients
-
     # The nodes share this machine's cores with whatever else runs on it.
-    real = clients.Settings
-    clients.Settings = partial(real, busy_share=0.02)
-    client = fr.init(idle_after=1, add_nodes_after=1)
-    clients.Settings = real
+    client = fr.init(idle_after=1, add_nodes_after=1, busy_share=0.02)
     stop = os.path.abspath("stop")
     runs = busy.start_many([(stop,)] * 8)
     until(lambda: requests() == [3])

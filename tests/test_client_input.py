@@ -1,12 +1,16 @@
 """The client's refusals, and its set-up calls under the testing kit."""
 
 import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import forerun as fr
 from forerun.actors import joining
+from forerun.actors.home import Home
+from forerun.client import travel
+from forerun.client.client import Origin
 
 
 @fr.workflow
@@ -27,6 +31,25 @@ def test_numpy_s_strings_and_numbers_serve_as_ids_and_options(local):
     assert (run.result(), fr.get_run(text).attributes()) == (1, {"a": "a"})
 
 
+@pytest.mark.parametrize("flag", [1, np.True_])
+def test_a_flag_that_only_equals_true_makes_a_readable_run(tmp_path, flag):
+    fr.init(f"sqlite:///{tmp_path}/runs.db", dedicated=flag, start_engine=False)
+    try:
+        assert echo.get(id=echo.start(1).id).status() == "running"
+    finally:
+        fr.shutdown()
+
+
+def test_a_workflow_from_another_process_is_scheduled_in_its_own_store(local, tmp_path):
+    origin = Origin(Home(f"sqlite:///{tmp_path}/runs.db"), may_start=False)
+    visitor = travel.Visitor(replace(travel.pack(echo), origin=origin))
+    try:
+        assert visitor.cron("0 0 * * *").start(1).describe().workflow == "echo"
+        assert fr.list_schedules() == []
+    finally:
+        fr.shutdown()
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -34,6 +57,11 @@ def test_numpy_s_strings_and_numbers_serve_as_ids_and_options(local):
         lambda: fr.list_runs(attributes={"a": None}),
         lambda: fr.list_runs(before=[1]),
         lambda: fr.init(runtime_env="pip"),
+        lambda: fr.init(dedicated="no"),
+        lambda: fr.init(start_engine="no"),
+        lambda: fr.init(address=6379),
+        lambda: fr.init(busy_share=60),
+        lambda: fr.log_actor(5),
         lambda: echo.start_many(5),
         lambda: echo.options(dedicated="no"),
         lambda: echo.cron("* * * * *", tz=None),

@@ -107,6 +107,41 @@ def test_ctrl_c_while_the_engine_starts(tmp_path):
         assert program.output() == "interrupted\n"
 
 
+@pytest.mark.parametrize("ending", ["pass", "fr.shutdown()"])
+def test_ctrl_c_does_not_wait_for_a_private_ray_that_is_starting(tmp_path, ending):
+    def freeze_host():
+        with suppress(psutil.NoSuchProcess):
+            for each in map(psutil.Process, program.descendants()):
+                if any(part.endswith("ray_host.py") for part in each.cmdline()):
+                    each.suspend()
+                    return True
+        return False
+
+    source = APP.replace('print("interrupted")', f'{ending}; print("interrupted")')
+    with Program(tmp_path, script(tmp_path, source), "tea") as program:
+        program.until(freeze_host)
+        program.interrupt()
+        assert program.output() == "interrupted\n"
+
+
+def test_a_thread_starts_the_engine_after_the_main_thread_has_ended(tmp_path):
+    code = """
+        import threading
+        import forerun as fr, watched_flows as flows
+
+        def work():
+            threading.main_thread().join()
+            run = flows.child.start(False)
+            run.result()
+            print(run.status())
+
+        fr.init(dashboard=False)
+        threading.Thread(target=work).start()
+    """
+    with Program(tmp_path, script(tmp_path, code)) as program:
+        assert program.output() == "completed\n"
+
+
 def test_a_private_ray_that_dies_is_replaced(tmp_path):
     with Program(tmp_path, script(tmp_path, APP), "tea") as program:
         program.until(at_the_gate(tmp_path, "tea"))

@@ -410,6 +410,10 @@ reveal_type(fr.router(llm).health()["a"].streak)
 async def main() -> None:
     await llm.complete(1)
 fr.candidate(Model, 1)
+
+@fr.workflow
+async def count() -> int: return 1
+total: int = count.get(id="x").result() + count.start_many(calls=[()])[0].result()
 """
 
 

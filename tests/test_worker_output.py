@@ -1,6 +1,8 @@
 """Following workers' log files, with no Ray."""
 
+import io
 import os
+import sys
 
 from forerun.actors.worker_output import WorkerOutput
 
@@ -23,3 +25,15 @@ def test_whole_lines_of_old_and_new_files_are_shown_once(tmp_path, capsys):
     next(tmp_path.glob("worker-a-*")).unlink()
     output.close()
     assert capsys.readouterr().out == "unfinished"
+
+
+def test_a_narrow_encoding_or_a_closed_stream_costs_no_other_line(tmp_path, monkeypatch):
+    narrow, closed = io.TextIOWrapper(io.BytesIO(), "ascii"), io.StringIO()
+    closed.close()
+    monkeypatch.setattr(sys, "stdout", closed)
+    monkeypatch.setattr(sys, "stderr", narrow)
+    for name in "abcd":
+        for kind in ("out", "err"):
+            (tmp_path / f"worker-{name}-01-{os.getpid()}.{kind}").write_bytes("before\n✓\n".encode())
+    WorkerOutput(str(tmp_path)).close()
+    assert narrow.buffer.getvalue() == b"before\n\\u2713\n" * 4

@@ -140,6 +140,7 @@ def init(
     stuck_after: Duration = Settings.stuck_after,
     lease: Duration = Settings.lease,
     add_nodes_after: Duration | None = Settings.add_nodes_after,
+    busy_share: float = Settings.busy_share,
     runtime_env: dict[str, Any] | None = None,
 ) -> Client:
     """Chooses the store and the Ray. The engine starts when a run is first started or waited for."""
@@ -147,12 +148,18 @@ def init(
     check_count(run_ahead, "run_ahead", least=0)
     for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
         check_count(1 if value is None else value, name)
+    for name, flag in (("dedicated", dedicated), ("dashboard", dashboard), ("start_engine", start_engine)):
+        check_flag(flag, name)
+    if not isinstance(address, str | None):
+        raise InvalidInput(f"address must be a string, such as 'auto' or 'HOST:PORT': got {address!r}")
+    if not isinstance(busy_share, int | float) or not 0 < busy_share < 1:
+        raise InvalidInput(f"busy_share must be a number between 0 and 1: got {busy_share!r}")
     check_runtime_env(runtime_env)
     times = seconds(idle_after, "idle_after"), seconds(stuck_after, "stuck_after"), seconds(lease, "lease")
     if min(times[1:]) < 0.1:
         raise InvalidInput("stuck_after and lease must be at least 0.1 s")
     patience = None if add_nodes_after is None else max(seconds(add_nodes_after, "add_nodes_after"), 1.0)
-    settings = Settings(pool_size, *times, log_actors, runtime_env, patience)
+    settings = Settings(pool_size, *times, log_actors, runtime_env, patience, float(busy_share))
     inside = homes.here if homes.here and store in (None, homes.here.url) else None
     if not (home := inside or _chosen_home(store)):
         raise EngineError(
@@ -165,7 +172,8 @@ def init(
             if _default_asked not in (None, asked):  # None: the testing kit stands in
                 raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
-        client = _connect(Origin(home, settings, start_engine, run_ahead, dedicated), address, dashboard)
+        origin = Origin(home, settings, bool(start_engine), run_ahead, bool(dedicated))
+        client = _connect(origin, address, bool(dashboard))
         if home.is_reachable:
             with suppress(NotFound):
                 client.access.open(create=False)  # a store that can't be used is refused now
@@ -229,6 +237,11 @@ def using(client: Client) -> Iterator[None]:
 def check_count(value: object, what: str, least: int = 1) -> None:
     if type(value) is not int or not least <= value < 2**31:
         raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
+
+
+def check_flag(value: object, what: str) -> None:
+    if value not in (True, False):
+        raise InvalidInput(f"{what} must be True or False: got {value!r}")
 
 
 def _chosen_home(store: str | None) -> Home | None:

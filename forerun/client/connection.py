@@ -9,9 +9,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from forerun.actors import side_thread
 from forerun.actors.engine import Launcher
 from forerun.actors.home import Home, StoreAccess, has_joined_ray
 from forerun.client import tickets
@@ -129,6 +129,7 @@ class Connection:
             return
         atexit.unregister(self.close)
         self._closed = True
+        self._launcher.abandon()
         self.unlink()
         self._work.set()
         with self._engine_lock:
@@ -222,12 +223,10 @@ class Connection:
 
 
 def _before_exit(work: Callable[[], object]) -> None:
-    """Keeps exit hooks waiting. They end Ray, and a Ray call made after that would start another."""
-    if not threading.current_thread().daemon:
+    if threading.current_thread().daemon:
+        side_thread.call(work)
+    else:
         work()
-        return
-    with ThreadPoolExecutor(1, "forerun-start") as joined_at_exit:
-        joined_at_exit.submit(work).result()
 
 
 def _check_all(store: Store, requests: list[AnyRequest], live: bool) -> list[Outcome | Exception | None]:

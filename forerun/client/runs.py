@@ -314,6 +314,7 @@ def list_runs(
 @function
 def log_actor(run_id: str) -> Operation["ActorHandle[Any]"]:
     """The log actor that looks after this run."""
+    limits.check_name(run_id, "a run's id")
     home: Home = yield lambda: _engine_home(None, start=True)
     return home.actor(log_name(Shard(0, home.shards).owning(slot_of(run_id))))  # type: ignore[no-any-return]
 

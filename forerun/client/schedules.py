@@ -80,7 +80,7 @@ class Cron(Generic[P]):
         return Call(self._start)
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Schedule]:
-        client = outside_workflow(client_for())
+        client = outside_workflow(client_for(self._workflow._origin))
         row = self._row((yield from self._workflow.request(client, args, kwargs)))
         yield from read(client, schedules.put, row)
         yield client.start

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from forerun.actors.telemetry.callers import carrier
 from forerun.client import repair
-from forerun.client.client import Client, Origin, check_count, client_for
+from forerun.client.client import Client, Origin, check_count, check_flag, client_for
 from forerun.client.operations import (
     Asking,
     Call,
@@ -131,14 +131,31 @@ class Workflow(Definition, Generic[P, R]):
         """Starts a run and returns its result."""
         return Call(self._run)
 
-    @property
-    def start_many(self) -> Call[[Iterable[tuple[Any, ...]]], list[Run[R]]]:
+    @Method
+    def start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
         """Starts a run for each tuple of arguments. If any tuple is wrong, none is started."""
-        return Call(self._start_many)
+        if self._choices.get("id") is not None:
+            raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
+        if not isinstance(calls, Iterable):
+            raise InvalidInput(f"start_many takes an iterable of tuples, not a {type(calls).__name__}")
+        client, requests = client_for(self._origin), []
+        for args in calls:
+            if not isinstance(args, tuple | list):
+                raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
+            requests.append(_traced(client, (yield from self.request(client, tuple(args), {}))))
+        for outcome in (yield Asking(client, requests)) if requests else ():
+            accepted(outcome)
+        return [Run(request.run_id, client.transport.home if client else None) for request in requests]
 
-    @property
-    def get(self) -> Call[[str], Run[R]]:
-        return Call(self._get)
+    @Method
+    def get(self, id: str) -> Operation[Run[R]]:
+        limits.check_name(id, "a run's id")
+        if (client := client_for(self._origin)) is None:
+            return Run(id)
+        run = yield from read(client, queries.get_run, id)
+        if run.name != self.name:
+            raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
+        return Run(id, client.transport.home)
 
     @Method
     def fork_failed(self, limit: int | None = None) -> Operation[list[Run[R]]]:
@@ -214,29 +231,6 @@ class Workflow(Definition, Generic[P, R]):
         result: R = yield from result_of(client, request.run_id or self.name, outcome)
         return result
 
-    def _start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
-        if self._choices.get("id") is not None:
-            raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
-        if not isinstance(calls, Iterable):
-            raise InvalidInput(f"start_many takes an iterable of tuples, not a {type(calls).__name__}")
-        client, requests = client_for(self._origin), []
-        for args in calls:
-            if not isinstance(args, tuple | list):
-                raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
-            requests.append(_traced(client, (yield from self.request(client, tuple(args), {}))))
-        for outcome in (yield Asking(client, requests)) if requests else ():
-            accepted(outcome)
-        return [Run(request.run_id, client.transport.home if client else None) for request in requests]
-
-    def _get(self, id: str) -> Operation[Run[R]]:
-        limits.check_name(id, "a run's id")
-        if (client := client_for(self._origin)) is None:
-            return Run(id)
-        run = yield from read(client, queries.get_run, id)
-        if run.name != self.name:
-            raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
-        return Run(id, client.transport.home)
-
 
 def _traced(client: Client | None, start: Start) -> Start:
     """Adds the caller's span. A child gets its parent's from the holder, and a schedule keeps none."""
@@ -251,9 +245,9 @@ def _options(choices: Choices) -> Options:
     if queue is not None and not isinstance(queue, Queue):
         raise InvalidInput(f"queue must be a forerun.Queue: got {queue!r}")
     needs = ray_needs(choices.get("num_cpus"), choices.get("num_gpus"), choices.get("resources"))
-    if choices.get("dedicated") not in (None, True, False):
-        raise InvalidInput(f"dedicated must be True or False: got {choices['dedicated']!r}")
-    dedicated = True if needs else choices.get("dedicated")
+    if (dedicated := choices.get("dedicated")) is not None:
+        check_flag(dedicated, "dedicated")
+    dedicated = True if needs else dedicated
     return Options(
         run_ahead=depth,
         dedicated=None if dedicated is None else bool(dedicated),
