@@ -1,6 +1,7 @@
-"""The six workloads of the comparison, and what a system must offer to run them."""
+"""The workloads of the comparison, and what a system must offer to run them."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ SETTLE_SECONDS = 0.04
 
 
 class System(Protocol):
-    """Every step adds one to its argument. Each module in `systems/` has a `connect` that yields one."""
+    """A step on a number adds one to it. Each module in `systems/` has a `connect` that yields one."""
 
     async def chain(self, start: int, steps: int) -> int:
         """Runs a workflow that passes `start` through that many steps in turn."""
@@ -23,6 +24,9 @@ class System(Protocol):
 
     async def fan_out(self, steps: int) -> list[int]:
         """Runs a workflow that gathers a step for each of `range(steps)`."""
+
+    async def echo(self, text: str) -> str:
+        """Runs a workflow that passes `text` through one step."""
 
     async def start_waiter(self) -> Any:
         """Starts a workflow that passes one message through one step, and returns a handle."""
@@ -72,6 +76,15 @@ async def one_step(system: System, value: int = 41) -> float:
     return await timed(system.chain(value, 1), value + 1)
 
 
+async def document(system: System, size: int = 1_000_000) -> float:
+    text = secrets.token_urlsafe(size * 3 // 4)  # new each time, and hard to compress
+    return await timed(system.echo(text), text)
+
+
+async def page(system: System, size: int = 50_000) -> float:
+    return await document(system, size)
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
@@ -93,4 +106,6 @@ WORKLOADS = {
     "overhead": Workload("overhead on a 5 ms step, ms", overhead, 4, 5),
     "gather": Workload("a gather of 500 steps, ms", gather, 10, 50),
     "throughput": Workload("five-step runs a second, 100 at a time", throughput, 5, 100, is_rate=True),
+    "page": Workload("50 kB of text through a one-step run, ms", page, 2, 50_000),
+    "document": Workload("1 MB of text through a one-step run, ms", document, 2, 1_000_000),
 }

@@ -7,31 +7,27 @@ import sys
 from collections.abc import Awaitable
 from pathlib import Path
 
-import psutil
 from systems.on_forerun import chain
 
 import forerun as fr
 from speed.bench import Bench, results
+from speed.usage import cpu_seconds
 
 POOL = 8
-ROLES = {"ray::LogActor": "log actor", "ray::RunActor": "run actors", "ray::Supervisor": "supervisor"}
-
-
-def _cpu_seconds() -> dict[str, float]:
-    used = dict.fromkeys([*ROLES.values(), "PostgreSQL"], 0.0)
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            title = "".join(process.cmdline()[:1]).partition(".")[0].strip()
-            if role := "PostgreSQL" if process.name() == "postgres" else ROLES.get(title):
-                used[role] += sum(process.cpu_times()[:2])
-    return used
+ROLES = {
+    "LogActor": "log actor",
+    "RunActor": "run actors",
+    "Supervisor": "supervisor",
+    "PostgreSQL": "PostgreSQL",
+}
 
 
 async def _cost(work: Awaitable[object]) -> dict[str, float]:
     """In ms of CPU."""
-    before = _cpu_seconds()
+    before = cpu_seconds()
     await work
-    return {role: (used - before[role]) * 1000 for role, used in _cpu_seconds().items()}
+    used = cpu_seconds() - before
+    return {title: used[role] * 1000 for role, title in ROLES.items()}
 
 
 async def _together(runs: int, steps: int) -> None:

@@ -21,18 +21,20 @@ def memory_mb() -> float:
     return total / 1e6
 
 
+def cpu_seconds() -> Counter[str]:
+    """Used so far: by "program", each class of actor, "PostgreSQL", and "Ray" for its own services."""
+    used: Counter[str] = Counter()
+    for process in _family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used[_role(process)] += sum(process.cpu_times()[:2])
+    return used
+
+
 async def cpu_percent(seconds: float = 20) -> Counter[str]:
-    """Shares of one core: of "program", of each class of actor, and of "Ray" for its own services."""
-    family = _family()
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.cpu_percent()  # starts its clock
+    """As shares of one core."""
+    before = cpu_seconds()
     await asyncio.sleep(seconds)
-    shares: Counter[str] = Counter()
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            shares[_role(process)] += process.cpu_percent()
-    return shares
+    return Counter({role: 100 * used / seconds for role, used in (cpu_seconds() - before).items()})
 
 
 def of_the_engine(shares: Counter[str]) -> float:
@@ -51,4 +53,6 @@ def _role(process: psutil.Process) -> str:
     with contextlib.suppress(psutil.NoSuchProcess):
         if actor := re.match(r"ray::(\w+Actor|Supervisor)\b", " ".join(process.cmdline())):
             return actor[1]
+        if process.name() == "postgres":
+            return "PostgreSQL"
     return "Ray"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
+from systems.on_forerun import echo
 from timing import check, timed
 
 import forerun as fr
@@ -26,18 +27,8 @@ class Order(BaseModel):
 
 
 @fr.step
-async def same(value: Any) -> Any:
-    return value
-
-
-@fr.step
 async def same_orders(orders: list[Order]) -> list[Order]:
     return orders
-
-
-@fr.workflow
-async def echo(value: Any) -> Any:
-    return await same(value)
 
 
 @fr.workflow

@@ -29,6 +29,16 @@ async def add_one_concurrently(value: int) -> int:
     return value + 1
 
 
+@DBOS.step()
+def same(text: str) -> str:
+    return text
+
+
+@DBOS.workflow()
+def echo(text: str) -> str:
+    return same(text)
+
+
 @DBOS.workflow()
 def chain(value: int, steps: int, slow: bool) -> int:
     for _ in range(steps):
@@ -55,6 +65,9 @@ class Dbos:
 
     async def fan_out(self, steps: int) -> list[int]:
         return await fan_out(steps)
+
+    async def echo(self, text: str) -> str:
+        return await asyncio.to_thread(echo, text)
 
     async def start_waiter(self) -> WorkflowHandle[int]:
         return await asyncio.to_thread(DBOS.start_workflow, wait_for_message)

@@ -23,6 +23,16 @@ async def nap_and_add_one(value: int) -> int:
     return value + 1
 
 
+@fr.step
+async def same(value: Any) -> Any:
+    return value
+
+
+@fr.workflow
+async def echo(value: Any) -> Any:
+    return await same(value)
+
+
 @fr.workflow
 async def chain(value: int, steps: int) -> int:
     for _ in range(steps):
@@ -56,6 +66,9 @@ class Forerun:
 
     async def fan_out(self, steps: int) -> list[int]:
         return await fan_out.run.aio(steps)
+
+    async def echo(self, text: str) -> Any:
+        return await echo.run.aio(text)
 
     async def start_waiter(self) -> "fr.Run[int]":
         return await wait_for_message.start.aio()

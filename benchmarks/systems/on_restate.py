@@ -33,6 +33,15 @@ async def nap_and_add_one(value: int) -> int:
     return value + 1
 
 
+async def same(text: str) -> str:
+    return text
+
+
+@service.handler()
+async def echo(context: restate.Context, text: str) -> str:
+    return await context.run_typed("step", same, text=text)
+
+
 @service.handler()
 async def chain(context: restate.Context, request: dict[str, int]) -> int:
     value, step = request["start"], nap_and_add_one if request["slow"] else add_one
@@ -80,6 +89,9 @@ class Restate:
 
     async def fan_out(self, steps: int) -> Any:
         return await self._post("/bench/fan_out", steps)
+
+    async def echo(self, text: str) -> Any:
+        return await self._post("/bench/echo", text)
 
     async def start_waiter(self) -> tuple[asyncio.Task[Any], str]:
         key = uuid.uuid4().hex

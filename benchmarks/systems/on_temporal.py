@@ -18,8 +18,11 @@ from peers import TEMPORAL_SERVER
 from processes import free_port, server
 from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowHandle
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from workloads import NAP_SECONDS
+
+PATIENCE = timedelta(minutes=1)
 
 
 @activity.defn
@@ -33,9 +36,14 @@ async def nap_and_add_one(value: int) -> int:
     return value + 1
 
 
+@activity.defn
+async def same(text: str) -> str:
+    return text
+
+
 async def step(value: int, slow: bool = False) -> int:
     body = nap_and_add_one if slow else add_one
-    return await workflow.execute_local_activity(body, value, start_to_close_timeout=timedelta(minutes=1))
+    return await workflow.execute_local_activity(body, value, start_to_close_timeout=PATIENCE)
 
 
 @workflow.defn
@@ -45,6 +53,13 @@ class Chain:
         for _ in range(steps):
             value = await step(value, slow)
         return value
+
+
+@workflow.defn
+class Echo:
+    @workflow.run
+    async def run(self, text: str) -> str:
+        return await workflow.execute_local_activity(same, text, start_to_close_timeout=PATIENCE)
 
 
 @workflow.defn
@@ -86,6 +101,9 @@ class Temporal:
     async def fan_out(self, steps: int) -> Any:
         return await self.result(await self._start("FanOut", steps))
 
+    async def echo(self, text: str) -> Any:
+        return await self.result(await self._start("Echo", text))
+
     async def start_waiter(self) -> WorkflowHandle[Any, Any]:
         return await self._start("WaitForMessage")
 
@@ -114,12 +132,13 @@ async def connect() -> AsyncIterator[Temporal]:
     """
     no_telemetry = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with server([TEMPORAL_SERVER, *flags.split()], port, env=no_telemetry, stdout=subprocess.DEVNULL):
-        client = await Client.connect(f"127.0.0.1:{port}")
+        quiet = Runtime(telemetry=TelemetryConfig(logging=None))  # it warns of each large value
+        client = await Client.connect(f"127.0.0.1:{port}", runtime=quiet)
         async with Worker(
             client,
             task_queue="bench",
-            workflows=[Chain, FanOut, WaitForMessage],
-            activities=[add_one, nap_and_add_one],
+            workflows=[Chain, Echo, FanOut, WaitForMessage],
+            activities=[add_one, nap_and_add_one, same],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_workflow_tasks=200,
             max_concurrent_local_activities=1000,
