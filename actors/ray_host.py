@@ -6,6 +6,7 @@ that it must end once the program has gone.
 
 import json
 import os
+import re
 import secrets
 import select
 import shutil
@@ -61,12 +62,15 @@ def _users_token() -> Path:
 
 
 def _prepare_raylet_launch() -> None:
-    """Ray has one environment for all its processes, so the one for workers is edited on its way out."""
+    """`ray.init` has no settings for these, so the raylet's command is edited on its way out."""
     home = str(Path.home())
 
     def on_event(event: str, details: tuple[Any, ...]) -> None:
         if event == "subprocess.Popen" and os.path.basename(details[0]) == "raylet":
             details[3].update(HOME=home, PYTHONHASHSEED="0")
+            # An agent that finds its usual port taken, as by another program's Ray, serves no logs.
+            port = f"--listen-port={_free_port()}"
+            details[1][:] = [re.sub(r"--listen-port=\d+", port, word) for word in details[1]]
             _lower_priority_of_onlookers()
 
     sys.addaudithook(on_event)

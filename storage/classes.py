@@ -19,6 +19,14 @@ def adopt(cls: type, module: str) -> None:
     _copies[name] = cls
 
 
+def file_of(namespace: dict[str, Any]) -> str:
+    """A module's file, or "". A script loses its `__file__` after its last line, though its threads go on."""
+    path = namespace.get("__file__")
+    if path is None and namespace.get("__name__") == "__main__":
+        path = getattr(namespace.get("__loader__"), "path", None)
+    return path if isinstance(path, str) else ""
+
+
 def module_name(name: str) -> str:
     """The name under which a run actor imports the module that this process calls `name`."""
     if name != "__main__":
@@ -26,7 +34,7 @@ def module_name(name: str) -> str:
     main = sys.modules["__main__"]
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
-    file = getattr(main, "__file__", None)
+    file = file_of(vars(main))
     return _stem(file) if file else name
 
 

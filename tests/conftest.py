@@ -1,6 +1,7 @@
 """Fixtures. `local` needs no Ray. `engine` is a real engine, on one Ray that the whole session shares."""
 
 import os
+import signal
 from contextlib import ExitStack, closing
 
 import postgres
@@ -9,6 +10,9 @@ import pytest
 import forerun as fr
 from forerun.actors import private_ray
 from forerun.storage.store import open_store
+
+# A shell ignores Ctrl-C in a background job, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -82,6 +82,12 @@ def test_a_step_s_log_line_names_its_run_and_step(shared_ray, worked, listed):
     assert text.count(f"[run 'busy 5%' step {step}] 100% in in threaded\n") == 1
 
 
+def test_the_agent_leaves_ray_s_usual_port_to_others(shared_ray):
+    import ray
+
+    assert ray.nodes()[0]["DashboardAgentListenPort"] not in (-1, 0, 52365)
+
+
 def test_another_driver_calls_the_router(engine, worked, tmp_path):
     import ray
 

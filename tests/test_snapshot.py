@@ -218,3 +218,16 @@ def test_the_entry_script_resolves_to_itself_and_guarded_definitions_are_named(p
     project.write({"app.py": FLOW + hidden + MAIN})
     project.run("app.py")
     assert "doesn't define hidden" in project.refusal("-c", INSTALL + "resolve('app:hidden')")
+
+
+def test_a_script_s_thread_captures_it_after_its_last_line(project):
+    late = f"""
+import threading
+def work():
+    threading.main_thread().join()
+    {SAVE}
+if __name__ == '__main__':
+    threading.Thread(target=work).start()
+"""
+    project.write({"app.py": FLOW + late})
+    assert project.run("app.py") and project.shipped() == {"app"}

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from forerun.storage.classes import module_name
+from forerun.storage.classes import file_of, module_name
 from forerun.storage.errors import DefinitionError, EngineError, StoreError
 from forerun.workflows import sources
 from forerun.workflows.importer import Importer, importing
@@ -81,7 +81,7 @@ def capture(obj: Any) -> Snapshot:
     namespace = sources.namespace_of(loaded_as)
     _check_has_file(obj, namespace)
     if loaded_as == "__main__":
-        _check_script_name(namespace["__file__"])
+        _check_script_name(file_of(namespace))
     return _capture_module(loaded_as, _Import(namespace))
 
 
@@ -121,7 +121,7 @@ def unpack(data: bytes) -> tuple[str, dict[str, Source]]:
 
 
 def _check_has_file(obj: Any, namespace: dict[str, Any]) -> None:
-    path = namespace.get("__file__")
+    path = file_of(namespace)
     if not path or path.startswith("<"):
         raise DefinitionError(
             f"{obj.__qualname__} has no source file that another process could import, as in a REPL, a "
@@ -144,7 +144,7 @@ def _check_script_name(path: str) -> None:
             "Rename the file, for example to app.py."
         )
     other = sources.namespace_of(name)
-    same_file = os.path.realpath(other.get("__file__") or "") == os.path.realpath(path)
+    same_file = os.path.realpath(file_of(other)) == os.path.realpath(path)
     if name in sys.stdlib_module_names or name in ("forerun", "ray") or (other and not same_file):
         raise DefinitionError(
             f"Run actors import {path} as {name!r}, which would hide the module so named. Rename the file."

@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from forerun.storage.classes import file_of
 from forerun.storage.errors import DefinitionError, LimitExceeded
 
 MAX_SNAPSHOT_BYTES = 64 * 2**20
@@ -58,7 +59,7 @@ def remember(name: str) -> None:
 
 
 def is_top_level(code: CodeType, namespace: dict[str, Any]) -> bool:
-    return code.co_name == "<module>" and code.co_filename == namespace.get("__file__")
+    return code.co_name == "<module>" and code.co_filename == file_of(namespace)
 
 
 def namespace_of(name: str) -> dict[str, Any]:
@@ -100,8 +101,7 @@ def without_empty_namespaces(found: dict[str, Source]) -> dict[str, Source]:
 
 
 def is_users(name: str, namespace: dict[str, Any]) -> bool:
-    path = namespace.get("__file__")
-    if not isinstance(path, str):
+    if not (path := file_of(namespace)):
         return False
     if name == "__main__" and namespace.get("__spec__") is None:
         return not path.startswith("<")
@@ -204,7 +204,7 @@ def _reading_so_far(name: str, namespace: dict[str, Any]) -> _Reading | None:
 def _read(name: str, namespace: dict[str, Any]) -> _Reading:
     if reading := _reading_so_far(name, namespace):
         return reading
-    text, status = _load(namespace["__file__"])
+    text, status = _load(file_of(namespace))
     changed_at = status.st_ctime if status else 0.0
     stale = status is not None and _bytecode_is_stale(namespace.get("__cached__"), status)
     _readings[name] = reading = _Reading(namespace, namespace.get("__spec__"), text, changed_at, stale)
@@ -225,7 +225,7 @@ def _imported_text(name: str, namespace: dict[str, Any]) -> bytes:
     reading = _read(name, namespace)
     if reading.text is None or _differs_from_import(reading, reading.text):
         raise DefinitionError(
-            f"{namespace['__file__']} was changed or removed after this program imported it, so the code "
+            f"{file_of(namespace)} was changed or removed after this program imported it, so the code "
             "that is running can't be stored. Start the program again."
         )
     return reading.text
@@ -240,7 +240,7 @@ def _differs_from_import(reading: _Reading, text: bytes) -> bool:
     # Other loaders, such as pytest's, rewrite the code, so theirs can't be compared with the file.
     if type(reading.namespace.get("__loader__")) is not SourceFileLoader:
         return False
-    path = reading.namespace["__file__"]
+    path = file_of(reading.namespace)
     try:
         compiled = compile(text, path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
