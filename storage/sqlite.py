@@ -12,6 +12,7 @@ from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _UNWRITABLE = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM}
@@ -29,9 +30,7 @@ class Sqlite:
                 raise NotFound(f"there is no store at {path}")
             _create_private(Path(path))
         try:
-            self._db = sqlite3.connect(
-                path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
+            self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
         except sqlite3.Error as error:
             raise self._explain(error) from None
         try:
@@ -42,15 +41,7 @@ class Sqlite:
             raise
 
     def prepare(self) -> None:
-        # Changing the journal mode doesn't wait for a lock, and two programs may create a store at once.
-        deadline = time.monotonic() + BUSY_SECONDS
-        while True:
-            try:
-                return self.execute("PRAGMA journal_mode=WAL")
-            except StoreUnavailable:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+        self.execute("PRAGMA journal_mode=WAL")
 
     def begin(self) -> None:
         self.execute("BEGIN IMMEDIATE")
@@ -65,13 +56,20 @@ class Sqlite:
             raise self._explain(error) from None
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
-        try:
-            return self._db.execute(sql, params).fetchall()
-        except UnicodeEncodeError:
-            # No stored text has a lone surrogate, and NULL matches nothing either.
-            return self.query(sql, [None if _has_surrogate(param) else param for param in params])
-        except sqlite3.Error as error:
-            raise self._explain(error) from None
+        """Waits for locks itself. SQLite would sleep for many commits, or for a journal mode not at all."""
+        busy_since = None
+        while True:
+            try:
+                return self._db.execute(sql, params).fetchall()
+            except UnicodeEncodeError:
+                # No stored text has a lone surrogate, and NULL matches nothing either.
+                return self.query(sql, [None if _has_surrogate(param) else param for param in params])
+            except sqlite3.Error as error:
+                busy_since = busy_since or time.monotonic()
+                waited = time.monotonic() - busy_since
+                if _code(error) != sqlite3.SQLITE_BUSY or waited > BUSY_SECONDS:
+                    raise self._explain(error) from None
+            time.sleep(min(_SHORTEST_PAUSE + waited / 8, _LONGEST_PAUSE))
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         self.query(sql, params)
@@ -116,7 +114,7 @@ class Sqlite:
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        code = _code(error)
         if code in _PASSING:
             return StoreUnavailable(f"the store at {self.label} can't be used for now: {error}")
         if code in _DAMAGED:
@@ -124,6 +122,10 @@ class Sqlite:
         if code in _UNWRITABLE:
             return StoreError(f"the store at {self.label} can't be written: {error}")
         return StoreError(f"the store at {self.label} failed: {error}")
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _has_surrogate(value: object) -> bool:

@@ -120,17 +120,17 @@ def put_blob(store: Store, key: str, data: bytes) -> None:
     """Stores a part a commit, so that a large value never keeps the log waiting for long."""
     starts = range(0, len(data), _PART_BYTES)
 
-    def touch(tx: Transaction) -> int:
+    def add_next_part(tx: Transaction) -> bool:
         tx.db.update("blobs", ("touched_at",), [(tx.now, key)])  # first, as it waits out a prune
         tx.db.insert("blobs", ("id", "parts", "touched_at"), [(key, len(starts), tx.now)], ignore=True)
-        return len(tx.db.query("SELECT part FROM blob_parts WHERE blob_id = ?", (key,)))
+        part = len(tx.db.query("SELECT part FROM blob_parts WHERE blob_id = ?", (key,)))
+        if part < len(starts):
+            row = key, part, memoryview(data)[starts[part] : starts[part] + _PART_BYTES]
+            tx.db.insert("blob_parts", ("blob_id", "part", "data"), [row], ignore=True)
+        return part + 1 < len(starts)
 
-    def add(tx: Transaction, part: int) -> None:
-        row = key, part, memoryview(data)[starts[part] : starts[part] + _PART_BYTES]
-        tx.db.insert("blob_parts", ("blob_id", "part", "data"), [row], ignore=True)
-
-    for part in range(store.transact(touch), len(starts)):
-        store.transact(lambda tx, part=part: add(tx, part))  # type: ignore[misc]
+    while store.transact(add_next_part):
+        pass
 
 
 def get_blob(store: Store, key: str) -> bytes:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _WRITE_PATIENCE = 60.0
 _WRITES_A_COMMIT = 1000
-_QUICKEST_POLL, _SLOWEST_POLL = 0.002, 0.1
+_QUICKEST_POLL, _SLOWEST_POLL = 0.0005, 0.1
 _LOOK_AGAIN_SECONDS = 1.0
 
 
@@ -41,7 +41,7 @@ class Connection:
         self._link: RayLink | None = None
         self._last_home: Home | None = None
         self._engine_lock = threading.Lock()
-        self._next_look = 0.0
+        self._next_look = self._seen_live_at = 0.0
         self._work = threading.Event()
         self._carrier: threading.Thread | None = None
         self._closed = False
@@ -167,9 +167,9 @@ class Connection:
             if self._work.wait(pause):
                 pause = _QUICKEST_POLL
             self._work.clear()
-            began = time.monotonic()
+            spent = 0.0
             try:
-                self._carry_once()
+                spent = self._carry_once()
             except StoreUnavailable as error:
                 self._give_up_on_writes(error)
                 pause = _SLOWEST_POLL
@@ -178,23 +178,28 @@ class Connection:
             if self._link or not self._tickets:
                 pause = None
             else:  # however many wait, polling takes a small share of the time
-                spent = min(time.monotonic() - began, 0.2)
-                pause = max(min((pause or 0) * 1.3, _SLOWEST_POLL), _QUICKEST_POLL, 4 * spent)
+                pause = max(min((pause or 0) * 1.3, _SLOWEST_POLL), _QUICKEST_POLL, 4 * min(spent, 0.2))
 
-    def _carry_once(self) -> None:
+    def _carry_once(self) -> float:
+        """Returns how long it took to check on the waits."""
         if not (open := self._open_tickets()):
-            return
-        live = self.ensure_engine(start=any(isinstance(ticket.request, Start) for ticket in open))
+            return 0.0
+        starts = any(isinstance(ticket.request, Start) and not ticket.stored for ticket in open)
+        # A look at the engine costs more than a poll does, so a recent one serves.
+        recent = not starts and time.monotonic() < self._seen_live_at + _SLOWEST_POLL
+        live = recent or self.ensure_engine(start=starts)
         if not (open := self._open_tickets()):
-            return
+            return 0.0
         self._write([ticket for ticket in open if not ticket.stored and commands.writes(ticket.request)])
         waits = [ticket for ticket in open if commands.waits(ticket.request)]
-        ended = list(
-            zip(waits, self._access.call(_check_all, [each.request for each in waits], live), strict=True)
-        )
-        self.settle([(ticket, outcome) for ticket, outcome in ended if outcome])
-        if any(ticket.number in self._tickets for ticket, _ in ended):
-            self.ensure_engine()
+        began = time.monotonic()
+        outcomes = self._access.call(_check_all, [each.request for each in waits], live)
+        spent = time.monotonic() - began
+        self.settle([(ticket, outcome) for ticket, outcome in zip(waits, outcomes, strict=True) if outcome])
+        waiting = any(ticket.number in self._tickets for ticket in waits)
+        if waiting and not recent and (live if starts else self.ensure_engine()):
+            self._seen_live_at = time.monotonic()
+        return spent
 
     def _open_tickets(self) -> list[Ticket]:
         with self.lock:
