@@ -44,7 +44,8 @@ class Nodes:
         head = self._cluster.add_node(
             num_cpus=cpus,
             include_dashboard=dashboard,
-            dashboard_agent_listen_port=0,  # another Ray may have the usual one
+            dashboard_port=None,  # another Ray may have the usual ports
+            dashboard_agent_listen_port=0,
             _system_config=QUICK_TO_NOTICE,
         )
         self._nodes = {head.node_id: head}

@@ -188,7 +188,8 @@ def test_contained_keeps_a_test_cluster_on_loopback(tmp_path):
         home = os.environ["HOME"]
         with contained():
             assert os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))
-            cluster = Cluster(initialize_head=True, connect=True, head_node_args={"include_dashboard": False})
+            head = {"include_dashboard": False, "dashboard_port": None}
+            cluster = Cluster(initialize_head=True, connect=True, head_node_args=head)
             log = cluster.head_node.get_logs_dir_path() + "/dashboard.log"
             until(lambda: "Usage reporting is disabled" in open(log).read())
             time.sleep(1)  # it would now say so to Ray's makers
