@@ -71,16 +71,19 @@ def _prepare_raylet_launch() -> None:
             # An agent that finds its usual port taken, as by another program's Ray, serves no logs.
             port = f"--listen-port={_free_port()}"
             details[1][:] = [re.sub(r"--listen-port=\d+", port, word) for word in details[1]]
-            _lower_priority_of_onlookers()
+            _restrain_onlookers()
 
     sys.addaudithook(on_event)
 
 
-def _lower_priority_of_onlookers() -> None:
+def _restrain_onlookers() -> None:
     """On a small machine their imports would otherwise hold up the first actors."""
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if any(part.endswith(("dashboard.py", "monitor.py")) for part in child.cmdline()):
+            scripts = {os.path.basename(part) for part in child.cmdline()}
+            if "log_monitor.py" in scripts:  # It polls for lines to forward, and the program reads the files.
+                child.kill()
+            elif scripts & {"dashboard.py", "monitor.py"}:
                 child.nice(child.nice() + 15)
 
 

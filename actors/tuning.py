@@ -5,7 +5,7 @@ import gc
 import select
 import selectors
 
-_THRESHOLDS = 20_000, 4, 4
+_THRESHOLDS = 20_000, 10, 10
 _NEAR_SECONDS = 0.1
 _SELECT_LIMIT = 1024  # select() refuses higher descriptors
 
