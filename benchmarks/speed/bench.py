@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from timing import figure, repeat, timed
 
 import forerun as fr
+from forerun.actors.home import Home
+from forerun.client.client import current, using
 
+T = TypeVar("T")
 Measure = Callable[[], Awaitable[float]]
 
 FLAT = 1.25  # the largest ratio that counts as "the same cost", given run-to-run noise
@@ -29,13 +32,18 @@ class Bench:
     def store(self) -> str:
         return f"sqlite:///{self.folder / 'forerun.db'}"
 
+    async def on_small_store(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Works on a second store and engine, so that a large store and a small one can take turns."""
+        with using(current(Home(f"sqlite:///{self.folder / 'small.db'}"))):
+            return await work()
+
     def size(self, usual: int) -> int:
         return usual * 10 if self.large else usual
 
     def report(
         self, what: str, value: float, unit: str, *, most: float | None = None, least: float | None = None
     ) -> None:
-        line = f"  {what:58}{figure(value):>10} {unit:8}"
+        line = f"  {what:58}{figure(value):>10} {unit:9}"
         if (bound := least if most is None else most) is not None:
             met = value >= bound if most is None else value <= bound
             self.missed |= not met
@@ -61,14 +69,15 @@ class Bench:
         self.report(what, elapsed / await self.round_trip(), "R", most=most)
 
     async def scaling(self, what: str, cost: Callable[[int], Awaitable[float]], usual: int) -> None:
-        """Reports `cost(size)`, in ms a unit, and with --large its growth. The size fills `{}` in `what`."""
+        """Reports the median `cost(size)`, in ms a unit, and with --large its growth. Sizes fill `{}`."""
         await cost(max(1, usual // 10))
-        small = await cost(usual)
-        self.report(what.format(f"{usual:,}"), small, "ms")
+        sizes = [usual, usual * 10] if self.large else [usual]
+        turns = [[await cost(size) for size in sizes] for _ in range(3)]
+        costs = [median(column) for column in zip(*turns, strict=True)]
+        for size, each in zip(sizes, costs, strict=True):
+            self.report(what.format(f"{size:,}"), each, "ms")
         if self.large:
-            big = await cost(usual * 10)
-            self.report(what.format(f"{usual * 10:,}"), big, "ms")
-            self.report("growth in unit cost at ten times the size", big / small, "x", most=LINEAR)
+            self.report("growth in unit cost at ten times the size", costs[1] / costs[0], "x", most=LINEAR)
 
 
 async def typical(measure: Measure, seconds: float = 1.5) -> float:

@@ -11,8 +11,6 @@ from systems.on_forerun import Forerun, chain
 from timing import check
 
 import forerun as fr
-from forerun.actors.home import Home
-from forerun.client.client import current, using
 from speed.bench import LINEAR, Bench, Measure, elapsed_ms, ratio, results, typical
 from speed.usage import cpu_percent, memory_mb, of_the_engine, pool_has_ended
 
@@ -49,19 +47,13 @@ async def ended_runs(bench: Bench) -> None:
         check(await results(await chain.start_many.aio([(0, 1)] * 2000)), [1] * 2000)
     size = sum(path.stat().st_size for path in bench.folder.rglob("*") if path.is_file())
     bench.report("disk for a one-step run", size / count, "bytes")
-    new_store = current(Home(f"sqlite:///{bench.folder / 'new.db'}"))
-
-    async def in_the_new_store(measure: Measure) -> float:
-        with using(new_store):
-            return await measure()
-
     costs: dict[str, Measure] = {
         "a one-step run": lambda: workloads.one_step(Forerun()),  # first, so that both have runs to list
         "listing 50 runs": lambda: elapsed_ms(fr.list_runs.aio(limit=50)),
         "listing failed runs": lambda: elapsed_ms(fr.list_runs.aio(status="failed")),
     }
     for what, cost in costs.items():
-        growth = await ratio(cost, partial(in_the_new_store, cost))
+        growth = await ratio(cost, partial(bench.on_small_store, cost))
         bench.report(f"{what}, with {count:,} ended", await typical(cost), "ms")
         bench.report(f"{what}, over the same in a new store", growth, "x", most=LINEAR)
 
@@ -76,15 +68,12 @@ async def idle(bench: Bench) -> None:
     bare: Any = ray.remote(BareActor).options(num_cpus=0).remote()
     await bare.start.remote()
     await asyncio.sleep(15)  # Ray's dashboard is still starting
-    shares = await cpu_percent()
-    bench.report("CPU of the program and the actors, after work", of_the_engine(shares), "% core", most=3)
-    bench.report("CPU of one bare Ray actor meanwhile", shares["BareActor"], "% core")
-    bench.report("CPU of Ray's own services meanwhile", shares["Ray"], "% core")
-    ray.kill(bare)
-    await pool_has_ended()
-    shares = await cpu_percent()
-    bench.report("CPU once the idle run actors have ended", of_the_engine(shares), "% core", most=3)
-    bench.report("memory then, with Ray's services", memory_mb(), "MB")
+    for when in ("just after work", "once the run actors have ended"):
+        shares = await cpu_percent()
+        bench.report(f"CPU of the engine, {when}", of_the_engine(shares), "% core", most=3)
+        bench.report("CPU of one bare Ray actor meanwhile", shares["BareActor"], "% core")
+        bench.report("CPU of Ray's own services meanwhile", shares["Ray"], "% core")
+        await pool_has_ended()
 
 
 async def soak(bench: Bench) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import UTC, datetime
+from functools import partial
 from statistics import median
 
 import workloads
@@ -81,15 +82,18 @@ async def lateness(dues: list[float]) -> list[float]:
 
 
 async def timer_cost(bench: Bench) -> None:
-    await lateness([time.time()])
-    medians, waiting = [], 0
-    for count in (100, bench.size(10_000)):
-        await seconds_late.start_many.aio([(time.time() + 86_400,)] * (count - waiting))
-        waiting = count
+    async def put_to_sleep(count: int) -> None:
+        await seconds_late.start_many.aio([(time.time() + 86_400,)] * count)
         await all_parked()
-        medians.append(1000 * median(await lateness([time.time() + 2 + n * 0.023 for n in range(100)])))
-        bench.report(f"a timer's lateness with {count:,} runs asleep", medians[-1], "ms")
-    bench.report(f"lateness with {waiting:,} asleep, over 100", medians[1] / medians[0], "x", most=FLAT)
+
+    async def late_ms() -> float:
+        return 1000 * median(await lateness([time.time() + 0.3 + n * 0.023 for n in range(20)]))
+
+    await put_to_sleep(count := bench.size(10_000))
+    await bench.on_small_store(partial(put_to_sleep, 100))
+    growth = await ratio(late_ms, partial(bench.on_small_store, late_ms), seconds=15)
+    bench.report(f"a timer's lateness with {count:,} runs asleep", await typical(late_ms), "ms")
+    bench.report(f"lateness with {count:,} asleep, over 100", growth, "x", most=FLAT)
 
 
 async def timer_burst(bench: Bench) -> None:

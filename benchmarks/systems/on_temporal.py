@@ -119,6 +119,16 @@ def versions() -> str:
     return f"{printed.strip()}, temporalio {version('temporalio')}"
 
 
+async def client_of(port: int) -> Client:
+    """The server opens its port once just to see that it is free."""
+    quiet = Runtime(telemetry=TelemetryConfig(logging=None))  # it warns of each large value
+    async with asyncio.timeout(20):
+        while True:
+            with contextlib.suppress(RuntimeError):
+                return await Client.connect(f"127.0.0.1:{port}", runtime=quiet)
+            await asyncio.sleep(0.1)
+
+
 @contextlib.asynccontextmanager
 async def connect() -> AsyncIterator[Temporal]:
     port = free_port()
@@ -132,8 +142,7 @@ async def connect() -> AsyncIterator[Temporal]:
     """
     no_telemetry = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
     with server([TEMPORAL_SERVER, *flags.split()], port, env=no_telemetry, stdout=subprocess.DEVNULL):
-        quiet = Runtime(telemetry=TelemetryConfig(logging=None))  # it warns of each large value
-        client = await Client.connect(f"127.0.0.1:{port}", runtime=quiet)
+        client = await client_of(port)
         async with Worker(
             client,
             task_queue="bench",
