@@ -39,6 +39,8 @@ def set_up() -> None:
     # uv keeps an existing environment's Python, and finds a newer one if this one is too old.
     use_this_python = sys.version_info >= (3, 11) and not PYTHON.exists()
     call("uv", "sync", "--quiet", "--inexact", *(["--python", sys.executable] if use_this_python else []))
+    # uv compiles only what it copies. Where Python may not write bytecode, each actor would compile ours.
+    call(PYTHON, "-m", "compileall", "-q", "forerun", "actors", "storage", "workflows")
     STAMP.write_bytes(wanted)
 
 

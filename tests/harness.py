@@ -4,6 +4,7 @@ Steps import this too, so it stays quick to import.
 """
 
 import asyncio
+import itertools
 import os
 import signal
 import subprocess
@@ -152,10 +153,12 @@ class Program:
 
     def until(self, condition):
         """As `until`, but fails at once, with its output, if the program ends first."""
+        polls = itertools.count()
 
         def check():
             ended = self.process.poll() is not None
-            self.descendants()
+            if next(polls) % 8 == 0:  # it reads every process on the machine
+                self.descendants()
             value = condition()
             assert value or not ended, self.out + self.err
             return value
