@@ -84,7 +84,7 @@ def _restrain_onlookers() -> None:
             if "log_monitor.py" in scripts:  # It polls for lines to forward, and the program reads the files.
                 child.kill()
             elif scripts & {"dashboard.py", "monitor.py"}:
-                child.nice(child.nice() + 15)
+                child.nice(19)  # Ray's workers run at 15.
 
 
 def _free_port() -> int:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from processes import child
 from systems.on_forerun import chain
@@ -100,9 +100,10 @@ async def cold_start(bench: Bench) -> None:
             return time.perf_counter() - began
 
     fr.shutdown()
-    stores = [f"sqlite:///{bench.folder}/cold{turn}.db" for turn in range(3)]
+    stores = [f"sqlite:///{bench.folder}/cold{turn}.db" for turn in range(10)]
     pairs = [(seconds_to_ready(), seconds_to_ready(store)) for store in stores]
-    bare, first_result = (median(column) for column in zip(*pairs, strict=True))
+    # Ray looks for its node once a second, so a median would jump by that much.
+    bare, first_result = (mean(column) for column in zip(*pairs, strict=True))
     bench.report("a new program, to a bare Ray", bare, "s")
     bench.report("a new program, to its first result", first_result, "s")
     bench.report("the difference", first_result - bare, "s", most=2)

@@ -1,6 +1,8 @@
 """What a step costs, live and on replay."""
 
 import asyncio
+from functools import partial
+from statistics import median
 
 import workloads
 from systems import on_forerun
@@ -82,7 +84,8 @@ async def replay(bench: Bench) -> None:
         run = await on_forerun.chain.start.aio(0, steps)
         check(await run.result.aio(), steps)
         history = await run.history.aio()
-        elapsed = await elapsed_ms(asyncio.to_thread(fr.testing.replay, on_forerun.chain, history))
+        again = partial(asyncio.to_thread, fr.testing.replay, on_forerun.chain, history)  # in a new VM
+        elapsed = median([await elapsed_ms(again()) for _ in range(5)])
         rates.append(steps / elapsed * 1000)
         bench.report(f"cold replay of {steps:,} steps", rates[-1], "a second", least=50_000)
     if bench.large:
