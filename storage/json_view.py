@@ -92,6 +92,8 @@ def _tagged(node: Parts, by_alias: bool) -> Any:
             return _scalar(int.from_bytes(parts[0], signed=True))
         case Tag.COMPLEX:
             return _scalar(complex(*parts))
+        case Tag.LONG_FLOAT:
+            return float(parts[0])
         case Tag.TIMEDELTA:
             return _scalar(timedelta(*parts))
         case Tag.RANGE:

@@ -56,6 +56,12 @@ def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[Su
     return [unpack_row(SuspensionRow, state) for (state,) in store.query(sql, (run_id, "open", limit))]
 
 
+def suspension_schema(store: Store, run_id: str, suspension_id: str) -> bytes:
+    """Empty if the run has no such suspension."""
+    sql, key = "SELECT state FROM suspensions WHERE id = ?", SuspensionRow.key(run_id, suspension_id)
+    return next((unpack_row(SuspensionRow, state).wait.schema for (state,) in store.query(sql, (key,))), b"")
+
+
 def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
     """Some of the stream's chunks, the first of which has the index `start`."""
     sql = "SELECT stop, data FROM chunks WHERE run_id = ? AND stream = ? AND stop > ? ORDER BY stop LIMIT ?"

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -125,6 +126,23 @@ def _validator(schema: bytes) -> Any:
             raise InvalidInput(f"the schema's $schema {parsed['$schema']!r} is no known draft")
         kind = known
     return kind(parsed, registry=Registry())  # an empty registry fetches nothing
+
+
+def choices(schema: bytes, value: object) -> list[tuple[object, list[Any]]]:
+    """Each part of `value` that meets an `anyOf`, with its branches."""
+    from jsonschema import validators
+    from referencing import Registry
+
+    plain, found = _validator(schema), []
+
+    def note(validator: Any, branches: list[Any], part: object, around: object) -> Any:
+        found.append((part, branches))
+        return plain.VALIDATORS["anyOf"](validator, branches, part, around)
+
+    noting = validators.extend(type(plain), {"anyOf": note})  # type: ignore[no-untyped-call]
+    with suppress(RecursionError, OverflowError):  # `faults` reports them
+        list(noting(plain.schema, registry=Registry()).iter_errors(value))
+    return found
 
 
 def faults(schema: bytes, value: object) -> str:

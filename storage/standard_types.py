@@ -16,6 +16,7 @@ from zoneinfo import ZoneInfo
 from msgpack import ExtType
 
 from forerun.storage.errors import UnstorableValue
+from forerun.storage.long_floats import LongFloat
 from forerun.storage.tags import Buffer, Dump, Load, Parts, Tag
 
 _MICROSECOND = timedelta(microseconds=1)
@@ -132,6 +133,7 @@ DUMPS: dict[type, Dump] = {
     int: lambda value: (Tag.BIG_INT.head, [value.to_bytes(value.bit_length() // 8 + 1, signed=True)]),
     bytearray: lambda value: (Tag.BYTEARRAY.head, [Buffer(value)]),
     complex: lambda value: (Tag.COMPLEX.head, [value.real, value.imag]),
+    LongFloat: lambda value: (Tag.LONG_FLOAT.head, [value.digits]),
     range: lambda value: (Tag.RANGE.head, [value.start, value.stop, value.step]),
     datetime: partial(_dump_moment, Tag.DATETIME.head),
     time: partial(_dump_moment, Tag.TIME.head),
@@ -153,6 +155,7 @@ LOADS: dict[int, Load] = {
     Tag.BIG_INT: lambda parts: int.from_bytes(parts[0], signed=True),
     Tag.BYTEARRAY: lambda parts: bytearray(parts[0]),
     Tag.COMPLEX: lambda parts: complex(*parts),
+    Tag.LONG_FLOAT: lambda parts: float(parts[0]),
     Tag.RANGE: lambda parts: range(*parts),
     Tag.TEXT: _load_text,
     Tag.DATETIME: partial(_load_moment, datetime),

@@ -51,6 +51,7 @@ class Tag(IntEnum):
     ARRAY = 42
     NUMPY_SCALAR = 43
     EXCEPTION = 44
+    LONG_FLOAT = 45
 
     @property
     def head(self) -> ExtType:

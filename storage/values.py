@@ -14,6 +14,7 @@ from forerun.storage import collector, standard_types, user_types
 from forerun.storage.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.json_view import to_json
 from forerun.storage.limits import VALUE_BYTES, value_too_large
+from forerun.storage.long_floats import LongFloat
 from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
 __all__ = ["Record", "decode", "encode", "register", "to_json"]
@@ -61,13 +62,18 @@ def encode(value: Any) -> bytes:
     return data
 
 
-def decode(data: bytes, importing: bool = False) -> Any:
-    """The value that `encode` was given. Without `importing`, a class that isn't loaded gives a Record."""
+def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> Any:
+    """The value that `encode` was given.
+
+    Without `importing`, a class that isn't loaded gives a Record. Without `keep_digits`, a LongFloat
+    gives a plain float.
+    """
+    standard = _HEADS_THAT_KEEP_DIGITS if keep_digits else _STANDARD_HEADS
     loads: dict[tuple[int, bytes], _Head] = {}
 
     def read_head(code: int, detail: bytes) -> _Head:
-        if not detail and code in _STANDARD_HEADS:
-            return _STANDARD_HEADS[code]
+        if not detail and code in standard:
+            return standard[code]
         # Classes are looked up once a call, and no longer: a module may be loaded or replaced in between.
         if (head := loads.get((code, detail))) is None:
             head = loads[code, detail] = _Head(_load_for(code, detail, importing))
@@ -312,6 +318,7 @@ class _Head:
 
 
 _STANDARD_HEADS = {int(code): _Head(load) for code, load in standard_types.LOADS.items()}
+_HEADS_THAT_KEEP_DIGITS = _STANDARD_HEADS | {int(Tag.LONG_FLOAT): _Head(lambda parts: LongFloat(parts[0]))}
 
 
 def _build(array: Parts) -> Any:

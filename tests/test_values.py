@@ -30,6 +30,7 @@ from hypothesis import strategies as st
 
 from forerun.storage.errors import LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.limits import VALUE_BYTES
+from forerun.storage.long_floats import LongFloat
 from forerun.storage.tags import Shape, Tag
 from forerun.storage.values import Record, decode, encode, register, to_json
 
@@ -436,6 +437,7 @@ def test_the_stored_format_never_changes():
         ((1, {"b", "a"}), [head(1), 1, [head(2), "a", "b"]]),
         ({(): 2**64}, [head(4), [head(1)], [head(32), b"\1" + bytes(8)]]),
         (Decimal("1.0"), [head(36), "Decimal", "1.0"]),
+        (LongFloat("0.10000000000000001"), [head(45), "0.10000000000000001"]),
         (datetime(2026, 1, 2, tzinfo=UTC), [head(37), "2026-01-02T00:00:00+00:00", 0, [0]]),
         (Box(item=1), [head(16, {"module": __name__, "name": "Box", "fields": ["item"]}), 1]),
     ]:

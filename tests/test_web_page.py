@@ -91,6 +91,15 @@ def test_a_stuck_run_says_why_and_is_fixed_by_a_button(page, local):
     expect(page.locator(".try").first).to_contain_text('raise OSError("jammed")')
 
 
+def test_a_typed_number_is_not_rounded(page):
+    run = kit.is_paid.options(id="r").start()
+    page.goto("/#/run?id=r")
+    page.get_by_label("Value").fill("1.123456789012345678")
+    press(page, "Send")
+    expect(page.get_by_text("Your message is stored.")).to_be_visible()
+    assert str(run.result()) == "1.123456789012345678"
+
+
 def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     run = kit.decides.start()
     page.goto("/#/inbox")

@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal
 
 import httpx
 from pydantic import BaseModel, Field
@@ -91,6 +92,11 @@ async def decides(question: str = "Ship it?") -> Decision:
 async def collects(count: int = 1, token: str | None = None) -> list:
     hook = fr.hook("in/box", token=token)
     return [await hook for _ in range(count)]
+
+
+@fr.workflow
+async def is_paid() -> Decimal:
+    return await fr.hook("amount", Decimal)
 
 
 @fr.step

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 from forerun.storage import events as ev
+from forerun.storage.decimals import quote_encoded
 from forerun.storage.errors import HookConflict, HookDisposed, InvalidInput, UnreadableValue
 from forerun.storage.failures import printable
 from forerun.storage.limits import check_name
@@ -37,7 +38,7 @@ class Hook(Generic[T]):
     """Receives payloads that are sent to the run under its name, or to its token."""
 
     def __init__(self, vm: "VM", name: str, type: Any, token: str | None, force: bool) -> None:
-        schema = annotations.payload_schema(type)
+        self._schema = annotations.payload_schema(type)
         self.name = name
         self._vm = vm
         self._type = type
@@ -54,7 +55,7 @@ class Hook(Generic[T]):
         if token is not None:
             self._addresses.append(("taken", self._position))
             vm.hooks.claims[self._position] = self
-        vm.decide(ev.HookOpened(vm.wall, self._position, name, self.token, schema, claim))
+        vm.decide(ev.HookOpened(vm.wall, self._position, name, self.token, self._schema, claim))
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._receive().__await__()
@@ -110,7 +111,7 @@ class Hook(Generic[T]):
         vm = self._vm
         data = vm.expand(message.value)
         try:
-            payload = self._read(data)
+            payload = self._read(quote_encoded(self._schema, data))
         except Exception as error:
             self._rejections += 1
             reason = printable(f"a payload for the hook {self.name!r}: {annotations.explain(error)}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.storage.errors import InvalidInput
+from forerun.storage.long_floats import LongFloat, is_long
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
@@ -17,6 +18,11 @@ def finite(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError(f"{text[:40]} is too large for a float")
     return number
+
+
+def with_all_digits(text: str) -> float:
+    """For a message or an answer, whose type isn't known yet."""
+    return LongFloat(text) if is_long(number := finite(text), text) else number
 
 
 def read_json(word: str, number: Callable[[str], float] = finite) -> Any:

@@ -7,7 +7,7 @@ import click
 
 from forerun import views
 from forerun.cli.common import Call, command
-from forerun.cli.inputs import read_json
+from forerun.cli.inputs import read_json, with_all_digits
 from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.runs import Run
@@ -29,7 +29,7 @@ def send(call: Call, words: Sequence[str], token: str | None, key: str | None) -
     """
     if len(words) != (3 if token is None else 1):
         raise click.UsageError("Give RUN NAME JSON, or --token TOKEN JSON.", click.get_current_context())
-    payload = read_json(words[-1])
+    payload = read_json(words[-1], with_all_digits)
     if token is None:
         _write(call, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
         return
@@ -48,7 +48,7 @@ def answer(call: Call, run_id: str, suspension: str, word: str) -> None:
 
     JSON is a value, @FILE, or - for standard input.
     """
-    value = read_json(word)
+    value = read_json(word, with_all_digits)
     _write(call, run_id, lambda run: run.answer(suspension, value), "Answered")
 
 

@@ -24,7 +24,7 @@ from forerun.client.operations import (
     unshelve,
 )
 from forerun.client.steps import StepRecord, steps_of
-from forerun.storage import browse, commands, limits, queries
+from forerun.storage import browse, commands, decimals, limits, long_floats, queries
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
     AnswerRefused,
@@ -118,6 +118,10 @@ class Run(Generic[R]):
         try:
             limits.check_name(suspension_id, "a suspension's id")
             data = canonical_json(value, "an answer", limits.SUSPENSION_BYTES, models=True)
+            if long_floats.is_in(value) and (
+                schema := (yield from read(self._client, queries.suspension_schema, self.id, suspension_id))
+            ):
+                data = canonical_json(decimals.quote(schema, value), "an answer", limits.SUSPENSION_BYTES)
         except InvalidInput as error:
             raise AnswerRefused(str(error)) from None
         yield from ask(self._client, rq.Answer(self.id, suspension_id, data))

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, HTTPException, Path, Query, Request
 from starlette.requests import ClientDisconnect
 
-from forerun.cli.inputs import parse_json
+from forerun.cli.inputs import parse_json, with_all_digits
 from forerun.storage.errors import InvalidInput
 from forerun.storage.limits import check_name
 
@@ -40,7 +40,7 @@ async def _payload(request: Request) -> Any:
             body += part
             if len(body) > limit:
                 raise too_large
-        return parse_json(bytes(body), "the body") if body else None
+        return parse_json(bytes(body), "the body", with_all_digits) if body else None
     except (InvalidInput, ClientDisconnect) as error:
         raise HTTPException(400, str(error)) from None
 

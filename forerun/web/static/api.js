@@ -12,7 +12,7 @@ class Refusal extends Error {
 }
 
 /** As JSON.parse, but an integer too large for a double keeps its digits. */
-export function parse(text) {
+function parse(text) {
   if (!/\d{16}/.test(text) || !JSON.rawJSON) return JSON.parse(text);
   const isInexact = (value, source) => !Number.isSafeInteger(value) && /^-?\d+$/.test(source ?? "");
   return JSON.parse(text, (_, value, { source }) =>

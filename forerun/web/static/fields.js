@@ -3,7 +3,6 @@
 // A field has `node`, and `read(path, places)`, which gives its value (undefined to leave it out) and notes in
 // `places` where a refusal of that path belongs.
 
-import { parse } from "./api.js";
 import { button, capital, fill, h } from "./dom.js";
 
 const MOST_FIELDS = 300;
@@ -19,6 +18,12 @@ export const pathTo = (path, name) =>
 
 const isObject = (value) => value?.constructor === Object;
 const wording = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+/** A long number reaches the server as it was typed, and not rounded to a double. */
+const parseTyped = (text) =>
+  JSON.parse(text, (_, value, found) =>
+    typeof value === "number" && found?.source.length > 15 ? JSON.rawJSON(found.source) : value,
+  );
 
 function follow(reference, root) {
   if (!/^#(\/|$)/.test(reference)) return undefined;
@@ -155,7 +160,7 @@ function single(schema, optional) {
     : h("textarea", { rows: 2, placeholder: usual || "JSON", spellcheck: false });
   function read(path) {
     try {
-      return node.value.trim() ? parse(node.value) : undefined;
+      return node.value.trim() ? parseTyped(node.value) : undefined;
     } catch {
       const message = numeric ? "this is not a number" : "this is not JSON. Text needs double quotes";
       throw Object.assign(new Error(message), { faults: [{ path, message }] });

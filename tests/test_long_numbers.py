@@ -1,0 +1,122 @@
+"""JSON numbers with more digits than a float keeps, through the command line and HTTP."""
+
+import random
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any
+
+import pytest
+import web_kit as kit
+from click.testing import CliRunner
+from pydantic import BaseModel, Field
+
+import forerun as fr
+from forerun.cli import common, main
+
+LONG = "1.123456789012345678"
+BILL = f"""{{"total": {LONG}, "rate": {LONG}, "notes": {{"a": {LONG}}}, "due": "2027-01-31",
+    "either": 1.000000000000000001, "share": 0.999999999999999999, "cents": 19.989999999999998}}"""
+
+
+class Bill(BaseModel):
+    total: Decimal
+    rate: float
+    notes: dict[str, Any]
+    due: date | int
+    either: int | Decimal
+    share: Annotated[Decimal, Field(lt=1)]
+    cents: Annotated[Decimal, Field(decimal_places=2)]
+
+
+class StrictBill(Bill, strict=True):
+    due: date | str
+
+
+TYPES = {"lax": Bill | None, "strict": StrictBill, "any": Any, "float": float, "list": list[Decimal]}
+
+
+@fr.workflow
+async def receives(kind: str, verb: str) -> tuple:
+    await fr.hook("go")
+    value = await (fr.hook("bill", TYPES[kind]) if verb == "send" else fr.suspend("?", TYPES[kind]))
+    return value, type(value.notes["a"] if isinstance(value, Bill) else value).__name__
+
+
+@pytest.fixture(scope="module")
+def url():
+    with kit.serving() as url:
+        yield url
+
+
+@pytest.fixture(params=["command", "http"])
+def write(request, url, local, monkeypatch):
+    """Gives the refusal, or nothing."""
+    monkeypatch.setattr(common, "init", lambda *args, **options: local)
+    monkeypatch.setattr(common, "shutdown", lambda: None)
+
+    def by_command(verb, name, text):
+        result = CliRunner().invoke(main, [verb, "r", name, text])
+        return result.stderr if result.exit_code else ""
+
+    def by_http(verb, name, text):
+        reply = api.post(f"/api/runs/r/{'hooks' if verb == 'send' else 'suspensions'}/{name}", content=text)
+        return "" if reply.status_code == 202 else reply.json()["error"]
+
+    with kit.http(url) as api:
+        yield by_command if request.param == "command" else by_http
+
+
+@pytest.fixture(params=["message", "early message", "answer"])
+def deliver(request, local, write):
+    """Gives what the workflow got, and the name of the class of its untyped part."""
+
+    def deliver(kind, text):
+        verb = "answer" if request.param == "answer" else "send"
+        run = receives.options(id="r").start(kind, verb)
+        if request.param != "early message":
+            run.send("go", None)
+        local.skip()
+        name = run.next_suspension().id if verb == "answer" else "bill"
+        assert write(verb, name, text) == ""
+        if request.param == "early message":
+            run.send("go", None)
+        result = run.result()
+        if verb == "answer":
+            assert write(verb, name, text) == ""
+        return result
+
+    return deliver
+
+
+@pytest.mark.parametrize("kind", ["lax", "strict"])
+def test_a_decimal_gets_every_digit_and_its_neighbours_are_as_ever(deliver, kind):
+    bill, untyped = deliver(kind, BILL)
+    assert untyped == "float"
+    assert dict(bill) == {
+        "total": Decimal(LONG),
+        "rate": float(LONG),
+        "notes": {"a": float(LONG)},
+        "due": date(2027, 1, 31),
+        "either": Decimal("1.000000000000000001"),
+        "share": Decimal("0.999999999999999999"),
+        "cents": Decimal("19.99"),
+    }
+
+
+@pytest.mark.parametrize("kind", ["any", "float"])
+def test_other_types_get_a_plain_float(deliver, kind):
+    assert deliver(kind, LONG) == (float(LONG), "float")
+
+
+def test_any_number_arrives_as_it_was_written(deliver):
+    rng = random.Random(0)
+    lengths = [*range(1, 15), *range(20, 30)] * 8
+    texts = ["1e-400", "1.23456e-322", "9007199254740993.0", "-0.0"] + [
+        f"{rng.randrange(-9, 10)}.{rng.randrange(10**length)}e{rng.randrange(-340, 300)}"
+        for length in lengths
+    ]
+    assert deliver("list", f"[{','.join(texts)}]")[0] == list(map(Decimal, texts))
+
+
+def test_an_absurd_exponent_is_refused(write):
+    assert "exponent" in write("send", "bill", "1e-" + "9" * 30)
