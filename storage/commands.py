@@ -122,19 +122,13 @@ def _send(tx: Transaction, request: Send) -> None:
         run, name = _unfinished(tx, request.run_id), request.name
         schema = hook_types.schema_of(tx, run, name)
     # A large payload stays off this path. Its hook checks it, as it does every payload.
-    if (
-        schema
-        and not blob_key(request.value)
-        and (found := schemas.faults(schema, _as_json(request, schema)))
-    ):
-        raise InvalidInput(f"the payload doesn't fit the type of the hook {name!r}: {found}")
+    if schema and not blob_key(request.value):
+        payload = to_json(decimals.quote_encoded(schema, request.value), by_alias=True)
+        if found := schemas.faults(schema, payload):
+            raise InvalidInput(f"the payload doesn't fit the type of the hook {name!r}: {found}")
     _remember(tx, request, run)
     lifecycle.use_value(tx, run, request.value)
     tx.deliver(run, Message(tx.now, name, request.token, request.value))
-
-
-def _as_json(request: Send, schema: bytes) -> object:
-    return to_json(decimals.quote_encoded(schema, request.value), by_alias=True)
 
 
 def _answer(tx: Transaction, request: Answer) -> None:

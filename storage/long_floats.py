@@ -20,10 +20,15 @@ class LongFloat(float):
 
 def is_long(number: float, text: str) -> bool:
     """Whether `text` says more than the float that it was read as. C writes 0.1 as 0.10000000000000001."""
+    return prints_differently(number, text) and Decimal(text) != Decimal(f"{number:.17g}")
+
+
+def prints_differently(number: float, text: str) -> bool:
+    """Whether a `Decimal` made from `number` would differ from the `text` that it was read from."""
     if (len(text) <= _ALWAYS_KEPT and abs(number) > 1e-300) or text == repr(number):
         return False
     try:
-        return Decimal(text) not in (Decimal(repr(number)), Decimal(f"{number:.17g}"))
+        return Decimal(text) != Decimal(repr(number))
     except InvalidOperation:
         raise ValueError(f"the exponent of {text[:40]} is too large") from None
 

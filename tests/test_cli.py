@@ -251,6 +251,7 @@ def test_no_number_is_misread():
     for word, cause in (
         (f"lines=[{long}]", "digits"),
         ("lines=@lines.json", "digits"),
+        (f"lines=[1e-{'9' * 30}]", "exponent"),
         ("due=20240201", "date"),
     ):
         with pytest.raises(fr.ForerunError, match=cause):

@@ -12,6 +12,7 @@ from typing import Any
 from forerun.cli.inputs import finite, names_a_source, parse_json, read_json
 from forerun.client.workflow import Workflow
 from forerun.storage.errors import InvalidArguments, InvalidInput
+from forerun.storage.long_floats import prints_differently
 from forerun.workflows.annotations import adapter, explain
 from forerun.workflows.definition import parameters_of
 
@@ -93,6 +94,6 @@ def _has_decimal(schema: object) -> bool:
 
 def _exact(text: str) -> float:
     """A JSON number reaches a `Decimal` by way of a float."""
-    if Decimal(repr(number := finite(text))) != Decimal(text):
+    if prints_differently(number := finite(text), text):
         raise ValueError(f"{text[:40]} would lose digits as a number. Put it in double quotes")
     return number

@@ -11,14 +11,14 @@ class Refusal extends Error {
   }
 }
 
-/** As JSON.parse, but an integer too large for a double keeps its digits. */
-function parse(text) {
-  if (!/\d{16}/.test(text) || !JSON.rawJSON) return JSON.parse(text);
-  const isInexact = (value, source) => !Number.isSafeInteger(value) && /^-?\d+$/.test(source ?? "");
-  return JSON.parse(text, (_, value, { source }) =>
-    isInexact(value, source) ? JSON.rawJSON(source) : value,
+/** As JSON.parse, but a number for which `isKept(source, value)` holds stays as it was written. */
+export const parseKeeping = (text, isKept) =>
+  JSON.parse(text, (_, value, found) =>
+    typeof value === "number" && found && isKept(found.source, value) ? JSON.rawJSON(found.source) : value,
   );
-}
+
+const isHugeInteger = (source, value) => !Number.isSafeInteger(value) && /^-?\d+$/.test(source);
+const parse = (text) => (/\d{16}/.test(text) ? parseKeeping(text, isHugeInteger) : JSON.parse(text));
 
 export function query(values) {
   const given = Object.entries(values).filter(([, value]) => value != null && value !== "");

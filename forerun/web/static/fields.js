@@ -3,6 +3,7 @@
 // A field has `node`, and `read(path, places)`, which gives its value (undefined to leave it out) and notes in
 // `places` where a refusal of that path belongs.
 
+import { parseKeeping } from "./api.js";
 import { button, capital, fill, h } from "./dom.js";
 
 const MOST_FIELDS = 300;
@@ -20,10 +21,7 @@ const isObject = (value) => value?.constructor === Object;
 const wording = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 /** A long number reaches the server as it was typed, and not rounded to a double. */
-const parseTyped = (text) =>
-  JSON.parse(text, (_, value, found) =>
-    typeof value === "number" && found?.source.length > 15 ? JSON.rawJSON(found.source) : value,
-  );
+const parseTyped = (text) => parseKeeping(text, (source) => source.length > 15);
 
 function follow(reference, root) {
   if (!/^#(\/|$)/.test(reference)) return undefined;
