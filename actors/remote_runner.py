@@ -208,7 +208,7 @@ class RemoteRunner(LoopRunner):
             what = reference, step.name, step.is_async, step.timeout is not None
             order = Order(home, self._holder, number, version, *what, attempt.info())
             trace = (self._tracing.settings, carrier()) if self._tracing else None
-            return function.remote(order, attempt.call.args, trace)
+            return function.remote(order, attempt.call.args.encoded(), trace)
         except DefinitionError:
             execution.final = True
             raise

@@ -84,6 +84,8 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
     run.updated_at = tx.now
     if run.progressed:
         run.strikes = 0
+    if leave.isolate:
+        run.strikes = STRIKES_TO_ISOLATE
     if leave.status == "running":
         tx.notice(run)
 

@@ -83,6 +83,13 @@ def awaited(run: RunRow, request: Request) -> Outcome | None:
     return _halted(run)
 
 
+def end_of_wait(tx: Transaction, run: RunRow, request: Request) -> Outcome | None:
+    """As `awaited`, inside a transaction, which also knows of rows other than the run's."""
+    if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
+        return OK
+    return awaited(run, request)
+
+
 def _halted(run: RunRow) -> Outcome | None:
     return Outcome("stalled", reason=run.detail) if run.status == "stalled" else run.outcome
 

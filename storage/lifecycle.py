@@ -33,7 +33,8 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
     if parent:
         version = parent.version
         if options.run_ahead is None:
-            options = replace(options, run_ahead=parent.options.run_ahead)
+            above = parent.options
+            options = replace(options, run_ahead=above.run_ahead, all_speculative=above.all_speculative)
         if options.all_dedicated is None and parent.options.all_dedicated:
             options = replace(options, all_dedicated=True)
     run = new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
@@ -86,6 +87,8 @@ def fence(tx: Transaction, run: RunRow) -> None:
 
 
 def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
+    if run.id in order.spared:
+        return
     if run.id != order.culprit and (order.culprit or order.verdict != "stall"):
         run.strikes += order.strikes
         fence(tx, run)

@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from forerun.storage import appends, commands, lifecycle, queries, queues, schedules, streams
+from forerun.storage import appends, commands, lifecycle, queries, queues, schedules
 from forerun.storage.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.failures import printable
 from forerun.storage.placement import Placement, Seat
 from forerun.storage.protocol import (
     Append,
     Ask,
+    Capacity,
     Claim,
     Confirm,
     Drain,
@@ -29,7 +30,7 @@ from forerun.storage.protocol import (
     Reply,
     ToLog,
 )
-from forerun.storage.requests import OK, AwaitChunks, Outcome, Request
+from forerun.storage.requests import OK, Outcome
 from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
@@ -172,7 +173,7 @@ class Log:
                 assert isinstance(result, Outcome)
                 outcome: Outcome | None = result
                 if result is OK and commands.waits(mail.request):
-                    outcome = _awaited(tx, tx.run(mail.request.run_id), mail.request)
+                    outcome = commands.end_of_wait(tx, tx.run(mail.request.run_id), mail.request)
                 if outcome:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
@@ -185,6 +186,8 @@ class Log:
                 for run in self._held_by(tx, peer):
                     if mail.holds.get(run.id) != run.token:  # its claim never arrived
                         lifecycle.fence(tx, run)
+            case Capacity() if seat := self.placement.seats.get(peer):
+                seat.capacity = mail.runs
             case Drain():
                 self.placement.drain(mail.holder)
             case Evict():
@@ -291,15 +294,9 @@ class Log:
     def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         if waits := self._waits.by_run.get(run.id):
             for key, request in list(waits.items()):
-                if outcome := _awaited(tx, run, request):
+                if outcome := commands.end_of_wait(tx, run, request):
                     commit.mail[key[0]].append(Reply(key[1], outcome))
                     self._waits.remove(key)
-
-
-def _awaited(tx: Transaction, run: RunRow, request: Request) -> Outcome | None:
-    if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
-        return OK
-    return commands.awaited(run, request)
 
 
 def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

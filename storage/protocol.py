@@ -29,6 +29,7 @@ class Park(Struct, array_like=True, tag=True):
     detail: str
     wake_at: float | None = None
     force: bool = False
+    isolate: bool = False  # it harmed its neighbours, so its next hold gets an actor of its own
 
 
 # To the log.
@@ -82,6 +83,13 @@ class Evict(Mail):
     culprit: str = ""  # the run that `verdict` is for. Without one, a stall is for them all
     verdict: Literal["keep", "isolate", "stall"] = "keep"
     reason: str = ""
+    spared: frozenset[str] = frozenset()  # runs that stay with the holder
+
+
+class Capacity(Mail):
+    """Changes how many runs the sender may hold. A blocked holder asks for none."""
+
+    runs: int
 
 
 # From the log.
@@ -126,7 +134,7 @@ class Reply(Mail):
     outcome: Outcome
 
 
-ToLog = Hello | Append | Ask | Forget | Drain | Evict
+ToLog = Hello | Append | Ask | Forget | Drain | Evict | Capacity
 FromLog = Claim | Confirm | Fenced | Poke | Reply
 
 unpack_chunks = msgspec.msgpack.Decoder(list[Chunk]).decode

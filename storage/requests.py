@@ -23,6 +23,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
     timeout: float | None = None
     queue: QueueLimits | None = None
     priority: int = 0
+    # The user chose `run_ahead`, and so lets every step start early. Format 1 stored its default there too.
+    all_speculative: bool = False
 
 
 class Outcome(Struct, array_like=True, frozen=True):

@@ -8,6 +8,7 @@ from forerun.storage import limits
 from forerun.storage.errors import LimitExceeded, UnstorableValue
 from forerun.storage.failures import Failure, rebuild
 from forerun.storage.values import encode
+from forerun.workflows.arguments import Arguments
 from forerun.workflows.decisions import digest
 from forerun.workflows.loop import Waiter
 
@@ -31,7 +32,7 @@ class Call:
         self.calls = calls
         self.position = position
         self.step = step
-        self.args = args
+        self.args = Arguments(args)
         self.digest = digest(args)
         self.failed = 0
         self.started = False  # the log has a start for the attempt after those that failed

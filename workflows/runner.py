@@ -103,7 +103,7 @@ class LoopRunner:
     async def call(self, execution: Execution, fn: Callable[..., Any], is_async: bool) -> bytes:
         call = execution.attempt.call
         execution.on_thread = not is_async
-        value = await invoke(fn, call.args, None if is_async else self.on_thread)
+        value = await invoke(fn, call.args.encoded(), None if is_async else self.on_thread)
         return encode_result(execution, value, call.step.name)
 
     def on_thread(self, work: Callable[[], Any]) -> Awaitable[Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import update_wrapper
@@ -33,6 +34,7 @@ class Step(Generic[P, R]):
         retry: Retry | None = None,
         timeout: Duration | None = None,
         barrier: bool = False,
+        speculative: bool = False,
         remote: dict[str, Any] | None = None,
     ) -> None:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
@@ -47,7 +49,11 @@ class Step(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(inspect.unwrap(fn))
         self.retry = retry or Retry()
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
-        self.barrier = barrier or self.retry.attempts == 1
+        if speculative and barrier:
+            raise DefinitionError(f"the step {self.name} can be speculative or a barrier, but not both")
+        # A speculative step is harmless to repeat, so for it `attempts=1` only turns retries off.
+        self.barrier = barrier or (self.retry.attempts == 1 and not speculative)
+        self.speculative = speculative
         if remote and ("<" in fn.__qualname__ or inspect.ismethod(fn)):
             raise not_importable(self.name)
         self.remote = remote  # the options of its Ray task, if it isn't run inline
@@ -105,6 +111,7 @@ def step(
     retry: Retry | None = None,
     timeout: Duration | None = None,
     barrier: bool = False,
+    speculative: bool = False,
     num_cpus: float | None = None,
     num_gpus: float | None = None,
     resources: dict[str, float] | None = None,
@@ -117,19 +124,24 @@ def step(
     retry: Retry | None = None,
     timeout: Duration | None = None,
     barrier: bool = False,
+    speculative: bool = False,
     num_cpus: float | None = None,
     num_gpus: float | None = None,
     resources: dict[str, float] | None = None,
     runtime_env: dict[str, Any] | None = None,
 ) -> Any:
-    """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails."""
+    """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails.
+
+    A `speculative` step is harmless to run and throw away, so it may start before the results that it rests
+    on are committed. A `barrier` starts only once its own start is committed.
+    """
     check_runtime_env(runtime_env)
     needs = ray_needs(num_cpus, num_gpus, resources)
     remote = {"needs": needs, "runtime_env": runtime_env} if needs is not None or runtime_env else None
 
     def define(fn: Any) -> Step[Any, Any]:
         note_definition(fn)
-        return Step(fn, retry=retry, timeout=timeout, barrier=barrier, remote=remote)
+        return Step(fn, retry=retry, timeout=timeout, barrier=barrier, speculative=speculative, remote=remote)
 
     return define if fn is None else define(fn)
 
@@ -168,12 +180,16 @@ class RunningStep(Protocol):
 
     trace: Any  # plain data that is stored with the outcome
     final: bool  # if set when the body raises, the step is not retried
+    ahead: bool  # it started before the results that it rests on were committed
 
     def info(self) -> StepInfo: ...
 
     def emit(self, stream: str, value: bytes) -> Awaitable[None]: ...
 
     def set_attributes(self, values: dict[str, str | None]) -> None: ...
+
+    def committed(self) -> "Future[None]":
+        """Done once the results that it rests on are committed. It fails if they never will be."""
 
     def signal(self, position: str) -> "Abort":
         """This attempt's view of one of the run's `Abort`s."""

@@ -53,7 +53,7 @@ class Origin:
     home: Home
     settings: Settings = field(default_factory=Settings)
     may_start: bool = True
-    run_ahead: int | None = 2
+    run_ahead: int | None = None
     dedicated: bool = False
 
 
@@ -130,7 +130,7 @@ def init(
     store: str | None = None,
     *,
     address: str | None = None,
-    run_ahead: int = 2,
+    run_ahead: int | None = None,
     dedicated: bool = False,
     dashboard: bool = True,
     start_engine: bool = True,
@@ -145,7 +145,7 @@ def init(
 ) -> Client:
     """Chooses the store and the Ray. The engine starts when a run is first started or waited for."""
     global _default, _default_asked
-    check_count(run_ahead, "run_ahead", least=0)
+    run_ahead = chosen_depth(run_ahead)
     for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
         check_count(1 if value is None else value, name)
     for name, flag in (("dedicated", dedicated), ("dashboard", dashboard), ("start_engine", start_engine)):
@@ -237,6 +237,16 @@ def using(client: Client) -> Iterator[None]:
 def check_count(value: object, what: str, least: int = 1) -> None:
     if type(value) is not int or not least <= value < 2**31:
         raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
+
+
+def chosen_depth(run_ahead: int | None) -> int | None:
+    """The argument, or else the deployment's `FORERUN_RUN_AHEAD`."""
+    if run_ahead is not None:
+        check_count(run_ahead, "run_ahead", least=0)
+    elif text := os.environ.get("FORERUN_RUN_AHEAD", "").strip():
+        check_count(int(text) if text.isdecimal() else text, "FORERUN_RUN_AHEAD", least=0)
+        return int(text)
+    return run_ahead
 
 
 def check_flag(value: object, what: str) -> None:

@@ -207,9 +207,10 @@ class Workflow(Definition, Generic[P, R]):
             if not client.has_stored(code):
                 yield partial(client.store_code, code)
             id, version = id or new_run_id(), code.version
-            if options.run_ahead is None or client.dedicated:
-                depth = client.run_ahead if options.run_ahead is None else options.run_ahead
-                options = replace(options, run_ahead=depth, all_dedicated=client.dedicated or None)
+            if options.run_ahead is None and client.run_ahead is not None:
+                options = replace(options, run_ahead=client.run_ahead, all_speculative=True)
+            if client.dedicated:
+                options = replace(options, all_dedicated=True)
         elif id is None and not wait and (vm := current_vm()):
             id = vm.derive("start", vm.loop.next_position())
         data = yield from shelve(client, data)
@@ -250,6 +251,7 @@ def _options(choices: Choices) -> Options:
     dedicated = True if needs else dedicated
     return Options(
         run_ahead=depth,
+        all_speculative=depth is not None,
         dedicated=None if dedicated is None else bool(dedicated),
         resources=needs,
         timeout=None if timeout is None else seconds(timeout, "timeout"),

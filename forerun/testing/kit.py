@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.client import export
-from forerun.client.client import Client, check_count, current, using
+from forerun.client.client import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import Event, Started
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Local(Client):
     """The client inside `local()`."""
 
-    def __init__(self, engine: "LocalEngine", run_ahead: int) -> None:
+    def __init__(self, engine: "LocalEngine", run_ahead: int | None) -> None:
         super().__init__(engine.access, engine, run_ahead)
         self._engine = engine
 
@@ -42,7 +42,7 @@ class Local(Client):
 
 
 @contextmanager
-def local(mocks: "Mocks | None" = None, *, run_ahead: int = 2) -> Iterator[Local]:
+def local(mocks: "Mocks | None" = None, *, run_ahead: int | None = None) -> Iterator[Local]:
     """Runs workflows in this process, skipping time. `mocks` maps steps to functions that replace them.
 
     Every run is replayed too. One that decides otherwise raises `Divergence`, from `result` or at the end.
@@ -50,7 +50,7 @@ def local(mocks: "Mocks | None" = None, *, run_ahead: int = 2) -> Iterator[Local
     from forerun.testing.engine import LocalEngine
     from forerun.testing.mocks import checked, outside_workflows
 
-    check_count(run_ahead, "run_ahead", least=0)
+    run_ahead = chosen_depth(run_ahead)
     engine = LocalEngine(checked(mocks))
     client = Local(engine, run_ahead)
     try:

@@ -51,7 +51,7 @@ class MockingRunner(LoopRunner):
         fake = fake.fn if isinstance(fake, Step) else fake
         execution.on_thread = not inspect.iscoroutinefunction(fake)
         value = await invoke(
-            fake, execution.attempt.call.args, self.on_thread if execution.on_thread else None
+            fake, execution.attempt.call.args.encoded(), self.on_thread if execution.on_thread else None
         )
         execution.on_thread = False
         return await value if inspect.isawaitable(value) else value
