@@ -66,7 +66,9 @@ MIGRATIONS = [
         blob_id TEXT NOT NULL, part INTEGER NOT NULL, data {bytes} NOT NULL, PRIMARY KEY (blob_id, part));
     CREATE TABLE blob_uses (run_id TEXT NOT NULL, blob_id TEXT NOT NULL, PRIMARY KEY (run_id, blob_id));
     CREATE INDEX blob_users ON blob_uses (blob_id);
-    """
+    """,
+    # Format 2 has events, fields and values that the release of format 1 would misread.
+    "",
 ]
 FORMAT = len(MIGRATIONS)
 
