@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from forerun.storage.errors import DefinitionError, FatalError, RetryableError
 from forerun.storage.failures import capture, rebuild
-from forerun.workflows.failover.classify import attach, carried, classify, parse_retry_after
+from forerun.workflows.failover.classify import asked_delay, attach, carried, classify
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
+from forerun.workflows.failover.retry_after import parse_retry_after
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import Classification
 
@@ -114,6 +115,37 @@ def test_retry_after(value, expected):
 def test_any_retry_after_is_bounded(value):
     wait = parse_retry_after(value, START, 3600)
     assert wait is None or 0 < wait <= 3600
+
+
+class Unreadable(Exception):
+    status_code = 429
+
+    @property
+    def headers(self):
+        return self
+
+    def items(self):
+        raise RuntimeError("half built")
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (RetryableError(retry_after=timedelta(days=2)), 172_800),
+        (caused(KeyError(), RetryableError(retry_after=7200)), 7200),
+        (attach(UnavailableError("", 7200), Classification.of("unavailable", None, 3600)), 7200),
+        (ProviderError(status=429, retry_after=7200), 3600),
+        (ProviderError(retry_after=formatdate(START + 90)), 90),
+        (caused(RetryableError(), ProviderError(status=503, retry_after=4)), 4),
+        (caused(RetryableError(retry_after=1), ProviderError(status=503, retry_after=4)), 1),
+        (attach(KeyError(), Classification.of("rate_limit", 429, 2.5)), 2.5),
+        (RetryableError(retry_after=float("nan")), None),
+        (TimeoutError(), None),
+        (Unreadable(), None),
+    ],
+)
+def test_the_delay_that_an_error_asks_for(error, expected):
+    assert asked_delay(error, START) == expected
 
 
 def test_a_classification_crosses_processes_beside_its_error():

@@ -423,3 +423,11 @@ def test_a_type_checker_sees_a_route_as_its_class():
     output = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent).stdout
     assert '"__main__.Model"' in output and 'int"\n<string>:12: error' in output
     assert output.count('has incompatible type "int"; expected "str"') == output.count(": error:") == 2
+
+
+@pytest.mark.parametrize("speculative", [False, True])
+def test_a_speculative_route_makes_speculative_steps(speculative):
+    once = fr.Retry(attempts=1)
+    llm = fr.route("llm", {"a": fr.candidate(Model, "a")}, step_retry=once, speculative=speculative)
+    assert (llm.complete.speculative, llm.complete.barrier) == (speculative, not speculative)
+    assert pickle.loads(pickle.dumps(llm)).complete.speculative is speculative

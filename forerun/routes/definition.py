@@ -36,15 +36,19 @@ def route(
     classify: Classifier | None = None,
     observe: Observer | None = None,
     is_output: Callable[[Any], bool] | None = None,
+    speculative: bool = False,
 ) -> T:
     """Calls go to the first candidate that is healthy, and on to the next when it fails.
 
     `retry` repeats one candidate, `step_retry` the whole call in a workflow, and `timeout` bounds one try.
+    A `speculative` route's calls are harmless to run and throw away, so they may start early.
     """
     if not isinstance(candidates, Mapping):
         raise DefinitionError(f"candidates maps names to candidates: got a {type(candidates).__name__}")
     limit = None if timeout is None else seconds(timeout, "timeout")
-    plan = Plan(name, dict(candidates), retry, step_retry, health, limit, classify, observe, is_output)
+    plan = Plan(
+        name, dict(candidates), retry, step_retry, health, limit, classify, observe, is_output, speculative
+    )
     return cast(T, Route(plan))
 
 
@@ -85,7 +89,9 @@ def _streams(fn: Callable[..., Any]) -> bool:
 
 class _Method(Step[Any, Any]):
     def __init__(self, plan: Plan, bindings: Bindings, method: str) -> None:
-        super().__init__(self._call, name=f"{plan.name}.{method}", retry=plan.step_retry)
+        super().__init__(
+            self._call, name=f"{plan.name}.{method}", retry=plan.step_retry, speculative=plan.speculative
+        )
         self._plan, self._bindings, self._method = plan, bindings, method
 
     async def _call(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -24,6 +24,7 @@ class Plan:
     classify: Classifier | None
     observe: Observer | None
     is_output: Callable[[Any], bool] | None
+    speculative: bool
 
     def __post_init__(self) -> None:
         check_name(self.name, "a route's name")

@@ -1,18 +1,18 @@
 """Turns an error into a classification, and lets the error carry it."""
 
-import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, timedelta
-from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
-from forerun.storage.errors import DefinitionError
-from forerun.workflows.failover import clients
+from forerun.storage.errors import DefinitionError, RetryableError
+from forerun.workflows.failover.clients import failure_kind
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
+from forerun.workflows.failover.refusals import classify_response
+from forerun.workflows.failover.responses import read_response
+from forerun.workflows.failover.retry_after import MAX_RETRY_AFTER, parse_retry_after
 from forerun.workflows.failover.verdicts import KINDS, Classification, Disposition, Effect, status_kind
 
-MAX_RETRY_AFTER = 3600.0
 _MAX_CHAIN = 32
 _CARRIED = "_forerun_classification"
 
@@ -52,21 +52,19 @@ def classify(
     return Classification.of("unclassified")
 
 
-def parse_retry_after(value: object, now: float, cap: float = math.inf) -> float | None:
-    """Seconds to wait, from seconds or an HTTP date. None if that is past, negative or unreadable."""
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        return None
-    try:
-        wait = float(value)
-    except (ValueError, OverflowError):
-        try:
-            date = parsedate_to_datetime(str(value))
-            wait = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now
-        except (ValueError, OverflowError):
-            return None
-    return min(wait, cap) if 0 < wait < math.inf else None
+def asked_delay(error: BaseException, now: float) -> float | None:
+    """Seconds to wait before a retry, by the outermost error that asks for a wait. This never raises.
+
+    What a provider asks is capped. A `RetryableError` is the user's own word, and keeps its full length.
+    """
+    with suppress(Exception):  # an error that can't be read asks for nothing
+        for link in _chain(error):
+            if isinstance(link, RetryableError) and (wait := parse_retry_after(link.retry_after, now)):
+                return wait
+            found = _classify_one(link, now, None)
+            if found and (wait := parse_retry_after(found.retry_after, now, MAX_RETRY_AFTER)):
+                return wait
+    return None
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -97,10 +95,10 @@ def _classify_one(error: BaseException, now: float, classifier: Classifier | Non
         return _declared(error, now)
     if isinstance(error, UnavailableError):
         return Classification.of("unavailable", retry_after=error.retry_after)
-    if kind := clients.read_kind(error):
-        wait = parse_retry_after(clients.read_retry_after(error), now)
-        return Classification.of(kind, clients.read_status(error), wait)
-    return None
+    with suppress(Exception):  # a half-built error, such as a test's mock, must not hide itself
+        if response := read_response(error):
+            return classify_response(response, now)
+    return Classification.of(kind) if (kind := failure_kind(error)) else None
 
 
 def _declared(error: ProviderError, now: float) -> Classification | None:

@@ -1,9 +1,9 @@
-"""Reads the errors of HTTP clients, model SDKs and Ray by their shape, without importing any of them."""
+"""Knows the errors that clients and Ray raise when no readable response came, without importing them."""
 
-import json
-from typing import Any
+from json import JSONDecodeError
+from traceback import walk_tb
 
-from forerun.workflows.failover.verdicts import status_kind
+from forerun.workflows.failover.responses import class_names
 
 _HTTPX = {
     "TimeoutException": "timeout",
@@ -13,7 +13,12 @@ _HTTPX = {
     "TransportError": "transport",
     "DecodingError": "transport",
 }
-_SDK = {"APITimeoutError": "timeout", "APIConnectionError": "transport", "CredentialsError": "misconfigured"}
+_SDK = {
+    "APITimeoutError": "timeout",
+    "APIConnectionError": "transport",
+    "APIResponseValidationError": "malformed",
+    "CredentialsError": "misconfigured",
+}
 
 # Package, then class name. The most derived class with an entry decides.
 _CLASS_KINDS = {
@@ -21,6 +26,30 @@ _CLASS_KINDS = {
     "httpx2": _HTTPX,
     "openai": _SDK,
     "anthropic": _SDK,
+    "google": {
+        **_SDK,
+        "UnknownApiResponseError": "malformed",
+        "TransportError": "transport",
+        "RefreshError": "auth",
+        "DefaultCredentialsError": "misconfigured",
+    },
+    "botocore": {
+        "ConnectTimeoutError": "timeout",
+        "ReadTimeoutError": "timeout",
+        "ConnectionError": "transport",
+        "HTTPClientError": "transport",
+        "IncompleteReadError": "transport",
+        "ParserError": "malformed",
+        "ResponseParserError": "malformed",
+        "NoCredentialsError": "misconfigured",
+        "PartialCredentialsError": "misconfigured",
+        "NoRegionError": "misconfigured",
+        "CredentialRetrievalError": "auth",
+        "TokenRetrievalError": "auth",
+        "SSOError": "auth",
+    },
+    # botocore lets these through from an event stream.
+    "urllib3": {"ReadTimeoutError": "timeout", "ProtocolError": "transport", "SSLError": "transport"},
     "requests": {
         "ConnectTimeout": "timeout",
         "Timeout": "timeout",
@@ -28,6 +57,7 @@ _CLASS_KINDS = {
         "ChunkedEncodingError": "transport",
         "ContentDecodingError": "transport",
         "RetryError": "transport",
+        "JSONDecodeError": "malformed",
         "MissingSchema": "misconfigured",
         "InvalidSchema": "misconfigured",
         "InvalidURL": "misconfigured",
@@ -36,6 +66,7 @@ _CLASS_KINDS = {
         "ServerTimeoutError": "timeout",
         "ClientConnectionError": "transport",
         "ClientPayloadError": "transport",
+        "ContentTypeError": "malformed",
         "InvalidURL": "misconfigured",
         "NonHttpUrlClientError": "misconfigured",
     },
@@ -50,90 +81,32 @@ _CLASS_KINDS = {
     },
 }
 
-_QUOTA_CODES = {
-    "insufficient_quota",
-    "insufficient_credits",
-    "insufficient_balance",
-    "quota_exceeded",
-    "billing_error",
-    "billing_hard_limit_reached",
-    "billing_not_active",
-}
-# Matched at the start only: a refusal may quote the prompt, and a prompt must never open a circuit.
-_QUOTA_MESSAGES = ("your credit balance is too low", "you exceeded your current quota")
-
-# An error event in a stream follows a 200, so only its type says what happened.
-_EVENT_KINDS = {
-    "invalid_request_error": "request",
-    "not_found_error": "request",
-    "request_too_large": "request",
-    "authentication_error": "auth",
-    "permission_error": "auth",
-    "rate_limit_error": "rate_limit",
-    "rate_limit_exceeded": "rate_limit",
-}
-_MAX_BODY = 65_536
+_JSON_CLIENTS = {"httpx", "httpx2", "aiohttp", "openai", "anthropic", "google", "ollama"}
+_REPLY_FIELDS = {"choices", "output_text", "content"}
 
 
-def read_kind(error: BaseException) -> str | None:
-    kind, detail = status_kind(read_status(error)), _detail(error)
-    names = [str(detail.get("code")), str(detail.get("type"))]
-    if kind is None and detail and _is_error_event(error):
-        code = detail.get("code")
-        kind = status_kind(code if isinstance(code, int) else None)
-        kind = kind or next((_EVENT_KINDS[name] for name in names if name in _EVENT_KINDS), "server")
-    if kind is None:
-        return _class_kind(error)
-    spent = _QUOTA_CODES.intersection(names) or str(detail.get("message")).lower().startswith(_QUOTA_MESSAGES)
-    return "quota" if spent else kind
-
-
-def read_status(error: BaseException) -> int | None:
-    for holder in (error, _attribute(error, "response")):
-        for name in ("status_code", "status"):
-            if isinstance(status := _attribute(holder, name), int) and 100 <= status < 600:
-                return int(status)
-    return None
-
-
-def read_retry_after(error: BaseException) -> object:
-    for holder in (error, _attribute(error, "response")):
-        if callable(items := _attribute(_attribute(holder, "headers"), "items")):
-            for name, value in items():
-                if str(name).lower() == "retry-after":
-                    return value
-    return None
-
-
-def _class_kind(error: BaseException) -> str | None:
-    for base in type(error).__mro__:
-        if kind := _CLASS_KINDS.get(base.__module__.partition(".")[0], {}).get(base.__name__):
+def failure_kind(error: BaseException) -> str | None:
+    for package, name in class_names(error):
+        if kind := _CLASS_KINDS.get(package, {}).get(name):
             return kind
-    return None
+    return "malformed" if _is_malformed_reply(error) else None
 
 
-def _is_error_event(error: BaseException) -> bool:
-    names = {base.__name__ for base in type(error).__mro__}
-    return "APIError" in names and "APIResponseValidationError" not in names
+def _is_malformed_reply(error: BaseException) -> bool:
+    """Clients let their parsers' errors through. The same error from the user's own parsing is a bug."""
+    if isinstance(error, JSONDecodeError | UnicodeDecodeError):
+        return _raised_by(error) in _JSON_CLIENTS
+    if ("pydantic_core", "ValidationError") in class_names(error):
+        # These two clients validate requests too, and the title is the name of the class that was refused.
+        return _raised_by(error) in ("ollama", "google") and getattr(error, "title", "").endswith("Response")
+    if isinstance(error, AttributeError) and error.name in _REPLY_FIELDS and isinstance(error.obj, str):
+        # Given a gateway's web page, the OpenAI and Anthropic clients return its text in place of a reply.
+        return error.obj[:100].lstrip().lower().startswith(("<!doctype html", "<html"))
+    return False
 
 
-def _detail(error: BaseException) -> dict[str, Any]:
-    """The error object in the response's body, if that has been read."""
-    body = _attribute(error, "body")
-    # `content` would read a streamed response from the network, which can block for ever.
-    content = _attribute(_attribute(error, "response"), "_content")
-    if body is None and isinstance(content, bytes) and len(content) <= _MAX_BODY:
-        try:
-            body = json.loads(content)
-        except (ValueError, RecursionError):
-            return {}
-    if not isinstance(body, dict):
-        return {}
-    return inner if isinstance(inner := body.get("error"), dict) else body
-
-
-def _attribute(holder: object, name: str) -> Any:
-    try:
-        return getattr(holder, name, None)
-    except Exception:  # a property of a half-built error must not hide the error itself
-        return None
+def _raised_by(error: BaseException) -> str | None:
+    """The package that called the parser."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
+    packages = [module.partition(".")[0] for module in reversed(modules)]
+    return next((package for package in packages if package not in ("json", "pydantic")), None)

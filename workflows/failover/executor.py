@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, Protocol
 
 from forerun.storage.errors import DefinitionError
-from forerun.workflows.failover.classify import MAX_RETRY_AFTER, Classifier, attach, classify
+from forerun.workflows.failover.classify import Classifier, attach, classify
 from forerun.workflows.failover.errors import UnavailableError
 from forerun.workflows.failover.health import Availability, Clock
+from forerun.workflows.failover.retry_after import MAX_RETRY_AFTER
 from forerun.workflows.failover.trace import Attempt, C, R, Result
 from forerun.workflows.failover.verdicts import Classification, Disposition
 from forerun.workflows.retry import Duration, Retry, seconds

@@ -24,10 +24,15 @@ KINDS = {
     "server": (Disposition.RETRYABLE, Effect.FAILURE),
     "transport": (Disposition.RETRYABLE, Effect.FAILURE),
     "timeout": (Disposition.RETRYABLE, Effect.FAILURE),
+    "malformed": (Disposition.RETRYABLE, Effect.FAILURE),
+    "conflict": (Disposition.RETRYABLE, Effect.SUCCESS),
+    "retry_requested": (Disposition.RETRYABLE, Effect.SUCCESS),
     "request_timeout": (Disposition.RETRYABLE, Effect.SUCCESS),
     "rate_limit": (Disposition.RETRYABLE, Effect.SUCCESS),
     "auth": (Disposition.FAILOVER, Effect.FAILURE),
     "quota": (Disposition.FAILOVER, Effect.FAILURE),
+    "unknown_model": (Disposition.FAILOVER, Effect.FAILURE),
+    "too_long": (Disposition.FAILOVER, Effect.NEUTRAL),
     "request": (Disposition.TERMINAL, Effect.SUCCESS),
     "misconfigured": (Disposition.FAILOVER, Effect.NEUTRAL),
     "unsupported": (Disposition.FAILOVER, Effect.NEUTRAL),
@@ -37,7 +42,15 @@ KINDS = {
     "unclassified": (Disposition.TERMINAL, Effect.NEUTRAL),
 }
 
-_STATUS_KINDS = {401: "auth", 402: "quota", 403: "auth", 408: "request_timeout", 429: "rate_limit"}
+_STATUS_KINDS = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    408: "request_timeout",
+    409: "conflict",
+    413: "too_long",
+    429: "rate_limit",
+}
 
 
 def status_kind(status: int | None) -> str | None:
