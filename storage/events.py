@@ -29,6 +29,7 @@ class Started(Event, frozen=True):
     options: Options
     queued: bool = False  # the code begins at `Admitted`
     trace: dict[str, str] | None = None
+    format: int = 1  # the store's, when this log began. A log is always replayed by that format's rules.
 
 
 class Admitted(Event, frozen=True):
@@ -41,6 +42,24 @@ class Message(Event, frozen=True):
     name: str
     token: str
     value: bytes
+    receipt: int = 0  # if its sender waits for a verdict: see `Judged`
+    judge: str = ""  # the position of the hook whose type gives that verdict
+
+
+class Backlog(Event, frozen=True):
+    """Stands for one mailbox's unread messages from earlier logs, which lie in pages beside the log.
+
+    The pages never change and form two linked lists, so that a later log can take from one end of the queue
+    and add to the other without copying what lies between.
+    """
+
+    name: str
+    token: str
+    count: int
+    newest: int  # the number of its last message. Numbers give the order across mailboxes
+    front: str  # the key of the oldest page, which links to newer ones
+    skip: int  # how many messages of that page have been read
+    back: str  # the key of the newest page, which links to older ones that the front doesn't reach
 
 
 class HookTaken(Event, frozen=True):
@@ -51,6 +70,7 @@ class Answered(Event, frozen=True):
     suspension_id: str
     value: bytes
     fingerprint: str
+    receipt: int = 0  # if its sender waits for a verdict: see `Judged`
 
 
 class AnswerUnused(Event, frozen=True):
@@ -166,11 +186,20 @@ class TimerSet(Decision, frozen=True):
     due: float
 
 
+class Screen(Struct, array_like=True, frozen=True):
+    """What a sender can check of a value without the run's code. It is no part of the code's decision."""
+
+    digest: bytes
+    core: bytes  # a type's core schema without its classes and functions. Empty for a plain JSON Schema
+    exact: bool  # whether what passes it is sure to be accepted
+
+
 class HookOpened(Decision, frozen=True):
     name: str
     token: str
     schema: bytes  # empty if any payload will do
     claim: Literal["generated", "chosen", "forced"]
+    screen: Screen | None = None
 
 
 class HookClosed(Decision, frozen=True):
@@ -183,6 +212,7 @@ class Suspended(Decision, frozen=True):
     request: bytes
     schema: bytes
     fingerprint: str
+    screen: Screen | None = None
 
 
 class SuspensionLeft(Decision, frozen=True):
@@ -196,6 +226,19 @@ class Rejected(Decision, frozen=True):
 
     reason: str
     suspension_id: str = ""
+
+
+class Judged(Decision, frozen=True):
+    """The verdict on the message or answer whose receipt is `position`."""
+
+    refusal: str  # empty if it is accepted
+    suspension_id: str = ""
+
+
+class MessagesRead(Decision, frozen=True):
+    """How many messages this log has taken from the mailbox `position`. A replay need not agree."""
+
+    count: int
 
 
 class Requested(Decision, frozen=True):
@@ -232,7 +275,7 @@ class Cancelled(Event, frozen=True):
 class Continued(Event, frozen=True):
     args: bytes
     timeout: float | None  # what is left of the run's
-    unread: list[Message]
+    unread: list[Message | Backlog]
     trace: dict[str, str] | None = None
 
 
@@ -246,6 +289,7 @@ Effect = (
     | Suspended
     | SuspensionLeft
     | Rejected
+    | Judged
     | Requested
     | ChildCancelled
     | AttributesSet
@@ -258,6 +302,8 @@ AnyEvent = (
     Started
     | Admitted
     | Message
+    | Backlog
+    | MessagesRead
     | HookTaken
     | Answered
     | AnswerUnused

@@ -21,6 +21,7 @@ from forerun.storage.limits import check_attributes, check_name
 from forerun.storage.protocol import Evict
 from forerun.storage.requests import Options, Outcome, Start
 from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
+from forerun.storage.schema import FORMAT
 from forerun.storage.transaction import Transaction
 
 
@@ -41,9 +42,10 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
     if parent:
         run.parent, parent.has_children = parent.id, True
     queued = options.queue is not None
-    tx.deliver(
-        run, Started(tx.now, run.id, run.workflow, request.args, tx.nonce(), options, queued, request.trace)
+    started = Started(
+        tx.now, run.id, run.workflow, request.args, tx.nonce(), options, queued, request.trace, FORMAT
     )
+    tx.deliver(run, started)
     use_value(tx, run, request.args)
     if request.attributes:
         set_attributes(tx, run, request.attributes)
@@ -169,7 +171,9 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
     run.base, run.holder, run.parked_by, run.strikes, run.hook_schemas = run.length, None, "", 0, {}
     options = replace(run.options, timeout=event.timeout)
     first: list[Event] = [
-        Started(tx.now, run.id, run.workflow, event.args, tx.nonce(), options, trace=event.trace),
+        Started(
+            tx.now, run.id, run.workflow, event.args, tx.nonce(), options, trace=event.trace, format=FORMAT
+        ),
         *event.unread,
     ]
     if run.cancelling:

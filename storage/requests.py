@@ -62,11 +62,13 @@ class Send(Request, frozen=True):
     token: str
     value: bytes
     key: str
+    screened: bytes | None = None  # the digest of a `Screen` that it passed. None asks the run's code
 
 
 class Answer(Request, frozen=True):
     suspension_id: str
     value: bytes  # canonical JSON
+    screened: bytes | None = None  # as in `Send`
 
 
 class Cancel(Request, frozen=True):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 from store_kit import VALUE, append, claims, done, hook, logged, post, send, start, step
 
 from forerun.storage import browse, queries, schedules
@@ -71,6 +72,7 @@ EVENTS = [
     ev.Cancelled(37.0),
     ev.Continued(38.0, VALUE, 5.0, [ev.Message(3.0, "inbox", "", VALUE)]),
 ]
+SINCE_FORMAT_2 = {ev.Backlog, ev.Judged, ev.MessagesRead}
 QUEUE = rq.QueueLimits("q", 1)
 
 
@@ -101,7 +103,7 @@ def old(tmp_path, connect):
 
 
 def test_every_kind_of_event_reads_as_it_was_written(old):
-    assert {type(event) for event in EVENTS} == set(get_args(ev.AnyEvent))
+    assert {type(event) for event in EVENTS} == set(get_args(ev.AnyEvent)) - SINCE_FORMAT_2
     assert {type(request) for request in REQUESTS} == set(get_args(rq.WorkflowRequest))
     assert logged(old, "all")[1:-1] == EVENTS
 
@@ -110,7 +112,9 @@ def test_it_ends_up_with_the_tables_and_rows_of_a_new_store(old):
     tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
     with closing(build()) as new:
         assert old.query(tables) == new.query(tables), "a change to the tables needs a migration"
-        assert browse.find_runs(old) == browse.find_runs(new)
+        # A log's size differs, since events have gained fields.
+        old_rows, new_rows = ([replace(row, size=0) for row in browse.find_runs(each)] for each in (old, new))
+        assert old_rows == new_rows
         assert schedules.get(old, "nightly") == schedules.get(new, "nightly")
     assert queries.chunks(old, "parked", "out", 0) == [Chunk("out", VALUE, "0", "x")]
     assert get_blob(old, "blob") == b"large"

@@ -193,7 +193,7 @@ class Hooks:
             self._vm.tick(event.at)
             hook._end(HookDisposed(f"another hook took the token of the hook {hook.name!r}"))
 
-    def unread(self) -> list[ev.Message]:
+    def unread(self) -> list[ev.Message | ev.Backlog]:
         """The buffered payloads that a hook of a later log could still receive."""
         items = sorted(item for mailbox in self._mailboxes.values() for item in mailbox.items)
         return [
