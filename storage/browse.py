@@ -6,7 +6,6 @@ from typing import NamedTuple
 from forerun.storage.errors import NotFound
 from forerun.storage.rows import RunRow, SuspensionRow
 from forerun.storage.store import Store
-from forerun.storage.transaction import unpack_row
 
 ENDED = ("completed", "failed", "cancelled")
 _FEW = 60_000
@@ -50,8 +49,8 @@ def find_runs(
     for start in range(0, len(newest), _ROWS_A_QUERY):
         some = newest[start : start + _ROWS_A_QUERY]
         marks = ",".join("?" * len(some))
-        rows += store.query(f"SELECT state FROM runs WHERE number IN ({marks}) ORDER BY number DESC", some)
-    return [unpack_row(RunRow, state) for (state,) in rows]
+        rows += store.rows(RunRow, f"number IN ({marks}) ORDER BY number DESC", *some)
+    return rows
 
 
 def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> list[int]:
@@ -116,11 +115,15 @@ def _id_prefix(prefix: str) -> _Filter:
 def inbox(store: Store, limit: int, after: int) -> list[tuple[int, SuspensionRow, str]]:
     """Open suspensions, oldest first, each with its place in that order and its workflow's name."""
     sql = (
-        "SELECT s.number, s.state, r.name FROM suspensions s JOIN runs r ON r.id = s.run_id"
+        "SELECT s.number, s.id, s.state, r.name FROM suspensions s JOIN runs r ON r.id = s.run_id"
         " WHERE s.status = 'open' AND s.number > ? ORDER BY s.number LIMIT ?"
     )
     rows = store.query(sql, (after, limit))
-    return [(number, unpack_row(SuspensionRow, state), name) for number, state, name in rows]
+    return [
+        (number, row, name)
+        for number, id, state, name in rows
+        if (row := store.row(SuspensionRow, id, state))
+    ]
 
 
 def count_children(store: Store, run_id: str) -> int:

@@ -18,6 +18,7 @@ class Database(Protocol):
 
     label: str  # names the store in messages, without any password
     types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
+    find_bytes: str  # the SQL function that gives the place of its second argument in its first, or 0
 
     def begin(self) -> None: ...
 

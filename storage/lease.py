@@ -8,6 +8,7 @@ import msgspec
 import psutil
 
 from forerun.storage import lifecycle
+from forerun.storage.checksums import read_sealed, seal
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
 
@@ -68,7 +69,7 @@ def acquire(store: Store, lease: Lease, seconds: float) -> bool:
     """Takes the lease if it is free, and with it every run that the last engine held or stalled."""
 
     def work(tx: Transaction) -> bool:
-        if (current := _locked(tx)) and current.engine != lease.engine and current.is_live(tx.now):
+        if (current := _parse(_locked(tx))) and current.engine != lease.engine and current.is_live(tx.now):
             return False
         _write(tx, lease, seconds)
         for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
@@ -84,7 +85,8 @@ def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
     """False if another engine has taken over."""
 
     def work(tx: Transaction) -> bool:
-        ours = (current := _locked(tx)) is not None and current.engine == lease.engine
+        current = _parse(text := _locked(tx))
+        ours = current.engine == lease.engine if current else text != ""  # Renewing mends a damaged lease.
         if ours:
             _write(tx, lease, seconds)
         return ours
@@ -94,21 +96,28 @@ def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
 
 def release(store: Store, engine: str) -> None:
     def work(tx: Transaction) -> None:
-        if (current := _locked(tx)) and current.engine == engine:
+        if (current := _parse(_locked(tx))) and current.engine == engine:
             tx.db.update("forerun_meta", ("value",), [("", "engine")])
 
     store.transact(work)
 
 
-def _parse(text: str) -> Lease | None:
-    return msgspec.json.decode(text, type=Lease) if text else None
+def _parse(text: object) -> Lease | None:
+    """A damaged lease counts as free."""
+    if isinstance(text, str) and text.startswith("{"):  # Format 1 stored it as JSON, with no checksum.
+        return read_sealed(msgspec.json.Decoder(Lease).decode, text.encode())
+    try:
+        return read_sealed(msgspec.msgpack.Decoder(Lease).decode, bytes.fromhex(str(text)))
+    except ValueError:
+        return None
 
 
-def _locked(tx: Transaction) -> Lease | None:
+def _locked(tx: Transaction) -> str:
     tx.db.lock_store()
-    return _parse(tx.db.query(_READ)[0][0])
+    text: str = tx.db.query(_READ)[0][0]
+    return text
 
 
 def _write(tx: Transaction, lease: Lease, seconds: float) -> None:
-    text = msgspec.json.encode(msgspec.structs.replace(lease, expires_at=tx.now + seconds)).decode()
+    text = seal(msgspec.msgpack.encode(msgspec.structs.replace(lease, expires_at=tx.now + seconds))).hex()
     tx.db.update("forerun_meta", ("value",), [(text, "engine")])

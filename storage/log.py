@@ -32,6 +32,7 @@ from forerun.storage.protocol import (
 )
 from forerun.storage.requests import OK, Outcome
 from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
+from forerun.storage.salvage import StandIn
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
 from forerun.storage.waits import Waits
@@ -157,6 +158,8 @@ class Log:
         for run in tx.runs.where(due, tx.now, *self.shard.slots, _RUNS_A_SWEEP):
             if run.due_at is not None and run.due_at <= tx.now:
                 tx.rouse(run)
+            else:  # If the column itself is damaged, every sweep would find it again.
+                tx.runs.rewrite(run)
         if len(tx.noticed) >= _RUNS_A_SWEEP:
             commit.due(tx.now)
         queues.stir_due(tx)
@@ -250,7 +253,7 @@ class Log:
             commit.other_shards.add(owner)
             return
         self._end_waits(tx, run, commit)
-        if run.status in PARKED:
+        if run.status in PARKED and not isinstance(run, StandIn):
             return
         run.due_at = None
         tx.runs.put(run)
@@ -288,8 +291,23 @@ class Log:
     def _fill(self, tx: Transaction, commit: Commit) -> None:
         if commit.unfilled:
             pages = tx.read_logs([bounds for _, bounds in commit.unfilled])
-            for (mail, _), page in zip(commit.unfilled, pages, strict=True):
+            for (mail, (_, start, _)), page in zip(commit.unfilled, pages, strict=True):
                 mail.entries = [None if token == mail.token else data for token, data in page]
+                if b"" in mail.entries:
+                    self._stall_damaged(tx, mail, start + mail.entries.index(b""), commit)
+
+    def _stall_damaged(self, tx: Transaction, mail: Claim | Confirm, seq: int, commit: Commit) -> None:
+        """Takes back the mail that would have carried a damaged entry, and the hold with it."""
+        run = tx.run(mail.run_id)
+        for letters in commit.mail.values():
+            letters[:] = [Fenced(run.id, mail.token) if each is mail else each for each in letters]
+        if run.token == mail.token and not run.outcome:
+            self.placement.release(run.id)
+            lifecycle.fence(tx, run)
+            run.status, run.due_at = "stalled", None
+            run.detail = f"entry {seq} of its log is damaged or missing in the store"
+            self._end_waits(tx, run, commit)
+            commit.due(tx.now)  # The holder has room for another run again.
 
     def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         if waits := self._waits.by_run.get(run.id):

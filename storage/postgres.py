@@ -80,6 +80,8 @@ def _matching(table: str, columns: Sequence[str]) -> str:
 
 
 class Postgres:
+    find_bytes = "pg_catalog.position"
+
     def __init__(self, url: str, create: bool = True) -> None:
         self._address = Address(url)
         self.label = self._address.label

@@ -1,14 +1,12 @@
 """Reading the store. Nothing here takes a lock or needs an engine."""
 
-import msgspec
-
 from forerun.storage import streams
+from forerun.storage.checksums import read_sealed
 from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.events import AnyEvent, unpack_events
 from forerun.storage.protocol import Chunk, unpack_chunks
 from forerun.storage.rows import RunRow, StreamRow, SuspensionRow
 from forerun.storage.store import Store
-from forerun.storage.transaction import unpack_row
 
 _CHUNK_ROWS_A_READ = 8
 
@@ -19,15 +17,14 @@ def get_run(store: Store, run_id: str) -> RunRow:
 
 def with_all_streams(store: Store, run: RunRow) -> RunRow:
     if streams.is_full(run):
-        states = store.query("SELECT state FROM streams WHERE run_id = ?", (run.id,))
-        rows = (unpack_row(StreamRow, state) for (state,) in states)
+        rows = store.rows(StreamRow, "run_id = ?", run.id)
         run.streams.update(sorted((row.name, row.length) for row in rows))
     return run
 
 
 def _run_row(store: Store, run_id: str) -> RunRow:
-    for (state,) in store.query("SELECT state FROM runs WHERE id = ?", (run_id,)):
-        return unpack_row(RunRow, state)
+    for run in store.rows(RunRow, "id = ?", run_id):
+        return run
     raise NotFound(f"there is no run {run_id!r}")
 
 
@@ -38,12 +35,13 @@ def history(store: Store, run_id: str) -> list[AnyEvent]:
 
 
 def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:
-    sql = "SELECT data FROM log WHERE run_id = ? AND seq >= ? AND seq < ? ORDER BY seq"
-    entries = store.query(sql, (run_id, start, stop))
-    try:
-        return [event for (data,) in entries for event in unpack_events(data)]
-    except msgspec.DecodeError as error:
-        raise StoreError(f"the store is corrupt: the log of {run_id!r} can't be read ({error})") from None
+    sql = "SELECT seq, data FROM log WHERE run_id = ? AND seq >= ? AND seq < ? ORDER BY seq"
+    events = []
+    for seq, data in store.query(sql, (run_id, start, stop)):
+        if (entry := read_sealed(unpack_events, data)) is None:
+            raise StoreError(f"the store is corrupt: entry {seq} of the log of {run_id!r} is damaged")
+        events += entry
+    return events
 
 
 def attributes(store: Store, run_id: str) -> dict[str, str]:
@@ -52,22 +50,31 @@ def attributes(store: Store, run_id: str) -> dict[str, str]:
 
 
 def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:
-    sql = "SELECT state FROM suspensions WHERE run_id = ? AND status = ? ORDER BY number LIMIT ?"
-    return [unpack_row(SuspensionRow, state) for (state,) in store.query(sql, (run_id, "open", limit))]
+    return store.rows(
+        SuspensionRow, "run_id = ? AND status = ? ORDER BY number LIMIT ?", run_id, "open", limit
+    )
 
 
 def suspension_schema(store: Store, run_id: str, suspension_id: str) -> bytes:
     """Empty if the run has no such suspension."""
-    sql, key = "SELECT state FROM suspensions WHERE id = ?", SuspensionRow.key(run_id, suspension_id)
-    return next((unpack_row(SuspensionRow, state).wait.schema for (state,) in store.query(sql, (key,))), b"")
+    rows = store.rows(SuspensionRow, "id = ?", SuspensionRow.key(run_id, suspension_id))
+    return rows[0].wait.schema if rows else b""
 
 
 def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
     """Some of the stream's chunks, the first of which has the index `start`."""
     sql = "SELECT stop, data FROM chunks WHERE run_id = ? AND stream = ? AND stop > ? ORDER BY stop LIMIT ?"
-    rows = store.query(sql, (run_id, stream, start, _CHUNK_ROWS_A_READ))
-    found = [chunk for _, data in rows for chunk in unpack_chunks(data)]
-    return found[start - rows[-1][0] :] if rows else []
+    found: list[Chunk] = []
+    for stop, data in store.query(sql, (run_id, stream, start, _CHUNK_ROWS_A_READ)):
+        some, index = read_sealed(unpack_chunks, data), start + len(found)
+        if some is None or stop - len(some) > index:
+            if found:  # The reader gets what is sound first, and meets the damage at its next read.
+                break
+            raise StoreError(
+                f"the store is corrupt: the stream {stream!r} of {run_id!r} is damaged at chunk {index}"
+            )
+        found += some[index - stop :]
+    return found
 
 
 def loads(store: Store) -> dict[str, int]:

@@ -34,8 +34,20 @@ def stir_due(tx: Transaction) -> None:
         _stir(tx, queue)
 
 
+def _set_aside_damaged(tx: Transaction) -> None:
+    """Takes damaged runs out of their queues, which they would block, and tells their waiters."""
+    while tx.runs.damaged:
+        run, stored = tx.runs.damaged.pop()
+        tx.notice(run)
+        if stored["queue"] and stored["ended_at"] is None and (queue := tx.queues.get(stored["queue"])):
+            queue.waiting -= stored["status"] == "queued"
+            queue.running -= stored["status"] != "queued"
+            _stir(tx, queue)
+
+
 def admit(tx: Transaction) -> None:
     """Lets runs into every queue that this transaction has touched, as far as its limits allow."""
+    _set_aside_damaged(tx)
     while tx.stirred_queues:
         _, queue = tx.stirred_queues.popitem()
         if room := _room(queue, tx.now):
@@ -50,6 +62,7 @@ def admit(tx: Transaction) -> None:
                 _count(queue, len(runs), tx.now, queue.limits.rate[1])
         queue.due_at = _next_chance(queue, tx.now)
         tx.queues.put(queue)
+        _set_aside_damaged(tx)
 
 
 def _count(queue: QueueRow, admitted: int, now: float, per: float) -> None:

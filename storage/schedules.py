@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from forerun.storage import commands
 from forerun.storage.blobs import blob_key
-from forerun.storage.errors import InvalidInput, LimitExceeded, NotFound
+from forerun.storage.database import Database
+from forerun.storage.errors import InvalidInput, LimitExceeded, NotFound, StoreError
 from forerun.storage.limits import NAME_BYTES, check_name
-from forerun.storage.requests import OK, Start
+from forerun.storage.requests import OK, Options, Start
 from forerun.storage.rows import Row
-from forerun.storage.transaction import Rows, Transaction, unpack_row
+from forerun.storage.salvage import REPLACEMENTS, StandIn
+from forerun.storage.transaction import Rows, Transaction
 
 if TYPE_CHECKING:
     from forerun.storage.store import Store
@@ -52,6 +54,18 @@ class ScheduleRow(Row):
         return self.start.version
 
 
+class DamagedSchedule(ScheduleRow, StandIn):
+    """Stays paused until it is stored again or deleted."""
+
+    @classmethod
+    def of(cls, db: Database, id: str) -> "DamagedSchedule":
+        ((version,),) = db.query("SELECT version FROM schedules WHERE id = ?", (id,))
+        return cls(id, "(damaged)", "UTC", "skip", Start("", ":", version, b"", Options()), paused=True)
+
+
+REPLACEMENTS[ScheduleRow] = DamagedSchedule.of
+
+
 def check(id: str, cron: str, zone: str, overlap: str) -> None:
     from cronsim import CronSimError
 
@@ -76,7 +90,7 @@ def put(store: "Store", new: ScheduleRow) -> None:
     def work(tx: Transaction) -> None:
         schedules = tx.table(ScheduleRow)
         row = replace(new, due_at=_next_tick(new, tx.now))
-        if old := schedules.get(new.id):
+        if (old := schedules.get(new.id)) and not isinstance(old, StandIn):
             row.paused, row.last_run, row.skipped = old.paused, old.last_run, old.skipped
             if old.paused or (old.cron, old.zone) == (new.cron, new.zone):
                 row.due_at = old.due_at
@@ -94,6 +108,8 @@ def set_paused(store: "Store", id: str, paused: bool) -> None:
     def work(tx: Transaction) -> None:
         row = _existing(schedules := tx.table(ScheduleRow), id)
         if row.paused != paused:
+            if isinstance(row, StandIn):
+                raise StoreError(f"the row of the schedule {id!r} is damaged. Start the schedule again")
             row.paused, row.due_at = paused, None if paused else _next_tick(row, tx.now)
             schedules.put(row)
 
@@ -110,8 +126,8 @@ def delete(store: "Store", id: str) -> None:
 
 
 def get(store: "Store", id: str) -> ScheduleRow:
-    for (state,) in store.query("SELECT state FROM schedules WHERE id = ?", (id,)):
-        return unpack_row(ScheduleRow, state)
+    for row in store.rows(ScheduleRow, "id = ?", id):
+        return row
     raise _unknown(id)
 
 
@@ -123,6 +139,7 @@ def fire_due(tx: Transaction) -> None:
     schedules = tx.table(ScheduleRow)
     for row in schedules.where("due_at <= ? ORDER BY due_at", tx.now):
         if row.due_at is None or row.due_at > tx.now:
+            schedules.rewrite(row)
             continue
         schedules.put(row)
         try:

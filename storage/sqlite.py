@@ -20,6 +20,8 @@ _IDS_A_QUERY = 500
 
 
 class Sqlite:
+    find_bytes = "instr"
+
     def __init__(self, path: str, create: bool = True) -> None:
         self.label = path
         self.types = {"serial": "INTEGER PRIMARY KEY", "key": "TEXT", "bytes": "BLOB", "real": "REAL"}
@@ -65,6 +67,10 @@ class Sqlite:
                 # No stored text has a lone surrogate, and NULL matches nothing either.
                 return self.query(sql, [None if _has_surrogate(param) else param for param in params])
             except sqlite3.Error as error:
+                if str(error).startswith("Could not decode to UTF-8"):
+                    # Damaged text must fail its own checksum, and not the query for its neighbours too.
+                    self._db.text_factory = lambda text: text.decode(errors="replace")
+                    continue
                 busy_since = busy_since or time.monotonic()
                 waited = time.monotonic() - busy_since
                 if _code(error) != sqlite3.SQLITE_BUSY or waited > BUSY_SECONDS:

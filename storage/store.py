@@ -12,10 +12,12 @@ from forerun.storage import commands, doorbell, queues, schema
 from forerun.storage.database import Contended, Database
 from forerun.storage.errors import InvalidInput, StoreError
 from forerun.storage.requests import Outcome, Request
+from forerun.storage.rows import Row
 from forerun.storage.sqlite import MEMORY, Sqlite
-from forerun.storage.transaction import Transaction
+from forerun.storage.transaction import Transaction, read_row, salvaged
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Row)
 DEFAULT_URL = "sqlite:///.forerun/forerun.db"
 _SQLITE = "sqlite:///"
 # The URL isn't repeated, since it may hold a password.
@@ -101,6 +103,18 @@ class Store:
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         with self._lock:
             return self.db.query(sql, params)
+
+    def rows(self, kind: type[R], condition: str, *params: object) -> list[R]:
+        """Reads rows without locking them. ORDER BY and LIMIT may follow the condition."""
+        found = self.query(f"SELECT id, state FROM {kind.TABLE} WHERE {condition}", params)
+        return [row for id, state in found if (row := self.row(kind, id, state))]
+
+    def row(self, kind: type[R], id: str, state: bytes) -> R | None:
+        """Decodes a row's state, or salvages the row if that is damaged."""
+        if row := read_row(kind, id, state):
+            return row
+        with self._lock:
+            return salvaged(self.db, kind, id)
 
     def perform(self, requests: Sequence[Request]) -> list[Outcome]:
         """Writes without an engine. One that runs, now or later, finds the runs that this makes runnable."""

@@ -7,6 +7,7 @@ rows of their own.
 from collections import defaultdict
 from collections.abc import Iterable
 
+from forerun.storage.checksums import seal
 from forerun.storage.events import pack
 from forerun.storage.protocol import Chunk
 from forerun.storage.requests import AwaitChunks
@@ -39,7 +40,7 @@ def add(tx: Transaction, run: RunRow, chunks: list[Chunk]) -> None:
             row = (was_full and tx.streams.get(key)) or StreamRow(key, run.id, name)
             stop = row.length = row.length + len(some)
             tx.streams.put(row)
-        tx.chunks.append((run.id, name, stop, pack(some)))
+        tx.chunks.append((run.id, name, stop, seal(pack(some))))
 
 
 def has_reached(tx: Transaction, run: RunRow, wait: AwaitChunks) -> bool:

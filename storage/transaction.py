@@ -1,14 +1,16 @@
 """One transaction: rows are read in bulk, changed in memory and written in bulk."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from itertools import compress
 from operator import attrgetter, ne
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
+from forerun.storage.checksums import read_sealed, seal, unseal
 from forerun.storage.database import Database
 from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.events import Event, pack
@@ -23,6 +25,9 @@ from forerun.storage.rows import (
     TokenRow,
     WatcherRow,
 )
+from forerun.storage.salvage import REPLACEMENTS, StandIn
+
+logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the token on entries that no holder wrote
@@ -35,11 +40,22 @@ def _codec(kind: type[Row]) -> tuple[Any, Any]:
 
 
 def unpack_row(kind: type[R], state: bytes) -> R:
-    try:
-        row: R = _codec(kind)[0](state)
-    except msgspec.DecodeError as error:
-        raise StoreError(f"the store is corrupt: a row of {kind.TABLE} can't be read ({error})") from None
-    return row
+    """Raises `StoreError` if the row is damaged. `Rows` and `Store.rows` salvage such a row instead."""
+    if (row := read_sealed(_codec(kind)[0], state)) is None:
+        raise StoreError(f"the store is corrupt: a row of {kind.TABLE} can't be read")
+    return cast(R, row)
+
+
+def read_row(kind: type[R], id: str, state: bytes) -> R | None:
+    """None if it is damaged."""
+    row: R | None = read_sealed(_codec(kind)[0], state)
+    return row if row is not None and row.id == id else None
+
+
+def salvaged(db: Database, kind: type[R], id: str) -> R | None:
+    if kind not in REPLACEMENTS:
+        raise StoreError(f"the store is corrupt: the row {id!r} of {kind.TABLE} can't be read")
+    return cast(R | None, REPLACEMENTS[kind](db, id))
 
 
 class Rows(Generic[R]):
@@ -48,8 +64,9 @@ class Rows(Generic[R]):
     def __init__(self, db: Database, kind: type[R]) -> None:
         self._db = db
         self._kind = kind
-        self._columns = _codec(kind)[1]
+        self._decode, self._columns = _codec(kind)
         self.loaded: dict[str, R | None] = {}
+        self.damaged: list[tuple[R, dict[str, Any]]] = []  # each salvaged row, with its stored columns
         self._stored: dict[str, tuple[object, ...]] = {}
         self._changed: dict[str, R | None] = {}
         self._flushed: dict[str, bytes] = {}
@@ -69,12 +86,30 @@ class Rows(Generic[R]):
         self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
         self._write()
         found = self._db.lock_where(self._kind.TABLE, condition, params)
-        return [self.loaded.get(id) or self._adopt(id, state) for id, state in found]
+        return [row for id, state in found if (row := self.loaded.get(id) or self._adopt(id, state))]
 
-    def _adopt(self, id: str, state: bytes) -> R:
-        row = self.loaded[id] = unpack_row(self._kind, state)
-        self._stored[id] = self._columns(row)
+    def _adopt(self, id: str, state: bytes) -> R | None:
+        row: R | None = read_sealed(self._decode, state)
+        if row is None or row.id != id:
+            return self._salvage(id)
+        self.loaded[id], self._stored[id] = row, self._columns(row)
         return row
+
+    def _salvage(self, id: str) -> R | None:
+        table, names = self._kind.TABLE, self._kind.COLUMNS
+        (stored,) = self._db.query(f"SELECT {','.join(names)} FROM {table} WHERE id = ?", (id,))
+        row = self.loaded[id] = salvaged(self._db, self._kind, id)
+        self._stored[id] = stored
+        if row and (not isinstance(row, StandIn) or self._columns(row) != stored):
+            logger.error("the row %r of the store's table %s is damaged", id, table)
+            self.damaged.append((row, dict(zip(names, stored, strict=True))))
+            self.put(row)
+        return row
+
+    def rewrite(self, row: R) -> None:
+        """Saves every column of a row, for one that a query found although its state doesn't match."""
+        self._stored[row.id] = (object(),) * len(self._kind.COLUMNS)
+        self.put(row)
 
     def put(self, row: R) -> None:
         """Saves a row as it is at the commit. One that wasn't read first is taken to be new."""
@@ -93,7 +128,7 @@ class Rows(Generic[R]):
     def _write(self) -> None:
         if not self._changed:
             return
-        new, gone = [], []
+        new, gone, stand_ins = [], [], list[tuple[object, ...]]()
         updates: defaultdict[tuple[bool, ...], list[Any]] = defaultdict(list)
         for id, row in self._changed.items():
             stored = self._stored.pop(id, None)
@@ -102,16 +137,20 @@ class Rows(Generic[R]):
                 continue
             columns = self._stored[id] = self._columns(row)
             if stored is None:
-                new.append((pack(row), *columns, id))
+                new.append((seal(pack(row)), *columns, id))
+            elif isinstance(row, StandIn):
+                stand_ins.append((*columns, id))
             else:  # naming only the columns that differ spares the others' indexes
                 differs = tuple(map(ne, stored, columns))
-                updates[differs].append((pack(row), *compress(columns, differs), id))
+                updates[differs].append((seal(pack(row)), *compress(columns, differs), id))
         self._changed.clear()
         db, table, names = self._db, self._kind.TABLE, self._kind.COLUMNS
         if gone:
             db.delete(table, ("id",), gone)
         if new:
             db.insert(table, ("state", *names, "id"), new)
+        if stand_ins:
+            db.update(table, names, stand_ins)
         for differs, rows in updates.items():
             db.update(table, ("state", *compress(names, differs)), rows)
 
@@ -179,7 +218,7 @@ class Transaction:
         self.rouse(run)
 
     def rouse(self, run: RunRow) -> None:
-        if run.status in PARKED:
+        if run.status in PARKED and not isinstance(run, StandIn):
             run.status, run.detail = "running", ""
         self.notice(run)
 
@@ -189,7 +228,10 @@ class Transaction:
         self.runs.put(run)
 
     def read_logs(self, ranges: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
-        """The token and data of each range's entries, with those that this transaction has added."""
+        """The token and data of each range's entries, with those that this transaction has added.
+
+        The data is empty for an entry that is missing or damaged.
+        """
         found: dict[tuple[str, int], tuple[int, bytes]] = {}
         stored = []
         for run_id, start, stop in ranges:
@@ -200,8 +242,7 @@ class Transaction:
             if start < stop:
                 stored.append((run_id, start, stop))
         for run_id, seq, token, data in self.db.read_ranges(stored) if stored else ():
-            found[run_id, seq] = token, data
-        # A missing entry reads as unreadable, which stalls that one run.
+            found[run_id, seq] = token, unseal(data)
         lost = OUTSIDE, b""
         return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
 from operator import is_, length_hint
@@ -17,7 +18,7 @@ from forerun.storage.limits import VALUE_BYTES, value_too_large
 from forerun.storage.long_floats import LongFloat
 from forerun.storage.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
-__all__ = ["Record", "decode", "encode", "register", "to_json"]
+__all__ = ["Record", "check_size", "decode", "encode", "register", "to_json"]
 
 
 class _Instance:
@@ -31,10 +32,12 @@ _BULKY = 2**14  # A smaller value has too few containers to keep the collector b
 _BATCH_BYTES = 2**20  # A heavier batch is walked, in case it holds buffers.
 _FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
 _BATCH = 1024
+_CHEAP_TO_COPY = 2**20  # items
 _UNSIZED = frozenset({NoneType, bool, int, float})
 _SCALARS = _UNSIZED | {str, bytes}
 # Early releases of Python 3.13 show the collector nothing of what is in an object's `__dict__`.
 _PLAIN = _SCALARS | ({list, dict} if gc.get_referents(vars(_Instance())) else {list})
+_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
 _FIRST_LEAF = Tag.BIG_INT.value
 
@@ -60,6 +63,21 @@ def encode(value: Any) -> bytes:
     if len(data) > VALUE_BYTES:
         raise value_too_large(len(data))
     return data
+
+
+def check_size(value: Any) -> None:
+    """Raises LimitExceeded for an oversized value, ahead of work that would copy each of its shared parts."""
+    if type(value) not in _CONTAINERS:
+        return
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH):
+        count += sum(map(len, level))
+        if count > _CHEAP_TO_COPY:
+            with suppress(UnstorableValue):  # That work may yet turn it into something storable.
+                encode(value)
+            return
+        if not (level := [part for part in gc.get_referents(*level) if type(part) in _CONTAINERS]):
+            return
 
 
 def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> Any:

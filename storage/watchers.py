@@ -8,6 +8,7 @@ import hashlib
 
 from forerun.storage.events import pack
 from forerun.storage.rows import RunRow, Watcher, WatcherRow
+from forerun.storage.salvage import StandIn, awaiting
 from forerun.storage.transaction import Transaction
 
 IN_THE_ROW = 16
@@ -22,23 +23,40 @@ def add(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
 
 
 def has(tx: Transaction, run: RunRow, watcher: Watcher) -> bool:
+    if isinstance(run, StandIn):
+        return watcher in _from_logs(tx, run)
     return watcher in run.watchers or (_is_full(run) and tx.watchers.get(_key(run, watcher)) is not None)
 
 
 def of(tx: Transaction, run: RunRow) -> list[Watcher]:
-    return run.watchers + [row.watcher for row in _filed(tx, run)]
+    return _all(tx, run, _filed(tx, run))
 
 
 def take(tx: Transaction, run: RunRow) -> list[Watcher]:
     """Removes them all, oldest first, and reads their runs."""
-    taken = run.watchers
-    if filed := _filed(tx, run):
+    filed = _filed(tx, run)
+    taken, run.watchers = _all(tx, run, filed), []
+    if filed:
         for row in filed:
-            taken.append(row.watcher)
             tx.watchers.delete(row.id)
         tx.runs.load(watcher.run_id for watcher in taken)
-    run.watchers = []
     return taken
+
+
+def _all(tx: Transaction, run: RunRow, filed: list[WatcherRow]) -> list[Watcher]:
+    known = run.watchers + [row.watcher for row in filed if not isinstance(row, StandIn)]
+    if isinstance(run, StandIn) or len(known) < len(run.watchers) + len(filed):
+        return list(dict.fromkeys(known + _from_logs(tx, run)))
+    return known
+
+
+def _from_logs(tx: Transaction, run: RunRow) -> list[Watcher]:
+    """Finds them again when a row that held some is damaged."""
+    return [
+        Watcher.at(waiter, position)
+        for id, seq, position in awaiting(tx.db, run.id)
+        if (waiter := tx.runs.get(id)) and seq >= waiter.base
+    ]
 
 
 def _is_full(run: RunRow) -> bool:
@@ -46,7 +64,8 @@ def _is_full(run: RunRow) -> bool:
 
 
 def _filed(tx: Transaction, run: RunRow) -> list[WatcherRow]:
-    return tx.watchers.where("run_id = ? ORDER BY number", run.id) if _is_full(run) else []
+    may_have_some = _is_full(run) or isinstance(run, StandIn)
+    return tx.watchers.where("run_id = ? ORDER BY number", run.id) if may_have_some else []
 
 
 def _key(run: RunRow, watcher: Watcher) -> str:

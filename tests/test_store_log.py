@@ -71,7 +71,7 @@ def test_a_run_that_cannot_be_read_fails_alone(store, log):
     mail = post(log, "holder", append(bad, step()), append(good, step()), Ask(1, Kill("bad")))
     assert Fenced("bad", bad.token) in mail
     assert [each.run_id for each in mail if isinstance(each, Confirm)] == ["good"]
-    assert [each.outcome.status for each in mail if isinstance(each, Reply)] == ["refused"]
+    assert [each.outcome.status for each in mail if isinstance(each, Reply)] == ["ok"]
     assert logged(store, "good", ev.StepCompleted) == [step()]
 
 
