@@ -16,6 +16,7 @@ from forerun.actors.shelf import StoreShelf
 from forerun.actors.telemetry import switch
 from forerun.storage.values import decode
 from forerun.workflows import snapshot
+from forerun.workflows.body_loop import BodyLoop
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.classify import Classifier
 from forerun.workflows.failover.service import Service, texts_in
@@ -64,7 +65,10 @@ class CandidateActor:
         # The user's constructor runs at the first call, so one that kills the process can't loop.
         self._service = Service(blueprint.key, self._build, time.time, texts_in(decode(blueprint.arguments)))
         self._ending = False
-        self._watch = asyncio.get_running_loop().create_task(self._end_when_idle())
+        self._loop = (
+            BodyLoop()
+        )  # The user's code may not stop Ray's own loop, as `sys.exit()` in a task would.
+        self._watch = asyncio.run_coroutine_threadsafe(self._end_when_idle(), self._loop)
 
     def __repr__(self) -> str:
         return f"Forerun candidate {self._blueprint.key} of {self._blueprint.route}"
@@ -77,11 +81,13 @@ class CandidateActor:
             await asyncio.Event().wait()
         if otel and (tracing := switch.start(otel)):
             tracing.attach(span)
-        return await self._service.serve(message)
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._service.serve(message), self._loop)
+        )
 
     async def prepare(self, otel: dict[str, str]) -> None:
         switch.start(otel)  # here its imports count against no try's timeout
-        self._service.prepare()
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._construct(), self._loop))
 
     async def end_spans(self) -> None:
         """This actor or its engine is about to end."""
@@ -95,6 +101,10 @@ class CandidateActor:
     async def describe(self) -> dict[str, Any]:
         plan = self._blueprint
         return {"route": plan.route, "key": plan.key, "version": plan.version, "pid": os.getpid()}
+
+    async def _construct(self) -> None:
+        """On the service's loop, to which the user's clients may bind themselves."""
+        self._service.prepare()
 
     def _build(self) -> tuple[object, Classifier | None]:
         plan = self._blueprint

@@ -1,5 +1,6 @@
 """Drives a run actor's holders, one for each log actor, on an event loop of their own."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
@@ -11,15 +12,15 @@ from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
 from forerun.actors.telemetry.monitor import Monitor
-from forerun.actors.tuning import punctual_loop
-from forerun.storage.protocol import FromLog, ToLog
+from forerun.actors.tuning import PunctualSelector
+from forerun.storage.protocol import Capacity, FromLog, ToLog
 from forerun.storage.rows import Pool
 from forerun.workflows import definition
+from forerun.workflows.body_loop import BodyLoop
 from forerun.workflows.hold import Hold
 from forerun.workflows.holder import Holder
 
 SHARED_CAPACITY = 10_000
-_ROUNDS_A_FLUSH = 64  # so that a step that never stops emitting can't keep writes from leaving
 _LINGER_WHEN_DEDICATED = 5.0  # a new actor costs more than a short sleep in this one
 
 
@@ -27,12 +28,15 @@ class HoldLoop:
     def __init__(self, home: Home, name: str, pool: str, monitor: Monitor) -> None:
         self.pool = pool
         self.monitor = monitor
-        self.loop = punctual_loop()
+        self.loop = asyncio.SelectorEventLoop(PunctualSelector())
         self.shelf = StoreShelf(StoreAccess(home))
-        self.runner = RemoteRunner(self.loop, home, name, Pool.named(pool).version, monitor)
+        bodies = BodyLoop(PunctualSelector())
+        self.runner = RemoteRunner(self.loop, bodies, home, name, Pool.named(pool).version, monitor)
+        self.paused = False  # Its bodies' loop is blocked.
+        self.retired = False
         self.busy_at = time.monotonic()
         self._scheduled = False
-        self._rounds = 0
+        self._draining_lock = threading.Lock()
         self._alarm = Alarm(self.loop, self.schedule)
         self._lines = [
             _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
@@ -57,22 +61,40 @@ class HoldLoop:
             self._scheduled = True
             self.loop.call_soon(self._round)
 
+    def pause_until_bodies_move(self) -> None:
+        """Any thread may call it. Meanwhile the actor takes no runs, and gives up those that it can."""
+
+        def resume() -> None:
+            self.paused = False
+            self.runner.inbox.post(self._update_draining)
+
+        if not self.paused:
+            self.paused = True
+            self.runner.inbox.post(self._update_draining)
+            self.runner.executor.inbox.post(resume)
+
+    def retire(self) -> frozenset[str]:
+        """Any thread may call it. Gives up every run that can move, for good, and returns the others."""
+        if Pool.named(self.pool).kind != "shared" and not self.runner.is_clogged:
+            return frozenset(self.held())  # Its one run has no neighbour to get away from.
+        with self._draining_lock:
+            self.retired = True
+            spared = frozenset(run_id for holder in self.holders for run_id in holder.surrender())
+        self.runner.inbox.post(self._update_draining)
+        return spared
+
+    def _update_draining(self) -> None:
+        with self._draining_lock:
+            for holder in self.holders:
+                holder.drain(self.paused or self.retired)
+        self.schedule()
+
     def _round(self) -> None:
-        """Advances the holds, lets the steps that they started run, and sends once nothing moves."""
-        moved = False
-        try:
-            for line in self._lines:
-                moved = line.holder.advance() or moved
-        finally:
-            self._scheduled = False
-        if moved:
-            self.busy_at = time.monotonic()
-            self._rounds += 1
-            self.schedule()
-            if self._rounds < _ROUNDS_A_FLUSH:
-                return
-        self._rounds = 0
+        """Advances the holds, and sends what they have written."""
+        self._scheduled = False
         for line in self._lines:
+            if line.holder.advance():
+                self.busy_at = time.monotonic()
             line.channel.flush()
             self._alarm.set(line.holder.next_due())
 
@@ -83,7 +105,7 @@ class _Line:
     def __init__(self, driver: HoldLoop, log: Any, name: str, shards: int) -> None:
         self._driver = driver
         self._shared = Pool.named(driver.pool).kind == "shared"
-        self._capacity = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
+        self._capacity = self._offered = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
         self.holder = Holder(
             driver.runner,
             driver.shelf,
@@ -96,11 +118,19 @@ class _Line:
             self.holder.linger = _LINGER_WHEN_DEDICATED
         self.channel = Channel(driver.loop, log, name, self)
 
+    @property
+    def _room(self) -> int:
+        return 0 if self.holder.draining else self._capacity
+
     def hello(self) -> list[ToLog]:
-        return self.holder.hello(self._driver.pool, self._capacity)
+        self._offered = self._room
+        return self.holder.hello(self._driver.pool, self._offered)
 
     def take(self) -> list[ToLog]:
-        return [*self.holder.take()]
+        # The capacity goes first, so that a run that is given up doesn't come straight back.
+        mail: list[ToLog] = [] if self._offered == self._room else [Capacity(self._room)]
+        self._offered = self._room
+        return [*mail, *self.holder.take()]
 
     def expects_mail(self) -> bool:
         return True

@@ -51,6 +51,11 @@ class Settings:
     busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
     otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # headers may hold keys
 
+    @property
+    def hung_after(self) -> float:
+        """Code that blocks other runs for this long, 15 minutes by default, is taken to block for good."""
+        return 180 * self.stuck_after
+
 
 @dataclass(frozen=True)
 class Home:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -13,12 +14,13 @@ from ray.exceptions import ActorUnavailableError, RayError
 from forerun.actors import nodes
 from forerun.actors.home import Settings
 from forerun.actors.run_actor import Pulse
+from forerun.actors.watchdog import Blockage
 from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import Pool
 
 logger = logging.getLogger("forerun")
 
-_BUSY_LEASES = 6  # how long one run may keep a shared actor from answering, in leases
+_LEASES_BEFORE_A_PULSE = 6
 _IDLE_WHEN_NOT_SHARED = 2.0
 _ROLL_CALL_SECONDS = 0.25
 
@@ -32,6 +34,17 @@ def _is_computing(pid: int) -> bool:
     except psutil.Error:
         return False
     return after.user + after.system - before.user - before.system > 0.02
+
+
+def _end_process(pid: int) -> bool:
+    """Returns once it can't act any more. Ray's own kill returns sooner, and may ask the process first."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if "".join(process.cmdline()).startswith("ray::"):  # Its id may belong to another process by now.
+            process.kill()
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.005)
+    return True
 
 
 class Member:
@@ -50,10 +63,13 @@ class Member:
         self.node = ""  # the one that it was sent to, until it says where it is
         self.draining = False
         self.load = 0  # as of the supervisor's last look at the store
+        self.serving_since: float | None = None
+        self.reserves = False  # It asked Ray for resources.
+        self.is_in_the_way = False  # Other runs wait for its place among the engine's actors.
         self.start_failure = ""
         self._settings = settings
         self._order = order
-        self._verdict = ""
+        self._blamed: str | None = None
         self._cpu_counted: float | None = None
 
     @property
@@ -61,6 +77,14 @@ class Member:
         shared = Pool.named(self.pool).kind == "shared"
         limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
         return self.pulse is not None and self.pulse.idle_for > limit
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.pulse is not None and self.pulse.paused
+
+    @property
+    def awaits_resources(self) -> bool:
+        return self.reserves and self.pulse is None
 
     def take_cpu_seconds(self) -> float:
         """What it has used since the last call, leaving out its start."""
@@ -72,6 +96,11 @@ class Member:
     async def drain(self) -> None:
         await self._order(Drain(self.name))
         self.draining = True
+
+    async def retire(self) -> None:
+        await self.drain()
+        if self.load:
+            self.actor.retire.remote()
 
     async def drain_if_dead(self) -> None:
         try:
@@ -87,15 +116,14 @@ class Member:
         try:
             while pulse := await self._next_pulse():
                 self.pulse, self.pool, self.node = pulse, pulse.pool, pulse.node
-                if (blockage := pulse.blockage) and blockage.verdict != self._verdict:
-                    logger.warning("run %s: %s", blockage.run_id, blockage.reason)
-                    self._verdict = blockage.verdict
-                    verdict = Evict(self.name, 0, blockage.run_id, blockage.verdict, blockage.reason)
-                    if blockage.verdict != "keep":
-                        eviction = verdict
-                        break
-                    await self._order(verdict)
-                    self.draining = True
+                self.serving_since = self.serving_since or time.monotonic()
+                if pulse.blockage and (ending := await self._judge(pulse.blockage)):
+                    eviction = ending
+                    break
+                if pulse.retired and not self.draining:
+                    await self.drain()
+            if self.pulse:
+                await self._on_its_node(_end_process, self.pulse)
         except RayError as error:
             if self.pulse is None and not self.draining:
                 self.start_failure = str(error)
@@ -103,18 +131,40 @@ class Member:
         ray.kill(self.actor)
         return eviction
 
+    async def _judge(self, blockage: Blockage) -> Evict | None:
+        """Returns the order that releases its runs, if the actor must end."""
+        run_id, verdict, reason = blockage.run_id, blockage.verdict, blockage.reason
+        holds_others_up = bool(blockage.spared - {run_id}) or self._holds_up_a_pool
+        if verdict == "stall" or (verdict == "isolate" and holds_others_up):
+            logger.warning("run %s: %s. It doesn't stop, so its actor is ended", run_id, reason)
+            return Evict(self.name, 0 if run_id else 1, run_id, verdict, reason)
+        if run_id != self._blamed:
+            logger.warning("run %s: %s", run_id, reason)
+            self._blamed = run_id
+            await self._order(Evict(self.name, 0, run_id, "keep", reason, blockage.spared - {run_id}))
+            self.draining = True
+        return None
+
+    @property
+    def _holds_up_a_pool(self) -> bool:
+        return self.is_in_the_way and Pool.named(self.pool).kind == "shared"
+
     async def _next_pulse(self) -> Pulse | None:
         """None once its lease has run out."""
-        expired = 0
+        silent_for = 0.0
         answer = asyncio.ensure_future(self._ask())
         try:
             while not (await asyncio.wait([answer], timeout=self._settings.lease))[0]:
                 if self.pulse is None and not self.load:
                     continue  # it may be waiting for a node, and it has nothing to lose
-                expired += 1
-                # One that took a run before its first answer can't be probed, and may be busy with it.
-                overdue = expired > _BUSY_LEASES and (self.load > 1 or self.pulse is None)
-                if overdue or (self.pulse and not await self._is_busy(self.pulse)):
+                silent_for += self._settings.lease
+                if self.pulse is None:  # It took a run before its first answer, so it can't be probed.
+                    lost = silent_for > _LEASES_BEFORE_A_PULSE * self._settings.lease
+                elif silent_for > self._settings.hung_after and (self.load > 1 or self._holds_up_a_pool):
+                    lost = True
+                else:  # Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU.
+                    lost = not await self._on_its_node(_is_computing, self.pulse)
+                if lost:
                     return answer.result() if answer.done() else None
             return answer.result()
         finally:
@@ -129,15 +179,13 @@ class Member:
             else:
                 return pulse
 
-    async def _is_busy(self, pulse: Pulse) -> bool:
-        """Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU."""
+    async def _on_its_node(self, fn: Callable[[int], bool], pulse: Pulse) -> bool:
+        """Calls `fn` with the actor's process id. False if its node can't be reached."""
         if pulse.node == ray.get_runtime_context().get_node_id():
             # A task might first need a new worker, and this node's CPUs are the ones that are busy.
-            return await asyncio.to_thread(_is_computing, pulse.pid)
-        probe = ray.remote(_is_computing).options(
-            num_cpus=0, max_retries=0, **nodes.on(pulse.node, soft=False)
-        )
+            return await asyncio.to_thread(fn, pulse.pid)
+        task = ray.remote(fn).options(num_cpus=0, max_retries=0, **nodes.on(pulse.node, soft=False))
         try:
-            return bool(await asyncio.wait_for(probe.remote(pulse.pid), max(self._settings.lease, 5)))
+            return bool(await asyncio.wait_for(task.remote(pulse.pid), max(self._settings.lease, 5)))
         except (RayError, TimeoutError):
             return False

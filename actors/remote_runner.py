@@ -2,8 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import ray
@@ -28,7 +27,10 @@ from forerun.storage.errors import (
 from forerun.storage.failures import Failure, rebuild
 from forerun.workflows import snapshot
 from forerun.workflows.attempts import Attempt
-from forerun.workflows.runner import GRACE_SECONDS, Execution, LoopRunner
+from forerun.workflows.bodies import Phase
+from forerun.workflows.body_loop import BodyLoop
+from forerun.workflows.loop import resolve
+from forerun.workflows.runner import GRACE_SECONDS, Execution, InlineRunner
 from forerun.workflows.steps import Step, not_importable
 
 _LOOK_SECONDS = 1.0
@@ -45,6 +47,9 @@ class RemoteTask:
         self.execution = execution
         self.attempt = execution.attempt
         self.ref: Any = None
+        self.driver: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reasons: dict[str, bytes] = {}  # of the `Abort`s that its body has, by position
         self.begun = False  # False also for a body that has only just begun
         self.ended = False
         self.unmet = False  # the log says that no node fits
@@ -59,19 +64,27 @@ class RemoteTask:
         if not self.begun:
             self.begun = True
             if (timeout := self.attempt.call.step.timeout) is not None:
-                self._timers.append(self.execution.loop.call_later(timeout, self._time_out))
+                self._timers.append(self._loop.call_later(timeout, self._time_out))
         while not self.ended:
-            reasons = {each: self.attempt.attempts.abort_reason(each) for each in self.attempt.signals}
             cancelling = self.execution.cancelling or self.execution.timed_out
-            if (news := News(cancelling, {each: why for each, why in reasons.items() if why})) != known:
+            if (news := News(cancelling, dict(self._reasons))) != known:
                 return news
             self._changed.clear()
             await self._changed.wait()
         return None
 
     async def signal(self, position: str) -> bytes | None:
-        self.execution.signal(position).on_abort(lambda reason: self._changed.set())
-        return self.attempt.attempts.abort_reason(position)
+        def on_abort(reason: bytes) -> None:
+            self._reasons[position] = reason
+            self._changed.set()
+
+        self.attempt.listen(position, on_abort)
+        return self._reasons.get(position)
+
+    async def committed(self) -> bool:
+        verdict: asyncio.Future[bool] = self._loop.create_future()
+        self.attempt.when_committed(lambda stored: resolve(verdict, stored))
+        return await verdict
 
     async def writes(self, batch: int, writes: list[Write]) -> None:
         """Returns once there is room for more. A batch may come twice."""
@@ -85,7 +98,7 @@ class RemoteTask:
             if isinstance(write, Emitted):
                 await self.execution.emit(*write)
             elif isinstance(write, AbortedHere):
-                self.attempt.abort(*write)
+                self.execution.announce_abort(*write)
             else:
                 try:
                     self.execution.set_attributes(write)
@@ -94,6 +107,8 @@ class RemoteTask:
 
     def cancel(self) -> None:
         self.execution.cancelling = True
+        if self.ended:
+            return
         if not self.attempt.live:  # the hold is gone, so nobody waits for the body
             self._stop()
         elif not self.begun:
@@ -110,7 +125,7 @@ class RemoteTask:
         attempt = self.attempt
         if unmet != self.unmet and attempt.live:
             self.unmet = unmet
-            attempt.attempts.log_starts()  # or its first start could follow this one
+            attempt.attempts.log_start(attempt)  # or its first start could follow this one
             attempt.hold.write(ev.StepStarted(*attempt.head(), _needs(attempt.call.step) if unmet else None))
 
     def _time_out(self) -> None:
@@ -121,37 +136,50 @@ class RemoteTask:
     def _stop(self) -> None:
         """Ends the task's process, once an async body has had time to unwind."""
         if self.begun and self.attempt.call.step.is_async:
-            self._timers.append(self.execution.loop.call_later(GRACE_SECONDS, self._kill))
+            self._timers.append(self._loop.call_later(GRACE_SECONDS, self._kill))
         else:
             self._kill()
 
     def _kill(self) -> None:
         self._cancel_in_ray(force=True)
         # Ray drops a cancel while an earlier one is under way.
-        self._timers.append(self.execution.loop.call_later(_LOOK_SECONDS, self._kill))
+        self._timers.append(self._loop.call_later(_LOOK_SECONDS, self._kill))
 
     def _cancel_in_ray(self, force: bool) -> None:
         if self.ref is not None:
             ray.cancel(self.ref, force=force, recursive=False)
 
 
-class RemoteRunner(LoopRunner):
+class RemoteRunner(InlineRunner):
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, home: Home, holder: str, version: str, monitor: Monitor
+        self,
+        loop: asyncio.AbstractEventLoop,
+        body_loop: BodyLoop,
+        home: Home,
+        holder: str,
+        version: str,
+        monitor: Monitor,
     ) -> None:
-        super().__init__(loop, monitor.attempt_ended)
-        self._tracing = monitor.tracing
+        super().__init__(loop, body_loop)
+        self._monitor, self._tracing = monitor, monitor.tracing
         self._home, self._holder, self._version = home, holder, version
         self.remote: dict[int, RemoteTask] = {}
         self._by_attempt: dict[Attempt, RemoteTask] = {}
         self._numbers = itertools.count()
         self._looking: asyncio.Task[None] | None = None
 
-    def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
-        run = super().body if step.remote is None else self._run_task
+    def launch(self, execution: Execution) -> None:
         if self._tracing:
-            return self._tracing.step(execution.attempt, partial(run, execution, step))
-        return run(execution, step)
+            self._tracing.step_began(execution.attempt, execution.context)
+        if execution.attempt.call.step.remote is None:
+            super().launch(execution)
+            return
+        execution.phase = Phase.ON_THREAD  # Ray may begin it at any moment, so it can't be withdrawn.
+        number = next(self._numbers)
+        task = self.remote[number] = self._by_attempt[execution.attempt] = RemoteTask(execution)
+        task.driver = self.loop.create_task(self._run_task(task, number), context=execution.context)
+        if self._looking is None or self._looking.done():
+            self._looking = self.loop.create_task(self._look_for_nodes())
 
     def cancel(self, attempt: Attempt) -> None:
         if task := self._by_attempt.get(attempt):
@@ -159,28 +187,34 @@ class RemoteRunner(LoopRunner):
         else:
             super().cancel(attempt)
 
-    def set_timeout(self, execution: Execution, step: Step[Any, Any]) -> None:
-        if step.remote is None:
-            super().set_timeout(execution, step)
+    def release(self, execution: Execution, outcome: bytes | BaseException) -> None:
+        super().release(execution, outcome)
+        self._monitor.attempt_ended(execution.attempt)
+        if self._tracing:
+            self._tracing.step_ended(execution.attempt, None if isinstance(outcome, bytes) else outcome)
 
-    async def _run_task(self, execution: Execution, step: Step[Any, Any]) -> bytes:
-        number = next(self._numbers)
-        task = self.remote[number] = self._by_attempt[execution.attempt] = RemoteTask(execution)
-        if self._looking is None or self._looking.done():
-            self._looking = self.loop.create_task(self._look_for_nodes())
+    async def _run_task(self, task: RemoteTask, number: int) -> None:
+        execution = task.execution
+        outcome: bytes | BaseException
         try:
-            ending = await self._ending(task, number, step)
-        finally:
-            task.end()
-            del self.remote[number], self._by_attempt[execution.attempt]
-        execution.on_thread = True  # the body has ended, so a cancellation has nothing to interrupt
-        execution.trace, execution.final = ending.trace, ending.final
-        await task.write(ending.writes)
-        if isinstance(ending.result, Failure):
-            raise _rebuilt(ending.result)
-        if task.refusal:
-            raise task.refusal
-        return ending.result
+            try:
+                ending = await self._ending(task, number, task.attempt.call.step)
+            finally:
+                task.end()
+            execution.trace, execution.final, execution.wait = ending.trace, ending.final, ending.wait
+            await task.write(ending.writes)
+            if isinstance(ending.result, bytes):
+                outcome = task.refusal or ending.result
+            elif ending.result is not None:
+                outcome = _rebuilt(ending.result)
+            elif execution.cancelling or execution.timed_out:
+                outcome = asyncio.CancelledError()
+            else:
+                outcome = StepError(f"{execution.label} was cancelled through Ray")
+        except (Exception, asyncio.CancelledError) as error:
+            outcome = error
+        del self.remote[number], self._by_attempt[task.attempt]
+        execution.ended(outcome)  # This queues behind the writes.
 
     async def _ending(self, task: RemoteTask, number: int, step: Step[Any, Any]) -> Ending:
         while not task.execution.cancelling:
@@ -206,7 +240,7 @@ class RemoteRunner(LoopRunner):
         try:
             reference, function = _prepared(step, f"{home.engine} {version}")
             what = reference, step.name, step.is_async, step.timeout is not None
-            order = Order(home, self._holder, number, version, *what, attempt.info())
+            order = Order(home, self._holder, number, version, *what, attempt.ahead, attempt.info())
             trace = (self._tracing.settings, carrier()) if self._tracing else None
             return function.remote(order, attempt.call.args.encoded(), trace)
         except DefinitionError:
@@ -224,11 +258,11 @@ class RemoteRunner(LoopRunner):
             await asyncio.sleep(_LOOK_SECONDS)
             if all(task.begun and not task.unmet for task in self.remote.values()):
                 continue
-            alive = await self.on_thread(nodes.alive)
+            alive = await asyncio.to_thread(nodes.alive)
             steps = {task.attempt.call.step for task in self.remote.values()}
             unmet = {step for step in steps if not nodes.any_fits(alive, _needs(step))}
             for task in self.remote.values():
-                task.note_unmet(not task.begun and task.attempt.call.step in unmet)
+                task.note_unmet(not task.begun and not task.ended and task.attempt.call.step in unmet)
 
 
 def _needs(step: Step[Any, Any]) -> dict[str, float]:

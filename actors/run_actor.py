@@ -30,6 +30,8 @@ class Pulse:
     node: str
     idle_for: float
     blockage: Blockage | None
+    paused: bool  # A step blocks its loop, so it takes no runs for now.
+    retired: bool
     cpu_seconds: float
 
 
@@ -44,7 +46,7 @@ class RunActor:
         self._monitor = Monitor(home, name, switch.start(settings.otel))
         self._driver = HoldLoop(home, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
-        self._watchdog = Watchdog(self._driver, settings.stuck_after, self._interval)
+        self._watchdog = Watchdog(self._driver, settings, self._interval)
 
     def __repr__(self) -> str:
         pool = Pool.named(self._driver.pool)
@@ -58,8 +60,15 @@ class RunActor:
             await asyncio.sleep(self._interval)
             blockage = self._watchdog.check()
             self._monitor.tick(driver.holders)
+            if driver.runner.is_clogged:
+                driver.retire()
         idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
-        return Pulse(driver.pool, os.getpid(), self._node, idle_for, blockage, time.process_time())
+        state = blockage, driver.paused, driver.retired
+        return Pulse(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
+
+    async def retire(self) -> None:
+        """Gives up each run as soon as it has no body in flight."""
+        self._driver.retire()
 
     async def describe(self, run_id: str) -> dict[str, Any] | None:
         """The run's live state, or None if this actor doesn't hold it."""
@@ -92,6 +101,9 @@ class RunActor:
 
     async def step_signal(self, number: int, position: str) -> bytes | None:
         return await self._with_task(number, lambda task: task.signal(position))
+
+    async def step_committed(self, number: int) -> bool | None:
+        return await self._with_task(number, lambda task: task.committed())
 
     async def step_writes(self, number: int, batch: int, writes: list[Write]) -> None:
         await self._with_task(number, lambda task: task.writes(batch, writes))

@@ -16,6 +16,7 @@ class Order(NamedTuple):
     name: str
     is_async: bool
     timed: bool
+    ahead: bool
     info: StepInfo
 
 
@@ -39,7 +40,8 @@ class News(NamedTuple):
 
 
 class Ending(NamedTuple):
-    result: bytes | Failure
+    result: bytes | Failure | None  # None if it was cancelled
     final: bool
+    wait: float | None  # what its error asked for, as with Retry-After
     trace: Any
     writes: list[Write]  # those not yet sent

@@ -28,11 +28,13 @@ from forerun.actors.telemetry import switch
 from forerun.storage.errors import FatalError
 from forerun.storage.failures import Failure, capture
 from forerun.storage.limits import attribute_names_after
+from forerun.storage.values import decode
 from forerun.workflows import snapshot
 from forerun.workflows.abort import Abort
-from forerun.workflows.failover.classify import is_terminal
+from forerun.workflows.bodies import Body, BodyExecutor
+from forerun.workflows.body_loop import BodyLoop
+from forerun.workflows.failover.classify import asked_delay, is_terminal
 from forerun.workflows.output import label_records
-from forerun.workflows.runner import encode_result, invoke
 from forerun.workflows.steps import Step, StepInfo, running_step
 
 QUIET_SECONDS = 0.1  # a body that lasts longer is reported as begun
@@ -46,7 +48,9 @@ Trace = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, 
 
 def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
     tracing = switch.start(trace[0]) if trace else None
-    body = _Body(order, args, partial(tracing.attach, trace[1]) if tracing and trace else None)
+    body = _RemoteBody(order, args)
+    if tracing and trace:
+        body.context.run(tracing.attach, trace[1])
     # The run actor withdraws a task that it hasn't heard from. If that has begun, Ray interrupts it.
     before = signal.signal(signal.SIGINT, lambda *_: body.interrupt())
     try:
@@ -63,10 +67,8 @@ def run_gpu_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="forerun-steps", daemon=True).start()
-    return loop
+def _executor() -> BodyExecutor:
+    return BodyExecutor(BodyLoop())
 
 
 @lru_cache(maxsize=1)
@@ -85,18 +87,21 @@ def _holder(home: Home, name: str) -> Any:
     return home.actor(name)
 
 
-class _Body:
-    """The `RunningStep` of a remote attempt."""
+class _RemoteBody(Body):
+    """The body of a remote attempt, and its `RunningStep`."""
 
-    def __init__(self, order: Order, args: bytes, join_trace: Callable[[], None] | None) -> None:
-        self._join_trace = join_trace
+    def __init__(self, order: Order, args: bytes) -> None:
+        load = partial(decode, args, importing=True)
+        # The function is known only once the run's code is installed.
+        super().__init__(f"the step {order.name}", NotImplemented, order.is_async, load, Context())
+        self.context.run(running_step.set, self)
         self.trace: Any = None
-        self.final = False
-        self._order, self._args = order, args
+        self.ahead = order.ahead
+        self._order = order
         self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
         self._result: bytes | Failure | None = None
-        self._task: asyncio.Task[None] | None = None
-        self._cancelling = False
+        self._wait: float | None = None
+        self._over = False
         self._listening = False
         self._signals: dict[str, Abort] = {}
         self._attribute_names: set[str] = set()
@@ -122,6 +127,15 @@ class _Body:
         self._attribute_names = attribute_names_after(self._attribute_names, values)
         self._write(values, 0)
 
+    def committed(self) -> Future[None]:
+        def hear(stored: bool | None) -> None:
+            done.set_result(None) if stored else _give_up()
+
+        done = Future[None]()
+        done.set_running_or_notify_cancel()
+        self._ask(hear, "step_committed")
+        return done
+
     def signal(self, position: str) -> Abort:
         if position not in self._signals:
             view = self._signals[position] = Abort.view(position, partial(self._announce, position), None)
@@ -138,7 +152,7 @@ class _Body:
         """Returns what an emitter must wait for, if the outbox is full."""
         with self._lock:
             outbox = self._outbox
-            if self._result is not None:
+            if self._over:
                 return None
             if not outbox:
                 self._chores.put(self._send)
@@ -152,31 +166,13 @@ class _Body:
             self._on_room.append(room := Future[None]())
             return room
 
-    # On the loop.
-
-    def _begin(self, fn: Callable[..., Any]) -> None:
-        self._running = _loop().create_task(self._call(fn), context=Context())
-
-    async def _call(self, fn: Callable[..., Any]) -> None:
-        order = self._order
-        running_step.set(self)
-        if self._join_trace:
-            self._join_trace()
-        try:
-            if self._cancelling:
-                raise asyncio.CancelledError
-            self._task = asyncio.current_task() if order.is_async else None
-            value = await invoke(fn, self._args, None if order.is_async else asyncio.to_thread)
-            self._end(encode_result(self, value, order.name))
-        except BaseException as error:
-            self._fail(error)
-
-    def _fail(self, error: BaseException) -> None:
-        self.final = self.final or isinstance(error, FatalError) or is_terminal(error)
-        self._end(capture(error))
-
-    def _end(self, result: bytes | Failure) -> None:
-        self._result = result
+    def ended(self, outcome: bytes | BaseException) -> None:
+        if isinstance(outcome, bytes):
+            self._result = outcome
+        elif isinstance(outcome, Exception):
+            self.final = self.final or isinstance(outcome, FatalError) or is_terminal(outcome)
+            self._result, self._wait = capture(outcome), asked_delay(outcome, time.time())
+        self._over = True
         self._chores.put(lambda: None)
 
     # On the main thread.
@@ -187,27 +183,23 @@ class _Body:
             _install(order.home, order.version)
             found = snapshot.resolve(order.reference)
         except Exception as error:
-            self._fail(error)
+            self.ended(error)
         else:
             if order.timed:
                 self._listen()
-            _loop().call_soon_threadsafe(self._begin, found.fn if isinstance(found, Step) else found)
+            self.fn = found.fn if isinstance(found, Step) else found
+            _executor().start(self)
         began = time.monotonic()
-        while self._result is None or self._sending:
+        while not self._over or self._sending:
             with suppress(Empty):
                 self._chores.get(timeout=_TICK_SECONDS)()
-            if not self._listening and self._result is None and time.monotonic() - began > QUIET_SECONDS:
+            if not self._listening and not self._over and time.monotonic() - began > QUIET_SECONDS:
                 self._listen()
-        return Ending(self._result, self.final, self.trace, self._take())
+        return Ending(self._result, self.final, self._wait, self.trace, self._take())
 
     def interrupt(self) -> None:
-        if not self._cancelling:
-            self._cancelling = True
-            self._chores.put(partial(_loop().call_soon_threadsafe, self._cancel_task))
-
-    def _cancel_task(self) -> None:
-        if self._task:
-            self._task.cancel()
+        # A signal handler calls this, and so it may take no lock.
+        self._chores.put(partial(_executor().cancel, self))
 
     def _listen(self, known: News | None = None) -> None:
         self._listening = True
@@ -218,14 +210,14 @@ class _Body:
             _give_up()
             return
         for position, reason in news.reasons.items():
-            _loop().call_soon_threadsafe(self._signals[position].trip, reason)
+            _executor().inbox.post(self._signals[position].trip, reason)
         if news.cancelling:
             self.interrupt()
         self._listen(news)
 
     def _send(self) -> None:
         """One batch is under way at a time, which keeps the order and makes the next one larger."""
-        if not self._sending and self._result is None and (batch := self._take()):
+        if not self._sending and not self._over and (batch := self._take()):
             self._sending = True
             self._batches += 1
             self._ask(self._sent, "step_writes", self._batches, batch)

@@ -17,6 +17,7 @@ from forerun.actors import nodes, spawn
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess
 from forerun.actors.members import Member
 from forerun.actors.minding import mind
+from forerun.actors.pools import Pools
 from forerun.storage import lease as leases
 from forerun.storage import queries
 from forerun.storage.errors import StoreError
@@ -28,8 +29,6 @@ from forerun.storage.rows import BACKLOG, Pool
 logger = logging.getLogger("forerun")
 
 _TICK_SECONDS = 1.0
-_STARTING_AT_ONCE = 8  # in one pool
-_ALONE_A_CPU = 4
 _START_TRIES = 3
 
 
@@ -44,6 +43,7 @@ class Supervisor:
         self._members: dict[str, Member] = {}
         self._nodes = nodes.alive()
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
+        self._pools = Pools(settings.pool_size)
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # in a row, by pool
         self._wake = asyncio.Event()
@@ -171,7 +171,7 @@ class Supervisor:
             member.load = loads.get(member.name, 0)
             if member.pulse:
                 self._failed_starts.pop(member.pool, None)
-            demand[member.pool] += 0 if member.draining else member.load
+            demand[member.pool] += 0 if member.draining or member.is_blocked else member.load
         for holder, count in loads.items():
             if holder.startswith(BACKLOG):
                 demand[holder.removeprefix(BACKLOG)] += count
@@ -180,32 +180,19 @@ class Supervisor:
         for member in drained:
             if not member.load:
                 ray.kill(member.actor)
-        for pool in (demand.keys() | crowded) - {""}:
-            await self._resize(pool, demand[pool], pool in crowded)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), _TICK_SECONDS)
-
-    async def _resize(self, name: str, demand: int, crowded: bool) -> None:
-        pool = Pool.named(name)
-        members = [each for each in self._members.values() if each.pool == name and not each.draining]
-        starting = sum(member.pulse is None for member in members)
-        if crowded and pool.kind == "shared" and not starting:
-            demand = max(demand, len(members) + 1)
-        if demand > len(members):
-            wanted = min(demand, self._limit(pool)) - len(members)
-            for _ in range(min(wanted, _STARTING_AT_ONCE - starting)):
-                await self._add(name, pool)
-            return
-        for member in members:
-            never_needed = member.pulse is None and not demand and pool.kind == "run"
-            if not member.load and (member.is_idle or never_needed):
-                await member.drain()
-
-    def _limit(self, pool: Pool) -> int:
+        del demand[""]  # An adopted actor's pool is unknown until it answers.
         cpus = max(int(sum(node.cpus for node in self._nodes)), 1)
-        if pool.kind == "shared":
-            return self._settings.pool_size or cpus
-        return _ALONE_A_CPU * cpus if pool.kind == "alone" else 1
+        members = list(self._members.values())
+        plan = self._pools.plan(members, demand, crowded, cpus, time.monotonic())
+        for member in members:
+            member.is_in_the_way = Pool.named(member.pool).kind in plan.short_kinds
+        for member in plan.retire:
+            await member.retire()
+        for pool in plan.start:
+            await self._add(pool, Pool.named(pool))
+        with suppress(TimeoutError):
+            pause = _TICK_SECONDS / 10 if plan.short_kinds else _TICK_SECONDS
+            await asyncio.wait_for(self._wake.wait(), pause)
 
     async def _add(self, name: str, pool: Pool) -> None:
         label, needs = "", dict[str, float]()
@@ -222,7 +209,8 @@ class Supervisor:
             await self._stall(name, str(error))
             return
         self._adopt(*started, name)
-        self._members[started[0]].node = node
+        member = self._members[started[0]]
+        member.node, member.reserves = node, bool(needs)
         have = ray.cluster_resources()
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")

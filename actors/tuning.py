@@ -1,6 +1,5 @@
 """Settings for the engine's own processes, where Python's defaults cost much of a step's time."""
 
-import asyncio
 import gc
 import select
 import selectors
@@ -16,7 +15,7 @@ def calm_collector() -> None:
     gc.set_threshold(*_THRESHOLDS)
 
 
-class _PunctualSelector(selectors.DefaultSelector):
+class PunctualSelector(selectors.DefaultSelector):
     """epoll rounds a wait up to a millisecond, so mail that interrupts a step's sleep would lengthen it."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
@@ -25,7 +24,3 @@ class _PunctualSelector(selectors.DefaultSelector):
                 return []
             timeout = 0
         return super().select(timeout)
-
-
-def punctual_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.SelectorEventLoop(_PunctualSelector())

@@ -11,7 +11,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("storage", "workflows", "actors")
-DATA_MODULES = "errors|events|requests|protocol|values|failures|classes|blobs|schemas|decimals|limits"
+DATA_MODULES = (
+    "errors|events|requests|protocol|values|failures|classes|blobs|schemas|decimals|limits|standard_types"
+)
 OWN_IMPORTS = {
     "storage": "storage",
     "workflows": rf"workflows|storage\.({DATA_MODULES})",

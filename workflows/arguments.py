@@ -8,7 +8,7 @@ from msgpack import Unpacker
 
 from forerun.storage.values import decode
 
-_LARGE = 16 << 10
+LARGE_BYTES = 16 << 10
 _TEXT_OR_BYTES = frozenset(b"\xc5\xc6\xda\xdb")  # how msgpack begins a long str or bytes
 
 _in_use: WeakValueDictionary[bytes, "_Large"] = WeakValueDictionary()
@@ -40,7 +40,7 @@ class Arguments:
         self._rest = [data]  # the encoding, cut where the large arguments were taken out
         self._large: dict[int | str, _Large] = {}  # by index or keyword
         self.copied_bytes = len(data)  # of what a body gets its own copy of
-        if len(data) >= _LARGE:
+        if len(data) >= LARGE_BYTES:
             self._share(data)
 
     def encoded(self) -> bytes:
@@ -64,7 +64,7 @@ class Arguments:
         def take(place: int | str) -> None:
             start = reader.tell()
             reader.skip()
-            if reader.tell() - start >= _LARGE:
+            if reader.tell() - start >= LARGE_BYTES:
                 cuts.extend((start, reader.tell()))
                 piece = data[start : reader.tell()]
                 large = self._large[place] = _in_use.setdefault(piece, _Large(piece))

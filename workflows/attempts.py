@@ -1,23 +1,27 @@
 """Takes a hold's step calls through their attempts: when each may start, and what its ending means."""
 
-import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
-from numbers import Real
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Protocol
 
 from forerun.storage import events as ev
-from forerun.storage.errors import FatalError, ForerunError, StepCrashed, StepError
+from forerun.storage.errors import FatalError, StepCrashed
 from forerun.storage.failures import capture
 from forerun.storage.protocol import Chunk
-from forerun.workflows.abort import Abort
+from forerun.workflows.arguments import LARGE_BYTES
 from forerun.workflows.calls import Call
+from forerun.workflows.failover.classify import asked_delay
 from forerun.workflows.steps import StepInfo
 
 if TYPE_CHECKING:
     from forerun.workflows.hold import Hold
 
 _OUTCOMES_TO_REJOIN = 20
+_START_LOGGED_AFTER = 0.02  # A quicker step saves a commit, since only its outcome is written.
+_BATCH_SECONDS = 0.001
+COPIED_BYTES = 256 << 20  # of the arguments of one run's running bodies
 
 
 class Runner(Protocol):
@@ -25,13 +29,18 @@ class Runner(Protocol):
 
     def start(self, attempt: "Attempt") -> None: ...
 
+    def has_begun(self, attempt: "Attempt") -> bool: ...
+
+    def withdraw(self, attempt: "Attempt") -> bool:
+        """Takes back a body that hasn't begun, and doesn't end its attempt. False if it is too late."""
+
     def cancel(self, attempt: "Attempt") -> None: ...
 
 
 class Attempt:
     """One execution of a step's body. Once it has ended, or its hold has, its methods do nothing."""
 
-    __slots__ = ("attempts", "began", "call", "hold", "live", "number", "signals", "work")
+    __slots__ = ("attempts", "began", "call", "hold", "listens_to", "live", "number", "rests_on", "work")
 
     def __init__(self, attempts: "Attempts", call: Call) -> None:
         self.attempts = attempts
@@ -39,55 +48,70 @@ class Attempt:
         self.call = call
         self.number = call.failed + 1
         self.began = attempts.hold.clock()
+        self.rests_on = attempts.hold.pipeline.seen_through  # so many writes hold the results seen so far
         self.live = True
-        self.signals: dict[str, Abort] = {}
-        self.work: Any = None  # the runner's own; None until the body starts
+        self.listens_to: tuple[str, ...] = ()
+        self.work: Any = None  # the runner's own; None until the runner has it
+
+    @property
+    def ahead(self) -> bool:
+        return self.rests_on > self.hold.pipeline.confirmed
 
     def info(self) -> StepInfo:
         hold, position = self.hold, self.call.position
         return StepInfo(hold.run_id, position, self.number, hold.vm.derive("step", position))
 
     def complete(self, value: bytes, trace: Any = None) -> None:
-        if self._end():
-            hold = self.hold
-            hold.write(ev.StepCompleted(*self.head(), self.began, hold.vm.shrink(value), trace))
+        if self.live:
+            self._end(ev.StepCompleted(*self.head(), self.began, self.hold.vm.shrink(value), trace))
 
-    def fail(self, error: BaseException, trace: Any = None, final: bool = False) -> None:
-        if not self._end():
+    def fail(
+        self, error: Exception, trace: Any = None, final: bool = False, wait: float | None = None
+    ) -> None:
+        """`wait` is the delay that the error asked for in another process, before it lost its headers."""
+        if not self.live:
             return
-        if not isinstance(error, Exception) or isinstance(error, StopIteration):
-            # In the workflow these would not read as a step that failed.
-            error = _caused(StepError(f"the step {self.call.step.name} raised {error!r}"), error)
-        pause = None if final else self._pause(error)
+        pause = None if final else self._pause(error, wait)
         head, failure = self.head(), capture(error)
         if pause is None:
-            self.hold.write(ev.StepFailed(*head, self.began, failure, trace))
+            self._end(ev.StepFailed(*head, self.began, failure, trace))
         else:
-            self.attempts.rest(ev.StepRetrying(*head, self.began, failure, head[0] + pause, trace))
+            self._end(ev.StepRetrying(*head, self.began, failure, head[0] + pause, trace))
 
     def cancelled(self) -> None:
-        if self._end():
-            self.hold.write(ev.StepCancelled(*self.head()))
+        if self.live:
+            self._end(ev.StepCancelled(*self.head()))
 
     def emit(self, stream: str, value: bytes) -> None:
         if self.live:
             hold = self.hold
             execution = f"{hold.token}.{self.number}"
+            self.attempts.log_start(self)
             hold.pipeline.write_chunk(Chunk(stream, hold.vm.shrink(value), self.call.position, execution))
             hold.stir()
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
         if self.live:
+            self.attempts.log_start(self)
             self.hold.write(ev.StepAttributesSet(self.hold.clock(), values))
 
-    def signal(self, position: str, announce: Callable[[bytes], object]) -> Abort:
-        """Its view of one of the run's `Abort`s."""
-        if position not in self.signals:
-            view = Abort.view(position, announce, self.attempts.abort_reason(position))
-            self.signals[position] = view
-            if self.live and not view.aborted:
-                self.attempts.views.setdefault(position, {})[view] = None
-        return self.signals[position]
+    def when_room(self, after_large_value: bool, then: Callable[[], object]) -> None:
+        """A large value waits beside the pipeline, which doesn't weigh it, so those go one at a time."""
+        pipeline = self.hold.pipeline
+        stored_at = pipeline.written if after_large_value else 0
+        self._when(lambda: not pipeline.is_backed_up and pipeline.confirmed >= stored_at, then)
+
+    def when_committed(self, then: Callable[[bool], object]) -> None:
+        """Tells whether the results that it rests on were committed, once that is known."""
+        self._when(lambda: not self.ahead, lambda: then(not self.ahead))
+
+    def listen(self, position: str, on_abort: Callable[[bytes], object]) -> None:
+        """Calls `on_abort` with the reason, if the run's `Abort` at that position is or gets aborted."""
+        if (reason := self.attempts.abort_reason(position)) is not None:
+            on_abort(reason)
+        elif self.live:
+            self.listens_to += (position,)
+            self.attempts.listeners.setdefault(position, {})[self] = on_abort
 
     def abort(self, position: str, reason: bytes) -> None:
         if self.live and self.attempts.abort_reason(position) is None:
@@ -98,16 +122,17 @@ class Attempt:
         call = self.call
         return self.hold.clock(), call.position, call.step.name, call.digest, self.number
 
-    def _end(self) -> bool:
-        if not self.live:
-            return False
-        self.live = False
-        self.attempts.ended(self.call.position)
-        for position, view in self.signals.items():
-            self.attempts.views.get(position, {}).pop(view, None)
-        return True
+    def _when(self, condition: Callable[[], bool], then: Callable[[], object]) -> None:
+        if condition() or self.attempts.abandoned:
+            then()
+        else:
+            self.attempts.on_confirm.append(lambda: self._when(condition, then))
 
-    def _pause(self, error: Exception) -> float | None:
+    def _end(self, event: ev.StepOutcome | ev.StepRetrying) -> None:
+        self.hold.write(event)
+        self.attempts.ended(self, event)
+
+    def _pause(self, error: Exception, wait: float | None) -> float | None:
         """How long to rest before the next attempt, or None if there is to be none."""
         retry = self.call.step.retry
         if self.number >= retry.attempts or isinstance(error, FatalError) or self.call.waiter.held_back:
@@ -117,13 +142,7 @@ class Attempt:
         except Exception as fault:
             error.add_note(f"It was not retried, because its retry policy raised {fault!r}")
             return None
-        asked = getattr(error, "retry_after", None) if isinstance(error, ForerunError) else None
-        return max(pause, float(asked)) if isinstance(asked, Real) else pause
-
-
-def _caused(error: Exception, cause: BaseException) -> Exception:
-    error.__cause__ = None if isinstance(cause, asyncio.CancelledError) else cause
-    return error
+        return max(pause, wait or asked_delay(error, self.hold.clock()) or 0.0)
 
 
 class Attempts:
@@ -131,19 +150,25 @@ class Attempts:
         self.hold = hold
         self._runner = runner
         self.live: dict[str, Attempt] = {}
-        self.on_room: list[Callable[[], object]] = []  # emitters that wait for the pipeline
-        self.views: dict[str, dict[Abort, None]] = {}  # those of live attempts, by their `Abort`'s position
-        self._settled: set[str] = set()  # their outcome is written, and the code hasn't had it
-        self._unlogged: dict[str, Attempt] = {}
-        self._gated: deque[tuple[int, Attempt]] = deque()  # each waits until so many writes are confirmed
+        self.abandoned = False
+        self.on_confirm: list[Callable[[], object]] = []
+        self.listeners: dict[str, dict[Attempt, Callable[[bytes], object]]] = {}  # by an `Abort`'s position
+        self._settled: set[str] = set()  # Their outcome is written, and the code hasn't had it.
+        self._unlogged: dict[Attempt, float] = {}  # when each one's start is due in the log, earliest first
+        self._gated: deque[tuple[int, Attempt]] = deque()  # Each waits until so many writes are confirmed.
+        self._awaiting_memory: dict[str, Call] = {}
+        self._copied_bytes = 0
+        self._latest_ahead: Attempt | None = None
+        self._batch_began = 0.0
+        self._last_effect = 0  # the write that holds the latest outcome of a step that isn't speculative
         self._floor = self._outcomes = 0
         self._abort_reasons: dict[str, bytes] = {}
         self._reasons_of_code = hold.vm.aborts.reasons
 
     @property
     def has_proved_itself(self) -> bool:
-        """Whether an isolated run, now between steps, should make room for others that need isolating."""
-        return self._outcomes >= _OUTCOMES_TO_REJOIN and not self.live
+        """Whether an isolated run should make room for others that need isolating."""
+        return self._outcomes >= _OUTCOMES_TO_REJOIN
 
     def abort_reason(self, position: str) -> bytes | None:
         return self._abort_reasons.get(position) or self._reasons_of_code.get(position)
@@ -155,15 +180,19 @@ class Attempts:
     def recover(self, crashed: bool) -> None:
         """Deals with the attempts that an earlier holder started and never ended."""
         for call in list(self.hold.vm.calls.open_calls.values()):
-            if call.started and (crashed or call.step.retry.attempts == 1):
+            if call.started and (crashed or _runs_at_most_once(call)):
                 self._open(call).fail(StepCrashed(f"the process that ran the step {call.step.name} died"))
 
     def review(self) -> None:
         """Starts what may start, and cancels what the code has cancelled."""
-        vm = self.hold.vm
-        if vm.cancel_requested:  # nothing new starts before the code has heard of it
-            return
-        if self.hold.alone and self.has_proved_itself:
+        hold, vm = self.hold, self.hold.vm
+        if self._unlogged:
+            self._log_slow_starts(vm.wall)
+        if hold.should_move:
+            self._withdraw_unless_begun()
+            if not self.live:
+                return
+        if vm.cancel_requested:  # Nothing new starts before the code has heard of it.
             return
         stirred, vm.calls.stirred = vm.calls.stirred, {}
         for position, call in stirred.items():
@@ -174,69 +203,134 @@ class Attempts:
             elif not call.resting and position not in self.live:
                 self._begin(call)
         gated = self._gated
-        while gated and gated[0][0] <= self.hold.pipeline.confirmed:
+        while gated and gated[0][0] <= hold.pipeline.confirmed:
             if (attempt := gated.popleft()[1]).live:
-                self._runner.start(attempt)
+                self._launch(attempt)
 
-    def log_starts(self) -> None:
-        """Called when a batch leaves. A step that has ended by then needs no start in the log."""
-        for attempt in self._unlogged.values():
-            self.hold.pipeline.write(ev.StepStarted(*attempt.head()))
-        self._unlogged.clear()
+    def log_start(self, attempt: Attempt) -> None:
+        if self._unlogged.pop(attempt, None) is not None:
+            self.hold.pipeline.write(ev.StepStarted(attempt.began, *attempt.head()[1:]))
 
-    def ended(self, position: str) -> None:
-        del self.live[position]
-        self._unlogged.pop(position, None)
-        self._settled.add(position)
+    def next_start_due(self) -> float:
+        return next(iter(self._unlogged.values()), math.inf)
+
+    def batch_until(self) -> float:
+        """While a step runs ahead, the results before it wait a moment so that its own can join them."""
+        hold = self.hold
+        if self._latest_ahead is None or self._last_effect > hold.pipeline.sent:
+            return -math.inf
+        # If the clock was set back, that moment would last too long.
+        return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.vm.wall else -math.inf
+
+    def ended(self, attempt: Attempt, event: ev.StepOutcome | ev.StepRetrying) -> None:
+        self._close(attempt)
+        if not self._may_run_ahead(attempt.call):
+            self._last_effect = self.hold.pipeline.written
+        if isinstance(event, ev.StepRetrying):
+            self.hold.vm.calls.retrying(event)
+        else:
+            self._settled.add(event.position)
 
     def delivered(self, position: str) -> None:
         self._outcomes += 1
         self._settled.discard(position)
 
-    def rest(self, event: ev.StepRetrying) -> None:
-        self._settled.discard(event.position)
-        self.hold.vm.calls.retrying(event)
-        self.hold.write(event)
-
     def spread_abort(self, position: str, reason: bytes) -> None:
         self._abort_reasons.setdefault(position, reason)
-        for view in self.views.pop(position, ()):
-            view.trip(reason)
+        for on_abort in self.listeners.pop(position, {}).values():
+            on_abort(reason)
 
-    def make_room(self) -> None:
-        waiting, self.on_room = self.on_room, []
+    def confirmed(self) -> None:
+        waiting, self.on_confirm = self.on_confirm, []
         for resume in waiting:
             resume()
 
     def abandon(self) -> None:
+        self.abandoned = True
         for attempt in list(self.live.values()):
             attempt.live = False
             if attempt.work is not None:
                 self._runner.cancel(attempt)
         self.live.clear()
-        self.views.clear()
+        self.listeners.clear()
         self._unlogged.clear()
-        self.make_room()
+        self._latest_ahead = None
+        self.confirmed()
+
+    def _may_run_ahead(self, call: Call) -> bool:
+        return call.step.speculative or self.hold.vm.options.all_speculative
 
     def _open(self, call: Call) -> Attempt:
         attempt = self.live[call.position] = Attempt(self, call)
+        self._copied_bytes += _copied_bytes(call)
         return attempt
 
+    def _close(self, attempt: Attempt) -> None:
+        attempt.live = False
+        del self.live[attempt.call.position]
+        self._unlogged.pop(attempt, None)
+        for position in attempt.listens_to:
+            self.listeners.get(position, {}).pop(attempt, None)
+        if attempt is self._latest_ahead:
+            self._latest_ahead = None
+        self._copied_bytes -= _copied_bytes(attempt.call)
+        room = COPIED_BYTES - self._copied_bytes
+        # With nothing live the run may move, and its VM must then know of every call that waits.
+        while self._awaiting_memory and (room > 0 or not self.live):
+            call = self._awaiting_memory.pop(next(iter(self._awaiting_memory)))
+            room -= _copied_bytes(call)
+            call.stir()
+
     def _begin(self, call: Call) -> None:
-        hold, attempt = self.hold, self._open(call)
-        if call.step.barrier or hold.alone:
-            hold.pipeline.write(ev.StepStarted(*attempt.head()))
-            self._gated.append((hold.pipeline.written, attempt))
+        if self._copied_bytes >= COPIED_BYTES and _copied_bytes(call):
+            self._awaiting_memory[call.position] = call
             return
-        self._unlogged[call.position] = attempt
-        if self._floor > hold.pipeline.confirmed:
-            self._gated.append((self._floor, attempt))
+        attempt, pipeline = self._open(call), self.hold.pipeline
+        if call.step.barrier or self.hold.alone:
+            pipeline.write(ev.StepStarted(*attempt.head()))
+            needed = pipeline.written
         else:
-            self._runner.start(attempt)
+            needed = self._floor if self._may_run_ahead(call) else max(self._floor, attempt.rests_on)
+        if needed > pipeline.confirmed:
+            self._gated.append((needed, attempt))
+        else:
+            self._launch(attempt)
+
+    def _launch(self, attempt: Attempt) -> None:
+        if not (attempt.call.step.barrier or self.hold.alone):
+            self._unlogged[attempt] = self.hold.vm.wall + _START_LOGGED_AFTER
+        if attempt.ahead:
+            self._latest_ahead, self._batch_began = attempt, self.hold.vm.wall
+        self._runner.start(attempt)
+
+    def _log_slow_starts(self, now: float) -> None:
+        for attempt in list(takewhile(lambda each: self._unlogged[each] <= now, self._unlogged)):
+            self.log_start(attempt)
+
+    def _withdraw_unless_begun(self) -> None:
+        """A run moves only with no body in flight. A logged start of an at-most-once step counts as one."""
+        runner, attempts = self._runner, self.live.values()
+        if any(_runs_at_most_once(each.call) or (each.work and runner.has_begun(each)) for each in attempts):
+            return
+        for attempt in list(attempts):
+            if attempt.work is None or runner.withdraw(attempt):
+                self._close(attempt)
+                attempt.call.stir()
 
     def _cancel(self, call: Call) -> None:
+        self._awaiting_memory.pop(call.position, None)
         attempt = self.live.get(call.position) or self._open(call)
         if attempt.work is None:
             attempt.cancelled()
         else:
             self._runner.cancel(attempt)
+
+
+def _runs_at_most_once(call: Call) -> bool:
+    return call.step.retry.attempts == 1 and not call.step.speculative
+
+
+def _copied_bytes(call: Call) -> int:
+    """A remote step's copy is in another process, and small arguments never wait."""
+    size = call.args.copied_bytes
+    return size if size >= LARGE_BYTES and call.step.remote is None else 0

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 DEFAULT_DEPTH = 2
 
 
+class Interrupted(BaseException):
+    """Raised from another thread in workflow code that never yields. `except Exception` lets it pass."""
+
+
 class Hold:
     def __init__(self, holder: "Holder", claim: Claim, cached: VM | None) -> None:
         self.holder = holder
@@ -39,6 +43,8 @@ class Hold:
         self.caught_up = False
         self._replays = cached is None and claim.seen > claim.base
         self.broken: Park | None = None
+        self.interruption = ""  # why another thread has raised `Interrupted` in its code
+        self.harms_neighbours = False
         self.observation: gate.OutOfBandObservation | None = None
         self.boundaries = self.inert_boundaries = 0
         self._entries: list[bytes | None] = claim.entries if self.known == claim.start else []
@@ -51,6 +57,16 @@ class Hold:
     def name(self) -> str:
         return self.claim.workflow.partition(":")[2]
 
+    @property
+    def should_move(self) -> bool:
+        """Whether to give the run up as soon as it has no body in flight."""
+        return self.holder.draining or (self.alone and self.attempts.has_proved_itself)
+
+    @property
+    def has_work_in_flight(self) -> bool:
+        """Whether a body, or the record of one, would be lost if the run were taken away now."""
+        return bool(self.attempts.live) or self.pipeline.written > self.pipeline.confirmed
+
     def stir(self) -> None:
         self.holder.stir(self)
 
@@ -62,8 +78,8 @@ class Hold:
         self._confirmed = self.pipeline.confirm()
         self._entries = confirm.entries
         self.length = max(self.length, confirm.length)
-        if self.attempts.on_room:
-            self.attempts.make_room()
+        if self.attempts.on_confirm:
+            self.attempts.confirmed()
 
     def advance(self) -> None:
         """Gives the code all that it may have now, and acts on what it decides."""
@@ -72,16 +88,13 @@ class Hold:
             return
         vm.wall = self.clock()
         try:
-            with vm.loop:
-                if self._entries and self.known < self.claim.seen:
-                    with muting_repeats():
-                        self._consume_log()
-                elif self._entries:
-                    self._consume_log()
-                if self.pipeline.inputs:
-                    self._run_ahead()
-        except Exception as error:
+            if self._entries or self.pipeline.inputs:
+                self._feed()
+        except (Exception, Interrupted) as error:
             self._break(error)
+            return
+        if self.interruption:  # The code has caught it, so what it went on to decide is not to be kept.
+            self._break(Interrupted())
             return
         if self.caught_up or self._catch_up():
             self._act()
@@ -91,9 +104,10 @@ class Hold:
         pipeline = self.pipeline
         if pipeline.flight:
             return None
-        self.attempts.log_starts()
         leave = self.broken or self._leaving()
         if not (pipeline.unsent or leave or self.known < self.length):
+            return None
+        if self.vm.wall < self.attempts.batch_until():
             return None
         append = pipeline.send(self.known, self.holder.append_bytes)
         if not pipeline.unsent:
@@ -109,11 +123,30 @@ class Hold:
     def next_due(self) -> float:
         flight, vm = self.pipeline.flight, self.vm
         busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
-        return vm.agenda.first() if busy and vm.agenda.times else math.inf
+        if not busy:
+            return math.inf
+        due = min(vm.agenda.first(), self.attempts.next_start_due())
+        return min(due, until) if (until := self.attempts.batch_until()) > vm.wall else due
 
     def drop(self) -> None:
         self.attempts.abandon()
-        self.vm.close()
+        self.holder.unwind(self.vm)
+
+    def _feed(self) -> None:
+        holder = self.holder
+        try:
+            holder.running = self.run_id, self.vm
+            with self.vm.loop:
+                if self._entries and self.known < self.claim.seen:
+                    with muting_repeats():
+                        self._consume_log()
+                elif self._entries:
+                    self._consume_log()
+                if self.pipeline.inputs:
+                    self._run_ahead()
+        finally:
+            with holder.lock:
+                holder.running = None
 
     def _consume_log(self) -> None:
         vm, entries, self._entries = self.vm, self._entries, []
@@ -145,7 +178,7 @@ class Hold:
                 return
             self.inert_boundaries += 1
             self.holder.inert_boundaries += 1
-            pipeline.ahead += 1
+            pipeline.step_ahead()
             self._deliver(event)
 
     def _deliver(self, event: ev.Event) -> None:
@@ -186,7 +219,8 @@ class Hold:
                 vm.calls.end_rest(call)
             else:
                 pipeline.write(ev.TimerFired(vm.wall, position))
-        self.attempts.review()
+        with self.holder.lock:
+            self.attempts.review()
 
     def _write_decisions(self) -> None:
         decisions, self.vm.unwritten = self.vm.unwritten, {}
@@ -217,15 +251,16 @@ class Hold:
             return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread(), trace=trace)
         if vm.ending or len(pipeline.inputs) > pipeline.ahead:
             return None
-        if self.alone and self.attempts.has_proved_itself:
-            return Park("running", "")
-        return reason_to_park(vm, self.holder.linger)
+        if not self.should_move:
+            return reason_to_park(vm, self.holder.linger)
+        park = None if vm.calls.stirred else reason_to_park(vm, linger=0)
+        return replace(park or Park("running", ""), isolate=self.harms_neighbours)
 
-    def _break(self, error: Exception) -> None:
+    def _break(self, error: BaseException) -> None:
         if isinstance(error, StoreUnavailable):
             self._give_up(Park("waiting", printable(str(error)), self.clock() + 1, force=True))
             return
-        text = (
+        text = self.interruption or (
             str(error)
             if isinstance(error, ForerunError)
             else "".join(traceback.format_exception(error, limit=-2))

@@ -1,14 +1,16 @@
 """The holder's state machine: mail from one log in, appends out. A driver brings clock and runner."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from forerun.storage.events import Continued
 from forerun.storage.protocol import Append, Claim, Confirm, Fenced, FromLog, Hello, Poke, ToLog
 from forerun.workflows import definition
 from forerun.workflows.agenda import Agenda
 from forerun.workflows.attempts import Runner
-from forerun.workflows.hold import Hold
+from forerun.workflows.hold import Hold, Interrupted
 from forerun.workflows.output import label_records
 from forerun.workflows.vm import VM, Shelf
 
@@ -52,6 +54,11 @@ class Holder:
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
         self.inert_boundaries = self.drains = 0  # of all its holds so far
+        self.draining = False  # Its runs leave as soon as they have no body in flight.
+        # These two are for a watchdog on another thread. While it has the lock, no step starts and
+        # `running`, which is the run whose code has this thread, is not cleared.
+        self.running: tuple[str, VM] | None = None
+        self.lock = threading.Lock()
         self._on_work = on_work
         self._observer = observer
         self._stirred: dict[Hold, None] = {}
@@ -90,6 +97,18 @@ class Holder:
             self._on_work()
         self._stirred[hold] = None
 
+    def drain(self, draining: bool = True) -> None:
+        """Begins or stops giving runs up. The driver also tells the log to send none meanwhile."""
+        self.draining = draining
+        for hold in self.holds.values():
+            self.stir(hold)
+
+    def surrender(self) -> list[str]:
+        """Drains, from any thread. Returns the runs that must stay: the rest may be taken away at once."""
+        with self.lock:
+            self.draining = True
+            return [hold.run_id for hold in list(self.holds.values()) if hold.has_work_in_flight]
+
     def advance(self) -> bool:
         """Runs every hold to its next boundary. False if none had anything to do."""
         if self._agenda.times:
@@ -116,7 +135,17 @@ class Holder:
 
     def evict(self, run_id: str) -> None:
         if vm := self._uncache(run_id):
-            vm[0].close()
+            self.unwind(vm[0])
+
+    def unwind(self, vm: VM) -> None:
+        """Closes a VM, which runs its code's `finally` blocks."""
+        with suppress(Interrupted):
+            try:
+                self.running = vm.run_id, vm
+                vm.close()
+            finally:
+                with self.lock:
+                    self.running = None
 
     def close(self) -> None:
         for hold in list(self.holds.values()):
@@ -131,7 +160,7 @@ class Holder:
             self._end(old, fenced=True)
         cached = self._uncache(claim.run_id)
         if cached and (cached[1] != claim.token - 1 or claim.start == claim.base):
-            cached[0].close()
+            self.unwind(cached[0])
             cached = None
         hold = self.holds[claim.run_id] = Hold(self, claim, cached[0] if cached else None)
         if self._observer:

@@ -9,7 +9,7 @@ from forerun.storage import events as ev
 from forerun.storage.protocol import Append, Chunk
 
 _BACKLOG_BYTES = 2 << 20
-_CHUNK_OVERHEAD = 64
+CHUNK_OVERHEAD = 64
 _EFFECTS = frozenset(get_args(ev.Effect))
 _PROGRESS = frozenset((ev.StepCompleted, ev.StepFailed))
 # The events that are fed to the code. The rest only record what it has done.
@@ -25,9 +25,11 @@ class Pipeline:
         self.flight: Append | None = None
         self.inputs: deque[ev.Event] = deque()  # unconfirmed
         self.ahead = 0  # how many of `inputs` the code has been given already
-        self.written = 0  # events and chunks, as are the next two
+        self.written = 0  # events and chunks, as are the next three
         self.confirmed = 0
-        self._sent = 0
+        self.sent = 0
+        self.seen_through = 0  # `written` as of the last input that the code has been given early
+        self._input_ends: deque[int] = deque()  # `written` as of each of `inputs`
         self._inputs_in_flight = 0
         self._chunk_bytes = 0
 
@@ -36,11 +38,17 @@ class Pipeline:
         self.written += 1
         if type(event) in _INPUTS:
             self.inputs.append(event)
+            self._input_ends.append(self.written)
+
+    def step_ahead(self) -> None:
+        """The code is given the next input before that is confirmed."""
+        self.seen_through = self._input_ends[self.ahead]
+        self.ahead += 1
 
     def write_chunk(self, chunk: Chunk) -> None:
         self.unsent.append(chunk)
         self.written += 1
-        self._chunk_bytes += len(chunk.value) + _CHUNK_OVERHEAD
+        self._chunk_bytes += len(chunk.value) + CHUNK_OVERHEAD
 
     @property
     def is_backed_up(self) -> bool:
@@ -55,7 +63,7 @@ class Pipeline:
             item = unsent.popleft()
             if isinstance(item, Chunk):
                 append.chunks.append(item)
-                size += (weight := len(item.value) + _CHUNK_OVERHEAD)
+                size += (weight := len(item.value) + CHUNK_OVERHEAD)
                 self._chunk_bytes -= weight
                 continue
             data, kind = ev.pack(item), type(item)
@@ -68,13 +76,15 @@ class Pipeline:
                 append.effects.append(item)  # type: ignore[arg-type]
         if packed:
             append.events = ev.pack(packed)
-        self._sent, self._inputs_in_flight = self.written - len(unsent), inputs
+        self.sent, self._inputs_in_flight = self.written - len(unsent), inputs
         return append
 
     def confirm(self) -> list[ev.Event]:
         """The append in flight is stored. Returns those of its inputs that the code hasn't had."""
         stored = [self.inputs.popleft() for _ in range(self._inputs_in_flight)]
+        for _ in stored:
+            self._input_ends.popleft()
         seen = min(self.ahead, len(stored))
         self.ahead -= seen
-        self.flight, self.confirmed = None, self._sent
+        self.flight, self.confirmed = None, self.sent
         return stored[seen:]

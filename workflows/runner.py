@@ -1,182 +1,190 @@
-"""Runs step bodies on an ordinary asyncio loop: an `async def` as a task, and a `def` on a thread."""
+"""Connects attempts, which live on the holder's loop, to their bodies, which run on other threads.
+
+So a body that blocks can't hold back a commit, a timeout or a cancellation.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, copy_context
+from concurrent.futures import Future
+from contextvars import Context
 from functools import partial
 from typing import Any
 
 from forerun.storage.blobs import INLINE_BYTES
-from forerun.storage.errors import LimitExceeded, StepError, StepTimeout, UnstorableValue
+from forerun.storage.errors import EngineError, StepTimeout
 from forerun.storage.limits import attribute_names_after
-from forerun.storage.values import decode
 from forerun.workflows.abort import Abort
 from forerun.workflows.attempts import Attempt
-from forerun.workflows.calls import encode_as
+from forerun.workflows.bodies import THREADS, Body, BodyExecutor, Phase
+from forerun.workflows.body_loop import BodyLoop, Inbox
 from forerun.workflows.failover.classify import is_terminal
-from forerun.workflows.loop import resolve, running_loop
-from forerun.workflows.steps import RunningStep, Step, StepInfo, running_step
+from forerun.workflows.pipeline import CHUNK_OVERHEAD
+from forerun.workflows.steps import StepInfo, running_step
 
-_THREADS = 1024
 GRACE_SECONDS = 5.0
+_UNCHECKED_BYTES = 64 << 10  # An emitter asks for room after this much.
+_SHORTEST_EXTENSION = 0.05
 
 
-class Execution:
-    """One attempt's body, and what that body sees of its run."""
+class Execution(Body):
+    """One attempt's body, and the `RunningStep` through which that body reaches its run."""
 
-    __slots__ = ("attempt", "cancelling", "final", "loop", "on_thread", "task", "timed_out", "timer", "trace")
-
-    def __init__(self, attempt: Attempt, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, runner: "InlineRunner", attempt: Attempt) -> None:
+        step = attempt.call.step
+        super().__init__(f"the step {step.name}", step.fn, step.is_async, attempt.call.args.load, Context())
+        self.context.run(running_step.set, self)
         self.attempt = attempt
-        self.loop = loop
+        self.ahead = attempt.ahead
         self.trace: Any = None
-        self.final = False
-        self.cancelling = False
+        self.wait: float | None = None
         self.timed_out = False
-        self.on_thread = False
-        self.task: asyncio.Task[None] | None = None  # None until the body has begun
         self.timer: asyncio.TimerHandle | None = None
+        self._runner = runner
+        self._signals: dict[str, Abort] = {}
+        self._unchecked_bytes = 0
+
+    def began(self) -> None:
+        if self.attempt.call.step.timeout is not None:
+            self._runner.inbox.post(self._runner.watch_time, self, self._runner.clock_of(self))
+
+    def ended(self, outcome: bytes | BaseException) -> None:
+        self._runner.inbox.post(self._runner.finish, self, outcome)
 
     def info(self) -> StepInfo:
         return self.attempt.info()
 
     async def emit(self, stream: str, value: bytes) -> None:
-        if running_loop() is not self.loop:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.emit(stream, value), self.loop))
+        self._runner.inbox.post(self.attempt.emit, stream, value)
+        self._unchecked_bytes += len(value) + CHUNK_OVERHEAD
+        if self._unchecked_bytes < _UNCHECKED_BYTES and not self.attempt.hold.pipeline.is_backed_up:
+            await asyncio.sleep(0)  # This lets other bodies run, and a cancellation in.
             return
-        attempt = self.attempt
-        attempt.emit(stream, value)
-        pipeline = attempt.hold.pipeline
-        # A large value waits on the shelf, where the pipeline doesn't weigh it, so it goes one at a time.
-        stored_at = pipeline.written if len(value) > INLINE_BYTES else 0
-        await asyncio.sleep(0)  # lets the chunk leave while the step goes on
-        while attempt.live and (pipeline.is_backed_up or pipeline.confirmed < stored_at):
-            room = self.loop.create_future()
-            attempt.attempts.on_room.append(partial(resolve, room))
-            await room
+        self._unchecked_bytes = 0
+        room = Future[None]()
+        self._runner.inbox.post(self.attempt.when_room, len(value) > INLINE_BYTES, partial(_settle, room))
+        await asyncio.wrap_future(room)
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
         vm = self.attempt.hold.vm
         vm.step_attribute_names = attribute_names_after(vm.step_attribute_names, values)
-        self._on_loop(self.attempt.set_attributes, values)
+        self._runner.inbox.post(self.attempt.set_attributes, values)
+
+    def committed(self) -> Future[None]:
+        def tell(stored: bool) -> None:
+            lost = EngineError(f"{self.label} started early, on results that were never committed")
+            _settle(done, None if stored else lost)
+
+        done = Future[None]()
+        self._runner.inbox.post(self.attempt.when_committed, tell)
+        return done
+
+    def announce_abort(self, position: str, reason: bytes) -> None:
+        self._runner.inbox.post(self.attempt.abort, position, reason)
 
     def signal(self, position: str) -> Abort:
-        return self.attempt.signal(position, partial(self._on_loop, self.attempt.abort, position))
+        if position not in self._signals:
+            attempt, runner = self.attempt, self._runner
+            announce = partial(self.announce_abort, position)
+            view = Abort.view(position, announce, attempt.attempts.abort_reason(position))
+            self._signals[position] = view
+            # The user's callbacks may touch the body's tasks, so they run on the bodies' loop.
+            runner.inbox.post(attempt.listen, position, partial(runner.trip, view))
+        return self._signals[position]
 
-    def _on_loop(self, fn: Callable[..., object], *args: Any) -> None:
-        if running_loop() is self.loop:
-            fn(*args)
-        else:
-            self.loop.call_soon_threadsafe(fn, *args)
 
+class InlineRunner:
+    """Lives on the holder's `loop`."""
 
-class LoopRunner:
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, on_end: Callable[[Attempt], object] | None = None
-    ) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, body_loop: BodyLoop) -> None:
         self.loop = loop
-        self._on_end = on_end
-        self._threads = ThreadPoolExecutor(_THREADS, "forerun-step")
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.body_loop = body_loop
+        self.inbox = Inbox(loop)
+        self.executor = BodyExecutor(body_loop)
+
+    @property
+    def is_clogged(self) -> bool:
+        """Whether so many threads were left behind that the process should be replaced."""
+        return len(self.executor.left_behind) + len(self.body_loop.left_behind) >= THREADS // 4
 
     def start(self, attempt: Attempt) -> None:
-        execution = attempt.work = Execution(attempt, self.loop)
-        # The loop keeps the task alive until its first step, and `_run` does from there.
-        self.loop.create_task(self._run(execution), context=Context())
+        attempt.work = Execution(self, attempt)
+        self.launch(attempt.work)
+
+    def launch(self, execution: Execution) -> None:
+        """A driver overrides this to run the body elsewhere, or a mock in its place."""
+        self.executor.start(execution)
+
+    def has_begun(self, attempt: Attempt) -> bool:
+        return attempt.work.phase is not Phase.QUEUED
+
+    def withdraw(self, attempt: Attempt) -> bool:
+        if withdrawn := self.executor.withdraw(attempt.work):
+            self.release(attempt.work, asyncio.CancelledError())
+        return withdrawn
 
     def cancel(self, attempt: Attempt) -> None:
-        execution: Execution = attempt.work
-        if not execution.cancelling:
-            execution.cancelling = True
-            # A thread can't be interrupted, so the attempt goes on until the thread has ended.
-            if execution.task and not execution.on_thread:
-                execution.task.cancel()
+        self.executor.cancel(attempt.work)
+        if not attempt.live:
+            self.executor.leave_behind(attempt.work)
+
+    def finish(self, execution: Execution, outcome: bytes | BaseException) -> None:
+        attempt = execution.attempt
+        if attempt.work is None:  # It was left behind at its timeout.
+            return
+        if execution.timed_out and not isinstance(outcome, bytes):
+            outcome, execution.final = _timeout_error(execution), False
+        self.release(execution, outcome)
+        if isinstance(outcome, bytes):
+            attempt.complete(outcome, execution.trace)
+        elif isinstance(outcome, Exception):
+            attempt.fail(outcome, execution.trace, execution.final or is_terminal(outcome), execution.wait)
+        else:
+            attempt.cancelled()
+
+    def release(self, execution: Execution, outcome: bytes | BaseException) -> None:
+        """The runner is done with it. A driver extends this to hear of that."""
+        if execution.timer:
+            execution.timer.cancel()
+        # These cycles would keep the run's memory until a collection.
+        execution.attempt.work, execution.context = None, Context()
+
+    def trip(self, view: Abort, reason: bytes) -> None:
+        self.executor.inbox.post(self.body_loop.call_soon, view.trip, reason)
+
+    def clock_of(self, execution: Execution) -> float:
+        """An async body's clock stands still while another body blocks their loop."""
+        return self.loop.time() - (self.body_loop.time_lost(execution) if execution.is_async else 0.0)
+
+    def watch_time(self, execution: Execution, began: float) -> None:
+        timeout = execution.attempt.call.step.timeout
+        if timeout is None or execution.phase is Phase.ENDED:
+            return
+        if (left := began + timeout - self.clock_of(execution)) > 0:
+            delay = max(left, _SHORTEST_EXTENSION) if execution.timer else left
+            execution.timer = self.loop.call_later(delay, self.watch_time, execution, began)
+            return
+        execution.timed_out = execution.cancelling = True
+        self.executor.interrupt(execution)
+        # A thread can't be stopped. An async body gets a grace period to unwind.
+        grace = GRACE_SECONDS if execution.phase is Phase.ON_LOOP else 0.0
+        execution.timer = self.loop.call_later(grace, self._abandon, execution)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.executor.close()
+        self.body_loop.end(patience=1.0)
 
-    def body(self, execution: Execution, step: Step[Any, Any]) -> Awaitable[bytes]:
-        """Runs the step and encodes its result. A driver overrides this to run it elsewhere, or a mock."""
-        return self.call(execution, step.fn, step.is_async)
-
-    async def call(self, execution: Execution, fn: Callable[..., Any], is_async: bool) -> bytes:
-        call = execution.attempt.call
-        execution.on_thread = not is_async
-        value = await invoke(fn, call.args.encoded(), None if is_async else self.on_thread)
-        return encode_result(execution, value, call.step.name)
-
-    def on_thread(self, work: Callable[[], Any]) -> Awaitable[Any]:
-        return self.loop.run_in_executor(self._threads, work)
-
-    async def _run(self, execution: Execution) -> None:
-        attempt = execution.attempt
-        if execution.cancelling:
-            attempt.cancelled()
-            return
-        step = attempt.call.step
-        task = execution.task = asyncio.current_task()
-        assert task is not None
-        self._tasks.add(task)
-        running_step.set(execution)
-        self.set_timeout(execution, step)
-        try:
-            value = await self.body(execution, step)
-        except BaseException as error:
-            if execution.timed_out:
-                attempt.fail(_timeout_error(step), execution.trace)
-            elif execution.cancelling and isinstance(error, asyncio.CancelledError):
-                attempt.cancelled()
-            else:
-                attempt.fail(error, execution.trace, execution.final or is_terminal(error))
-        else:
-            attempt.complete(value, execution.trace)
-        finally:
-            self._tasks.discard(task)
-            execution.task = None
-            if execution.timer:
-                execution.timer.cancel()
-            if self._on_end:
-                self._on_end(attempt)
-            attempt.work = None
-
-    def set_timeout(self, execution: Execution, step: Step[Any, Any]) -> None:
-        if step.timeout is not None:
-            execution.timer = self.loop.call_later(step.timeout, self._time_out, execution)
-
-    def _time_out(self, execution: Execution) -> None:
-        """A thread is left to finish unheard. A body that ignores its cancellation is, a little later."""
-        assert execution.task is not None
-        execution.timed_out = True
-        execution.task.cancel()
-        attempt = execution.attempt
-        execution.timer = self.loop.call_later(GRACE_SECONDS, attempt.fail, _timeout_error(attempt.call.step))
+    def _abandon(self, execution: Execution) -> None:
+        if (running := self.body_loop.running) and running[0] is execution:
+            execution.attempt.hold.harms_neighbours = True
+        self.executor.leave_behind(execution)
+        self.finish(execution, _timeout_error(execution))
 
 
-async def invoke(
-    fn: Callable[..., Any], data: bytes, on_thread: Callable[[Callable[[], Any]], Awaitable[Any]] | None
-) -> Any:
-    """Calls a body with its encoded arguments. `on_thread` is for a `def`."""
-    args, kwargs = decode(data, importing=True)  # a copy, so the body can't change the code's state
-    if on_thread is None:
-        return await fn(*args, **kwargs)
-    return await on_thread(partial(copy_context().run, _guarded, fn, args, kwargs))
+def _timeout_error(execution: Execution) -> StepTimeout:
+    return StepTimeout(
+        f"{execution.label} took longer than its timeout of {execution.attempt.call.step.timeout} s"
+    )
 
 
-def encode_result(running: RunningStep, value: Any, name: str) -> bytes:
-    try:
-        return encode_as(value, "the result of the step", name)
-    except (UnstorableValue, LimitExceeded):
-        running.final = True
-        raise
-
-
-def _timeout_error(step: Step[Any, Any]) -> StepTimeout:
-    return StepTimeout(f"the step {step.name} took longer than its timeout of {step.timeout} s")
-
-
-def _guarded(fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    try:
-        return fn(*args, **kwargs)
-    except StopIteration as error:  # a future can't carry it
-        raise StepError(f"the step raised {error!r}") from error
+def _settle(future: Future[None], error: Exception | None = None) -> None:
+    if future.set_running_or_notify_cancel():
+        future.set_exception(error) if error else future.set_result(None)

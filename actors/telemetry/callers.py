@@ -37,19 +37,23 @@ def mark_failed(span: Any, kind: str, text: str) -> None:
     span.set_status(StatusCode.ERROR, text)
 
 
+def end_span(span: Any, error: BaseException | None) -> None:
+    """An error's text is shortened, and loses the secrets in its URLs."""
+    if isinstance(error, Exception):
+        mark_failed(span, type(error).__qualname__, describe(error))
+    elif isinstance(error, CancelledError):
+        span.set_attribute("forerun.outcome", "cancelled")
+    span.end()
+
+
 @contextmanager
 def ending(span: Any) -> Iterator[None]:
-    """Ends the span. An error's text is shortened, and loses the secrets in its URLs."""
     try:
         yield
-    except Exception as error:
-        mark_failed(span, type(error).__qualname__, describe(error))
+    except BaseException as error:
+        end_span(span, error)
         raise
-    except CancelledError:
-        span.set_attribute("forerun.outcome", "cancelled")
-        raise
-    finally:
-        span.end()
+    end_span(span, None)
 
 
 def traced_call(name: str, call: Callable[[Replica], Awaitable[T]]) -> Callable[[Replica], Awaitable[T]]:

@@ -8,8 +8,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from forerun.actors.telemetry.callers import carrier, ending, mark_failed
+from forerun.actors.telemetry.callers import carrier, end_span, mark_failed
 from forerun.storage import events as ev
 from forerun.workflows import gate
 from forerun.workflows.attempts import Attempt
@@ -77,7 +76,6 @@ def _extract(headers: dict[str, str] | None) -> context.Context:
 class _Held:
     began: int = field(default_factory=time.time_ns)
     run: trace.Span | None = None
-    steps: set[trace.Span] = field(default_factory=set)
 
 
 class Tracing:
@@ -93,6 +91,7 @@ class Tracing:
         trace.set_tracer_provider(self._provider)  # for the spans that steps open
         self._tracer = self._provider.get_tracer("forerun")
         self._held: dict[Hold, _Held] = {}
+        self._steps: dict[Attempt, trace.Span] = {}
         self._flushing: threading.Thread | None = None
 
     def flush(self, seconds: float) -> None:
@@ -113,10 +112,11 @@ class Tracing:
     def parent_for_others(self, hold: Hold) -> dict[str, str] | None:
         return carrier(self._run_span(hold, held)) if (held := self._held.get(hold)) else None
 
-    async def step(self, attempt: Attempt, body: Callable[[], Awaitable[bytes]]) -> bytes:
+    def step_began(self, attempt: Attempt, body: Context) -> None:
+        """Opens the attempt's span, and makes it the current one in the body's context."""
         hold, call = attempt.hold, attempt.call
         if (held := self._held.get(hold)) is None:
-            return await body()
+            return
         attributes: dict[str, Any] = {
             "forerun.run.id": hold.run_id,
             "forerun.step.id": call.position,
@@ -124,13 +124,12 @@ class Tracing:
         }
         parent = trace.set_span_in_context(self._run_span(hold, held))
         span = self._tracer.start_span(f"step {call.step.name}", parent, attributes=attributes)
-        context.attach(trace.set_span_in_context(span))  # the attempt has a task of its own
-        held.steps.add(span)
-        try:
-            with ending(span):
-                return await body()
-        finally:
-            held.steps.discard(span)
+        body.run(context.attach, trace.set_span_in_context(span, context.Context()))
+        self._steps[attempt] = span
+
+    def step_ended(self, attempt: Attempt, error: BaseException | None) -> None:
+        if span := self._steps.pop(attempt, None):
+            end_span(span, error)
 
     def ended(self, hold: Hold, outcome: str) -> None:
         if held := self._held.pop(hold, None):
@@ -138,10 +137,11 @@ class Tracing:
 
     def interrupt(self) -> None:
         """The process is about to end, so what is open ends here."""
-        for hold, held in list(self._held.items()):
-            for span in held.steps:
-                span.set_attribute("forerun.outcome", "interrupted")
-                span.end()
+        while self._steps:
+            span = self._steps.popitem()[1]
+            span.set_attribute("forerun.outcome", "interrupted")
+            span.end()
+        for hold in list(self._held):
             self.ended(hold, "interrupted")
 
     def _end_hold(self, hold: Hold, held: _Held, outcome: str) -> None:

@@ -19,6 +19,7 @@ from forerun.storage.requests import AnyRequest, Outcome, WorkflowRequest
 from forerun.storage.store import get_blob
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
+from forerun.workflows.steps import running_step
 from forerun.workflows.vm import VM
 
 P = ParamSpec("P")
@@ -40,7 +41,10 @@ Operation = Generator[Asking | Callable[[], Any], Any, T]
 
 
 class Call(Generic[P, T]):
-    """Blocks when called. `await call.aio(...)` does the same without blocking."""
+    """Blocks when called. `await call.aio(...)` does the same without blocking.
+
+    In a step that started early, both first wait until the results that the step rests on are committed.
+    """
 
     def __init__(self, begin: Callable[P, Operation[T]]) -> None:
         self._begin = begin
@@ -48,6 +52,8 @@ class Call(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if current_vm():
             raise DefinitionError("a workflow can't block. Use `await` and the call's `.aio` form")
+        if (step := running_step.get()) and step.ahead:
+            step.committed().result()
         operation, answer = self._begin(*args, **kwargs), None
         try:
             while True:
@@ -58,6 +64,8 @@ class Call(Generic[P, T]):
             return result
 
     async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if (step := running_step.get()) and step.ahead:
+            await asyncio.wrap_future(step.committed())
         operation, vm = self._begin(*args, **kwargs), current_vm()
         answer: Any = None
         try:

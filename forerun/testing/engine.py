@@ -1,4 +1,4 @@
-"""The whole engine on one thread of this process, on a memory store and a clock that can jump."""
+"""The whole engine in this process, on a memory store and a clock that can jump."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from forerun.storage import browse, commands, queries
 from forerun.storage.errors import DefinitionError, Divergence, EngineError
 from forerun.storage.log import Commit, Letter, Log
 from forerun.storage.protocol import Ask, Forget, Reply
-from forerun.storage.requests import Outcome, Start
+from forerun.storage.requests import AnyRequest, Outcome, Start
 from forerun.storage.rows import Pool
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store
@@ -31,7 +31,7 @@ from forerun.workflows.steps import RunningStep, running_step
 _CLIENT = "client"
 _QUIET_SECONDS = 1.0
 _BLOCKS = (
-    "an `async` step can't block while it waits for a run, since runs share its event loop. "
+    "an `async` step can't block while it waits for a run, since async steps share one event loop. "
     "Await the call's `.aio` form, or write the step as a plain `def`"
 )
 
@@ -46,10 +46,11 @@ class LocalEngine(Observer):
         self.home = Home(f"memory:{id(self)}")
         self.store = Store(Sqlite(MEMORY), self.now)
         self.access = StoreAccess(self.home, self.store)
-        self.loop = asyncio.new_event_loop()
+        self._loop = asyncio.new_event_loop()
         self._log = Log(self.store)
         self._shelf = StoreShelf(self.access)
-        self._runner = MockingRunner(self.loop, mocks)
+        self._runner = MockingRunner(self._loop, mocks)
+        self.loop = self._runner.body_loop  # Async steps and candidates run here.
         self.versions = Versions()
         self._holders: dict[str, Holder] = {}
         self._letters: list[Letter] = []
@@ -60,7 +61,7 @@ class LocalEngine(Observer):
         self._asked_at = time.monotonic()
         self._scheduled = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
-        self._thread = threading.Thread(target=self.loop.run_forever, name="forerun-local", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="forerun-local", daemon=True)
         self._thread.start()
 
     def now(self) -> float:
@@ -69,17 +70,17 @@ class LocalEngine(Observer):
     def submit(self, new: Sequence[Ticket]) -> None:
         if self._closed:
             raise EngineError("this run belongs to a testing.local() block that has ended")
-        if self._is_own_thread() and not isinstance(new[0].waiter, LoopWaiter):
-            self._serve_at_once(new)
-        else:
-            self.loop.call_soon_threadsafe(self._accept, new, running_step.get())
+        on_body_loop = threading.current_thread() is self.loop.thread
+        if on_body_loop and not isinstance(new[0].waiter, LoopWaiter):
+            self._check_wont_block([ticket.request for ticket in new])
+        self._loop.call_soon_threadsafe(self._accept, new, running_step.get())
 
     def flush(self) -> None:
-        self.loop.call_soon_threadsafe(self._schedule)
+        self._loop.call_soon_threadsafe(self._schedule)
 
     def forget(self, abandoned: Sequence[Ticket]) -> None:
         if not self._closed:
-            self.loop.call_soon_threadsafe(self._forget, abandoned)
+            self._loop.call_soon_threadsafe(self._forget, abandoned)
 
     def ensure_engine(self, start: bool = True) -> bool:
         return True
@@ -93,17 +94,18 @@ class LocalEngine(Observer):
             raise EngineError("only the test can skip time, inside its `with` block")
         # Real time doesn't count towards it, or a sleep of just that length would end only sometimes.
         done: Future[None] = Future()
-        self.loop.call_soon_threadsafe(self._skips.append, (self.skipped + seconds, done))
+        self._loop.call_soon_threadsafe(self._skips.append, (self.skipped + seconds, done))
         self.flush()
         done.result()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            asyncio.run_coroutine_threadsafe(self._wind_down(), self.loop).result()
-            self.loop.call_soon_threadsafe(self.loop.stop)
+            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+            self._runner.close()
+            self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
-            self.loop.close()
+            self._loop.close()
 
     def ended(self, hold: Hold, fenced: bool) -> None:
         if hold.vm.ending and not fenced:
@@ -125,29 +127,18 @@ class LocalEngine(Observer):
         self._fail_all(EngineError("the testing.local() block has ended"))
         for holder in self._holders.values():
             holder.close()
-        self._runner.close()
         self._shelf.save()
         for status in ("running", "waiting", "suspended"):
             for run in browse.find_runs(self.store, status, limit=1 << 30):
                 self._check(run.id, self.versions.body(run.version, run.workflow), run.base)
-        if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks, timeout=1)
 
-    def _is_own_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def _serve_at_once(self, new: Sequence[Ticket]) -> None:
-        """For a blocking call from an `async` step, during which this loop can do nothing else."""
-        if any(isinstance(each.request, Start) and each.request.wait for each in new):
-            raise DefinitionError(_BLOCKS)
-        later, self._letters = self._letters, []
-        self._accept(new, None)
-        self._reply(self._commit())
-        self._letters = later
-        if new[0].waiter.left:
-            raise DefinitionError(_BLOCKS)
+    def _check_wont_block(self, requests: list[AnyRequest]) -> None:
+        """The run that an `async` step would wait for may need the loop that the step is blocking."""
+        for request in filter(commands.waits, requests):
+            if isinstance(request, Start) or not commands.awaited(
+                queries.get_run(self.store, request.run_id), request
+            ):
+                raise DefinitionError(_BLOCKS)
 
     def _accept(self, new: Sequence[Ticket], asker: RunningStep | None) -> None:
         self._asked_at = time.monotonic()
@@ -173,7 +164,7 @@ class LocalEngine(Observer):
     def _schedule(self) -> None:
         if not self._scheduled and not self._closed:
             self._scheduled = True
-            self.loop.call_soon(self._round)
+            self._loop.call_soon(self._round)
 
     def _round(self) -> None:
         self._scheduled = False
@@ -253,7 +244,7 @@ class LocalEngine(Observer):
         elif due < math.inf or self._skips:
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = self.loop.call_later(min(max(due - self.now(), 0.001), 0.1), self._schedule)
+            self._alarm = self._loop.call_later(min(max(due - self.now(), 0.001), 0.1), self._schedule)
 
     def _jump(self, seconds: float) -> None:
         """Goes forward to the next timer, but not past the end of a `skip`."""

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from forerun.storage.errors import InvalidInput
-from forerun.workflows.attempts import Attempt
-from forerun.workflows.runner import Execution, LoopRunner, encode_result, invoke
+from forerun.workflows.body_loop import BodyLoop
+from forerun.workflows.runner import Execution, InlineRunner
 from forerun.workflows.steps import Step, stand_ins
 
 Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
@@ -19,42 +19,27 @@ Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
 _inside: ContextVar[tuple[Step[Any, Any], ...]] = ContextVar("forerun.mocks", default=())
 
 
-class MockingRunner(LoopRunner):
+class MockingRunner(InlineRunner):
     def __init__(self, loop: asyncio.AbstractEventLoop, mocks: Mocks) -> None:
-        super().__init__(loop)
+        super().__init__(loop, BodyLoop())
         self._mocks = mocks
-        self._attempts: dict[Attempt, None] = {}
+        self._executions: dict[Execution, None] = {}
 
-    def start(self, attempt: Attempt) -> None:
-        self._attempts[attempt] = None
-        super().start(attempt)
+    def launch(self, execution: Execution) -> None:
+        self._executions[execution] = None
+        if (fake := self._mocks.get(step := execution.attempt.call.step)) is not None:
+            execution.context.run(_inside.set, (step,))
+            execution.fn = fake.fn if isinstance(fake, Step) else fake
+            execution.is_async = inspect.iscoroutinefunction(execution.fn)
+        super().launch(execution)
 
-    def cancel(self, attempt: Attempt) -> None:
-        if attempt.work.task is None:  # its body will never begin
-            self._attempts.pop(attempt, None)
-        super().cancel(attempt)
+    def release(self, execution: Execution, outcome: bytes | BaseException) -> None:
+        super().release(execution, outcome)
+        del self._executions[execution]
 
     def executions(self) -> Iterator[Execution]:
         """Those that a run is waiting for."""
-        return (attempt.work for attempt in self._attempts if attempt.live)
-
-    async def body(self, execution: Execution, step: Step[Any, Any]) -> bytes:
-        try:
-            if (fake := self._mocks.get(step)) is None:
-                return await super().body(execution, step)
-            return encode_result(execution, await self._mocked(execution, step, fake), step.name)
-        finally:
-            self._attempts.pop(execution.attempt, None)
-
-    async def _mocked(self, execution: Execution, step: Step[Any, Any], fake: Callable[..., Any]) -> Any:
-        _inside.set((step,))
-        fake = fake.fn if isinstance(fake, Step) else fake
-        execution.on_thread = not inspect.iscoroutinefunction(fake)
-        value = await invoke(
-            fake, execution.attempt.call.args.encoded(), self.on_thread if execution.on_thread else None
-        )
-        execution.on_thread = False
-        return await value if inspect.isawaitable(value) else value
+        return (each for each in self._executions if each.attempt.live)
 
 
 def checked(mocks: Mocks | None) -> Mocks:

@@ -5,7 +5,8 @@ from functools import partial
 
 from forerun.storage.protocol import Park
 from forerun.storage.rows import Pool
-from forerun.storage.values import decode, encode
+from forerun.storage.values import encode
+from forerun.workflows.abort import Abort
 from forerun.workflows.holder import Holder, Observer
 from forerun.workflows.steps import running_step
 
@@ -24,6 +25,7 @@ class Body:
         self.interrupted = False
         self.view = self.label = None  # the witness's
         self._witness = witness
+        self._signals = {}
         self._coroutine = None
 
     def info(self):
@@ -34,7 +36,10 @@ class Body:
         await asyncio.sleep(0)
 
     def signal(self, position):
-        return self.attempt.signal(position, partial(self.attempt.abort, position))
+        if position not in self._signals:
+            view = self._signals[position] = Abort.view(position, partial(self.attempt.abort, position), None)
+            self.attempt.listen(position, view.trip)
+        return self._signals[position]
 
     def begin(self):
         """Has the side effect at once. The outcome comes later, as a `Runner` promises."""
@@ -53,7 +58,7 @@ class Body:
         token = running_step.set(self)
         try:
             if self._coroutine is None:
-                args, _ = decode(attempt.call.args)
+                args, _ = attempt.call.args.load()
                 self._coroutine = attempt.call.step.fn(*args)
             if self.interrupted:
                 self._coroutine.throw(asyncio.CancelledError())
@@ -87,6 +92,9 @@ class Host(Observer):
         attempt.work = Body(attempt, self.world.witness)
         self.bodies.append(attempt.work)
         attempt.work.begin()
+
+    def has_begun(self, attempt):
+        return True
 
     def cancel(self, attempt):
         # Some bodies are like threads, which run to their end.

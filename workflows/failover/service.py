@@ -1,7 +1,6 @@
 """A candidate's side of its calls. The candidate actor is a shell around `Service`."""
 
 import asyncio
-import inspect
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -9,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from contextvars import copy_context
 from dataclasses import fields, is_dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from forerun.storage.errors import StepError
 from forerun.storage.values import Record
+from forerun.workflows.bodies import BodyExecutor
 from forerun.workflows.calls import encode_as
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.classify import Classifier, classify
@@ -26,7 +26,6 @@ from forerun.workflows.failover.wire import Fault, Reply
 ABANDONED_AFTER = 6 * wire.KEEP_EVERY
 BUFFER_FRAMES, _BUFFER_BYTES = 1024, 1 << 20
 _REBUILD_AFTER = 5.0
-_THREADS = 256
 _SHORTEST_SECRET = 6
 _END = object()
 
@@ -55,8 +54,11 @@ class Service:
         self._stopping: set[str] = set()
         self._streams: dict[str, _Buffer] = {}
         self._cancelled: deque[str] = deque(maxlen=256)  # a cancellation can overtake its call
-        self._threads = ThreadPoolExecutor(_THREADS, "forerun-candidate")
         self._active_at = now()
+
+    @cached_property
+    def _executor(self) -> BodyExecutor:
+        return BodyExecutor(asyncio.get_running_loop(), "forerun-candidate")
 
     def prepare(self) -> None:
         """Constructs the object, unless that is done or has only just failed."""
@@ -90,16 +92,12 @@ class Service:
 
     async def _invoke(self, request: wire.Invoke) -> Reply:
         method = self._method(request)
-        args, kwargs = wire.load(request.args)
         id, timeout = request.id, request.timeout
         self._tasks[id] = asyncio.current_task()  # type: ignore[assignment]
         # The caller keeps time too, but it may die.
         timer = None if timeout is None else asyncio.get_running_loop().call_later(timeout, self._stop, id)
         try:
-            if inspect.iscoroutinefunction(method):
-                value = await method(*args, **kwargs)
-            elif inspect.isawaitable(value := await self._on_thread(partial(method, *args, **kwargs))):
-                value = await value  # an `async def` under a plain decorator
+            value = await self._executor.call(self._label, method, partial(wire.load, request.args))
         except asyncio.CancelledError:
             if id in self._stopping:  # only a caller whose time ran out is still listening
                 raise TimeoutError(f"{self._label} did not answer in time") from None
@@ -108,7 +106,7 @@ class Service:
             self._ended(id)
             if timer:
                 timer.cancel()
-        return Reply([encode_as(value, "the result of", request.method)])
+        return Reply([value])
 
     async def _other(self, request: wire.Request) -> Reply:
         id = request.id
@@ -184,15 +182,6 @@ class Service:
             thread.submit(run, source.close)
             thread.shutdown(wait=False)
 
-    async def _on_thread(self, work: Callable[[], Any]) -> Any:
-        running = self._threads.submit(copy_context().run, _guarded, work)
-        try:
-            return await asyncio.wrap_future(running)
-        except asyncio.CancelledError:
-            # A thread can't be interrupted, so the call goes on until the thread has ended.
-            await asyncio.gather(asyncio.wrap_future(running), return_exceptions=True)
-            raise
-
     def _fault(self, error: BaseException) -> Fault:
         if not isinstance(error, Exception):  # in the caller it would not read as a call that failed
             error = StepError(f"{self._label} raised {error!r}")
@@ -235,13 +224,6 @@ class _Buffer:
             self._news.clear()
             await self._news.wait()
         return Reply(self._frames.copy(), self._ended, self.fault if self._ended else None)
-
-
-def _guarded(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except StopIteration as error:  # a future can't carry it
-        raise StepError(f"the candidate raised {error!r}") from error
 
 
 def texts_in(value: object) -> list[str]:
