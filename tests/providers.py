@@ -1,7 +1,7 @@
 """Model providers on loopback that serve, fail, stall, rate-limit and break off.
 
-A `Provider` speaks OpenAI's chat completions and Anthropic's messages, streamed or not. Any other path
-gets the reply's tokens as plain text, one chunk each.
+A `Provider` speaks the chat APIs of OpenAI, Anthropic, Gemini, Ollama and Bedrock, streamed or not. Any
+other path gets the reply's tokens as plain text, one chunk each.
 
     with Provider(Reply(status=503), Reply(tokens=["Hel", "lo"])) as provider:
         client = openai.OpenAI(base_url=provider.url + "/v1", api_key="test")
@@ -10,7 +10,9 @@ gets the reply's tokens as plain text, one chunk each.
 import contextlib
 import json
 import socket
+import struct
 import threading
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +24,8 @@ class Reply:
     tool_calls: Sequence[tuple[str, dict]] = ()  # names and arguments; chat completions only
     status: int = 200
     headers: dict = field(default_factory=dict)
-    error: dict | None = None  # the body's error object; with status 200, an event in the stream
+    body: object = None  # the whole body in place of the usual one, as bytes or as a JSON value
+    error: dict | str | None = None  # the body's error object; with status 200, an event in the stream
     fault: str | None = None  # "drop" cuts the connection, and "stall" goes silent until the provider closes
     after: int | None = None  # tokens sent before the fault or error event; None is before the headers
 
@@ -87,14 +90,17 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _answer(self, request, reply):
-        dialect = {"completions": _OpenAI, "messages": _Anthropic}.get(self.path.rpartition("/")[2], _Plain)
+        operation = self.path.partition("?")[0].replace(":", "/").rpartition("/")[2]
+        dialect = _DIALECTS.get(operation, _Plain)
         speaker = dialect(request, reply)
         if reply.fault and reply.after is None:
             self._fault(reply)
+        elif reply.body is not None:
+            self._json(reply, reply.body)
         elif reply.status != 200:
             error = reply.error or {"type": "error", "message": f"status {reply.status}"}
             self._json(reply, {"type": "error", "error": error})
-        elif request.get("stream") or dialect is _Plain:
+        elif request.get("stream") or "stream" in operation or dialect is _Plain:
             self._stream(reply, speaker)
         elif reply.fault:
             self._head(reply, {"Content-Type": "application/json", "Content-Length": 1000})
@@ -109,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _json(self, reply, value):
-        body = json.dumps(value).encode()
+        body = value if isinstance(value, bytes) else json.dumps(value).encode()
         self._head(reply, {"Content-Type": "application/json", "Content-Length": len(body)})
         self.wfile.write(body)
 
@@ -123,7 +129,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
 
     def _chunks(self, texts):
-        for chunk in map(str.encode, filter(None, texts)):
+        for text in filter(None, texts):
+            chunk = text if isinstance(text, bytes) else text.encode()
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
 
     def _fault(self, reply):
@@ -223,3 +230,63 @@ class _Anthropic(_Plain):
 
     def _event(self, kind, **fields):
         return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+class _Gemini(_Plain):
+    def whole(self):
+        return self._answer("".join(self.reply.tokens))
+
+    def token(self, text):
+        return f"data: {json.dumps(self._answer(text))}\n\n"
+
+    def _answer(self, text):
+        return {"candidates": [{"content": {"role": "model", "parts": [{"text": text}]}}]}
+
+
+class _Ollama(_Plain):
+    def whole(self):
+        return self._answer("".join(self.reply.tokens))
+
+    def token(self, text):
+        return json.dumps(self._answer(text)) + "\n"
+
+    def error(self):
+        return json.dumps({"error": self.reply.error}) + "\n"
+
+    def _answer(self, text):
+        return {"model": self.model, "message": {"role": "assistant", "content": text}}
+
+
+class _Bedrock(_Plain):
+    def whole(self):
+        return {
+            "output": {"message": {"role": "assistant", "content": [{"text": "".join(self.reply.tokens)}]}}
+        }
+
+    def token(self, text):
+        return self._event("event", "contentBlockDelta", {"delta": {"text": text}, "contentBlockIndex": 0})
+
+    def error(self):
+        return self._event("exception", self.reply.error["type"], {"message": self.reply.error["message"]})
+
+    def _event(self, kind, name, payload):
+        """AWS's framing: two lengths, a checksum, the headers, the payload and another checksum."""
+        headers = b"".join(
+            struct.pack(f">B{len(key)}sBH", len(key), key.encode(), 7, len(value)) + value.encode()
+            for key, value in {":message-type": kind, f":{kind}-type": name}.items()
+        )
+        content = headers + json.dumps(payload).encode()
+        lengths = struct.pack(">II", len(content) + 16, len(headers))
+        message = lengths + zlib.crc32(lengths).to_bytes(4) + content
+        return message + zlib.crc32(message).to_bytes(4)
+
+
+_DIALECTS = {
+    "completions": _OpenAI,
+    "messages": _Anthropic,
+    "generateContent": _Gemini,
+    "streamGenerateContent": _Gemini,
+    "chat": _Ollama,
+    "converse": _Bedrock,
+    "converse-stream": _Bedrock,
+}

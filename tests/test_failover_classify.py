@@ -47,6 +47,8 @@ def verdict(error, classifier=None):
         (UnavailableError(), "unavailable failover neutral"),
         (asyncio.CancelledError(), "cancelled terminal neutral"),
         (KeyError(), "unclassified terminal neutral"),
+        (RetryableError(), "retry_requested retryable success"),
+        (caused(RetryableError(), TimeoutError()), "timeout retryable failure"),
         (ProviderError("says nothing"), "unclassified terminal neutral"),
         (caused(AfterOutputError(), TimeoutError()), "after_output terminal neutral"),
         (ProviderError(retryable=True, circuit_failure=True), "provider retryable failure"),
@@ -70,6 +72,16 @@ def test_a_dead_actor_is_a_transport_failure():
     assert verdict(ActorDiedError()) == "transport retryable failure"
     assert verdict(ActorUnavailableError("restarting", None)) == "transport retryable failure"
     assert verdict(RayTaskError("call", "trace", ProviderError(status=401))) == "auth failover failure"
+
+
+def test_missing_cloud_credentials_pass_a_candidate_over():
+    from botocore.exceptions import NoCredentialsError, NoRegionError, ParamValidationError
+    from google.auth.exceptions import DefaultCredentialsError, RefreshError
+
+    for error in (NoCredentialsError(), NoRegionError(), DefaultCredentialsError()):
+        assert verdict(error) == "misconfigured failover neutral"
+    assert verdict(RefreshError()) == "auth failover failure"
+    assert verdict(ParamValidationError(report="no such field")) == "unclassified terminal neutral"
 
 
 def test_context_counts_unless_suppressed_and_cycles_end():

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import aclosing, suppress
 
 import pytest
 from failover_kit import START, Clock, Script, on_a_loop
@@ -8,7 +9,6 @@ from forerun.storage.errors import DefinitionError
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
 from forerun.workflows.failover.executor import Executor
 from forerun.workflows.failover.health import HealthPolicy, HealthState, HealthTracker
-from forerun.workflows.failover.streams import stream
 from forerun.workflows.failover.trace import Result
 from forerun.workflows.retry import Retry
 
@@ -140,7 +140,7 @@ async def test_a_stream_commits_at_its_first_output_or_clean_end(first, expected
     _, health, executor = build()
     health.record("a", TimeoutError())
     frames = Frames(a=first, b="bB")
-    assert [frame async for frame in stream(executor, "ab", frames, is_output=str.isupper)] == expected
+    assert [frame async for frame in executor.stream("ab", frames, is_output=str.isupper)] == expected
     assert (frames.closed, health.state("a").streak) == (closed, streak)
 
 
@@ -150,15 +150,70 @@ async def test_a_stream_never_fails_over_once_committed(options):
     _, health, executor = build()
     frames, result, seen = Frames(a=["x", "y", cause := TimeoutError()], b="B"), Result(), []
     with pytest.raises(AfterOutputError) as raised:
-        async for frame in stream(executor, "ab", frames, result=result, **options):
+        async for frame in executor.stream("ab", frames, result=result, **options):
             seen.append(frame)
-    assert (seen, frames.closed, raised.value.error, health.state("a").streak) == (["x", "y"], "a", cause, 0)
+    assert (seen, frames.closed, raised.value.error, health.state("a").streak) == (["x", "y"], "a", cause, 1)
     assert result.terminal and result.trace()[0]["kind"] == "after_output"
 
 
 @on_a_loop
 async def test_a_reader_that_leaves_closes_the_candidates_stream():
-    reader = stream(build()[2], "a", frames := Frames(a="xyz"))
+    reader = build()[2].stream("a", frames := Frames(a="xyz"))
     assert await anext(reader) == "x"
     await reader.aclose()
     assert frames.closed == "a"
+
+
+@pytest.mark.parametrize(
+    ("cause", "failures", "cooldown"),
+    [
+        (ConnectionError(), {"timeout": 1, "transport": 1}, None),
+        (ProviderError(status=429, retry_after=9), {}, START + 9),
+        (KeyError(), {"timeout": 1}, None),
+    ],
+)
+@on_a_loop
+async def test_a_stream_that_breaks_off_is_recorded_once_by_its_cause(cause, failures, cooldown):
+    _, health, executor = build()
+    health.record("a", TimeoutError())
+    reader = executor.stream("ab", Frames(a=["x", cause]))
+    assert (await anext(reader), health.state("a").streak) == ("x", 1)
+    with pytest.raises(AfterOutputError):
+        await anext(reader)
+    assert (health.state("a").kind_failures, health.state("a").cooldown_until) == (failures, cooldown)
+
+
+@pytest.mark.parametrize(
+    ("ending", "streak"), [("enough", 0), ("cancelled reading", 1), ("cancelled idle", 1)]
+)
+@on_a_loop
+async def test_a_reader_that_has_had_enough_is_a_success_and_a_cancelled_one_is_nothing(ending, streak):
+    async def endless(_):
+        yield "x"
+        await asyncio.Future()
+
+    _, health, executor = build()
+    health.record("a", TimeoutError())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(0), aclosing(executor.stream("a", endless)) as reader:
+            assert await anext(reader) == "x"
+            if ending != "enough":
+                await (anext(reader) if ending == "cancelled reading" else asyncio.Future())
+    assert health.state("a").streak == streak
+
+
+@on_a_loop
+async def test_a_faulty_rule_does_not_hide_that_output_was_seen():
+    executor = Executor(now=Clock(), sleep=asyncio.sleep, classifier=lambda _: 1 / 0)
+    with pytest.raises(AfterOutputError) as raised:
+        async for _ in executor.stream("a", Frames(a=["x", TimeoutError()])):
+            pass
+    assert "ZeroDivisionError" in raised.value.__notes__[0]
+
+
+@on_a_loop
+async def test_the_cap_on_retry_after_can_be_raised():
+    health = HealthTracker(now=(clock := Clock()))
+    executor = Executor(now=clock, sleep=clock.sleep, health=health, max_retry_after=86_400)
+    await executor.call("a", Script(a=[ProviderError(status=429, retry_after=10**6)]))
+    assert health.available("a") == (False, START + 86_400)

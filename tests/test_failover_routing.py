@@ -7,7 +7,7 @@ from failover_kit import START, Clock, Script, on_a_loop
 
 from forerun.storage.errors import DefinitionError, NotFound
 from forerun.workflows.failover.caller import Caller
-from forerun.workflows.failover.errors import ProviderError
+from forerun.workflows.failover.errors import AfterOutputError, ProviderError
 from forerun.workflows.failover.health import HealthPolicy, HealthState
 from forerun.workflows.failover.router import Router
 
@@ -229,3 +229,31 @@ async def test_each_replica_has_its_own_health_and_all_come_before_the_next_cand
     result = await route.caller().call(Script(a=[TimeoutError(), "a"]))
     assert result.value == "a"
     assert [route.router.health()[attempt.key].streak for attempt in result.attempts] == [1, 0]
+
+
+@on_a_loop
+async def test_a_candidate_that_always_breaks_off_loses_its_place_until_a_whole_stream_ends():
+    route, broken = Route(threshold=3), True
+
+    async def frames(replica):
+        yield replica.key
+        if broken and replica.key == "a":
+            raise ConnectionError
+
+    async def read():
+        try:
+            return "".join([frame async for frame in caller.stream(frames)])
+        except AfterOutputError:
+            return "!"
+
+    caller = route.caller()
+    assert [await read() for _ in range(5)] == [*"!!!bb"]
+    route.clock.time += 30
+    assert [await read() for _ in range(2)] == [*"!b"]
+    route.clock.time += 30
+    broken = False
+    probe = caller.stream(frames)
+    assert (await anext(probe), await route.served_by()) == ("a", "b")
+    assert await anext(probe, None) is None
+    assert (await route.served_by(), route.router.health()["a"]) == ("a", HealthState())
+    assert caller.in_flight == {"a": 0, "b": 0}

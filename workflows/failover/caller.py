@@ -9,10 +9,10 @@ from contextlib import aclosing
 from operator import attrgetter
 
 from forerun.workflows.failover.classify import Classifier
-from forerun.workflows.failover.executor import Executor, Sleep
+from forerun.workflows.failover.executor import MAX_WAIT, Executor, Sleep
 from forerun.workflows.failover.health import AVAILABLE, Availability, Clock, Observer, observation_of
 from forerun.workflows.failover.router import DECISION_TTL, Decision, Outcome, Replica, Report, replicas_of
-from forerun.workflows.failover.streams import MAX_HELD, F, stream
+from forerun.workflows.failover.streams import MAX_HELD, F
 from forerun.workflows.failover.trace import R, Result, describe
 from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
 from forerun.workflows.retry import Duration, Retry
@@ -36,7 +36,7 @@ class Caller:
         retry: Retry | None = None,
         observe: Observer | None = None,
         classifier: Classifier | None = None,
-        max_wait: Duration = 10.0,
+        max_wait: Duration = MAX_WAIT,
     ) -> None:
         self._groups = replicas_of(candidates)
         self._view = _View(send, now, observe)
@@ -69,14 +69,8 @@ class Caller:
         if self._view.expired():
             await self._view.renew()
         visit = _Visit(self._view, self.in_flight)
-        frames = stream(
-            self._executor,
-            self._order(),
-            start,
-            is_output=is_output,
-            max_held=max_held,
-            health=visit,
-            result=result,
+        frames = self._executor.stream(
+            self._order(), start, is_output=is_output, max_held=max_held, health=visit, result=result
         )
         try:
             async with aclosing(frames):

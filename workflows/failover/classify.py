@@ -49,6 +49,9 @@ def classify(
     for link in _chain(error):
         if found := _classify_one(link, now, classifier):
             return replace(found, retry_after=parse_retry_after(found.retry_after, now, max_retry_after))
+    if isinstance(error, RetryableError):  # it comes last, because a cause says more about health
+        wait = parse_retry_after(error.retry_after, now, max_retry_after)
+        return Classification.of("retry_requested", retry_after=wait)
     return Classification.of("unclassified")
 
 

@@ -94,19 +94,25 @@ def failure_kind(error: BaseException) -> str | None:
 
 def _is_malformed_reply(error: BaseException) -> bool:
     """Clients let their parsers' errors through. The same error from the user's own parsing is a bug."""
+    module = _raised_in(error)
+    package = module.partition(".")[0]
     if isinstance(error, JSONDecodeError | UnicodeDecodeError):
-        return _raised_by(error) in _JSON_CLIENTS
+        return package in _JSON_CLIENTS
     if ("pydantic_core", "ValidationError") in class_names(error):
         # These two clients validate requests too, and the title is the name of the class that was refused.
-        return _raised_by(error) in ("ollama", "google") and getattr(error, "title", "").endswith("Response")
-    if isinstance(error, AttributeError) and error.name in _REPLY_FIELDS and isinstance(error.obj, str):
+        return package in ("ollama", "google") and getattr(error, "title", "").endswith("Response")
+    if not isinstance(error, AttributeError) or not isinstance(error.obj, str):
+        return False
+    if error.name in _REPLY_FIELDS:
         # Given a gateway's web page, the OpenAI and Anthropic clients return its text in place of a reply.
         return error.obj[:100].lstrip().lower().startswith(("<!doctype html", "<html"))
-    return False
+    # Google's client takes every error event for an object, and trips over one that is a string.
+    return error.name == "get" and module == "google.genai._api_client"
 
 
-def _raised_by(error: BaseException) -> str | None:
-    """The package that called the parser."""
+def _raised_in(error: BaseException) -> str:
+    """The module that raised the error, or that called the parser that did."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
-    packages = [module.partition(".")[0] for module in reversed(modules)]
-    return next((package for package in packages if package not in ("json", "pydantic")), None)
+    return next(
+        (name for name in reversed(modules) if name.partition(".")[0] not in ("json", "pydantic")), ""
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from forerun.storage.errors import DefinitionError, InvalidInput
-from forerun.workflows.failover.classify import classify
+from forerun.workflows.failover.classify import carried, classify
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
 from forerun.workflows.retry import Duration, seconds
@@ -93,13 +93,17 @@ def observation_of(error: BaseException | None, now: Clock, observe: Observer | 
     chosen = observe(error) if observe else None
     if chosen is not None and not isinstance(chosen, Observation):
         raise DefinitionError(f"observe must return an Observation or None: got {chosen!r}")
-    return chosen or classify(error, now()).observation()
+    # What an error carries has been capped already, perhaps at more than the usual hour.
+    return chosen or (carried(error) or classify(error, now())).observation()
 
 
 class HealthTracker:
     """Safe to share between threads. Only keys with something against them take memory."""
 
     def __init__(self, *, now: Clock, policy: Policies = None, observe: Observer | None = None) -> None:
+        if not isinstance(policy, HealthPolicy):
+            check_rule(policy, "a policy that is no HealthPolicy")
+        check_rule(observe, "observe")
         self._now = now
         self._policies = policy
         self._observe = observe

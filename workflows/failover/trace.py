@@ -37,7 +37,8 @@ class Attempt(Generic[C]):
         return self.classification.disposition if self.classification else None
 
     def to_data(self) -> dict[str, Any]:
-        data = {"candidate": str(self.candidate), "key": self.key, "tries": self.tries}
+        # A replica's key is its candidate's name and a number. The candidate's own text may hold a secret.
+        data = {"candidate": self.key.partition("#")[0], "key": self.key, "tries": self.tries}
         if self.unavailable:
             return {**data, "outcome": "skipped", "until": self.until}
         if self.error is None or self.classification is None:
