@@ -11,7 +11,7 @@ import msgspec
 
 from forerun.storage import library_errors
 from forerun.storage.classes import find, locate
-from forerun.storage.errors import StepError, UnreadableValue
+from forerun.storage.errors import StepError, UnreadableValue, UnstorableValue
 from forerun.storage.user_types import native_base, slots
 from forerun.storage.values import decode, encode
 
@@ -126,9 +126,7 @@ class _Room:
 
 
 def _state(error: BaseException, room: _Room) -> dict[str, Any]:
-    cls = type(error)
-    if _TEXT in vars(cls):
-        cls = cls.__mro__[1]
+    cls = _nearest_importable(type(error))
     state: dict[str, Any] = {"class": list(locate(cls))}
     if isinstance(error, BaseExceptionGroup):
         members = _some_members(error, room.left // 2 // _SMALLEST_MEMBER)
@@ -149,6 +147,20 @@ def _state(error: BaseException, room: _Room) -> dict[str, Any]:
     if error.__cause__ is not None and room.left > _SMALLEST_MEMBER:
         state["cause"] = room.exception(error.__cause__, room.left)
     return state
+
+
+def _nearest_importable(cls: type) -> type:
+    """The class itself, unless it was made at run time, as each of boto3's service errors is."""
+    if _TEXT in vars(cls):
+        return cls.__mro__[1]
+    for base in cls.__mro__:
+        if base is not cls and base in (Exception, BaseException):
+            break  # These would say less than a StepError, which has the class's name in its text.
+        if issubclass(base, BaseException):
+            with suppress(UnstorableValue):
+                locate(base)
+                return base
+    return cls
 
 
 def _some_members(group: BaseExceptionGroup[BaseException], most: int) -> list[BaseException]:

@@ -2,7 +2,9 @@ import dataclasses
 import json
 import sys
 import threading
+from datetime import datetime
 
+import boto3
 import httpx
 import httpx2
 import msgspec
@@ -10,9 +12,13 @@ import openai
 import pydantic
 import pytest
 import requests
+from botocore.exceptions import ClientError
+from botocore.stub import Stubber
+from dateutil.tz import tzlocal, tzutc
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
+import forerun as fr
 from forerun.storage.errors import RetryableError, StepError, UnreadableValue, WaitTimeout
 from forerun.storage.failures import Failure, capture, printable, rebuild
 from forerun.storage.values import decode, encode
@@ -172,6 +178,47 @@ def test_a_local_class_is_a_step_error_from_the_start():
         pass
 
     assert repr(replayed(Local("oops"))) == "StepError('Local: oops')"
+
+
+def test_a_local_class_comes_back_as_its_nearest_importable_base():
+    class Mixin:
+        pass
+
+    class Local(Mixin, Declined):
+        pass
+
+    class Deeper(Local):
+        pass
+
+    error = replayed(Deeper(code=3))
+    assert (type(error), str(error), error.code) == (Declined, "declined: 3", 3)
+
+
+def test_a_workflow_catches_boto3_s_service_errors(local, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    s3 = boto3.Session("dummy", "dummy", region_name="us-east-1").client(
+        "s3", endpoint_url="http://127.0.0.1:9"
+    )
+    when = {"Restored": datetime(2020, 1, 2, tzinfo=tzutc()), "Local": datetime(2020, 7, 2, tzinfo=tzlocal())}
+    stubber = Stubber(s3)
+    stubber.add_client_error("get_object", "NoSuchKey", "It is gone.", 404, service_error_meta=when)
+
+    @fr.step(retry=fr.Retry(attempts=1))
+    def download():
+        with stubber:
+            s3.get_object(Bucket="bucket", Key="key")
+
+    @fr.workflow
+    async def flow():
+        try:
+            await download()
+        except ClientError as error:
+            return type(error).__name__, error.operation_name, error.response
+
+    name, operation, response = flow.run()  # The kit also replays it, and compares this result.
+    assert (name, operation) == ("ClientError", "GetObject")
+    assert response["Error"] == {"Code": "NoSuchKey", "Message": "It is gone.", **when}
+    assert response["ResponseMetadata"]["HTTPStatusCode"] == 404
 
 
 def test_a_missing_class_stops_a_run_but_not_a_client(monkeypatch):
