@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, closing
 
 import postgres
@@ -13,6 +14,30 @@ from forerun.storage.store import open_store
 
 # A shell ignores Ctrl-C in a background job, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-ray", action="store_true", help="leave out the tests that need Ray or a server")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--no-ray"):
+        left_out = {item for item in items if {"shared_ray", "postgres_installed"} & set(item.fixturenames)}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ray, servers and browsers are all processes, so `--no-ray` skips a test as soon as it starts one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.config.getoption("--no-ray") and not item.get_closest_marker("subprocess_without_ray"):
+            patch.setattr(subprocess.Popen, "_execute_child", _skip_for_its_process)
+        return (yield)
+
+
+def _skip_for_its_process(*args):
+    pytest.skip("it starts a process, and isn't marked subprocess_without_ray")
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,8 @@ from textwrap import dedent
 import msgpack
 import pytest
 
+pytestmark = pytest.mark.subprocess_without_ray
+
 PRELUDE = "from forerun.workflows.snapshot import *\n"
 FLOW = PRELUDE + "def flow(): return 'original'\nnote_definition(flow)\n"
 SAVE = "s = capture(flow); check_guard(s); open('snapshot', 'wb').write(s.data); print(s.version)"
