@@ -3,7 +3,8 @@
 import ipaddress
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
@@ -46,10 +47,10 @@ def _dump_defaultdict(value: defaultdict[Any, Any]) -> tuple[ExtType, Parts]:
     return Tag.DEFAULT_DICT.head, [factory and factory.__name__, *flat_pairs(value)]
 
 
-def _dump_zone(zone: tzinfo | None) -> Any:
-    cls = type(zone)
-    if zone is None:
+def _dump_zone(moment: datetime | time) -> Any:
+    if (zone := moment.tzinfo) is None:
         return None
+    cls = type(zone)
     if isinstance(zone, ZoneInfo) and zone.key:
         return zone.key
     # Pydantic gives every offset that it parses a class of its own.
@@ -57,6 +58,9 @@ def _dump_zone(zone: tzinfo | None) -> Any:
         offset = zone.utcoffset(None) or timedelta()
         named = cls is timezone and zone.tzname(None) != timezone(offset).tzname(None)
         return [offset // _MICROSECOND, zone.tzname(None)] if named else [offset // _MICROSECOND]
+    # boto3 gives these to every time in a response, and so to some in its errors.
+    if cls.__module__.startswith("dateutil.") and cls.__name__ in ("tzutc", "tzoffset", "tzlocal"):
+        return [(moment.utcoffset() or timedelta()) // _MICROSECOND]
     raise UnstorableValue(
         f"Can't store a time zone of type {cls.__module__}.{cls.__qualname__}. "
         "Use datetime.timezone or zoneinfo.ZoneInfo(key)."
@@ -64,7 +68,7 @@ def _dump_zone(zone: tzinfo | None) -> Any:
 
 
 def _dump_moment(head: ExtType, value: datetime | time) -> tuple[ExtType, Parts]:
-    return head, [value.isoformat(), value.fold, _dump_zone(value.tzinfo)]
+    return head, [value.isoformat(), value.fold, _dump_zone(value)]
 
 
 def _load_moment(cls: type[datetime] | type[time], parts: Parts) -> datetime | time:
@@ -77,6 +81,21 @@ def _load_moment(cls: type[datetime] | type[time], parts: Parts) -> datetime | t
 def _load_text(parts: Parts) -> Any:
     name, text = parts
     return date.fromisoformat(text) if name == "date" else _TEXT_TYPES[name](text)
+
+
+def _as_it_is(members: Any) -> Any:
+    return members
+
+
+_adapt_set: Callable[[Any], Any] = _as_it_is
+
+
+def register_sets(adapt: Callable[[Any], Any], set_type: type, frozenset_type: type) -> None:
+    """Lets `adapt` replace each decoded set by one of these subclasses, which iterate in stored order."""
+    global _adapt_set
+    _adapt_set = adapt
+    DUMPS[set_type] = lambda value: (Tag.SET.head, list(value))
+    DUMPS[frozenset_type] = lambda value: (Tag.FROZENSET.head, list(value))
 
 
 def pydantic_dump(cls: type) -> Dump | None:
@@ -144,8 +163,8 @@ DUMPS: dict[type, Dump] = {
 
 LOADS: dict[int, Load] = {
     Tag.TUPLE: tuple,
-    Tag.SET: set,
-    Tag.FROZENSET: frozenset,
+    Tag.SET: lambda parts: _adapt_set(set(parts)),
+    Tag.FROZENSET: lambda parts: _adapt_set(frozenset(parts)),
     Tag.DICT: _mapping,
     Tag.ORDERED_DICT: lambda parts: OrderedDict(_mapping(parts)),
     Tag.COUNTER: lambda parts: Counter(_mapping(parts)),

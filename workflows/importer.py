@@ -1,5 +1,6 @@
 """Imports a snapshot's modules from memory."""
 
+import ast
 import linecache
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source
 from types import CodeType, ModuleType
 
+from forerun.workflows.set_sites import STABLE, wrap_set_sites
+from forerun.workflows.sets import stable
 from forerun.workflows.sources import Source
 
 importing: ContextVar[str | None] = ContextVar("forerun_importing", default=None)
@@ -46,6 +49,7 @@ class Importer(MetaPathFinder, InspectLoader):
         # An entry with no modification time is never checked against the disk.
         lines = [line + "\n" for line in text.removesuffix("\n").split("\n")]
         linecache.cache[filename] = (len(text), None, lines, filename)
+        vars(module)[STABLE] = stable
         token = importing.set(name)
         try:
             exec(self.get_code(name), vars(module))
@@ -53,8 +57,9 @@ class Importer(MetaPathFinder, InspectLoader):
             importing.reset(token)
 
     def get_code(self, fullname: str) -> CodeType:
-        text = self.sources[fullname].text or b""
-        return compile(text, self._filename(fullname), "exec", dont_inherit=True)
+        text, filename = self.sources[fullname].text or b"", self._filename(fullname)
+        source = wrap_set_sites(ast.parse(text, filename)) if b"async" in text else text
+        return compile(source, filename, "exec", dont_inherit=True)
 
     def get_source(self, fullname: str) -> str:
         return decode_source(self.sources[fullname].text or b"")

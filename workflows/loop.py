@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from forerun.storage.errors import DefinitionError
 
@@ -40,6 +40,11 @@ class Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self.order
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            cast(Loop, self.get_loop()).vm.unawaited.excuse_held_by(self)
+        return super().cancel(msg)
 
 
 class Waiter(Future):
@@ -94,17 +99,24 @@ class Loop(asyncio.AbstractEventLoop):
         self._tasks: list[Task] = []
         self._generators: list[Any] = []
         self._tidy_at = 64
-        self._outer: tuple[Any, Any] = (None, ())
+        self._outer: tuple[Any, Any, Any] = (None, None, ())
 
     def __enter__(self) -> None:
-        self._outer = running_loop(), sys.get_asyncgen_hooks()
+        loop = running_loop()
+        # From Python 3.14, a thread has one current task for all its loops, so the caller's steps aside.
+        if task := loop and asyncio.current_task(loop):
+            asyncio._leave_task(loop, task)
+        self._outer = loop, task, sys.get_asyncgen_hooks()
         asyncio._set_running_loop(self)
         # The outer loop would finalise a dropped generator whenever it liked, outside the workflow.
         sys.set_asyncgen_hooks(self._generators.append, None)
 
     def __exit__(self, *exception: object) -> None:
-        asyncio._set_running_loop(self._outer[0])
-        sys.set_asyncgen_hooks(*self._outer[1])
+        (loop, task, hooks), self._outer = self._outer, (None, None, ())
+        asyncio._set_running_loop(loop)
+        sys.set_asyncgen_hooks(*hooks)
+        if task:
+            asyncio._enter_task(loop, task)
 
     def run_until_idle(self) -> None:
         ready = self.ready

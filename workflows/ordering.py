@@ -12,18 +12,18 @@ from itertools import chain, islice
 from typing import Any
 
 from forerun.workflows.loop import current_vm
+from forerun.workflows.sets import PoppedInOrder
 from forerun.workflows.sources import is_users, namespace_of
 
 _as_completed, _wait = asyncio.as_completed, asyncio.wait
 
 
-class _OrderedSet(set[Any]):
+class _OrderedSet(PoppedInOrder):
     """A set that iterates in the order in which its members were given to `wait`, or added since."""
 
     def __init__(self, members: Iterable[Any], rank: dict[Any, int] | None = None) -> None:
         super().__init__(members)
         self._rank = rank or {}
-        self._to_pop: Iterator[Any] = iter(())  # kept, so that emptying the set sorts it once
 
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=lambda member: self._rank.get(member, len(self._rank))))
@@ -31,15 +31,6 @@ class _OrderedSet(set[Any]):
     def add(self, member: Any) -> None:
         self._rank.setdefault(member, len(self._rank))
         super().add(member)
-
-    def pop(self) -> Any:
-        while self:
-            for first in self._to_pop:
-                if first in self:
-                    self.remove(first)
-                    return first
-            self._to_pop = iter(self)
-        return super().pop()
 
 
 @wraps(_as_completed)

@@ -20,7 +20,7 @@ from forerun.storage.values import decode
 from forerun.workflows.abort import Aborts
 from forerun.workflows.agenda import Agenda
 from forerun.workflows.calls import Calls, encode_as
-from forerun.workflows.decisions import describe, describe_step
+from forerun.workflows.decisions import contrast, describe, differences
 from forerun.workflows.definition import Body
 from forerun.workflows.errands import Errands
 from forerun.workflows.hooks import Hooks
@@ -28,6 +28,7 @@ from forerun.workflows.loop import Loop, Task
 from forerun.workflows.output import muting_repeats
 from forerun.workflows.suspension import Suspensions
 from forerun.workflows.timers import Timer, Timers
+from forerun.workflows.unawaited import Unawaited
 
 _RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 _NO_OPTIONS = Options()
@@ -58,11 +59,13 @@ class VM:
         self.suspensions = Suspensions()
         self.errands = Errands(self)
         self.aborts = Aborts(self)
+        self.unawaited = Unawaited()
 
         self.run_id = ""
         self.nonce = b""
         self.options = _NO_OPTIONS
         self.started: ev.Started | None = None
+        self.log_format = 1  # a log that began under an older format keeps that format's rules
         self.now = 0.0  # the code's clock, which moves when an event is delivered to it
         self.wall = 0.0  # the holder's clock, which only stamps decisions
         self.replaying = False
@@ -110,6 +113,7 @@ class VM:
                 for errand in list(self.errands.open.values()):
                     errand.waiter.release()
                 self.loop.unwind()
+        self.unawaited.close()
         # Each part refers back to the VM. Without those cycles, its memory is free at once.
         self.loop.forget_tasks()
         del self.loop, self.calls, self.timers, self.hooks, self.errands, self.aborts, self._root
@@ -146,15 +150,17 @@ class VM:
             rebuild(outcome.failure, importing=True)
 
     def divergence(self, position: str, logged: ev.Event | str) -> Divergence:
-        made = [describe(decision) for decision in self.unwritten.values() if decision.position == position]
+        made: list[ev.Event] = [each for each in self.unwritten.values() if each.position == position]
         if call := self.calls.open_calls.get(position):
-            made.append(describe_step(call.step.name, call.digest))
-        if self.ending and not made:
-            made.append(f"ended already, with {describe(self.ending)}")
-        return Divergence(
-            f"at position {position} the log has {logged if isinstance(logged, str) else describe(logged)}, "
-            f"but the code has {made[0] if made else 'nothing'}"
-        )
+            made.append(ev.StepEvent(self.wall, position, call.step.name, call.digest, call.failed + 1))
+        made.sort(key=lambda each: type(each) is not type(logged))
+        if made and not isinstance(logged, str):
+            sides = contrast(logged, made[0], self.log_format)
+        else:
+            ended = f"ended already, with {describe(self.ending)}" if self.ending else "nothing"
+            in_log = logged if isinstance(logged, str) else describe(logged)
+            sides = f"{in_log}, but the code has {describe(made[0]) if made else ended}"
+        return Divergence(f"at position {position} the log has {sides}")
 
     def time_left(self) -> float | None:
         due = self.agenda.times.get(_RUN_TIMEOUT)
@@ -170,6 +176,7 @@ class VM:
     def _start(self, event: ev.Started) -> None:
         self.fn = self._find_body()
         self.started, self.run_id, self.nonce, self.options = event, event.run_id, event.nonce, event.options
+        self.log_format = event.format
         # asyncio keeps all tasks in one set, so hashes must differ between runs too.
         self.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
         self._queued = event.queued
@@ -231,18 +238,25 @@ class VM:
     def _check_decision(self, event: Any) -> None:
         key = type(event), event.position
         made = self.unwritten.get(key)
-        if made is None or describe(made) != describe(event):
+        if made is None or differences(event, made, self.log_format):
             raise self.divergence(event.position, event)
         del self.unwritten[key]
         if isinstance(event, ev.TimerSet):
             self.timers.restore(event)
 
+    def _skip_if_logged(self, event: ev.MessagesRead) -> None:
+        """A replay may meet messages earlier than the live run did, and so have read more by now."""
+        made = self.unwritten.get(key := (type(event), event.position))
+        if isinstance(made, ev.MessagesRead) and made.count == event.count:
+            del self.unwritten[key]
+
     def _check_ending(self, event: ev.Ending) -> None:
         if isinstance(event, ev.Cancelled) and self._queued:
             return  # the store ends a queued run, without its code
-        if self.ending is None or describe(self.ending) != describe(event):
-            made = describe(self.ending) if self.ending else "not ended"
-            raise Divergence(f"the log ends with {describe(event)}, but the code has {made}")
+        if self.ending is None:
+            raise Divergence(f"the log ends with {describe(event)}, but the code has not ended")
+        if differences(event, self.ending, self.log_format):
+            raise Divergence(f"the log ends with {contrast(event, self.ending, self.log_format)}")
 
     # Ending.
 
@@ -264,6 +278,8 @@ class VM:
                 return ev.Cancelled(self.wall)
             return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")))
         if (error := root.exception()) is None:
+            if self.log_format > 1 and (forgotten := self.unawaited.error()):
+                return ev.Failed(self.wall, capture(forgotten))
             try:
                 data = encode_as(root.result(), "the result of the workflow", self.fn.__qualname__)
             except (UnstorableValue, LimitExceeded) as unstorable:
@@ -301,6 +317,7 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.Replied: VM._reply,
     ev.CancelDelivered: VM._cancel,
     ev.Woken: VM._wake,
+    ev.MessagesRead: VM._skip_if_logged,
     ev.StepAttributesSet: VM._count_step_attributes,
     ev.CancelRequested: lambda vm, event: setattr(vm, "cancel_requested", True),
     ev.WakeRequested: lambda vm, event: setattr(vm, "wake_requested", True),
@@ -312,7 +329,7 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     **dict.fromkeys(
         (ev.StepCompleted, ev.StepFailed, ev.StepCancelled), lambda vm, event: vm.calls.settle(event)
     ),
-    **dict.fromkeys((ev.Message, ev.HookTaken), lambda vm, event: vm.hooks.buffer(event)),
+    **dict.fromkeys((ev.Message, ev.Backlog, ev.HookTaken), lambda vm, event: vm.hooks.buffer(event)),
     **dict.fromkeys((ev.Completed, ev.Failed, ev.Cancelled, ev.Continued), VM._check_ending),
     **dict.fromkeys((ev.AnswerUnused, ev.Killed, ev.Upgraded), _ignore),
 }

@@ -1,0 +1,72 @@
+"""A set iterates alike in every process, whatever addresses its members have there."""
+
+import operator
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from set_flows import Ticket
+
+import forerun as fr
+from forerun.storage import lifecycle
+from forerun.storage.values import decode, encode
+from forerun.workflows.sets import StableFrozenSet, StableSet
+
+
+@pytest.mark.subprocess_without_ray
+def test_stored_derived_and_built_sets_replay_in_other_processes(tmp_path):
+    command = [sys.executable, "-c", "import set_flows; set_flows.main()", tmp_path]
+    for _ in range(3):
+        subprocess.run(
+            command, cwd=Path(__file__).parent, env=os.environ | {"PYTHONHASHSEED": "0"}, check=True
+        )
+
+
+@fr.step
+async def echo(value):
+    return value
+
+
+@fr.step
+async def type_in_a_step(value):
+    return type(value).__name__
+
+
+@fr.workflow
+async def types_of(value):
+    return type(await echo(value)).__name__, await type_in_a_step(value), value
+
+
+def test_only_a_workflow_s_own_code_sees_a_subclass_and_only_where_it_must(local):
+    plain = {"a", 1, 2.5, ("b", 2)}
+    assert types_of.run(plain) == ("set", "set", plain)
+    in_workflow, in_step, returned = types_of.run({Ticket(1)})
+    assert (in_workflow, in_step, type(returned)) == ("StableSet", "set", set)
+
+
+def test_a_log_of_format_1_keeps_python_s_order(local, monkeypatch):
+    monkeypatch.setattr(lifecycle, "FORMAT", 1)
+    assert types_of.run({Ticket(1)})[0] == "set"
+
+
+SCALARS = st.none() | st.integers() | st.text(max_size=2)
+SETS = st.sets(
+    st.recursive(SCALARS, lambda inner: st.tuples(inner, inner) | st.frozensets(inner), max_leaves=4)
+)
+
+
+@seed(1)
+@settings(max_examples=60, deadline=None, database=None)
+@given(SETS, SETS, st.sampled_from([operator.or_, operator.and_, operator.sub, operator.xor]))
+def test_a_stable_set_is_the_set_that_it_stands_for(one, other, operation):
+    for plain, stable in ((set, StableSet), (frozenset, StableFrozenSet)):
+        result, expected = operation(stable(one), other), operation(plain(one), other)
+        assert (type(result), result) == (stable, expected)
+        assert list(result) == sorted(expected, key=encode)
+        assert encode(result) == encode(expected)
+        assert type(decode(encode(result))) is plain
+        assert eval(repr(result)) == expected
