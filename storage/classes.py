@@ -7,7 +7,10 @@ from pathlib import PurePath
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from msgpack import ExtType
+
 from forerun.storage.errors import UnreadableValue, UnstorableValue
+from forerun.storage.tags import Tag, read_shape, unpack
 
 _copy_names: WeakKeyDictionary[type, tuple[str, str]] = WeakKeyDictionary()
 _copies: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
@@ -68,6 +71,23 @@ def find(module: str, qualname: str, importing: bool) -> type | None:
     if not isinstance(target, type):
         raise UnreadableValue(f"{module}.{qualname} is no longer a class.")
     return target
+
+
+def classes_in(value: bytes) -> list[tuple[str, str]]:
+    """The module and qualified name of each class that decoding this value would look for."""
+    found: dict[tuple[str, str], None] = {}
+
+    def note(parts: list[Any]) -> list[Any]:
+        if parts and isinstance(head := parts[0], ExtType):
+            if Tag.MODEL <= head.code <= Tag.ENUM:
+                shape = read_shape(head.data)
+                found[shape.module, shape.name] = None
+            elif head.code == Tag.EXCEPTION and (state := parts[3]):
+                found[tuple(unpack(state, list_hook=note)["class"])] = None
+        return parts
+
+    unpack(value, list_hook=note)
+    return list(found)
 
 
 @lru_cache(maxsize=1)

@@ -19,6 +19,7 @@ from forerun.workflows.loop import current_vm, require_vm, resolve
 from forerun.workflows.retry import Duration
 from forerun.workflows.steps import require_step, running_step
 from forerun.workflows.timers import Timer
+from forerun.workflows.unawaited import must_be_awaited
 from forerun.workflows.vm import ContinueAsNew
 
 
@@ -43,6 +44,7 @@ def run_id() -> str:
     return running.info().run_id if running else require_vm("run_id()").run_id
 
 
+@must_be_awaited
 async def sleep(until: Duration | datetime) -> None:
     """Sleeps for a duration, or until an aware datetime. In a workflow, that holds no process."""
     if not isinstance(until, datetime):

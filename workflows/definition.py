@@ -16,6 +16,7 @@ Body = Callable[..., Coroutine[Any, Any, Any]]
 
 # The latest definition under each reference, for drivers that run code where it was defined.
 defined: WeakValueDictionary[str, Body] = WeakValueDictionary()
+_defined_twice: set[str] = set()
 
 
 class Definition:
@@ -29,7 +30,9 @@ def define(fn: Any) -> None:
         raise DefinitionError(f"a workflow is found by its name, and {fn!r} has none. Write an `async def`")
     check_deterministic(fn)
     snapshot.note_definition(fn)
-    defined[snapshot.reference(fn)] = fn
+    if defined.get(reference := snapshot.reference(fn), fn) is not fn:
+        _defined_twice.add(reference)
+    defined[reference] = fn
     ordering.install(inspect.unwrap(fn).__globals__)
 
 
@@ -38,8 +41,21 @@ def parameters_of(fn: Body) -> Parameters:
     return Parameters(fn)
 
 
+def under_decorators(found: Any) -> Any:
+    """The workflow that `functools.wraps` decorators have wrapped, or else the object itself."""
+    if "__wrapped__" not in getattr(found, "__dict__", ()):
+        return found
+    inner = inspect.unwrap(found, stop=lambda each: isinstance(each, Definition))
+    return inner if isinstance(inner, Definition) else found
+
+
 def body_of(reference: str) -> Body:
-    found = snapshot.resolve(reference)
-    if not isinstance(found, Definition):
-        raise DefinitionError(f"{reference} is not a workflow")
-    return found.fn
+    found = under_decorators(snapshot.resolve(reference))
+    if isinstance(found, Definition):
+        return found.fn
+    # After `other_name = workflow(fn)`, the function's own name leads to the plain function.
+    if reference in defined and reference not in _defined_twice:
+        return defined[reference]
+    raise DefinitionError(
+        f"{reference} doesn't lead to one workflow. Put `@forerun.workflow` on its definition"
+    )

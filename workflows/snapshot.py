@@ -4,6 +4,7 @@ import ast
 import hashlib
 import importlib
 import inspect
+import linecache
 import os
 import sys
 import zlib
@@ -14,7 +15,7 @@ from typing import Any
 
 import msgpack
 
-from forerun.storage.classes import file_of, module_name
+from forerun.storage.classes import classes_in, file_of, module_name
 from forerun.storage.errors import DefinitionError, EngineError, StoreError
 from forerun.workflows import sources
 from forerun.workflows.importer import Importer, importing
@@ -27,6 +28,25 @@ _GUARD = 'if __name__ == "__main__":'
 class Snapshot:
     version: str
     data: bytes = field(repr=False)
+
+    def check_classes(self, value: bytes) -> None:
+        """Refuses an encoded value that has a class of the entry script's which no run actor could import."""
+        script = module_name("__main__")
+        hidden = _hidden_classes(script, file_of(sources.namespace_of("__main__")))
+        # Few values get past these searches for bytes, so a start doesn't pay for parsing its arguments.
+        if b"__main__" not in value and not any(name.encode() in value for name in hidden):
+            return
+        for module, qualname in classes_in(value):
+            if module == "__main__":
+                place = "in a REPL, a notebook or `python -c`"
+            elif module == script and (why := hidden.get(qualname.partition(".")[0])):
+                place = why
+            else:
+                continue
+            raise DefinitionError(
+                f"The class {qualname} is defined {place}, so the process that runs the workflow can't "
+                "import it. Define it at the top level of a .py module, and import it from there."
+            )
 
 
 _installed: tuple[Snapshot, Importer] | None = None
@@ -135,6 +155,24 @@ def _check_has_file(obj: Any, namespace: dict[str, Any]) -> None:
         )
 
 
+@lru_cache(maxsize=4)
+def _hidden_classes(script: str, path: str) -> dict[str, str]:
+    """The script's classes that importing it wouldn't define, each with the reason."""
+    namespace = sources.namespace_of("__main__")
+    if not sources.is_users("__main__", namespace):
+        return {}
+    text = "".join(linecache.getlines(path, namespace)).encode()
+    try:
+        classes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)]
+    except (SyntaxError, ValueError):
+        return {}  # It was edited after it started, or is no source file.
+    if namespace.get("__spec__") is None and "." in script:
+        return {node.name: f"in {path}, whose name is no module's" for node in classes}
+    guarded = _guarded_lines(text)
+    open_names = {node.name for node in classes if not any(node.lineno in lines for lines in guarded)}
+    return {node.name: f"under `{_GUARD}`" for node in classes if node.name not in open_names}
+
+
 def _check_script_name(path: str) -> None:
     name = module_name("__main__")
     run_as_file = sources.namespace_of("__main__").get("__spec__") is None
@@ -179,7 +217,8 @@ def check_guard(snapshot: Snapshot) -> None:
         if not source or not sources.is_top_level(frame.f_code, frame.f_globals):
             continue
         lines = [inner.f_lineno for inner in stack if inner.f_globals is frame.f_globals]
-        if loaded_as != "__main__" or not _under_guard(source.text or b"", lines):
+        guarded = _guarded_lines(source.text or b"") if loaded_as == "__main__" else []
+        if not any(line in block for block in guarded for line in lines):
             raise _unguarded(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     _guarded.add(snapshot.version)
 
@@ -198,20 +237,19 @@ def _stack() -> list[FrameType]:
     return frames
 
 
-def _under_guard(text: bytes, lines: list[int]) -> bool:
-    """Whether one of the lines is inside an `if` that depends on a test of `__name__`."""
+def _guarded_lines(text: bytes) -> list[range]:
+    """The lines of each `if` that depends on a test of `__name__`."""
     nodes = list(ast.walk(ast.parse(text)))
     flags = {
         ast.unparse(node.targets[0])
         for node in nodes
         if isinstance(node, ast.Assign) and _tests_name(node.value, set())
     }
-    return any(
-        node.lineno <= line <= (node.end_lineno or node.lineno)
+    return [
+        range(node.lineno, (node.end_lineno or node.lineno) + 1)
         for node in nodes
         if isinstance(node, ast.If) and _tests_name(node.test, flags)
-        for line in lines
-    )
+    ]
 
 
 def _tests_name(test: ast.expr, flags: set[str]) -> bool:

@@ -8,7 +8,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import update_wrapper
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from forerun.storage.errors import DefinitionError, InvalidInput
 from forerun.storage.limits import check_name
@@ -16,6 +28,7 @@ from forerun.storage.values import encode
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, Retry, seconds
 from forerun.workflows.snapshot import note_definition
+from forerun.workflows.unawaited import must_be_awaited
 
 if TYPE_CHECKING:
     from forerun.workflows.abort import Abort
@@ -58,6 +71,7 @@ class Step(Generic[P, R]):
             raise not_importable(self.name)
         self.remote = remote  # the options of its Ray task, if it isn't run inline
 
+    @must_be_awaited
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R
         if vm := current_vm():
@@ -101,22 +115,23 @@ class _StepDecorator(Protocol):
     def __call__(self, fn: Callable[P, R], /) -> Step[P, R]: ...
 
 
+class _StepOptions(TypedDict, total=False):
+    retry: Retry | None
+    timeout: Duration | None
+    barrier: bool
+    speculative: bool
+    num_cpus: float | None
+    num_gpus: float | None
+    resources: dict[str, float] | None
+    runtime_env: dict[str, Any] | None
+
+
 @overload
-def step(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Step[P, R]: ...
+def step(fn: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[_StepOptions]) -> Step[P, R]: ...
 @overload
-def step(fn: Callable[P, R], /) -> Step[P, R]: ...
+def step(fn: Callable[P, R], /, **options: Unpack[_StepOptions]) -> Step[P, R]: ...
 @overload
-def step(
-    *,
-    retry: Retry | None = None,
-    timeout: Duration | None = None,
-    barrier: bool = False,
-    speculative: bool = False,
-    num_cpus: float | None = None,
-    num_gpus: float | None = None,
-    resources: dict[str, float] | None = None,
-    runtime_env: dict[str, Any] | None = None,
-) -> _StepDecorator: ...
+def step(**options: Unpack[_StepOptions]) -> _StepDecorator: ...
 def step(
     fn: Any = None,
     /,

@@ -37,12 +37,14 @@ from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
 from forerun.workflows.steps import ray_needs
+from forerun.workflows.unawaited import must_be_awaited
 
 if TYPE_CHECKING:
     from forerun.client.travel import Parcel
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_ENTRY_POINTS = frozenset({"options", "start", "run", "start_many", "get", "fork_failed", "cron"})
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Workflow(Definition, Generic[P, R]):
 
     def __copy__(self) -> "Workflow[P, R]":
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        vars(other).update({name: value for name, value in vars(self).items() if name not in _ENTRY_POINTS})
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -172,6 +174,7 @@ class Workflow(Definition, Generic[P, R]):
             raise InvalidInput(f"tz must be a time zone or its name: got {tz!r}")
         return Cron(self, expression, self.name if id is None else id, str(tz), overlap)
 
+    @must_be_awaited
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a workflow: runs this one as a child, and raises what it raises."""
         if not current_vm():
@@ -204,6 +207,7 @@ class Workflow(Definition, Generic[P, R]):
         id, options, version = self._choices.get("id"), self._options, ""
         if client:
             code = self._code(client)
+            code.check_classes(data)
             if not client.has_stored(code):
                 yield partial(client.store_code, code)
             id, version = id or new_run_id(), code.version
@@ -261,11 +265,18 @@ def _options(choices: Choices) -> Options:
 
 
 @overload
-def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /) -> Workflow[P, R]: ...
+def workflow(fn: Callable[P, Coroutine[Any, Any, R]], /, **choices: Unpack[Choices]) -> Workflow[P, R]: ...
 @overload
 def workflow(
     **choices: Unpack[Choices],
 ) -> Callable[[Callable[P, Coroutine[Any, Any, R]]], Workflow[P, R]]: ...
 def workflow(fn: Any = None, /, **choices: Unpack[Choices]) -> Any:
     """Makes an `async def` a workflow. Takes the same options as `Workflow.options`."""
-    return Workflow(fn) if fn is not None else lambda fn: Workflow(fn).options(**choices)
+
+    def decorate(fn: Any) -> Workflow[Any, Any]:
+        made = Workflow(fn).options(**choices)
+        # `functools.wraps` copies an object's own attributes, so a decorator above this one keeps these.
+        vars(made).update({name: getattr(made, name) for name in _ENTRY_POINTS})
+        return made
+
+    return decorate if fn is None else decorate(fn)

@@ -4,8 +4,13 @@ import inspect
 import threading
 from contextlib import suppress
 
-from forerun.workflows.definition import Body, Definition, defined
+from forerun.workflows.definition import Body, Definition, defined, under_decorators
 from forerun.workflows.snapshot import Snapshot, reference
+
+
+class _LocalCode(Snapshot):
+    def check_classes(self, value: bytes) -> None:
+        """The run stays in this process, which has every class already."""
 
 
 class Versions:
@@ -19,7 +24,7 @@ class Versions:
             if fn not in self._snapshots:
                 version = f"local-{len(self._snapshots)}"
                 self._bodies[version] = _enclosed(fn)
-                self._snapshots[fn] = Snapshot(version, b"-")
+                self._snapshots[fn] = _LocalCode(version, b"-")
             return self._snapshots[fn]
 
     def body(self, version: str, name: str) -> Body:
@@ -36,6 +41,6 @@ def _enclosed(fn: Body) -> dict[str, Body]:
         found[name] = body
         for cell in getattr(inspect.unwrap(body), "__closure__", None) or ():
             with suppress(ValueError):  # not assigned yet
-                if isinstance(cell.cell_contents, Definition):
-                    pending.append(cell.cell_contents.fn)
+                if isinstance(enclosed := under_decorators(cell.cell_contents), Definition):
+                    pending.append(enclosed.fn)
     return found
