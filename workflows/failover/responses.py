@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,7 +54,9 @@ def class_names(error: BaseException) -> list[tuple[str, str]]:
 def _from_grpc(call: Any) -> ErrorResponse | None:
     if not callable(_attribute(call, "code")):  # a bare RpcError has no status
         return None
-    trailers = _headers(dict(call.trailing_metadata() or ()))
+    trailers: dict[str, str] = {}
+    with suppress(AttributeError):  # an error that was stored has its status but not its metadata
+        trailers = _headers(dict(call.trailing_metadata() or ()))
     return ErrorResponse(None, trailers, _codes(call.code().name), _text(call.details()))
 
 
