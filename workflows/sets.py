@@ -8,12 +8,13 @@ Any other set is left as it is.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
 from forerun.storage import standard_types
 from forerun.storage.errors import ForerunError
-from forerun.storage.values import Record, encode
+from forerun.storage.values import Record, decode, encode
 from forerun.workflows.loop import current_vm
 
 _HASHED_BY_VALUE = frozenset({str, bytes, int, bool})
@@ -28,6 +29,14 @@ def stable(value: Any) -> Any:
     if (vm := current_vm()) and vm.log_format > 1 and _any_hashed_by_address(value):
         return _STABLE_TYPES[cls](value)
     return value
+
+
+def stable_within(validated: Any, schema: bytes) -> Any:
+    """Pydantic builds plain sets anew. If its JSON Schema has any, this returns a copy with stable ones."""
+    if b'"uniqueItems"' in schema and (vm := current_vm()) and vm.log_format > 1:
+        with suppress(ForerunError):  # A validator may make what can't be stored.
+            return decode(encode(validated), importing=True)
+    return validated
 
 
 def _any_hashed_by_address(members: Iterable[Any]) -> bool:
