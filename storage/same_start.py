@@ -38,6 +38,11 @@ def check(tx: Transaction, run: RunRow, request: Start) -> None:
     raise RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
 
 
+def is_reordering(one: bytes, other: bytes) -> bool:
+    """Whether two calls' arguments differ only in the order of their dicts."""
+    return len(one) == len(other) and _in_order(one) == _in_order(other)
+
+
 def _in_order(data: bytes) -> bytes:
     """With every dict's keys sorted. A large value stays off this path, so it must match byte for byte."""
     if blob_key(data):

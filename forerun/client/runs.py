@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
+from msgspec.structs import replace
+
 from forerun.actors.home import Home, log_name
 from forerun.client import repair
 from forerun.client.client import Client, Origin, check_count, client_for, current, origin_of
@@ -24,7 +26,7 @@ from forerun.client.operations import (
     unshelve,
 )
 from forerun.client.steps import StepRecord, steps_of
-from forerun.storage import browse, commands, decimals, limits, long_floats, queries
+from forerun.storage import browse, commands, decimals, limits, long_floats, queries, same_start
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
     AnswerRefused,
@@ -246,6 +248,14 @@ class Stream:
             if data is not each.value:
                 break  # one large value at a time
         return chunks
+
+
+def ask_to_start(client: Client | None, request: rq.Start) -> Operation[rq.Outcome]:
+    """A start that repeats a run's own, with its dicts in another order, is made again as the run's was."""
+    (outcome,) = yield Asking(client, (request,))
+    if outcome.status == "refused" and same_start.is_reordering(outcome.value, request.args):
+        return (yield from ask(client, replace(request, args=outcome.value)))
+    return accepted(outcome)
 
 
 def result_of(client: Client | None, run_id: str, outcome: rq.Outcome) -> Operation[Any]:
