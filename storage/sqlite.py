@@ -1,9 +1,16 @@
-"""SQLite as the store's database."""
+"""SQLite as the store's database.
+
+Before 3.51.3, SQLite can lose commits if one connection starts the WAL over while another is beginning a
+checkpoint (https://sqlite.org/wal.html#walresetbug). Only a writer starts it over. So automatic checkpoints
+are off, and ours run while we hold the write lock. The checkpoint at close is safe as it is, since SQLite
+makes it only under an exclusive lock that proves that no other connection is open.
+"""
 
 import os
 import sqlite3
 import time
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +19,7 @@ from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
+WAL_BYTES = 4 << 20  # about the 1,000 pages at which SQLite would checkpoint
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
@@ -21,6 +29,7 @@ _IDS_A_QUERY = 500
 
 class Sqlite:
     find_bytes = "instr"
+    incarnation = None
 
     def __init__(self, path: str, create: bool = True) -> None:
         self.label = path
@@ -38,6 +47,10 @@ class Sqlite:
         try:
             self.execute("PRAGMA synchronous=FULL")
             self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+            self.execute("PRAGMA wal_autocheckpoint=0")
+            # The file is cut back to this size when it starts over, so a larger one is due a checkpoint.
+            self.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
+            self._file: str = self.query("PRAGMA database_list")[0][2]  # with symbolic links resolved
         except StoreError:
             self.close()
             raise
@@ -46,6 +59,8 @@ class Sqlite:
         self.execute("PRAGMA journal_mode=WAL")
 
     def begin(self) -> None:
+        if self._file and self._wal_bytes() > WAL_BYTES:
+            self._checkpoint()
         self.execute("BEGIN IMMEDIATE")
 
     def commit(self) -> None:
@@ -112,6 +127,25 @@ class Sqlite:
 
     def close(self) -> None:
         self._db.close()
+
+    def _wal_bytes(self) -> int:
+        try:
+            return os.stat(f"{self._file}-wal").st_size
+        except OSError:
+            return 0
+
+    def _checkpoint(self) -> None:
+        """A connection can't checkpoint inside its own transaction, so a second one does it.
+
+        The FULL mode would not do: when it can't get the write lock, it goes on without.
+        """
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            # As with SQLite's own checkpoints, a failure loses nothing, and the next write tries again.
+            with suppress(StoreError, NotFound), closing(Sqlite(self._file, create=False)) as other:
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        finally:
+            self.rollback()
 
     def _many(self, sql: str, rows: Sequence[Any]) -> None:
         try:
