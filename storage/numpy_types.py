@@ -29,6 +29,8 @@ def _dump(value: Any) -> tuple[ExtType, Parts]:
         ]
     array = np.asarray(value)
     if array.dtype.kind == "O":
+        if array.size > VALUE_BYTES:  # A broadcast view takes no memory until it is listed.
+            raise value_too_large(array.size, "at least ")
         return Tag.OBJECT_ARRAY.head, [array.ndim, *array.shape, *array.flat]
     if array.dtype.hasobject or array.dtype.isbuiltin == 2:
         raise UnstorableValue(f"Can't store a numpy.ndarray of dtype {array.dtype}.")

@@ -32,6 +32,9 @@ _BULKY = 2**14  # A smaller value has too few containers to keep the collector b
 _BATCH_BYTES = 2**20  # A heavier batch is walked, in case it holds buffers.
 _FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
 _BATCH = 1024
+_HUGE = 2**22  # From this size on, bytes are counted exactly and a shared part is rewritten only once.
+_WORTH_KEEPING = 2**12  # A rewritten part of this size is remembered for good, and a smaller one for a while.
+_RECENT_PARTS = 2**16
 _CHEAP_TO_COPY = 2**20  # items
 _UNSIZED = frozenset({NoneType, bool, int, float})
 _SCALARS = _UNSIZED | {str, bytes}
@@ -124,11 +127,14 @@ def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[A
 class _Writer:
     """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
 
-    __slots__ = ("buffers", "size", "unseen", "watched")
+    __slots__ = ("buffers", "large", "recent", "size", "unseen", "watched")
     size: int  # never more than the encoding's final length
     unseen: int  # likewise, of the keys and huge integers that a bulk check may have left out of `size`
-    watched: int  # the size at which `grown` is next due
+    watched: int  # the size at which `grown` is next due, which is zero once the value is huge
     buffers: bool
+    # Once the value is huge: parts by id and depth. Each entry has the part, its tree and its size.
+    large: dict[tuple[int, int], tuple[Any, Any, int]]
+    recent: dict[tuple[int, int], tuple[Any, Any, int]]
 
     def encode(self, value: Any) -> bytes:
         (tree,) = self.items((value,), 0)
@@ -150,18 +156,50 @@ class _Writer:
                 if len(value) >= _LARGE:
                     value, self.buffers = Buffer(value), True
             elif cls not in _UNSIZED:
-                value = self.nested(value, cls, depth)
+                value = self.nested(value, cls, depth) if self.watched else self.shared(value, cls, depth)
             tree.append(value)
         self.size = size = self.size + size + len(tree)
         if size > self.watched:
-            self.grown()
+            self.grown(tree)
         return tree
 
-    def grown(self) -> None:
-        if self.size > VALUE_BYTES:
-            raise value_too_large(self.size, "at least ")
-        self.watched = VALUE_BYTES
-        collector.hold_off(self)
+    def grown(self, tree: Parts) -> None:
+        """`tree` has the items that were just counted, at a byte for each number and character."""
+        self.check(0)
+        if self.watched == _BULKY:
+            self.watched = _HUGE
+            collector.hold_off(self)
+        if self.size <= _HUGE:
+            return
+        if self.watched:
+            self.watched, self.large, self.recent = 0, {}, {}
+        for part in tree:
+            if type(part) is float:
+                self.size += 8
+            elif type(part) is int and not -32 <= part < 128:
+                self.size += (part.bit_length() + 7) // 8
+            elif type(part) is str and not part.isascii():
+                self.size += len(part.encode(errors="surrogatepass")) - len(part)
+                self.check(0)
+        self.check(0)
+
+    def check(self, more: int) -> None:
+        if self.size + more > VALUE_BYTES:
+            raise value_too_large(self.size + more, "at least ")
+
+    def shared(self, value: Any, cls: type, depth: int) -> Any:
+        """As `nested`. A small value can refer to one part so often that its copies would fill the memory."""
+        key = id(value), depth
+        if known := self.recent.get(key) or self.large.get(key):
+            self.size += known[2]
+            return known[1]
+        before = self.size
+        tree = self.nested(value, cls, depth)
+        if len(self.recent) >= _RECENT_PARTS:
+            self.recent.clear()
+        size = self.size - before
+        (self.large if size >= _WORTH_KEEPING else self.recent)[key] = value, tree, size
+        return tree
 
     def nested(self, value: Any, cls: type, depth: int) -> Any:
         head: ExtType | None = None
@@ -208,16 +246,19 @@ class _Writer:
         return [_DICT, *(part for pair in zip(keys, values, strict=True) for part in pair)]
 
     def many(self, values: Any, depth: int) -> Parts:
+        self.check(len(values))
         values = values if type(values) is list else list(values)
         tree: Parts = []
         for start in range(0, len(values), _BATCH):
             batch = values[start : start + _BATCH]
             tree += batch if self.is_plain(batch, depth) else self.items(batch, depth)
+            if self.size > self.watched:
+                self.grown([])
         return tree
 
     def is_plain(self, level: Sequence[Any], depth: int) -> bool:
         """Whether these items need no rewriting, judged a level at a time with no loop in Python."""
-        size = len(level)
+        batch, size = level, len(level)
         dicts: list[dict[Any, Any]] = []
         for _ in range(min(8, MAX_DEPTH - depth)):
             kinds = set(map(type, level))
@@ -231,11 +272,23 @@ class _Writer:
                 self.size += size
                 if dicts:
                     self.count_keys(dicts)
+                if not self.watched:
+                    self.size += self.packed_size(batch) - size
                 return True
             if dict in kinds:
                 dicts += filter(dict.__instancecheck__, level)
-            level = gc.get_referents(*level)  # the contents of every list and dict, but not all `str` keys
+            inside = gc.get_referents(*level)  # the contents of every list and dict, but not all `str` keys
+            if not self.watched and len(inside) > _FEW * len(level) and _repeats(level):
+                return False  # Walking them finds each one only once.
+            level = inside
         return False
+
+    def packed_size(self, parts: Sequence[Any]) -> int:
+        """Of these plain parts, without the header of an array around them."""
+        unseen = self.unseen
+        size = len(new_packer(default=self.big_int).pack(parts)) - (1 if len(parts) < 16 else 3)
+        self.unseen = unseen
+        return size
 
     def count_keys(self, dicts: list[dict[Any, Any]]) -> None:
         longest = max(map(length_hint, set().union(*dicts)), default=0)
@@ -258,6 +311,10 @@ class _Writer:
         self.count_unseen(value.bit_length() // 8)
         head, parts = standard_types.DUMPS[int](value)
         return [head, *parts]
+
+
+def _repeats(parts: Sequence[Any]) -> bool:
+    return len(set(map(id, parts))) * 2 <= len(parts)
 
 
 def _pack_around_buffers(big_int: Callable[[int], Parts], tree: Any) -> bytes:
