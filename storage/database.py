@@ -20,6 +20,10 @@ class Database(Protocol):
     types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
     find_bytes: str  # the SQL function that gives the place of its second argument in its first, or 0
 
+    @property
+    def incarnation(self) -> object:
+        """Changes when another server takes over, which may lack the last commits of the one before."""
+
     def begin(self) -> None: ...
 
     def commit(self) -> None: ...

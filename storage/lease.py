@@ -13,6 +13,7 @@ from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
 
 LEASE_SECONDS = 15.0
+_RELEASED = 0.0  # as the time of expiry
 _READ = "SELECT value FROM forerun_meta WHERE id = 'engine'"
 
 
@@ -67,39 +68,41 @@ def live_lease(store: Store) -> Lease | None:
 
 def acquire(store: Store, lease: Lease, seconds: float) -> bool:
     """Takes the lease if it is free, and with it every run that the last engine held or stalled."""
-
-    def work(tx: Transaction) -> bool:
-        if (current := _parse(_locked(tx))) and current.engine != lease.engine and current.is_live(tx.now):
-            return False
-        _write(tx, lease, seconds)
-        for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
-            if not run.outcome:
-                tx.rouse(run)
-                lifecycle.fence(tx, run)
-        return True
-
-    return store.transact(work)
+    return store.transact(lambda tx: _take(tx, _locked(tx), lease, seconds))
 
 
 def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
-    """False if another engine has taken over."""
+    """False if the lease was released, or another engine that is still live has taken over."""
 
     def work(tx: Transaction) -> bool:
-        current = _parse(text := _locked(tx))
-        ours = current.engine == lease.engine if current else text != ""  # Renewing mends a damaged lease.
-        if ours:
-            _write(tx, lease, seconds)
-        return ours
+        current = _locked(tx)
+        if current and current.engine != lease.engine:  # A failover may have brought back the last engine's.
+            return _take(tx, current, lease, seconds)
+        if current and current.expires_at == _RELEASED:
+            return False
+        _write(tx, lease, tx.now + seconds)
+        return True
 
     return store.transact(work)
 
 
 def release(store: Store, engine: str) -> None:
     def work(tx: Transaction) -> None:
-        if (current := _parse(_locked(tx))) and current.engine == engine:
-            tx.db.update("forerun_meta", ("value",), [("", "engine")])
+        if (current := _locked(tx)) and current.engine == engine:
+            _write(tx, current, _RELEASED)
 
     store.transact(work)
+
+
+def _take(tx: Transaction, current: Lease | None, lease: Lease, seconds: float) -> bool:
+    if current and current.engine != lease.engine and current.is_live(tx.now):
+        return False
+    _write(tx, lease, tx.now + seconds)
+    for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
+        if not run.outcome:
+            tx.rouse(run)
+            lifecycle.fence(tx, run)
+    return True
 
 
 def _parse(text: object) -> Lease | None:
@@ -112,12 +115,11 @@ def _parse(text: object) -> Lease | None:
         return None
 
 
-def _locked(tx: Transaction) -> str:
+def _locked(tx: Transaction) -> Lease | None:
     tx.db.lock_store()
-    text: str = tx.db.query(_READ)[0][0]
-    return text
+    return _parse(tx.db.query(_READ)[0][0])
 
 
-def _write(tx: Transaction, lease: Lease, seconds: float) -> None:
-    text = seal(msgspec.msgpack.encode(msgspec.structs.replace(lease, expires_at=tx.now + seconds))).hex()
-    tx.db.update("forerun_meta", ("value",), [(text, "engine")])
+def _write(tx: Transaction, lease: Lease, expires_at: float) -> None:
+    data = msgspec.msgpack.encode(msgspec.structs.replace(lease, expires_at=expires_at))
+    tx.db.update("forerun_meta", ("value",), [(seal(data).hex(), "engine")])

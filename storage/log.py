@@ -33,7 +33,7 @@ from forerun.storage.protocol import (
 from forerun.storage.requests import OK, Outcome
 from forerun.storage.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
 from forerun.storage.salvage import StandIn
-from forerun.storage.store import Store
+from forerun.storage.store import Store, has_blobs, perform_request
 from forerun.storage.transaction import Transaction
 from forerun.storage.waits import Waits
 
@@ -80,12 +80,18 @@ class Log:
         self._waits = Waits()
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
+        self._incarnation: object = None
+        # A failover can take back claims. Their tokens, which holders and cached VMs still carry, are all
+        # below the time at which this log began, so none of them is given out again.
+        self._first_token = int(store.clock() * 1e6)
 
     def next_due(self) -> float | None:
         """When a sweep is next needed. Other writers can change this at any time."""
         if any(self.placement.room(pool) for pool in self._backlogs):
             return 0.0
-        return queries.next_due(self.store, self.shard.slots)
+        due = queries.next_due(self.store, self.shard.slots)
+        self._check_incarnation()
+        return due
 
     def disconnect(self, peer: str) -> None:
         self.placement.leave(peer)
@@ -107,6 +113,7 @@ class Log:
             for peer, refusal in refusals:
                 commit.mail[peer].append(refusal)
             self._work(tx, letters, sweep, bulk, commit)
+            self._check_incarnation()
             return commit
 
         while True:
@@ -117,6 +124,13 @@ class Log:
                     bulk = False
                 else:
                     refusals.append(_set_aside(letters, poisoned.index, poisoned.error))
+
+    def _check_incarnation(self) -> None:
+        """A connection can move to another server with no error. The peers must start over all the same."""
+        now = self.store.db.incarnation
+        if self._incarnation not in (None, now):
+            raise StoreUnavailable(f"the store at {self.store.db.label} has restarted or failed over")
+        self._incarnation = now
 
     def _work(self, tx: Transaction, letters: list[Letter], sweep: bool, bulk: bool, commit: Commit) -> None:
         results = self._write(tx, letters, bulk)
@@ -144,9 +158,10 @@ class Log:
                 appends.preload(tx, writes, [mail.request for _, mail in letters if type(mail) is Ask])
             for index, (_, mail) in enumerate(letters):  # noqa: B007
                 if type(mail) is Append:
-                    results.append(appends.apply(tx, mail))
+                    whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
+                    results.append(appends.apply(tx, mail) if whole else None)
                 else:
-                    results.append(commands.perform(tx, mail.request) if type(mail) is Ask else None)
+                    results.append(perform_request(tx, mail.request) if type(mail) is Ask else None)
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -206,6 +221,8 @@ class Log:
             if released:
                 self.placement.release(append.run_id)
         if run is None or appends.is_fenced(run, append):
+            if (row := tx.runs.get(append.run_id)) and (row.holder, row.token) == (peer, append.token):
+                lifecycle.fence(tx, row)  # The hold rests on writes that a failover has lost.
             commit.mail[peer].append(Fenced(append.run_id, append.token))
             return
         confirm = Confirm(run.id, append.token, append.number, [], run.length, released)
@@ -275,7 +292,7 @@ class Log:
         crashed = run.strikes > STRIKES_TO_ISOLATE
         if not run.alone:
             run.detail = ""
-        run.token += 1
+        run.token = max(run.token + 1, self._first_token)
         run.strikes = min(run.strikes, STRIKES_TO_ISOLATE)
         run.holder, run.appended, run.progressed, run.parked_by = seat.name, 0, False, ""
         if seat.runs:

@@ -16,7 +16,7 @@ from forerun.storage.database import Contended
 from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 
 try:
-    from forerun.storage.postgres_wire import Address, Lost, Refused, Statement, Wire, array
+    from forerun.storage.postgres_wire import BEGIN, Address, Lost, Refused, Statement, Wire, array
 except ImportError as error:
     raise StoreError(
         f"a PostgreSQL store needs psycopg. In Forerun's checkout: pip install '.[postgres]' ({error})"
@@ -57,9 +57,8 @@ _PASSING = ("08", "53", "57", "58", "25P03", "25006")
 
 
 def _settings() -> dict[str, str]:
-    return {
+    plain = {
         "search_path": "forerun",
-        "default_transaction_isolation": "read committed",
         "lock_timeout": f"{LOCK_SECONDS}s",
         "idle_in_transaction_session_timeout": f"{IDLE_SECONDS}s",
         "tcp_keepalives_idle": "60",  # frees the connections of a lost node
@@ -71,6 +70,14 @@ def _settings() -> dict[str, str]:
         "enable_hashjoin": "off",
         "enable_mergejoin": "off",
         "jit": "off",
+    }
+    durable = (
+        "CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END"
+    )
+    return {name: f"'{value}'" for name, value in plain.items()} | {
+        "synchronous_commit": durable,
+        # Given at login, the name would stay on a pooler's connection for its next user.
+        "application_name": "coalesce(nullif(current_setting('application_name'), ''), 'forerun')",
     }
 
 
@@ -91,6 +98,7 @@ class Postgres:
             "bytes": "BYTEA",
             "real": "DOUBLE PRECISION",
         }
+        self.incarnation: object = None
         self._wire: Wire | None = None
         self._held: list[Statement] = []
         self._begun = self._alone = self._unsettled = self._closed = False
@@ -118,7 +126,7 @@ class Postgres:
     def begin(self) -> None:
         self._begun, self._alone = True, self._turns_alone > 0
         self._turns_alone -= self._alone
-        self._held = [("BEGIN", ()), (_ALONE if self._alone else _TOGETHER, ())]
+        self._held = [(BEGIN, ()), (_ALONE if self._alone else _TOGETHER, ())]
 
     def commit(self) -> None:
         self._exchange("COMMIT", ())
@@ -193,19 +201,23 @@ class Postgres:
 
     def _exchange(self, sql: str, params: Sequence[object]) -> list[Any]:
         statements, self._held = [*self._held, (sql, params)], []
-        opening = not self._begun or statements[0][0] == "BEGIN"
+        opening = not self._begun or statements[0][0] == BEGIN
         if not opening and self._wire is None:
             raise StoreUnavailable(
                 f"the store at {self.label} can't be used for now: the connection was lost"
             )
-        if opening and sql != "ROLLBACK" and (now := time.monotonic()) > self._replan_at:
+        keeps_plans = self._wire is not None and not self._wire.pooled
+        if opening and keeps_plans and sql != "ROLLBACK" and (now := time.monotonic()) > self._replan_at:
             self._replan_at = now + _REPLAN_SECONDS
             statements.insert(self._begun, ("DISCARD PLANS", ()))
         # An idle connection may have died long ago. That costs the caller nothing if no work is lost.
         may_repeat = opening and sql != "COMMIT" and self._wire is not None
         while True:
             try:
-                return (self._wire or self._connect()).exchange(statements)
+                wire = self._wire or self._connect()
+                rows = wire.exchange(statements)
+                self.incarnation = wire.server_started
+                return rows
             except Refused as refusal:
                 raise self._explain(refusal) from None
             except Lost as loss:
@@ -225,15 +237,13 @@ class Postgres:
         if self._closed:
             raise StoreError(f"the store at {self.label} is closed")
         wire = self._address.connect()
-        setup: list[Statement] = [("SELECT set_config(?, ?, false)", pair) for pair in _settings().items()]
-        durable = "SELECT set_config($$synchronous_commit$$, 'on', false)"
-        setup.append((f"{durable} WHERE current_setting('synchronous_commit') <> 'remote_apply'", ()))
         # Without this, a schema that the role may not use would just seem to be missing.
-        setup.append(("SELECT to_regclass('forerun.runs') IS NULL", ()))
+        setup: list[Statement] = [("SELECT to_regclass('forerun.runs') IS NULL", ())]
         if self._unsettled:
             # The last connection may still be committing. No read is true until it has ended either way.
             setup += [(_END_PAUSED, (IDLE_SECONDS,)), (_TAKE_TURN, ())]
         try:
+            wire.configure(_settings())
             wire.exchange(setup)
         except BaseException:
             wire.close()

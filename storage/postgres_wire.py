@@ -1,12 +1,16 @@
 """Talking to PostgreSQL: many statements a round trip, and errors that never hold the password.
 
 This uses psycopg's libpq layer, since its cursors cost more than the short statements that they would run.
+
+A pooler may give each transaction another server connection, and lend that to other programs in between.
+So behind one, settings last for a transaction and statements have no names.
 """
 
+import os
 import re
 import select
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -21,6 +25,7 @@ from forerun.storage.errors import InvalidInput, StoreError, StoreUnavailable
 
 Statement = tuple[str, Sequence[object]]
 
+BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 SILENCE_SECONDS = 60.0  # keepalives can't tell that a server is frozen
 _PREPARED = 512
 _DEFAULTS: dict[str, Any] = {
@@ -29,12 +34,11 @@ _DEFAULTS: dict[str, Any] = {
     "keepalives_interval": 2,
     "keepalives_count": 3,
     "tcp_user_timeout": 15_000,
-    "application_name": "forerun",
 }
 # libpq gives a failure to connect no code.
 _LASTING = re.compile(
     r"authentication failed|no password supplied|does not exist|permission denied|pg_hba\.conf"
-    r"|not permitted to log in|invalid .*value|bad value|certificate|does not support SSL"
+    r"|not permitted to log in|invalid .*value|bad value|certificate|does not support SSL|no such database"
 )
 _NUMBERS = {"int4": (23, "i", 4), "int8": (20, "q", 8), "float8": (701, "d", 8)}
 _STRINGS = {"text": 25, "bytea": 17}
@@ -58,6 +62,11 @@ class Lost(Exception):
 class Address:
     def __init__(self, url: str) -> None:
         self._options: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
+        if any(
+            "," in (self._options.get(key) or os.environ.get(f"PG{key.upper()}", ""))
+            for key in ("host", "hostaddr")
+        ):
+            self._options.setdefault("target_session_attrs", "read-write")
         host, port, name = (self._options.get(key) or "" for key in ("host", "port", "dbname"))
         self.label = f"postgresql://{host}{f':{port}' if port else ''}/{name}"
 
@@ -99,6 +108,18 @@ class Wire:
         self._numbers = count()
         self._poll = select.poll()
         self._pq.enter_pipeline_mode()
+        self.pooled = True  # until `configure` knows better
+        self.server_started: object = None
+        self._each_transaction: Statement | None = None
+
+    def configure(self, settings: Mapping[str, str]) -> None:
+        """`settings` maps names to SQL expressions."""
+        # A pooler makes up the process id that it gives at login.
+        self.pooled = self.exchange([("SELECT pg_backend_pid()", ())]) != [(self._pq.backend_pid,)]
+        calls = (f"set_config('{name}', {value}, {self.pooled})" for name, value in settings.items())
+        setup = f"SELECT extract(epoch FROM pg_postmaster_start_time())::float8, {', '.join(calls)}", ()
+        self.server_started = self.exchange([setup])[0][0]
+        self._each_transaction = setup if self.pooled else None
 
     @property
     def in_transaction(self) -> bool:
@@ -106,6 +127,11 @@ class Wire:
 
     def exchange(self, statements: Sequence[Statement]) -> list[Any]:
         """Runs them all in one round trip, and returns the last one's rows."""
+        setup_at = None
+        if self._each_transaction and not self.in_transaction:
+            # Without a BEGIN, the statements of one round trip make a transaction too.
+            setup_at = int(statements[0][0] == BEGIN)
+            statements = [*statements[:setup_at], self._each_transaction, *statements[setup_at:]]
         try:
             sent = self._send(statements)
             results = self._receive()
@@ -118,15 +144,20 @@ class Wire:
                 )
             if preparing:
                 self._names[preparing[0]] = preparing[1]
-        if not (last := results[-1]).ntuples:
-            return []
-        self._rows.set_pgresult(last)
-        rows = self._rows.load_rows(0, last.ntuples, tuple)
-        self._rows.set_pgresult(None)
-        return rows
+        if setup_at is not None:  # Each statement has two results, of which the first is for preparing it.
+            self.server_started = self._load(results[2 * setup_at + 1])[0][0]
+        return self._load(results[-1])
 
     def close(self) -> None:
         self._connection.close()
+
+    def _load(self, result: PGresult) -> list[Any]:
+        if not result.ntuples:
+            return []
+        self._rows.set_pgresult(result)
+        rows = self._rows.load_rows(0, result.ntuples, tuple)
+        self._rows.set_pgresult(None)
+        return rows
 
     def _send(self, statements: Sequence[Statement]) -> list[tuple[str, bytes] | None]:
         """For each result to come, the statement that it prepares, if any."""
@@ -134,7 +165,8 @@ class Wire:
         sent: list[tuple[str, bytes] | None] = []
         for sql, params in statements:
             if (name := self._names.get(sql)) is None:
-                name = b"s%d" % next(self._numbers) if len(self._names) < _PREPARED else b""
+                named = not self.pooled and len(self._names) < _PREPARED
+                name = b"s%d" % next(self._numbers) if named else b""
                 pq.send_prepare(name, _numbered(sql))
                 sent.append((sql, name) if name else None)
             binary = [isinstance(param, bytes | memoryview) for param in params]

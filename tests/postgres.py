@@ -36,6 +36,18 @@ def binaries() -> Path | None:
     return max((path.parent for path in found), key=lambda path: float(path.parent.name), default=None)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _new_folder() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="forerun-postgres-"))
+    if os.geteuid() == 0:
+        shutil.chown(folder, "nobody")
+    return folder
+
+
 class Postgres:
     """Keyword arguments are server settings, such as `max_connections=20`."""
 
@@ -67,13 +79,10 @@ class Postgres:
         return self._url(name)
 
     def start(self) -> Self:
-        self._folder = Path(tempfile.mkdtemp(prefix="forerun-postgres-"))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port: int = probe.getsockname()[1]
+        self._folder, self.port = _new_folder(), free_port()
         try:
             (self._folder / "password").write_text(self._password)
             if os.geteuid() == 0:
-                shutil.chown(self._folder, "nobody")
                 shutil.chown(self._folder / "password", "nobody")
             login = ["--username=forerun", "--pwfile=password", "--auth=scram-sha-256"]
             self._run("initdb", "--pgdata=data", "--encoding=UTF8", "--locale=C", "--no-sync", *login)
@@ -82,6 +91,20 @@ class Postgres:
             self.stop()
             raise
         return self
+
+    def standby(self) -> Postgres:
+        """Starts a streaming replica of this server. The caller stops it."""
+        replica = Postgres(**self._settings)
+        replica._password = self._password
+        replica._folder, replica.port = _new_folder(), free_port()
+        try:
+            flags = ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+            replica._run("pg_basebackup", *self._address(), *flags)
+            replica.restart()
+        except BaseException:
+            replica.stop()
+            raise
+        return replica
 
     def crash(self) -> None:
         """Ends every process of the server with SIGKILL, and keeps its data."""

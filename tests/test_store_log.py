@@ -37,7 +37,8 @@ def test_a_resent_append_is_stored_once_and_a_gap_is_refused(store, log):
     (claim,) = claims(log, start("a"))
     first = append(claim, step(), chunks=[Chunk("out", VALUE, "0", "x")])
     assert post(log, "holder", first) == post(Log(store), "holder", first)
-    assert post(log, "holder", append(claim, step("2"), number=3)) == [Fenced("a", claim.token)]
+    fenced, afresh = post(log, "holder", append(claim, step("2"), number=3))
+    assert fenced == Fenced("a", claim.token) and afresh.token > claim.token
     assert logged(store, "a", ev.StepCompleted) == [step()]
     assert len(queries.chunks(store, "a", "out", 0)) == 1
 

@@ -290,7 +290,7 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
 
     def measured(wire, statements):
         """Runs them one by one, within a transaction, where the server's counts only grow."""
-        opened = not wire.in_transaction and statements[0][0] != "BEGIN"
+        opened = not wire.in_transaction and statements[0][0] != postgres_wire.BEGIN
         for statement in [("BEGIN", ())] * opened + list(statements):
             before, rows, after = (exchange(wire, [each]) for each in (count, statement, count))
             worst[statement[0]] = max(worst.get(statement[0], 0), after[0][0] - before[0][0])
