@@ -18,13 +18,12 @@ from forerun.client.operations import (
     Method,
     Operation,
     accepted,
-    ask,
     new_run_id,
     outside_workflow,
     read,
     shelve,
 )
-from forerun.client.runs import Run, result_of
+from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
 from forerun.storage import limits, queries
 from forerun.storage.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
@@ -226,13 +225,13 @@ class Workflow(Definition, Generic[P, R]):
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
         client = client_for(self._origin)
         request = _traced(client, (yield from self.request(client, args, kwargs)))
-        yield from ask(client, request)
+        yield from ask_to_start(client, request)
         return Run(request.run_id, client.transport.home if client else None)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
         client = client_for(self._origin)
         request = _traced(client, (yield from self.request(client, args, kwargs, wait=True)))
-        outcome = yield from ask(client, request)
+        outcome = yield from ask_to_start(client, request)
         result: R = yield from result_of(client, request.run_id or self.name, outcome)
         return result
 
