@@ -126,6 +126,7 @@ class _Room:
 
 
 def _state(error: BaseException, room: _Room) -> dict[str, Any]:
+    error = library_errors.without_live_call(error)
     cls = _nearest_importable(type(error))
     state: dict[str, Any] = {"class": list(locate(cls))}
     if isinstance(error, BaseExceptionGroup):

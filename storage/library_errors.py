@@ -1,5 +1,6 @@
 """The parts of well-known libraries' exceptions that handlers read, but that aren't storable values."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -84,3 +85,17 @@ def load_http(stored: list[Any], importing: bool) -> Any:
     response.headers.update(headers)
     vars(response).update(status_code=status, _content=body, request=request, url=request and request.url)
     return response
+
+
+def without_live_call(error: BaseException) -> BaseException:
+    """A blocking gRPC error is also its call, and keeps its status in that call's state, beside a lock.
+
+    It is stored as gRPC's asyncio error, which is an `RpcError` too and keeps its status in plain fields.
+    """
+    call: Any = error
+    if type(error).__module__ != "grpc._channel" or not hasattr(call, "_state"):
+        return error
+    plain: BaseException = sys.modules["grpc"].aio.AioRpcError(
+        call.code(), None, None, call.details(), call.debug_error_string()
+    )
+    return plain

@@ -14,6 +14,7 @@ from provider_errors import REFUSALS
 from providers import Provider, refusing_url
 
 import forerun as fr
+from forerun.storage.failures import capture, rebuild
 from forerun.workflows.failover.classify import asked_delay, classify
 from forerun.workflows.failover.verdicts import Classification
 
@@ -163,3 +164,13 @@ def test_a_route_carries_errors_that_hold_a_live_call(form, address, local):
     run = ask.start()
     assert run.result() == "served"
     assert [entry.get("kind") for entry in run.steps()[0].trace] == ["transport", "auth", None]
+
+
+@every_form
+@on_a_loop
+async def test_a_stored_error_keeps_its_status(form, address):
+    error = await error_of(form, address, "NOT_FOUND", "no such row")
+    stored = rebuild(capture(error))
+    assert isinstance(stored, grpc.RpcError) and str(stored) == str(error)
+    assert (stored.code(), stored.details()) == (grpc.StatusCode.NOT_FOUND, "no such row")
+    assert classify(stored, START).kind == "request"
