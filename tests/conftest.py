@@ -20,9 +20,14 @@ def pytest_addoption(parser):
     parser.addoption("--no-ray", action="store_true", help="leave out the tests that need Ray or a server")
 
 
+def _needs_a_server(item):
+    on_postgres = hasattr(item, "callspec") and item.callspec.params.get("store_url") == "postgres"
+    return on_postgres or not {"shared_ray", "postgres_installed", "browser"}.isdisjoint(item.fixturenames)
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--no-ray"):
-        left_out = {item for item in items if {"shared_ray", "postgres_installed"} & set(item.fixturenames)}
+        left_out = set(filter(_needs_a_server, items))
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
 
