@@ -1,5 +1,7 @@
 """A set iterates alike in every process, whatever addresses its members have there."""
 
+import ast
+import asyncio
 import operator
 import os
 import subprocess
@@ -14,7 +16,8 @@ from set_flows import Ticket
 import forerun as fr
 from forerun.storage import lifecycle
 from forerun.storage.values import decode, encode
-from forerun.workflows.sets import StableFrozenSet, StableSet
+from forerun.workflows.set_sites import STABLE, wrap_set_sites
+from forerun.workflows.sets import StableFrozenSet, StableSet, stable
 
 
 @pytest.mark.subprocess_without_ray
@@ -63,10 +66,29 @@ SETS = st.sets(
 @settings(max_examples=60, deadline=None, database=None)
 @given(SETS, SETS, st.sampled_from([operator.or_, operator.and_, operator.sub, operator.xor]))
 def test_a_stable_set_is_the_set_that_it_stands_for(one, other, operation):
-    for plain, stable in ((set, StableSet), (frozenset, StableFrozenSet)):
-        result, expected = operation(stable(one), other), operation(plain(one), other)
-        assert (type(result), result) == (stable, expected)
+    for plain, subclass in ((set, StableSet), (frozenset, StableFrozenSet)):
+        result, expected = operation(subclass(one), other), operation(plain(one), other)
+        assert (type(result), result) == (subclass, expected)
         assert list(result) == sorted(expected, key=encode)
         assert encode(result) == encode(expected)
         assert type(decode(encode(result))) is plain
         assert eval(repr(result)) == expected
+
+
+def test_wrapping_keeps_the_meaning_of_code_and_leaves_plain_functions_alone():
+    source = f"""
+def plain(items):
+    return [each for each in set(items)]
+
+async def body(items):
+    first, *rest = sorted({{*items, 9}}, key=lambda each: -each)
+    for each in (found := set()), frozenset(rest):
+        found.update(each)
+    return first, found, max(*items), [*zip(*[items, items])], {" + ".join(["1"] * 600)}
+"""
+    wrapped, untouched = {STABLE: stable}, {}
+    exec(compile(wrap_set_sites(ast.parse(source)), "<wrapped>", "exec"), wrapped)
+    exec(source, untouched)
+    assert asyncio.run(wrapped["body"]([1, 2])) == asyncio.run(untouched["body"]([1, 2]))
+    assert STABLE in wrapped["body"].__code__.co_names
+    assert STABLE not in wrapped["plain"].__code__.co_names

@@ -41,12 +41,12 @@ def parameters_of(fn: Body) -> Parameters:
     return Parameters(fn)
 
 
-def under_decorators(found: Any) -> Any:
-    """The workflow that `functools.wraps` decorators have wrapped, or else the object itself."""
+def under_decorators(found: Any, kind: type = Definition) -> Any:
+    """The workflow, or other `kind`, that `functools.wraps` decorators wrap, or else the object itself."""
     if "__wrapped__" not in getattr(found, "__dict__", ()):
         return found
-    inner = inspect.unwrap(found, stop=lambda each: isinstance(each, Definition))
-    return inner if isinstance(inner, Definition) else found
+    inner = inspect.unwrap(found, stop=lambda each: isinstance(each, kind))
+    return inner if isinstance(inner, kind) else found
 
 
 def body_of(reference: str) -> Body:
