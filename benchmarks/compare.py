@@ -43,7 +43,8 @@ class Setup:
 
 SYSTEMS = {
     "forerun": Setup("Forerun", "forerun"),
-    "depth0": Setup("Forerun, depth 0", "forerun", {"run_ahead": 0}),
+    # An explicit depth treats every step of a run as speculative.
+    "speculative": Setup("Forerun, speculative", "forerun", {"run_ahead": 2}),
     "depth10": Setup("Forerun, depth 10", "forerun", {"run_ahead": 10}),
     "postgres": Setup("Forerun, PostgreSQL", "forerun", on_postgres=True),
     "raycalls": Setup("Forerun, Ray calls only", "forerun", {"sockets": False}),

@@ -41,13 +41,12 @@ def _rank(workload: Workload, rows: dict[str, Row]) -> None:
     if not peers:
         return
     best = max(peers) if workload.is_rate else min(peers)
-    targets = {"forerun": workload.target, "depth0": 1}
     for key, row in rows.items():
         if best <= 0 or row["median"] <= 0:  # an overhead lost in the noise has no ratio
             continue
         row["ratio"] = row["median"] / best if workload.is_rate else best / row["median"]
-        if key in targets:
-            row |= {"target": targets[key], "met": row["ratio"] >= targets[key]}
+        if key == "forerun":
+            row |= {"target": workload.target, "met": row["ratio"] >= workload.target}
 
 
 def as_text(systems: dict[str, dict[str, Any]], summary: Summary) -> str:

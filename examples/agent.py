@@ -69,7 +69,7 @@ def models(*endpoints: Endpoint) -> Model:
     return fr.route("agent", candidates, retry=fr.Retry(attempts=2), timeout=120)
 
 
-@fr.step
+@fr.step(speculative=True)  # A reply that a crash throws away does no harm, so it may start early.
 async def think(endpoints: list[Endpoint], messages: list[Message]) -> Message:
     text = ""
     calls: dict[int, Message] = {}

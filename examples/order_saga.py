@@ -41,7 +41,7 @@ async def release(order: Order) -> None:
     print(f"released {order.item!r}")
 
 
-@fr.step(barrier=True)  # money: never run ahead into it or past it
+@fr.step(barrier=True)  # The log has this step's start before any money moves.
 async def charge(order: Order) -> None:
     print(f"charged {order.cents} cents")
 

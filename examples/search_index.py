@@ -40,7 +40,8 @@ class Shard:
     skipped: dict[str, str] = field(default_factory=dict)  # file -> why
 
 
-@fr.step(num_cpus=1)  # asking for a CPU makes each call a Ray task, so they use every core
+# Asking for a CPU makes each call a Ray task, so they use every core. It only reads, so it is speculative.
+@fr.step(num_cpus=1, speculative=True)
 def index_files(folder: Path, names: list[str]) -> Shard:
     shard = Shard()
     for name in names:

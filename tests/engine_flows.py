@@ -22,6 +22,11 @@ async def link(folder, index, stop_at):
     return await _link(folder, index, stop_at)
 
 
+@fr.step(speculative=True)
+async def speculative_link(folder, index, stop_at):
+    return await _link(folder, index, stop_at)
+
+
 @fr.step(barrier=True)
 async def barrier_link(folder, index, stop_at):
     return await _link(folder, index, stop_at)
@@ -35,7 +40,8 @@ async def only_link(folder, index, stop_at):
 @fr.workflow
 async def chain(folder, length, stop_at=None, kind="plain"):
     """Ends early once there is a file `stop`. Returns the indexes of the steps that crashed."""
-    step, crashed = {"plain": link, "barrier": barrier_link, "once": only_link}[kind], []
+    steps = {"speculative": speculative_link, "plain": link, "barrier": barrier_link, "once": only_link}
+    step, crashed = steps[kind], []
     for index in range(length):
         try:
             if (result := await step(folder, index, stop_at)) is None:
@@ -202,23 +208,10 @@ async def crasher(path):
 
 
 @fr.workflow
-async def spinner():
-    await echo(0)
+async def spinner(path):
+    await note(path, "spinning")
     while True:
         pass
-
-
-@fr.step
-async def blocks(folder):
-    mark(folder / "blocking", os.getpid())
-    while not (folder / "unblock").exists():
-        time.sleep(0.01)
-    return "unblocked"
-
-
-@fr.workflow
-async def blocker(folder):
-    return await blocks(folder)
 
 
 @fr.step(retry=fr.Retry(attempts=1))

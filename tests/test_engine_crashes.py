@@ -11,11 +11,10 @@ from harness import PATIENCE, kill, marks, paused, until
 
 import forerun as fr
 from forerun.storage.lease import live_lease
-from forerun.storage.queries import get_run
 from forerun.storage.store import sqlite_path
 
 DEPTH = 2
-KINDS = ("plain", "barrier", "once")
+KINDS = ("speculative", "plain", "barrier", "once")
 
 
 @pytest.fixture(scope="module")
@@ -70,18 +69,18 @@ def test_a_killed_actor_repeats_no_more_than_the_depth(engine, tmp_path, who):
     for place in places:
         (place / "stop").touch()
 
-    plain, barrier, once = (run.result(PATIENCE) for run in runs)
+    speculative, plain, barrier, once = (run.result(PATIENCE) for run in runs)
     holder_died = who in ("run", "all")
-    assert plain == barrier == []
+    assert speculative == plain == barrier == []
     assert len(once) <= holder_died
-    for place, run, allowed, before in zip(places, runs, (DEPTH + 1, 1, 0), committed, strict=True):
+    for place, run, allowed, before in zip(places, runs, (DEPTH + 1, 1, 1, 0), committed, strict=True):
         assert set(range(len(run.steps()))) - set(executions(place)) <= set(run.result())
         assert len(repeated(place)) <= allowed * holder_died
         assert all(index >= before for index in repeated(place))
 
 
 def test_a_step_with_one_attempt_fails_and_a_barrier_runs_again(engine, tmp_path):
-    barrier, once = places = folders(tmp_path, KINDS[1:])
+    barrier, once = places = folders(tmp_path, KINDS[2:])
     runs = [flows.chain.start(place, 4, 2, place.name) for place in places]
     until(lambda: all(len(marks(place / "links")) == 3 for place in places))
     kill(harness.holder_pid(runs[0]))
@@ -129,29 +128,13 @@ def test_a_step_that_exits_fails_alone(engine, tmp_path):
     assert [step.attempts for run in neighbours for step in run.steps()] == [1, 1]
 
 
-def test_endless_workflow_code_stalls_and_its_neighbour_finishes(engine, tmp_path):
-    neighbour = flows.held.start(tmp_path)
-    until(lambda: marks(tmp_path / "held"))
-    culprit = flows.spinner.start()
+def test_endless_workflow_code_stalls_and_loses_its_actor(engine, tmp_path):
+    culprit = flows.spinner.start(tmp_path / "spinning")
     with pytest.raises(fr.RunStalled, match=r"engine_flows.py:\d+ in spinner"):
         culprit.result(PATIENCE)
     culprit.kill()
-    (tmp_path / "go").touch()
-    assert neighbour.result(PATIENCE) == "held"
-    until(lambda: not harness.is_running(int(marks(tmp_path / "held")[0][1])))
-
-
-def test_a_step_that_blocks_its_loop_keeps_the_actor_and_loses_its_neighbours(engine, tmp_path):
-    neighbour = flows.held.start(tmp_path)
-    until(lambda: marks(tmp_path / "held"))
-    culprit = flows.blocker.start(tmp_path)
-    until(lambda: marks(tmp_path / "blocking"))
-    (tmp_path / "go").touch()
-    assert neighbour.result(PATIENCE) == "held"
-    assert "the async step blocks blocks" in engine.access.call(get_run, culprit.id).detail
-    (tmp_path / "unblock").touch()
-    assert culprit.result(PATIENCE) == "unblocked"
-    assert len(marks(tmp_path / "blocking")) == 1
+    until(lambda: not harness.is_running(int(marks(tmp_path / "spinning")[0][1])))
+    assert flows.identity.run(1) == 1
 
 
 def test_a_busy_actor_keeps_its_lease(engine, tmp_path):

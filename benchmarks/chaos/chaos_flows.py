@@ -8,7 +8,7 @@ import time
 
 import forerun as fr
 
-DEPTH = 2
+DEPTH = 2  # how far speculative steps run ahead by default
 QUEUE = fr.Queue("door", concurrency=20)
 PATIENT = fr.Retry(attempts=50, delay=0.2)  # a lost node costs a remote or routed step an attempt
 
@@ -24,6 +24,13 @@ def effect(folder: str, kind: str, given: str) -> str:
 @fr.step
 async def plain(folder: str, given: str) -> str:
     mark = effect(folder, "plain", given)
+    await asyncio.sleep(0.2)
+    return mark
+
+
+@fr.step(speculative=True)
+async def early(folder: str, given: str) -> str:
+    mark = effect(folder, "speculative", given)
     await asyncio.sleep(0.2)
     return mark
 
@@ -56,9 +63,9 @@ async def speak(folder: str, given: str) -> str:
     return mark
 
 
-@fr.step
+@fr.step(speculative=True)
 async def beat(folder: str, pause: float) -> tuple[str, bool]:
-    mark = effect(folder, "beat", "")
+    mark = effect(folder, "speculative", "")
     await asyncio.sleep(pause)
     return mark, os.path.exists(f"{folder}/stop-{fr.step_info().run_id.rpartition('-')[0]}")
 
@@ -87,12 +94,12 @@ async def in_turn(folder: str, *steps: "fr.Step[[str, str], str]") -> list[str]:
 
 @fr.workflow
 async def chain(folder: str) -> list[str]:
-    return await in_turn(folder, *[plain] * 12)
+    return await in_turn(folder, *[plain, early, early, early, plain, plain] * 2)
 
 
 @fr.workflow
 async def payment(folder: str) -> list[str]:
-    marks = await in_turn(folder, plain, plain, barrier, plain, barrier, plain)
+    marks = await in_turn(folder, plain, early, barrier, plain, barrier, plain)
     try:
         return [*marks, await once(folder, marks[-1])]
     except fr.StepCrashed:

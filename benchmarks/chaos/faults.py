@@ -47,7 +47,6 @@ class Scene:
         self.client = fr.init(
             self.server.url,
             log_actors=LOG_ACTORS,
-            run_ahead=flows.DEPTH,
             add_nodes_after=None,
         )
         self.client.start()

@@ -110,8 +110,10 @@ class Judge:
         kinds = {each.kind for each in executions}
         if "once" in kinds and len(executions) > 1:
             yield "may run once, and ran again"
-        if "barrier" in kinds and (mark is None or len({each.given for each in executions}) > 1):
-            yield "is a barrier, and changed its arguments or is missing from the log"
+        if "speculative" not in kinds and len({each.given for each in executions}) > 1:
+            yield "is not speculative, and changed its arguments"
+        if mark is None and kinds - {"speculative", "once"}:
+            yield "is not speculative, and is missing from the log"
         if mark is None:
             return
         if (kept := self._by_mark.get(mark)) not in executions or kept is None:
