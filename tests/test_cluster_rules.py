@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 import ray
 import yaml
+from packaging.requirements import Requirement
 
 import forerun as fr
 from forerun.actors import nodes
@@ -42,7 +43,7 @@ def test_cluster_yaml_fits_ray_s_schema_and_is_safe():
     assert all((ROOT / source).exists() for source in config["file_mounts"].values())
     (pinned,) = re.findall(r"ray\[default\]==([\d.]+)", text)
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"][0]
-    assert [*map(int, pinned.split("."))] >= [*map(int, needed.partition(">=")[2].split("."))]
+    assert pinned in Requirement(needed).specifier
 
 
 def test_run_actors_fill_nodes_in_proportion_to_their_cpus():

@@ -6,10 +6,13 @@ from contextlib import closing
 
 import engine_flows as flows
 import harness
+import msgspec
 import pytest
 from harness import PATIENCE, kill, marks, paused, until
+from msgspec.structs import replace
 
 import forerun as fr
+from forerun.storage.checksums import seal
 from forerun.storage.lease import live_lease
 from forerun.storage.store import sqlite_path
 
@@ -175,20 +178,19 @@ def test_a_paused_supervisor_is_replaced(engine, tmp_path):
 def test_a_locked_store_costs_no_attempt_and_no_engine(engine, tmp_path):
     run = flows.chain.start(tmp_path, 30, 10, "once")
     until(lambda: len(marks(tmp_path / "links")) == 11)
-    name, log = engine.access.call(live_lease).engine, fr.log_actor(run.id)
+    lease, log = engine.access.call(live_lease), fr.log_actor(run.id)
     with closing(sqlite3.connect(sqlite_path(engine.access.home.url), PATIENCE)) as other:
         other.execute("BEGIN IMMEDIATE")
         (tmp_path / "go").touch()
         until(lambda: "locked" in harness.describe(log)["trouble"])
         # As if the lock had been kept until the engine's lease ran out.
-        other.execute(
-            "UPDATE forerun_meta SET value = json_set(value, '$.expires_at', 0) WHERE id = 'engine'"
-        )
+        expired = seal(msgspec.msgpack.encode(replace(lease, expires_at=0))).hex()
+        other.execute("UPDATE forerun_meta SET value = ? WHERE id = 'engine'", (expired,))
         engine.transport.unlink()
         other.commit()
     assert run.result(PATIENCE) == []
     assert repeated(tmp_path) == []
-    assert until(lambda: engine.access.call(live_lease)).engine == name
+    assert until(lambda: engine.access.call(live_lease)).engine == lease.engine
 
 
 def test_a_message_before_its_hook_survives_a_new_engine(engine, tmp_path):

@@ -74,6 +74,7 @@ class Holder:
         mail: list[ToLog] = [Hello(pool, capacity, {id: hold.token for id, hold in self.holds.items()})]
         self.advance()  # so that each has read all that it was sent
         for hold in self.holds.values():
+            hold.length = hold.known  # A failover may have lost entries that it was told of.
             mail.append(hold.pipeline.flight or hold.ask_for_news())
         return mail
 

@@ -20,6 +20,7 @@ from forerun.storage.store import get_blob
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.steps import running_step
+from forerun.workflows.unawaited import must_be_awaited
 from forerun.workflows.vm import VM
 
 P = ParamSpec("P")
@@ -63,6 +64,7 @@ class Call(Generic[P, T]):
             result: T = done.value
             return result
 
+    @must_be_awaited
     async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if (step := running_step.get()) and step.ahead:
             await asyncio.wrap_future(step.committed())
