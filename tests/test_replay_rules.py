@@ -87,6 +87,7 @@ FREE = {
     "due time": (asyncio.sleep, 1, 2),
     "error's text": (fails, "at 0x1", "at 0x2"),
     "placement": (lambda n: child.options(priority=n, run_ahead=n, queue=fr.Queue("q", n))(), 1, 2),
+    "order of a union": (opens, int | str, str | int),
     "prose": (opens, Order, order_with("Reworded.", str)),
     "order of attributes": (lambda names: sets(**dict.fromkeys(names, "x")), "ab", "ba"),
 }

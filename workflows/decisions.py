@@ -21,6 +21,7 @@ Terms = dict[str, object]
 _SINCE_FORMAT_2 = frozenset({"id", "timeout", "queue", "attributes", "key", "claim", "schema", "reason"})
 _SCHEMA_PROSE = frozenset({"title", "description", "examples", "default", "deprecated", "$comment"})
 _SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs"})
+_UNORDERED_KEYWORDS = frozenset({"anyOf", "oneOf", "enum", "required"})
 
 
 def digest(data: bytes) -> bytes:
@@ -133,7 +134,10 @@ def _without_prose(schema: Any) -> Any:
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             kept[keyword] = {name: _without_prose(each) for name, each in value.items()}
         elif keyword not in _SCHEMA_PROSE:
-            kept[keyword] = value if keyword in ("const", "enum") else _without_prose(value)
+            value = value if keyword in ("const", "enum") else _without_prose(value)
+            # Python's cache of generic types can swap a union's members from one process to the next.
+            unordered = keyword in _UNORDERED_KEYWORDS and isinstance(value, list)
+            kept[keyword] = sorted(value, key=json.dumps) if unordered else value
     return kept
 
 

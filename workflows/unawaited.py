@@ -57,18 +57,22 @@ def must_be_awaited(fn: F) -> F:
 class Unawaited:
     def __init__(self) -> None:
         # Each call's coroutine, with the code and the bytecode offset that made it, oldest first.
-        self._calls: dict[Any, tuple[CodeType, int]] = {}
-        self._excused: set[object] = set()
+        self._calls: list[tuple[Any, CodeType, int]] = []
+        self._excused: set[Any] = set()
         self._searched: dict[int, object] = {}  # by id, and kept so that no other object gets that id
 
     def add(self, coroutine: Any, code: CodeType, offset: int) -> None:
-        self._drop_begun()
-        self._searched.clear()
-        self._calls[coroutine] = code, offset
+        calls = self._calls
+        while calls and calls[-1][0].cr_frame is None:  # It has finished.
+            calls.pop()
+        calls.append((coroutine, code, offset))
+        if self._searched:
+            self._searched.clear()
 
     def excuse_held_by(self, task: asyncio.Task[Any]) -> None:
         """A task that is cancelled didn't forget the calls that it was still going to await."""
-        self._drop_begun()
+        while self._calls and not self._is_owed(self._calls[-1][0]):
+            self._calls.pop()
         pending = gc.get_referents(task.get_coro()) if self._calls else []
         while pending:
             held = pending.pop()
@@ -76,28 +80,24 @@ class Unawaited:
                 # Tasks that are cancelled together often share a large list, which is searched once.
                 self._searched[id(held)] = held
                 pending += gc.get_referents(held)
-                if type(held) is CoroutineType and held in self._calls:
+                if type(held) is CoroutineType and _is_waiting(held):
                     self._excused.add(held)
 
     def error(self) -> DefinitionError | None:
         """What the run fails with, if it ends now."""
-        forgotten = [call for call in self._calls if _is_waiting(call) and call not in self._excused]
-        if not forgotten:
+        places = list(dict.fromkeys(_describe(*call) for call in self._calls if self._is_owed(call[0])))
+        if not places:
             return None
-        places = list(dict.fromkeys(_describe(call, *self._calls[call]) for call in forgotten))
-        return DefinitionError(
-            "; ".join(places[:_CALLS_NAMED]) + ". Add `await`, or call `.close()` on a call that isn't wanted"
-        )
+        advice = "Add `await`, or call `.close()` on a call that isn't wanted"
+        return DefinitionError(f"{'; '.join(places[:_CALLS_NAMED])}. {advice}")
 
     def close(self) -> None:
         """Spares the log Python's own warning about each."""
-        for call in filter(_is_waiting, self._calls):
-            call.close()
+        for coroutine in filter(_is_waiting, [*self._excused, *(call[0] for call in self._calls)]):
+            coroutine.close()
 
-    def _drop_begun(self) -> None:
-        calls = self._calls
-        while calls and not _is_waiting(next(reversed(calls))):
-            self._excused.discard(calls.popitem()[0])
+    def _is_owed(self, coroutine: Any) -> bool:
+        return _is_waiting(coroutine) and coroutine not in self._excused
 
 
 def _is_waiting(coroutine: Any) -> bool:
