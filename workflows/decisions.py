@@ -129,7 +129,7 @@ def _without_prose(schema: Any) -> Any:
         return [_without_prose(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    kept = {}
+    kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
             kept[keyword] = {name: _without_prose(each) for name, each in value.items()}
