@@ -140,9 +140,8 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
     if run.tokens:
         tx.tokenless.append((run.id,))
     _close_suspensions(tx, run)
-    if run.watchers:
-        for watcher in watchers.take(tx, run):
-            tell(tx, watcher, outcome)
+    for watcher in watchers.take(tx, run):
+        tell(tx, watcher, outcome)
     tx.notice(run)
 
 

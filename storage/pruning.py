@@ -7,10 +7,11 @@ from functools import partial
 
 from forerun.storage import queries, queues
 from forerun.storage.blobs import code_key
+from forerun.storage.checksums import read_sealed
 from forerun.storage.events import unpack_events
 from forerun.storage.rows import RunRow
 from forerun.storage.store import Store
-from forerun.storage.transaction import Transaction, unpack_row
+from forerun.storage.transaction import Transaction
 
 # A value is stored before the write that refers to it. One that is newer than this may be about to be used.
 GRACE_SECONDS = 3600.0
@@ -45,11 +46,11 @@ def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
 
 
 def _runs(store: Store, condition: str, *params: object) -> Iterator[RunRow]:
-    sql = f"SELECT number, state FROM runs WHERE number > ? AND {condition} ORDER BY number LIMIT ?"
+    sql = f"SELECT number, id, state FROM runs WHERE number > ? AND {condition} ORDER BY number LIMIT ?"
     after = 0
     while rows := store.query(sql, (after, *params, _RUNS_A_COMMIT)):
         after = rows[-1][0]
-        yield from (unpack_row(RunRow, state) for _, state in rows)
+        yield from (run for _, id, state in rows if (run := store.row(RunRow, id, state)))
 
 
 def _batches(store: Store, runs: Iterator[RunRow]) -> Iterator[list[str]]:
@@ -99,7 +100,10 @@ def _trim(store: Store, run: RunRow, cutoff: float, dry_run: bool) -> int:
 
     def is_recent(seq: int) -> bool:
         rows = store.query("SELECT data FROM log WHERE run_id = ? AND seq = ?", (run.id, seq))
-        return bool(rows) and unpack_events(rows[0][0])[0].at > cutoff
+        if not rows:
+            return False
+        events = read_sealed(unpack_events, rows[0][0])
+        return not events or events[0].at > cutoff  # A damaged entry's age is unknown, so it is kept.
 
     ((first,),) = store.query("SELECT min(seq) FROM log WHERE run_id = ?", (run.id,))
     old = range(first or 0, run.base)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from forerun.storage.errors import DefinitionError, InvalidArguments, InvalidInput
+from forerun.storage.values import check_size
 
 _FAULTS_SHOWN = 20
 
@@ -98,6 +99,7 @@ class Parameters:
     def _check_one(self, name: str, value: Any) -> Any:
         if (checker := self._checkers.get(name)) is None:
             return value
+        check_size(value)
         try:
             checked = checker.validate_python(value)
             # For `Iterable[...]` pydantic makes a lazy iterator, which can't be stored.

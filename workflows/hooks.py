@@ -19,6 +19,7 @@ from forerun.storage.limits import check_name
 from forerun.storage.values import decode, to_json
 from forerun.workflows import annotations
 from forerun.workflows.loop import Future, Waiter, require_vm, resolve
+from forerun.workflows.sets import stable_within
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -119,7 +120,7 @@ class Hook(Generic[T]):
             return
         vm.hooks.stop_waiting(self, waiter)
         vm.tick(message.at)
-        waiter.set_result(payload)
+        waiter.set_result(stable_within(payload, self._schema))
 
     def _read(self, data: bytes) -> Any:
         try:

@@ -16,6 +16,8 @@ from forerun.storage.limits import SUSPENSION_BYTES
 from forerun.storage.schemas import canonical_json, check_schema
 from forerun.workflows import annotations
 from forerun.workflows.loop import Future, require_vm, resolve
+from forerun.workflows.sets import stable_within
+from forerun.workflows.unawaited import must_be_awaited
 
 if TYPE_CHECKING:
     from forerun.workflows.vm import VM
@@ -141,7 +143,7 @@ class _Wait:
             vm.decide(ev.Rejected(vm.wall, position, printable(reason), event.suspension_id))
             return
         del vm.suspensions.open[event.suspension_id]
-        self._answer.append(value)
+        self._answer.append(stable_within(value, self.event.schema) if self._checker else value)
         vm.tick(event.at)
         for answered in self._entered:
             resolve(answered)
@@ -172,6 +174,7 @@ class Suspensions:
 async def suspend(request: Any, schema: type[T]) -> T: ...
 @overload
 async def suspend(request: Any, schema: Any) -> Any: ...
+@must_be_awaited
 async def suspend(request: Any, schema: Any) -> Any:
     """Waits, holding no process, for an answer that fits `schema`: a JSON Schema dict, or a type."""
     return await _Wait(require_vm("suspend()"), request, schema).run()

@@ -11,6 +11,7 @@ from typing import Any
 
 from forerun.client.workflow import Workflow
 from forerun.storage.errors import DefinitionError, EngineError, InvalidInput
+from forerun.workflows.definition import under_decorators
 
 
 def load_workflow(target: str) -> Workflow[Any, Any]:
@@ -20,7 +21,8 @@ def load_workflow(target: str) -> Workflow[Any, Any]:
         raise InvalidInput(f"a workflow is named as FILE.py:NAME or package.module:NAME: got {target!r}")
     with redirect_stdout(sys.stderr):
         module = _import_file(Path(place)) if place.endswith(".py") else _import(place, os.getcwd())
-    workflows = {key: each for key, each in vars(module).items() if isinstance(each, Workflow)}
+    members = {key: under_decorators(each) for key, each in vars(module).items()}
+    workflows = {key: each for key, each in members.items() if isinstance(each, Workflow)}
     if not name and len(workflows) == 1:
         (name,) = workflows
     if name not in workflows:

@@ -51,6 +51,10 @@ class Connection:
     def home(self) -> Home:
         return link.home if (link := self._link) else self._access.home
 
+    @property
+    def access(self) -> StoreAccess:
+        return self._access
+
     def submit(self, new: Sequence[Ticket]) -> None:
         """They leave at the next `flush`."""
         with self.lock:
