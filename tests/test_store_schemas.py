@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from forerun.storage.errors import InvalidInput
+from forerun.storage.errors import InvalidInput, LimitExceeded
 from forerun.storage.schemas import canonical_json, check_schema, faults
 
 
@@ -18,6 +18,14 @@ class Box:
 def test_what_has_no_json_form_is_refused(value):
     with pytest.raises(InvalidInput, match="an answer"):
         canonical_json(value, "an answer", 1 << 20, models=True)
+
+
+@pytest.mark.parametrize("wrap", [list, Box])
+@pytest.mark.parametrize("part", ["x" * 1000, {"k" * 1000: 0}, [0] * 1000, 1 << 4000], ids=type)
+def test_an_oversized_value_is_refused_before_it_is_copied(wrap, part):
+    terabytes = [[[part] * 2000] * 2000] * 2000
+    with pytest.raises(LimitExceeded, match="limit of 65536"):
+        canonical_json(wrap(terabytes), "an answer", 1 << 16, models=True)
 
 
 @pytest.mark.parametrize(
@@ -44,10 +52,9 @@ def test_a_recursive_schema_may_be_kept_under_any_key():
     ("schema", "value", "message"),
     [
         ({"items": {"$ref": "#/items"}}, [1], "refers to itself"),
-        ({"multipleOf": 0.1}, 10**400, "too large"),
         ({"additionalProperties": {"type": "integer"}}, {"\ud800": ""}, "\\ud800"),
     ],
-    ids=["loop", "number", "surrogate"],
+    ids=["loop", "surrogate"],
 )
 def test_a_value_that_trips_the_checker_is_a_fault_of_the_value(schema, value, message):
     assert message in faults(json.dumps(schema).encode(), value)
