@@ -66,6 +66,9 @@ async def child():
 
 @fr.workflow
 async def stored(argument):
+    typed = dict[str, set[tuple[int, None]]]
+    validated = [(await fr.hook("typed", typed))["pairs"], (await fr.suspend("Which?", typed))["pairs"]]
+    await note(repr(validated))
     for members in [argument, await fr.hook("inbox"), await child(), *await stored_sets()]:
         extra = {(99, None)}
         derived = [members | extra, extra | members, members - extra, members & members, members ^ extra]
@@ -99,6 +102,8 @@ def record_or_replay(name, path):
         run = flow.start(pairs())
         if name == "stored":
             run.send("inbox", pairs())
+            run.send("typed", as_json := {"pairs": [list(pair) for pair in pairs()]})
+            run.answer(run.next_suspension().id, as_json)
         run.result()
         path.write_bytes(ev.pack(run.history()))
 

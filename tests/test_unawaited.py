@@ -40,6 +40,8 @@ FORGOTTEN = {
     "charge": lambda: charge(),
     "child": lambda: child(),
     "sleep": lambda: fr.sleep(1),
+    "suspend": lambda: fr.suspend("Go?", bool),
+    "aio": lambda: child.start.aio(),
 }
 
 
@@ -182,6 +184,6 @@ def test_a_log_of_format_1_that_completed_this_way_replays():
 
 
 def test_frameworks_still_see_coroutine_functions():
-    assert all(map(inspect.iscoroutinefunction, [charge.__call__, child.__call__, fr.sleep]))
+    assert all(map(inspect.iscoroutinefunction, [charge.__call__, child.run.aio, fr.sleep, fr.suspend]))
     assert list(inspect.signature(fr.sleep).parameters) == ["until"]
     assert pickle.loads(pickle.dumps(fr.sleep)) is fr.sleep
