@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from forerun.storage import events as ev
 from forerun.storage import queries
+from forerun.storage.checksums import unseal
 from forerun.storage.errors import Divergence
 from forerun.storage.rows import BACKLOG, QueueRow
 from forerun.storage.transaction import unpack_row
@@ -100,7 +101,10 @@ class Audit:
     def check_run(self, run):
         stored = self.store.query("SELECT token, data FROM log WHERE run_id = ? ORDER BY seq", (run.id,))
         first = len(run.entries) - len(stored)  # pruning may take the logs before the current one
-        whole = 0 <= first <= max(run.logs) and [tuple(row) for row in stored] == run.entries[first:]
+        whole = (
+            0 <= first <= max(run.logs)
+            and [(token, unseal(data)) for token, data in stored] == run.entries[first:]
+        )
         require(whole, f"the store has lost part of the log of {run.id}")
         for log in run.logs.values():
             sights = self.replay(log).sights

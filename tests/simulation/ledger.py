@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from forerun.storage import events as ev
+from forerun.storage.checksums import unseal
 from forerun.storage.errors import StoreUnavailable
 from forerun.storage.requests import Send, Start
 from forerun.storage.values import decode
@@ -37,7 +38,7 @@ class TappedDatabase:
         self._count_write()
         self._db.insert(table, columns, rows, ignore)
         if table == "log":
-            self._entries += rows
+            self._entries += [(*row[:3], unseal(row[3])) for row in rows]
 
     def update(self, table, columns, rows):
         self._count_write()
