@@ -184,7 +184,7 @@ def test_a_locked_store_costs_no_attempt_and_no_engine(engine, tmp_path):
         (tmp_path / "go").touch()
         until(lambda: "locked" in harness.describe(log)["trouble"])
         # As if the lock had been kept until the engine's lease ran out.
-        expired = seal(msgspec.msgpack.encode(replace(lease, expires_at=0))).hex()
+        expired = seal(msgspec.msgpack.encode(replace(lease, expires_at=1))).hex()
         other.execute("UPDATE forerun_meta SET value = ? WHERE id = 'engine'", (expired,))
         engine.transport.unlink()
         other.commit()
