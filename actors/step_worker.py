@@ -33,6 +33,7 @@ from forerun.workflows import snapshot
 from forerun.workflows.abort import Abort
 from forerun.workflows.bodies import Body, BodyExecutor
 from forerun.workflows.body_loop import BodyLoop
+from forerun.workflows.definition import under_decorators
 from forerun.workflows.failover.classify import asked_delay, is_terminal
 from forerun.workflows.output import label_records
 from forerun.workflows.steps import Step, StepInfo, running_step
@@ -181,7 +182,7 @@ class _RemoteBody(Body):
         order = self._order
         try:
             _install(order.home, order.version)
-            found = snapshot.resolve(order.reference)
+            found = under_decorators(snapshot.resolve(order.reference), Step)
         except Exception as error:
             self.ended(error)
         else:

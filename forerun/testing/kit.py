@@ -14,6 +14,7 @@ from forerun.client.workflow import Workflow
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import Event, Started
 from forerun.storage.store import get_blob
+from forerun.workflows.definition import under_decorators
 from forerun.workflows.replay import check_replay
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
@@ -70,7 +71,7 @@ def replay(
 
     `history` is `run.history()`, or what `forerun history --json` printed: parsed, as text, or a file's path.
     """
-    if not isinstance(workflow, Workflow):
+    if not isinstance(under_decorators(workflow), Workflow):
         raise InvalidInput(f"{workflow!r} is not a workflow")
     if isinstance(history, os.PathLike) or (isinstance(history, str) and "{" not in history):
         try:
