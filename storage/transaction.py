@@ -251,7 +251,11 @@ class Transaction:
             rows.flush()
         db = self.db
         if self._entries:
-            entries = [entry for some in self._entries.values() for entry in some]
+            entries = [
+                (id, seq, token, seal(data))
+                for some in self._entries.values()
+                for id, seq, token, data in some
+            ]
             db.insert("log", ("run_id", "seq", "token", "data"), entries)
             self._entries.clear()
         if self.tokenless:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ray
 from postgres import Postgres
+from postgres_failover import until
 
 import forerun as fr
 
@@ -59,13 +60,6 @@ async def chain(path: str, name: str) -> list[str]:
     lines = [await note(path, f"{name} {index}", 0.02) for index in range(20)]
     assert await tree(1) == 4
     return lines
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_children_on_both_log_actors_report_to_their_parents():

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
@@ -12,6 +14,7 @@ from forerun.client.tickets import Ticket
 from forerun.storage.errors import StoreError
 from forerun.storage.protocol import Ask, Forget, FromLog, Reply, ToLog
 from forerun.storage.rows import Shard, slot_of
+from forerun.storage.store import restore_code
 
 if TYPE_CHECKING:
     from forerun.client.connection import Connection
@@ -75,9 +78,11 @@ class _Line:
         self._connection = connection
         self.tickets: dict[int, Ticket] = {}
         self.unsent: deque[Ask | Forget] = deque()
+        self._doubts_code = False  # whether the store may have lost or damaged this program's code
         self.channel = Channel(loop, log, f"client-{uuid4().hex}", self)
 
     def hello(self) -> list[ToLog]:
+        self._doubts_code = True  # A failover ends every session.
         self.unsent = deque(Ask(number, ticket.request) for number, ticket in self.tickets.items())
         return self.take()
 
@@ -93,11 +98,13 @@ class _Line:
     def expects_mail(self) -> bool:
         return bool(self.tickets)
 
-    def preparation(self) -> None:
-        return None
+    def preparation(self) -> Callable[[], object] | None:
+        doubts, self._doubts_code = self._doubts_code, False
+        return partial(self._connection.access.call, restore_code) if doubts else None
 
     def receive(self, mail: list[FromLog]) -> None:
         replies = [each for each in mail if isinstance(each, Reply)]
+        self._doubts_code |= any(each.outcome.status == "stalled" for each in replies)
         self._connection.settle(
             [(ticket, each.outcome) for each in replies if (ticket := self.tickets.pop(each.ticket, None))]
         )
