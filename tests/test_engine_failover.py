@@ -91,4 +91,4 @@ def test_damaged_code_stalls_a_run_until_its_program_puts_it_back(engine, pair):
     run = collect.options(dedicated=True).start(0)
     with pytest.raises(fr.RunStalled, match="snapshot is corrupt"):
         run.result(timeout=60)
-    until(lambda: run.wake() or run.status() == "completed")
+    assert collect.run(0) == [] and run.result(timeout=60) == []
