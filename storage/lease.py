@@ -1,5 +1,6 @@
 """The engine's lease. It keeps two engines from competing; safety itself rests on fencing tokens."""
 
+import math
 import os
 import socket
 from functools import cache
@@ -13,7 +14,7 @@ from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
 
 LEASE_SECONDS = 15.0
-_RELEASED = 0.0  # as the time of expiry
+_RELEASED = -math.inf  # as the time of expiry
 _READ = "SELECT value FROM forerun_meta WHERE id = 'engine'"
 
 

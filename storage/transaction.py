@@ -64,7 +64,7 @@ class Rows(Generic[R]):
     def __init__(self, db: Database, kind: type[R]) -> None:
         self._db = db
         self._kind = kind
-        self._decode, self._columns = _codec(kind)
+        self._columns = _codec(kind)[1]
         self.loaded: dict[str, R | None] = {}
         self.damaged: list[tuple[R, dict[str, Any]]] = []  # each salvaged row, with its stored columns
         self._stored: dict[str, tuple[object, ...]] = {}
@@ -89,8 +89,7 @@ class Rows(Generic[R]):
         return [row for id, state in found if (row := self.loaded.get(id) or self._adopt(id, state))]
 
     def _adopt(self, id: str, state: bytes) -> R | None:
-        row: R | None = read_sealed(self._decode, state)
-        if row is None or row.id != id:
+        if (row := read_row(self._kind, id, state)) is None:
             return self._salvage(id)
         self.loaded[id], self._stored[id] = row, self._columns(row)
         return row

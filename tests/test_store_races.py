@@ -15,7 +15,6 @@ from forerun.storage.protocol import Claim, Hello
 from forerun.storage.requests import OK, AwaitResult, Kill, QueueLimits
 from forerun.storage.rows import QueueRow, Shard, slot_of
 from forerun.storage.store import open_store
-from forerun.storage.transaction import unpack_row
 from forerun.storage.watchers import IN_THE_ROW
 
 
@@ -146,7 +145,7 @@ def test_a_queue_keeps_its_limit_across_shards_and_outside_writers(stores, logs)
     in_step(logs, 2 * rounds, race)
     runs = browse.find_runs(stores[0])
     assert len(runs) == 2 * rounds and all(run.outcome for run in runs)
-    row = unpack_row(QueueRow, stores[0].query("SELECT state FROM queues")[0][0])
+    (row,) = stores[0].rows(QueueRow, "1 = 1")
     assert (row.running, row.waiting) == (0, 0)
 
 
