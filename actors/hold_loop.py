@@ -1,6 +1,7 @@
 """Drives a run actor's holders, one for each log actor, on an event loop of their own."""
 
 import asyncio
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from forerun.workflows.holder import Holder
 
 SHARED_CAPACITY = 10_000
 _LINGER_WHEN_DEDICATED = 5.0  # a new actor costs more than a short sleep in this one
+_capacity_changes = itertools.count(1)
 
 
 class HoldLoop:
@@ -128,8 +130,10 @@ class _Line:
 
     def take(self) -> list[ToLog]:
         # The capacity goes first, so that a run that is given up doesn't come straight back.
-        mail: list[ToLog] = [] if self._offered == self._room else [Capacity(self._room)]
-        self._offered = self._room
+        mail: list[ToLog] = []
+        if (room := self._room) != self._offered:  # It is read once, since the watchdog can change it.
+            self._offered = room
+            mail.append(Capacity(room, next(_capacity_changes)))
         return [*mail, *self.holder.take()]
 
     def expects_mail(self) -> bool:

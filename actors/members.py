@@ -138,7 +138,9 @@ class Member:
         if verdict == "stall" or (verdict == "isolate" and holds_others_up):
             logger.warning("run %s: %s. It doesn't stop, so its actor is ended", run_id, reason)
             return Evict(self.name, 0 if run_id else 1, run_id, verdict, reason)
-        if run_id != self._blamed:
+        if Pool.named(self.pool).kind != "shared" and not self.draining:
+            await self.drain()  # It could take another run, which the order below would not spare.
+        elif run_id != self._blamed:
             logger.warning("run %s: %s", run_id, reason)
             self._blamed = run_id
             await self._order(Evict(self.name, 0, run_id, "keep", reason, blockage.spared - {run_id}))

@@ -19,6 +19,11 @@ class Seat:
     runs: set[str] = field(default_factory=set)
     unheard: set[str] = field(default_factory=set)  # claimed, and not written to yet
     responsive: bool = True
+    capacity_changes: int = 0
+
+    def change_capacity(self, runs: int, number: int) -> None:
+        if number > self.capacity_changes:
+            self.capacity, self.capacity_changes = runs, number
 
     @property
     def room(self) -> int:

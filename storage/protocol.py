@@ -90,6 +90,7 @@ class Capacity(Mail):
     """Changes how many runs the sender may hold. A blocked holder asks for none."""
 
     runs: int
+    number: int  # Calls can overtake each other, and the change with the highest number holds.
 
 
 # From the log.

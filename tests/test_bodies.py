@@ -10,6 +10,7 @@ from urllib.error import HTTPError
 import pytest
 
 import forerun as fr
+from forerun.actors.shelf import StoreShelf
 from forerun.storage.values import encode
 from forerun.workflows import attempts, bodies
 from forerun.workflows.arguments import LARGE_BYTES, Arguments
@@ -172,3 +173,32 @@ def test_a_plain_step_waits_as_long_as_its_error_asks(local):
         return (fr.now() - before).total_seconds()
 
     assert flow.run() >= 120
+
+
+def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
+    outage, calls = threading.Event(), []
+
+    def fetch(shelf, key, fetch=StoreShelf.fetch):
+        if not outage.is_set():
+            outage.set()
+            raise fr.StoreUnavailable("the store is away")
+        return fetch(shelf, key)
+
+    monkeypatch.setattr(StoreShelf, "fetch", fetch)
+
+    @fr.step(retry=ONCE)
+    def pay():
+        calls.append("pay")
+        outage.wait()
+        time.sleep(0.05)
+        return "paid"
+
+    @fr.step
+    async def large():
+        return bytes(1 << 20)
+
+    @fr.workflow
+    async def flow():
+        return (await asyncio.gather(pay(), large()))[0]
+
+    assert (flow.run(), calls) == ("paid", ["pay"])

@@ -189,18 +189,22 @@ class Attempts:
         if self._unlogged:
             self._log_slow_starts(vm.wall)
         if hold.should_move:
-            self._withdraw_unless_begun()
+            self._withdraw_unbegun()
             if not self.live:
                 return
-        if vm.cancel_requested:  # Nothing new starts before the code has heard of it.
+        if vm.cancel_requested and not hold.broken:  # Nothing new starts before the code has heard of it.
             return
-        stirred, vm.calls.stirred = vm.calls.stirred, {}
-        for position, call in stirred.items():
+        for position in [] if hold.broken else list(vm.calls.stirred):
+            call = vm.calls.stirred.pop(position)
             if position in self._settled:
                 continue
             if call.waiter.held_back:
                 self._cancel(call)
-            elif not call.resting and position not in self.live:
+            elif call.resting or position in self.live:
+                continue
+            elif hold.is_stopping:
+                call.stir()  # It is left to the VM's next hold.
+            else:
                 self._begin(call)
         gated = self._gated
         while gated and gated[0][0] <= hold.pipeline.confirmed:
@@ -307,15 +311,20 @@ class Attempts:
         for attempt in list(takewhile(lambda each: self._unlogged[each] <= now, self._unlogged)):
             self.log_start(attempt)
 
-    def _withdraw_unless_begun(self) -> None:
-        """A run moves only with no body in flight. A logged start of an at-most-once step counts as one."""
-        runner, attempts = self._runner, self.live.values()
-        if any(_runs_at_most_once(each.call) or (each.work and runner.has_begun(each)) for each in attempts):
-            return
-        for attempt in list(attempts):
-            if attempt.work is None or runner.withdraw(attempt):
-                self._close(attempt)
-                attempt.call.stir()
+    def _withdraw_unbegun(self) -> None:
+        """A run that merely should move goes on as usual while it has a body in flight."""
+        waiting = [each for each in self.live.values() if not self._is_in_flight(each)]
+        if len(waiting) == len(self.live) or self.hold.is_stopping:
+            for attempt in waiting:
+                if attempt.work is None or self._runner.withdraw(attempt):
+                    self._close(attempt)
+                    attempt.call.stir()
+
+    def _is_in_flight(self, attempt: Attempt) -> bool:
+        """Once an at-most-once step's start is written, another holder would take it to have crashed."""
+        return _runs_at_most_once(attempt.call) or (
+            attempt.work is not None and self._runner.has_begun(attempt)
+        )
 
     def _cancel(self, call: Call) -> None:
         self._awaiting_memory.pop(call.position, None)

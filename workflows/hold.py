@@ -42,6 +42,7 @@ class Hold:
         self.length = claim.length
         self.caught_up = False
         self._replays = cached is None and claim.seen > claim.base
+        # The VM is of no more use. What is written is sound, and so are the outcomes of bodies in flight.
         self.broken: Park | None = None
         self.interruption = ""  # why another thread has raised `Interrupted` in its code
         self.harms_neighbours = False
@@ -60,7 +61,12 @@ class Hold:
     @property
     def should_move(self) -> bool:
         """Whether to give the run up as soon as it has no body in flight."""
-        return self.holder.draining or (self.alone and self.attempts.has_proved_itself)
+        return self.holder.draining or self.is_stopping or (self.alone and self.attempts.has_proved_itself)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether to start no step at all, and give the run up once those that are running have ended."""
+        return self.holder.stopping or self.broken is not None
 
     @property
     def has_work_in_flight(self) -> bool:
@@ -84,30 +90,31 @@ class Hold:
     def advance(self) -> None:
         """Gives the code all that it may have now, and acts on what it decides."""
         flight, vm = self.pipeline.flight, self.vm
-        if self.broken or (flight and flight.leave):
+        if flight and flight.leave:
             return
         vm.wall = self.clock()
-        try:
-            if self._entries or self.pipeline.inputs:
+        if not self.broken and (self._entries or self.pipeline.inputs):
+            try:
                 self._feed()
-        except (Exception, Interrupted) as error:
-            self._break(error)
-            return
-        if self.interruption:  # The code has caught it, so what it went on to decide is not to be kept.
+            except (Exception, Interrupted) as error:
+                self._break(error)
+        if self.interruption and not self.broken:  # The code caught it, so its decisions are not to be kept.
             self._break(Interrupted())
-            return
-        if self.caught_up or self._catch_up():
+        if not self.broken and (self.caught_up or self._catch_up()):
             self._act()
+        elif self.broken:
+            with self.holder.lock:
+                self.attempts.review()
 
     def take(self) -> Append | None:
         """The next append, if one is needed and none is in flight. Call it after `advance`."""
         pipeline = self.pipeline
         if pipeline.flight:
             return None
-        leave = self.broken or self._leaving()
-        if not (pipeline.unsent or leave or self.known < self.length):
+        leave = None if self.attempts.live else self.broken or self._leaving()
+        if not (pipeline.unsent or leave or (self.known < self.length and not self.broken)):
             return None
-        if self.vm.wall < self.attempts.batch_until():
+        if self.vm.wall < self.attempts.batch_until() and not self.broken:
             return None
         append = pipeline.send(self.known, self.holder.append_bytes)
         if not pipeline.unsent:
@@ -197,7 +204,7 @@ class Hold:
             self.attempts.recover(self.claim.crashed)
         elif self.claim.crashed:
             reason = "its process died again and again with no step running: look at the workflow's own code"
-            self._give_up(Park("stalled", reason, force=True))
+            self.broken = Park("stalled", reason, force=True)
             return False
         return True
 
@@ -244,7 +251,7 @@ class Hold:
 
     def _leaving(self) -> Park | ev.Continued | None:
         vm, pipeline = self.vm, self.pipeline
-        if self.attempts.live or not self.caught_up or self.known < self.length:
+        if not self.caught_up or self.known < self.length:
             return None
         if isinstance(vm.ending, ev.Continued):
             trace = (vm.started and vm.started.trace) or self.holder.trace_of(self)
@@ -258,16 +265,11 @@ class Hold:
 
     def _break(self, error: BaseException) -> None:
         if isinstance(error, StoreUnavailable):
-            self._give_up(Park("waiting", printable(str(error)), self.clock() + 1, force=True))
+            self.broken = Park("waiting", printable(str(error)), self.clock() + 1, force=True)
             return
         text = self.interruption or (
             str(error)
             if isinstance(error, ForerunError)
             else "".join(traceback.format_exception(error, limit=-2))
         )
-        self._give_up(Park("stalled", printable(text.strip()[-4000:]), force=True))
-
-    def _give_up(self, park: Park) -> None:
-        """What is written already is sound, and is still sent."""
-        self.broken = park
-        self.drop()
+        self.broken = Park("stalled", printable(text.strip()[-4000:]), force=True)

@@ -55,6 +55,7 @@ class Holder:
         self.holds: dict[str, Hold] = {}
         self.inert_boundaries = self.drains = 0  # of all its holds so far
         self.draining = False  # Its runs leave as soon as they have no body in flight.
+        self.stopping = False  # Nor do they start another step meanwhile.
         # These two are for a watchdog on another thread. While it has the lock, no step starts and
         # `running`, which is the run whose code has this thread, is not cleared.
         self.running: tuple[str, VM] | None = None
@@ -173,6 +174,7 @@ class Holder:
         if flight is None or flight.number != confirm.number:
             return
         if confirm.released:
+            hold.pipeline.confirm()
             parked = flight.leave is not None and not isinstance(flight.leave, Continued) and not hold.broken
             self._end(hold, fenced=False, keep=parked)
         else:
@@ -187,6 +189,7 @@ class Holder:
         if self._observer:
             self._observer.ended(hold, fenced)
         if keep:
+            hold.attempts.abandon()
             self._keep(hold)
         else:
             hold.drop()
