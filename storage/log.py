@@ -205,7 +205,7 @@ class Log:
                     if mail.holds.get(run.id) != run.token:  # its claim never arrived
                         lifecycle.fence(tx, run)
             case Capacity() if seat := self.placement.seats.get(peer):
-                seat.capacity = mail.runs
+                seat.change_capacity(mail.runs, mail.number)
             case Drain():
                 self.placement.drain(mail.holder)
             case Evict():
