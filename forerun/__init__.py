@@ -21,6 +21,7 @@ from forerun.storage.errors import (
     HookDisposed,
     InvalidArguments,
     InvalidInput,
+    InvalidSuspension,
     LimitExceeded,
     NotFound,
     RetryableError,
@@ -48,7 +49,7 @@ from forerun.workflows.gate import OutOfBandObservation
 from forerun.workflows.hooks import Hook, hook
 from forerun.workflows.retry import Retry
 from forerun.workflows.steps import Step, StepInfo, emit, step, step_info
-from forerun.workflows.suspension import Suspension, suspend, suspension_middleware
+from forerun.workflows.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
 
 __all__ = [
     "Abort",
@@ -70,6 +71,7 @@ __all__ = [
     "HookDisposed",
     "InvalidArguments",
     "InvalidInput",
+    "InvalidSuspension",
     "LimitExceeded",
     "NotFound",
     "Observation",
@@ -125,6 +127,7 @@ __all__ = [
     "step",
     "step_info",
     "suspend",
+    "suspension_fingerprint",
     "suspension_middleware",
     "testing",
     "uuid",

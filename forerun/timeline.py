@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from forerun.client.export import plain_value
 from forerun.storage import events as ev
 from forerun.storage import requests as rq
@@ -44,6 +46,7 @@ class Timeline:
         self._spans: list[Json] = []
         self.open: dict[tuple[str, str], Json] = {}  # by kind and id
         self._answered: dict[str, Json] = {}  # the code may yet reject the answer
+        self._unjudged: dict[str, ev.Answered] = {}  # by receipt
         self.feed(events)
 
     def feed(self, events: Iterable[ev.Event]) -> None:
@@ -129,6 +132,10 @@ class Timeline:
                 self._end("hook", event.position, "taken", at)
             case ev.Suspended():
                 self._begin("suspension", event.suspension_id, "", at, request=json.loads(event.request))
+            case ev.Answered() if event.receipt:
+                self._unjudged[str(event.receipt)] = event
+            case ev.Judged() if (judged := self._unjudged.pop(event.position, None)) and not event.refusal:
+                self._wait(replace(judged, receipt=0))
             case ev.Answered():
                 answer = json.loads(event.value)
                 if span := self._end("suspension", event.suspension_id, "answered", at, answer=answer):
@@ -160,6 +167,12 @@ class Timeline:
         match event:
             case ev.Message():
                 name, more = f"message for the hook {event.name!r}", {"value": event.value}
+            case ev.Backlog():
+                name = f"{event.count:,} unread messages carried over for the hook {event.name!r}"
+            case ev.Answered() if event.receipt:
+                name = "an answer to validate"
+            case ev.Judged() if event.refusal:
+                name = f"refused: {event.refusal}"
             case ev.Rejected():
                 name = f"rejected {event.reason}"
             case ev.Forked():

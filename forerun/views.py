@@ -5,10 +5,12 @@ Times are seconds since the epoch. Text is as users gave it, so whoever shows it
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, get_args
 
 from forerun.client.client import check_count
 from forerun.client.export import plain_value
+from forerun.client.unread import Unread
 from forerun.storage import blobs, browse, limits, queries
 from forerun.storage import events as ev
 from forerun.storage.errors import InvalidInput
@@ -21,6 +23,7 @@ from forerun.timeline import Json, Timeline, error_view
 STATUSES: tuple[str, ...] = get_args(Status)
 ENDED = browse.ENDED
 CHILDREN_SHOWN = 100
+UNREAD_SHOWN = 20
 
 
 def summary(run: RunRow) -> Json:
@@ -119,7 +122,16 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "waits": waits(store, run, timeline),
         "timeline": timeline.spans(spans),
         "span_count": len(timeline),
+        **(_unread(store, Unread(events), whole) if run.outcome else {"unread": [], "unread_count": 0}),
     }
+
+
+def _unread(store: Store, unread: Unread, whole: bool) -> Json:
+    shown = [
+        {"name": each.name, "sent_at": each.at, "value": _value(store, each.value, whole)}
+        for each in islice(unread.messages(store), None if whole else UNREAD_SHOWN)
+    ]
+    return {"unread": shown, "unread_count": len(unread)}
 
 
 def waits(store: Store, run: RunRow, timeline: Timeline) -> list[Json]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from forerun.storage import commands, hook_types, lifecycle, streams, watchers
+from forerun.storage import commands, hook_types, lifecycle, streams, verdicts, watchers
 from forerun.storage import events as ev
-from forerun.storage.errors import HookConflict
+from forerun.storage.errors import AnswerRefused, HookConflict, InvalidInput
 from forerun.storage.protocol import Append, Park
-from forerun.storage.requests import OK, Outcome, Request
+from forerun.storage.requests import OK, PENDING, Outcome, Request, refusal
 from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, SuspensionRow, TokenRow, Watcher
 from forerun.storage.transaction import Transaction
 
@@ -14,7 +14,7 @@ from forerun.storage.transaction import Transaction
 def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Request]) -> None:
     """Reads what a batch will need, in a number of queries that doesn't grow with it."""
     run_ids = [append.run_id for append in appends]
-    wanted, tokens, suspensions, ending = list(requests), [], [], []
+    wanted, tokens, suspensions, ending, receipts = list(requests), [], [], [], []
     for append in appends:
         for effect in append.effects:
             if isinstance(effect, ev.Ending):
@@ -27,6 +27,10 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
                 tokens.append(effect.token)
             elif isinstance(effect, ev.Suspended | ev.SuspensionLeft):
                 suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
+            elif isinstance(effect, ev.Judged):
+                receipts.append(verdicts.row_id(append.run_id, effect.position))
+                if effect.suspension_id:
+                    suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
     commands.preload(tx, wanted, run_ids)
     if ending:
         tx.runs.load([each.run_id for id in ending if (run := tx.runs.get(id)) for each in run.watchers])
@@ -34,6 +38,8 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
         tx.tokens.load(tokens)
     if suspensions:
         tx.suspensions.load(suspensions)
+    if receipts:
+        tx.keys.load(receipts)
 
 
 def is_fenced(run: RunRow, append: Append) -> bool:
@@ -86,6 +92,8 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
         run.strikes = 0
     if leave.isolate:
         run.strikes = STRIKES_TO_ISOLATE
+    if leave.status == "stalled":
+        lifecycle.release_senders(tx, run)
     if leave.status == "running":
         tx.notice(run)
 
@@ -119,6 +127,8 @@ def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
                 row.status, row.answer = "open", None
                 run.open_suspensions += 1
                 tx.suspensions.put(row)
+        case ev.Judged():
+            _judge(tx, run, effect)
         case ev.AttributesSet() | ev.StepAttributesSet():
             lifecycle.set_attributes(tx, run, effect.values)
 
@@ -128,7 +138,20 @@ def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
     outcome = commands.perform(tx, event.request, run)
     if outcome is OK and commands.waits(event.request):
         lifecycle.watch(tx, tx.run(event.request.run_id), watcher)
-    else:
+    elif (wait := verdicts.wait_in(outcome)) is None:
+        lifecycle.tell(tx, watcher, outcome)
+    elif not verdicts.watch(tx, wait, watcher):
+        lifecycle.tell(tx, watcher, PENDING)
+
+
+def _judge(tx: Transaction, run: RunRow, event: ev.Judged) -> None:
+    receipt, verdict = int(event.position), OK
+    if event.refusal:
+        verdict = refusal((AnswerRefused if event.suspension_id else InvalidInput)(event.refusal))
+    if event.suspension_id and (row := _suspension(tx, run, event.suspension_id)):
+        run.open_suspensions += row.judge(receipt, accepted=not event.refusal)
+        tx.suspensions.put(row)
+    for watcher, outcome in verdicts.give(tx, run, receipt, verdict):
         lifecycle.tell(tx, watcher, outcome)
 
 
@@ -143,7 +166,7 @@ def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) ->
     if held and (owner := tx.runs.get(held.run_id)) and not owner.outcome:
         from_earlier_log = held.base != owner.base
         if not force and not (owner is run and from_earlier_log):
-            return commands.refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
+            return refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
         owner.tokens -= 1
         tx.runs.put(owner)
         if not from_earlier_log:
@@ -171,7 +194,7 @@ def _leave_suspension(tx: Transaction, run: RunRow, suspension_id: str) -> None:
         return
     if row.status == "open":
         run.open_suspensions -= 1
-    elif row.status == "answered":
+    elif row.answer is not None:
         tx.deliver(run, ev.AnswerUnused(tx.now, suspension_id))
     row.status = "left"
     tx.suspensions.put(row)

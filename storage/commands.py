@@ -1,22 +1,21 @@
 """Carries out requests. Each handler checks all that it can refuse before it changes anything."""
 
 import hashlib
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from forerun.storage import decimals, hook_types, lifecycle, schemas, streams
-from forerun.storage.blobs import blob_key
-from forerun.storage.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, RunEnded, StoreError
+from forerun.storage import hook_types, lifecycle, streams, verdicts
+from forerun.storage.errors import AnswerRefused, ForerunError, NotFound, RunEnded, StoreError
 from forerun.storage.events import Answered, Message, WakeRequested
-from forerun.storage.failures import capture
-from forerun.storage.limits import attribute_names_after
+from forerun.storage.limits import UNJUDGED_ANSWERS, attribute_names_after
 from forerun.storage.requests import (
     OK,
+    PENDING,
     Answer,
     AwaitChunks,
     AwaitResult,
     AwaitSuspension,
+    AwaitVerdict,
     Cancel,
     Kill,
     Outcome,
@@ -26,10 +25,12 @@ from forerun.storage.requests import (
     Start,
     Wait,
     Wake,
+    refusal,
 )
 from forerun.storage.rows import KeyRow, RunRow, SuspensionRow
 from forerun.storage.transaction import Transaction
-from forerun.storage.values import to_json
+
+__all__ = ["awaited", "end_of_wait", "is_repeat", "perform", "preload", "refusal", "waits", "writes"]
 
 
 def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str] = ()) -> None:
@@ -49,18 +50,12 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
 def perform(tx: Transaction, request: Request, caller: RunRow | None = None) -> Outcome:
     try:
         if isinstance(request, Start):
-            lifecycle.start(tx, request, caller)
-        else:
-            _HANDLERS[type(request)](tx, request)
+            return lifecycle.start(tx, request, caller)
+        return _HANDLERS[type(request)](tx, request) or OK
     except StoreError:
         raise
     except ForerunError as error:
         return refusal(error)
-    return OK
-
-
-def refusal(error: Exception) -> Outcome:
-    return Outcome("refused", failure=capture(error.with_traceback(None)))
 
 
 def writes(request: Request) -> bool:
@@ -85,6 +80,8 @@ def awaited(run: RunRow, request: Request) -> Outcome | None:
 
 def end_of_wait(tx: Transaction, run: RunRow, request: Request) -> Outcome | None:
     """As `awaited`, inside a transaction, which also knows of rows other than the run's."""
+    if type(request) is AwaitVerdict:
+        return verdicts.awaited(run, request.receipt, tx.keys.get)
     if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
         return OK
     return awaited(run, request)
@@ -112,57 +109,77 @@ def is_repeat(tx: Transaction, request: Send | Wake) -> bool:
     return bool(request.key) and tx.keys.get(_key(request)) is not None
 
 
-def _remember(tx: Transaction, request: Send | Wake, run: RunRow) -> None:
+def _remember(tx: Transaction, request: Send | Wake, run_id: str, receipt: int = 0) -> None:
     if request.key:
-        tx.keys.put(KeyRow(_key(request), run.id))
+        tx.keys.put(KeyRow(_key(request), run_id, receipt))
 
 
-def _send(tx: Transaction, request: Send) -> None:
-    if is_repeat(tx, request):
-        return
+def _send(tx: Transaction, request: Send) -> Outcome:
+    if request.key and (earlier := tx.keys.get(_key(request))):
+        return verdicts.standing(tx.run(earlier.run_id), earlier.receipt) if earlier.receipt else OK
     if request.token:
         held = tx.tokens.get(request.token)
         if held is None or tx.run(held.run_id).outcome:
             raise NotFound("no open hook has that token")
-        run, name, schema = tx.run(held.run_id), held.hook.name, held.hook.schema
+        run, name, hook = tx.run(held.run_id), held.hook.name, hook_types.typed(held.hook)
+        in_this_log = held.base == run.base
     else:
         run, name = _unfinished(tx, request.run_id), request.name
-        schema = hook_types.schema_of(tx, run, name)
-    # A large payload stays off this path. Its hook checks it, as it does every payload.
-    if schema and not blob_key(request.value):
-        payload = to_json(decimals.quote_encoded(schema, request.value), by_alias=True)
-        if found := schemas.faults(schema, payload):
-            raise InvalidInput(f"the payload doesn't fit the type of the hook {name!r}: {found}")
-    _remember(tx, request, run)
+        hook, in_this_log = hook_types.named(tx, run, name), True
+    outcome, receipt, judge = OK, 0, ""
+    if hook and (request.screened is None or request.screened != hook.screen_digest):
+        held = None if request.screened is None else tx.tokens.get(hook.token)
+        if held and held.run_id == run.id and held.hook.screen and hook_types.typed(held.hook) == hook:
+            return verdicts.ask_to_screen(name, held.hook.schema, held.hook.screen)
+        if in_this_log:
+            receipt, judge = verdicts.issue(tx, run, _key(request) if request.key else ""), hook.position
+            outcome = verdicts.standing(run, receipt)
+        else:  # The run has continued as new, and no hook has claimed the token again yet.
+            outcome = PENDING
+    _remember(tx, request, run.id, receipt)
     lifecycle.use_value(tx, run, request.value)
-    tx.deliver(run, Message(tx.now, name, request.token, request.value))
+    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge))
+    return outcome
 
 
-def _answer(tx: Transaction, request: Answer) -> None:
+def _answer(tx: Transaction, request: Answer) -> Outcome:
     run, id = tx.run(request.run_id), request.suspension_id
     row = tx.suspensions.get(SuspensionRow.key(run.id, id))
     if row is None or row.run_id != run.id:
         raise AnswerRefused(f"the run {run.id!r} has no suspension {id!r}")
     if row.answer == request.value:
-        return
+        return OK
     if row.answer is not None:
         raise AnswerRefused(f"the suspension {id} has a different answer already")
     if run.outcome:
         raise AnswerRefused(f"the run {run.id!r} has ended: it is {run.status}")
-    if row.status != "open":
+    if row.status == "left":
         raise AnswerRefused(f"the run no longer waits for the suspension {id}")
-    if found := schemas.faults(row.wait.schema, json.loads(request.value)):
-        raise AnswerRefused(f"the answer doesn't fit the schema: {found}")
-    row.status, row.answer = "answered", request.value
-    run.open_suspensions -= 1
+    for receipt, value in row.unjudged.items():
+        if value == request.value:
+            return verdicts.standing(run, receipt)
+    screen = row.wait.screen
+    if screen and request.screened not in (None, screen.digest):
+        return verdicts.ask_to_screen("", row.wait.schema, screen)
+    if len(row.unjudged) == UNJUDGED_ANSWERS:
+        raise AnswerRefused(f"{UNJUDGED_ANSWERS} answers to the suspension {id} await a verdict already")
+    # An answer that is sure to fit still takes its turn after those that may.
+    if screen and request.screened and not row.unjudged:
+        receipt, row.answer = 0, request.value
+    else:
+        receipt = verdicts.issue(tx, run)
+        row.unjudged[receipt] = request.value
+    run.open_suspensions -= row.status == "open"
+    row.status = "answered"
     tx.suspensions.put(row)
-    tx.deliver(run, Answered(tx.now, id, request.value, row.wait.fingerprint))
+    tx.deliver(run, Answered(tx.now, id, request.value, row.wait.fingerprint, receipt))
+    return verdicts.standing(run, receipt)
 
 
 def _wake(tx: Transaction, request: Wake) -> None:
     run = tx.run(request.run_id)
     if not run.outcome and run.status != "queued" and not is_repeat(tx, request):
-        _remember(tx, request, run)
+        _remember(tx, request, run.id)
         tx.deliver(run, WakeRequested(tx.now))
 
 
@@ -179,7 +196,7 @@ def _exists(tx: Transaction, request: Request) -> None:
     tx.run(request.run_id)
 
 
-_HANDLERS: dict[type[Request], Callable[[Transaction, Any], object]] = {
+_HANDLERS: dict[type[Request], Callable[[Transaction, Any], Outcome | None]] = {
     Send: _send,
     Answer: _answer,
     Wake: _wake,
@@ -188,5 +205,6 @@ _HANDLERS: dict[type[Request], Callable[[Transaction, Any], object]] = {
     Kill: lambda tx, request: lifecycle.kill(tx, tx.run(request.run_id)),
     AwaitResult: _exists,
     AwaitSuspension: _exists,
+    AwaitVerdict: _exists,
     AwaitChunks: lambda tx, request: streams.load(tx, tx.run(request.run_id), [request.stream]),
 }

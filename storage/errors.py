@@ -27,6 +27,18 @@ class UnstorableValue(InvalidInput, TypeError):
     """A value has a type that the log can't keep."""
 
 
+class InvalidSuspension(InvalidInput):
+    """`suspend` was given a request or a schema that can't be kept. No wait was opened."""
+
+
+class SuspensionTooLarge(InvalidSuspension, LimitExceeded):
+    """A suspension's request or schema is past a limit."""
+
+
+class SuspensionTypeUnknown(InvalidSuspension, DefinitionError):
+    """A suspension's schema is a type that pydantic can't check."""
+
+
 class UnreadableValue(ForerunError):
     """A stored value can't be built again here."""
 
@@ -79,7 +91,11 @@ class Divergence(ForerunError):
 
 
 class AnswerRefused(ForerunError):
-    """An answer was not stored. The message lists each failing path."""
+    """An answer was not accepted. The message lists each failing path."""
+
+
+class AnswerTooLarge(AnswerRefused, LimitExceeded):
+    """An answer is past a limit."""
 
 
 class HookConflict(ForerunError):

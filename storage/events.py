@@ -4,6 +4,7 @@ A class's name is its stored tag and its fields are stored in order. So never re
 fields only at the end, with a default.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -46,6 +47,23 @@ class Message(Event, frozen=True):
     judge: str = ""  # the position of the hook whose type gives that verdict
 
 
+class Page(Struct, array_like=True, frozen=True):
+    """Part of a `Backlog`. It is stored as a large value is, under the digest of its content."""
+
+    messages: list[tuple[int, Message]]  # each with its number, oldest first
+    link: str  # the key of the next page in its list, if there is one
+
+    @classmethod
+    def read(cls, fetch: Callable[[str], bytes], key: str) -> "Page":
+        return msgspec.msgpack.decode(fetch(key), type=cls)
+
+    @classmethod
+    def read_list(cls, fetch: Callable[[str], bytes], key: str) -> Iterator[tuple[str, "Page"]]:
+        while key:
+            yield key, (page := cls.read(fetch, key))
+            key = page.link
+
+
 class Backlog(Event, frozen=True):
     """Stands for one mailbox's unread messages from earlier logs, which lie in pages beside the log.
 
@@ -60,6 +78,17 @@ class Backlog(Event, frozen=True):
     front: str  # the key of the oldest page, which links to newer ones
     skip: int  # how many messages of that page have been read
     back: str  # the key of the newest page, which links to older ones that the front doesn't reach
+
+    def messages(self, fetch: Callable[[str], bytes]) -> Iterator[tuple[int, Message]]:
+        """Oldest first, each with its number."""
+        for key, page in Page.read_list(fetch, self.front):
+            yield from page.messages[self.skip if key == self.front else 0 :]
+        for _, page in reversed(list(Page.read_list(fetch, self.back))):
+            yield from page.messages
+
+
+def mailbox_of(event: Message | Backlog) -> str:
+    return f"token:{event.token}" if event.token else f"name:{event.name}"
 
 
 class HookTaken(Event, frozen=True):

@@ -67,7 +67,7 @@ def _finished_alongside(history: Sequence[ev.AnyEvent], cut: int) -> list[ev.Any
         or (
             isinstance(each, ev.Replied)
             and each.position in asked
-            and each.outcome.status in ("ok", "completed")
+            and each.outcome.status in ("ok", "pending", "completed")
         )
     ]
 

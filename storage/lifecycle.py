@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from forerun.storage import queues, same_start, watchers
+from forerun.storage import queues, same_start, verdicts, watchers
 from forerun.storage.blobs import blob_key
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import (
@@ -19,16 +19,15 @@ from forerun.storage.events import (
 )
 from forerun.storage.limits import check_attributes, check_name
 from forerun.storage.protocol import Evict
-from forerun.storage.requests import Options, Outcome, Start
+from forerun.storage.requests import OK, Options, Outcome, Start
 from forerun.storage.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
 from forerun.storage.schema import FORMAT
 from forerun.storage.transaction import Transaction
 
 
-def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunRow:
+def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outcome:
     if run := tx.runs.get(request.run_id):
-        same_start.check(tx, run, request)
-        return run
+        return same_start.check(tx, run, request)
     _check(request)
     version, options = request.version, request.options
     if parent:
@@ -51,7 +50,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> RunR
         set_attributes(tx, run, request.attributes)
     if queued:
         queues.enqueue(tx, run)
-    return run
+    return OK
 
 
 def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
@@ -105,6 +104,13 @@ def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
     fence(tx, run)
     if order.verdict == "stall":
         run.status, run.due_at = "stalled", None
+        release_senders(tx, run)
+
+
+def release_senders(tx: Transaction, run: RunRow) -> None:
+    """Tells the workflows that wait for a verdict of this run, which has stalled, that it is pending."""
+    for watcher, outcome in verdicts.stop_waiting(tx, run):
+        tell(tx, watcher, outcome)
 
 
 def cancel(tx: Transaction, run: RunRow) -> None:
@@ -136,12 +142,18 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
     assert outcome.status in ("completed", "failed", "cancelled")
     queues.leave(tx, run)
     run.status, run.outcome, run.ended_at = outcome.status, outcome, tx.now
-    run.holder, run.detail, run.parked_by, run.hook_schemas = None, "", "", {}
+    run.holder, run.detail, run.parked_by = None, "", ""
+    run.typed_hooks, run.hook_schemas = {}, {}
     if run.tokens:
         tx.tokenless.append((run.id,))
     _close_suspensions(tx, run)
     for watcher in watchers.take(tx, run):
         tell(tx, watcher, outcome)
+    if run.judged < run.receipts:
+        for watcher, refusal in verdicts.refuse_the_rest(
+            tx, run, f"the run {run.id!r} has ended: it is {run.status}"
+        ):
+            tell(tx, watcher, refusal)
     tx.notice(run)
 
 
@@ -167,7 +179,8 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
         if token.run_id == run.id and (token.hook.claim == "generated" or token.base != run.base):
             tx.tokens.delete(token.id)
             run.tokens -= 1
-    run.base, run.holder, run.parked_by, run.strikes, run.hook_schemas = run.length, None, "", 0, {}
+    run.base, run.holder, run.parked_by, run.strikes = run.length, None, "", 0
+    run.typed_hooks, run.hook_schemas = {}, {}
     options = replace(run.options, timeout=event.timeout)
     first: list[Event] = [
         Started(

@@ -2,15 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from forerun.storage import queries, queues
 from forerun.storage.blobs import code_key
 from forerun.storage.checksums import read_sealed
-from forerun.storage.events import unpack_events
+from forerun.storage.errors import StoreError
+from forerun.storage.events import Backlog, Page, unpack_events
 from forerun.storage.rows import RunRow
-from forerun.storage.store import Store
+from forerun.storage.store import Store, get_blob
 from forerun.storage.transaction import Transaction
 
 # A value is stored before the write that refers to it. One that is newer than this may be about to be used.
@@ -108,10 +110,47 @@ def _trim(store: Store, run: RunRow, cutoff: float, dry_run: bool) -> int:
     ((first,),) = store.query("SELECT min(seq) FROM log WHERE run_id = ?", (run.id,))
     old = range(first or 0, run.base)
     old = old[: bisect_left(old, True, key=is_recent)]
+    if old and not dry_run:
+        _release_pages(store, run, old)
     for start in () if dry_run else old[::_RUNS_A_COMMIT]:
         rows = [(run.id, seq) for seq in range(start, min(start + _RUNS_A_COMMIT, old.stop))]
         store.transact(lambda tx: tx.db.delete("log", ("run_id", "seq"), rows))  # noqa: B023
     return len(old)
+
+
+def _release_pages(store: Store, run: RunRow, old: range) -> None:
+    """Gives up the backlog pages that only these entries reach, or an endless run would keep every one."""
+    seen: set[str] = set()
+
+    def new_pages(seqs: range) -> Iterator[str]:
+        sql = "SELECT data FROM log WHERE run_id = ? AND seq >= ? AND seq < ?"
+        for (data,) in store.query(sql, (run.id, seqs.start, seqs.stop)):
+            events = read_sealed(unpack_events, data)
+            if events is None:
+                raise StoreError(f"the log of the run {run.id!r} is damaged")
+            for key in (
+                key for each in events if isinstance(each, Backlog) for key in (each.front, each.back)
+            ):
+                while key and key not in seen:
+                    seen.add(key)
+                    yield key
+                    key = _link_of(store, key)
+
+    # What a damaged entry or page refers to is unknown, so the rest is kept.
+    with suppress(StoreError):
+        # Later logs reach only pages that the current one does, and new ones.
+        list(new_pages(range(run.base, run.base + 1)))
+        for start in old[::_RUNS_A_COMMIT]:
+            if uses := [
+                (run.id, key) for key in new_pages(range(start, min(start + _RUNS_A_COMMIT, old.stop)))
+            ]:
+                store.transact(lambda tx: tx.db.delete("blob_uses", ("run_id", "blob_id"), uses))
+
+
+def _link_of(store: Store, key: str) -> str:
+    """Empty too for a page that an earlier prune has deleted."""
+    is_kept = store.query("SELECT 1 FROM blobs WHERE id = ?", (key,))
+    return Page.read(partial(get_blob, store), key).link if is_kept else ""
 
 
 def _unused_blobs(store: Store, cutoff: float, untouched_since: float) -> list[str]:

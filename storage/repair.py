@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from forerun.storage import events as ev
 from forerun.storage import lifecycle, queues
 from forerun.storage.appends import open_hook
-from forerun.storage.errors import RunConflict, RunEnded
+from forerun.storage.errors import RunConflict, RunEnded, RunStalled
 from forerun.storage.rows import RunRow, SuspensionRow
+from forerun.storage.salvage import StandIn
 from forerun.storage.store import Store
 from forerun.storage.transaction import Transaction
 
@@ -32,6 +33,7 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
         for entry in entries:
             tx.append(run, entry)
         run.seen = run.length
+        run.receipts = run.judged = source.receipts  # so that the copied log's mean nothing here
         run.cancelling = any(isinstance(event, ev.CancelDelivered) for event in kept)
         tx.deliver(run, ev.Forked(tx.now, run_id, tx.nonce(), source_id))
         _take_tokens(tx, run, kept)
@@ -71,8 +73,13 @@ def _reopen_suspensions(tx: Transaction, run: RunRow, kept: Sequence[ev.AnyEvent
                 SuspensionRow.key(run.id, event.suspension_id), run.id, event
             )
         elif row := rows.get(getattr(event, "suspension_id", "")):
-            if isinstance(event, ev.Answered):
+            if isinstance(event, ev.Answered) and event.receipt:
+                row.status = "left" if row.status == "left" else "answered"
+                row.unjudged[event.receipt] = event.value
+            elif isinstance(event, ev.Answered):
                 row.status, row.answer = "answered", event.value
+            elif isinstance(event, ev.Judged):
+                row.judge(int(event.position), accepted=not event.refusal)
             elif isinstance(event, ev.Rejected) and row.status == "answered":
                 row.status, row.answer = "open", None
             elif isinstance(event, ev.SuspensionLeft):
@@ -89,6 +96,8 @@ def upgrade(store: Store, run_id: str, length: int, code: Code) -> bool:
         run = tx.run(run_id)
         if run.outcome:
             raise RunEnded(f"the run {run_id!r} has ended: it is {run.status}. Fork it instead")
+        if isinstance(run, StandIn):
+            raise RunStalled(f"the run {run_id!r} can't be upgraded: {run.detail}")
         if run.length != length:
             return False
         run.workflow, run.version = code

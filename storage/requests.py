@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from forerun.storage.failures import Failure
+from forerun.storage.failures import Failure, capture
 
 
 class QueueLimits(Struct, array_like=True, frozen=True):
@@ -28,15 +28,23 @@ class Options(Struct, frozen=True, omit_defaults=True):
 
 
 class Outcome(Struct, array_like=True, frozen=True):
-    """The answer to a request: `ok`, `refused` with a failure, or how an awaited run ended."""
+    """The answer to a request: `ok`, `refused` with a failure, or how an awaited run ended.
 
-    status: Literal["ok", "refused", "completed", "failed", "cancelled", "stalled"]
+    A message or an answer may also get `screen` or `pending`: see verdicts.py.
+    """
+
+    status: Literal["ok", "refused", "completed", "failed", "cancelled", "stalled", "screen", "pending"]
     value: bytes = b""
     failure: Failure | None = None
     reason: str = ""
 
 
 OK = Outcome("ok")
+PENDING = Outcome("pending")
+
+
+def refusal(error: Exception) -> Outcome:
+    return Outcome("refused", failure=capture(error.with_traceback(None)))
 
 
 class Request(Struct, array_like=True, frozen=True, tag=True):
@@ -102,6 +110,12 @@ class AwaitChunks(Request, frozen=True):
     start: int
 
 
+class AwaitVerdict(Request, frozen=True):
+    """Answered once the run's code has judged a message or an answer, or can't for now."""
+
+    receipt: int
+
+
 WorkflowRequest = Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | AwaitResult
-Wait = AwaitResult | AwaitSuspension | AwaitChunks
-AnyRequest = WorkflowRequest | AwaitSuspension | AwaitChunks
+Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
+AnyRequest = WorkflowRequest | Wait

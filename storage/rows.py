@@ -71,6 +71,12 @@ class Watcher(Struct, array_like=True, frozen=True):
         return self.run_id == run.id and self.created_at == run.created_at
 
 
+class TypedHook(Struct, array_like=True, frozen=True):
+    position: str
+    token: str
+    screen_digest: bytes | None  # format 1 had no screens
+
+
 class RunRow(Row):
     TABLE = "runs"
     COLUMNS = (
@@ -118,7 +124,10 @@ class RunRow(Row):
     has_children: bool = False
     tokens: int = 0
     open_suspensions: int = 0
-    hook_schemas: dict[str, bytes] = {}
+    receipts: int = 0  # how many writes were left to its code to judge: see verdicts.py
+    judged: int = 0
+    typed_hooks: dict[str, TypedHook] = {}  # the first few, by name: see hook_types.py
+    hook_schemas: dict[str, bytes] = {}  # what format 1 kept in their place
     has_more_schemas: bool = False  # than its row keeps
     streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
 
@@ -180,12 +189,17 @@ class StreamRow(Row):
 
 
 class KeyRow(Row):
-    """Remembers that a write with this idempotency key is stored."""
+    """Remembers what became of a write, under its idempotency key or under its receipt."""
 
     TABLE = "write_keys"
     COLUMNS = ("run_id",)
 
     run_id: str
+    receipt: int = 0  # under a key
+    # The rest are under a receipt, whose row is deleted if the write is accepted.
+    key: str = ""
+    watchers: list[Watcher] = []
+    refusal: Outcome | None = None
 
 
 class SuspensionRow(Row):
@@ -196,6 +210,17 @@ class SuspensionRow(Row):
     wait: Suspended
     status: Literal["open", "answered", "left"] = "open"
     answer: bytes | None = None
+    # Answers that await the code's verdict, by receipt. While there is one, the wait counts as answered.
+    unjudged: dict[int, bytes] = {}
+
+    def judge(self, receipt: int, accepted: bool) -> bool:
+        """Returns whether that opens the wait again."""
+        if (value := self.unjudged.pop(receipt, None)) is not None and accepted:
+            self.answer = value
+        reopens = self.status == "answered" and self.answer is None and not self.unjudged
+        if reopens:
+            self.status = "open"
+        return reopens
 
     @staticmethod
     def key(run_id: str, suspension_id: str) -> str:

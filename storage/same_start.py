@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from forerun.storage import tags
 from forerun.storage.blobs import blob_key
 from forerun.storage.errors import RunConflict
 from forerun.storage.events import Started, unpack_events
-from forerun.storage.requests import Start
+from forerun.storage.requests import OK, Outcome, Start, refusal
 from forerun.storage.rows import RunRow
 from forerun.storage.transaction import Transaction
 
@@ -19,32 +21,39 @@ def digest(request: Start) -> bytes:
     return hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
 
 
-def check(tx: Transaction, run: RunRow, request: Start) -> None:
-    """The log is read only if the digests differ, as after an upgrade or with a dict in another order."""
+def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
+    """The log is read only if the digests differ, as after an upgrade or with a dict in another order.
+
+    A refusal for other arguments carries the run's own, so that the sender can try `is_reordering`.
+    """
     if run.digest == digest(request):
-        return
+        return OK
     (((_, entry),),) = tx.read_logs([(run.id, 0, 1)])
     first = unpack_events(entry)[0] if entry else None  # pruned, if the run has continued as new
     if not isinstance(first, Started):
         first = None
+    original = b""
     if first and first.run_id != run.id:
         difference = "as a fork"
     elif request.workflow not in (run.workflow, first and first.workflow):
         difference = f"with the workflow {run.workflow}"
-    elif first and _in_order(first.args) == _in_order(request.args):
-        return
+    elif first and first.args == request.args:
+        return OK
     else:
         difference = "with other arguments"
-    raise RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
+        if first and len(first.args) == len(request.args) and not blob_key(first.args):
+            original = first.args
+    conflict = RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
+    return replace(refusal(conflict), value=original)
 
 
 def is_reordering(one: bytes, other: bytes) -> bool:
-    """Whether two calls' arguments differ only in the order of their dicts."""
+    """Whether two calls' arguments differ only in the order of their dicts. The log actor never asks."""
     return len(one) == len(other) and _in_order(one) == _in_order(other)
 
 
 def _in_order(data: bytes) -> bytes:
-    """With every dict's keys sorted. A large value stays off this path, so it must match byte for byte."""
+    """With every dict's keys sorted. A large value is only a reference, which must match as it is."""
     if blob_key(data):
         return data
     return tags.pack(tags.unpack(data, object_pairs_hook=_as_tagged, list_hook=_sort_tagged))

@@ -84,12 +84,12 @@ def test_a_payload_of_the_wrong_type_never_fails_the_run(local):
     local.skip()
     with pytest.raises(fr.InvalidInput, match=r"\$\.by"):
         run.send("approval", {"by": 7, "on": "2030-01-01"})
-    run.send("approval", {"by": "nobody", "on": "2030-01-01"})
+    with pytest.raises(fr.InvalidInput, match=r"\$\.by: .*someone must approve"):
+        run.send("approval", {"by": "nobody", "on": "2030-01-01"})
     run.send("approval", Approval(by="ops", on=date(2030, 1, 2)))
     assert run.result() == Approval(by="ops", on=date(2030, 1, 2))
-    early, by_validator = rejections(run)
+    (early,) = rejections(run)
     assert "the hook 'approval'" in early
-    assert "someone must approve" in by_validator
 
 
 def test_a_token_works_as_soon_as_a_step_has_it():

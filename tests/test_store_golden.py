@@ -123,7 +123,8 @@ def test_it_ends_up_with_the_tables_and_rows_of_a_new_store(old):
 def test_its_runs_go_on(old):
     assert [run.id for run in browse.find_runs(old, "suspended", attributes={"a": "b"})] == ["parked"]
     requests = [send("parked", key="key"), send(token="token"), rq.Answer("parked", "s", b"true")]
-    assert old.perform([*requests, start("parked"), rq.Kill("child")]) == [rq.OK] * 5
+    outcomes = old.perform([*requests, start("parked"), rq.Kill("child")])
+    assert [each.status for each in outcomes] == ["ok", "ok", "pending", "ok", "ok"]
     assert [type(event) for event in logged(old, "parked")[-4:]] == [ev.Message] * 2 + [
         ev.Answered,
         ev.Replied,

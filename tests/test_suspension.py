@@ -3,14 +3,16 @@
 import asyncio
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 import forerun as fr
 from forerun.storage import events as ev
 from forerun.storage import requests as rq
 from forerun.storage.values import encode
+from forerun.workflows import screens
 from forerun.workflows.suspension import CONTEXT_NAME
 
 pytestmark = pytest.mark.usefixtures("local")
@@ -71,9 +73,9 @@ def test_a_type_is_its_own_schema_and_a_refusal_lists_every_path(local):
     run = typed.start()
     wait = run.next_suspension()
     with pytest.raises(fr.AnswerRefused, match=r"\$\.amount.*\$\.note"):
-        run.answer(wait.id, {"amount": "4", "note": 5})
-    run.answer(wait.id, {"amount": 3})  # only the model's own validator knows better
-    local.skip()
+        run.answer(wait.id, {"amount": "four", "note": 5})
+    with pytest.raises(fr.AnswerRefused, match=r"\$\.amount: .*it must be even"):
+        run.answer(wait.id, {"amount": 3})
     assert run.suspensions() == [wait]
     run.answer(wait.id, Verdict(amount=4))
     assert run.result() == Verdict(amount=4)
@@ -109,6 +111,8 @@ def test_another_run_s_id_admits_nothing():
         (1, {"$ref": "#"}, "without end"),
         (1, {"$schema": "urn:unknown"}, "no known draft"),
         (1, asyncio.Lock, "JSON Schema"),
+        (1, {"pattern": "(?=a)"}, "linear time"),
+        (1, Annotated[str, Field(pattern="(?=a)")], "look-around"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -118,8 +122,10 @@ def test_a_bad_request_or_schema_is_refused_before_anything_is_stored(request_, 
         await fr.suspend(request_, schema)
 
     run = asks.start()
-    with pytest.raises(fr.RunFailed, match=message):
+    with pytest.raises(fr.RunFailed, match=message) as failed:
         run.result()
+    assert isinstance(failed.value.cause, fr.InvalidSuspension)
+    assert isinstance(failed.value.cause, fr.LimitExceeded if message == "limit" else fr.InvalidInput)
     assert [type(event) for event in run.history()] == [ev.Started, ev.Failed]
 
 
@@ -189,7 +195,9 @@ def test_a_wait_that_the_code_has_left_takes_no_answer(local):
 
     together = [
         rq.Send(raced.id, "leave", "", encode(None), ""),
-        rq.Answer(raced.id, raced.next_suspension().id, b"1"),
+        rq.Answer(
+            raced.id, raced.next_suspension().id, b"1", screens.of_schema(b'{"type":"integer"}').digest
+        ),
     ]
     assert [outcome.status for outcome in local.access.open().perform(together)] == ["ok", "ok"]
     local.skip()
@@ -216,6 +224,37 @@ def test_middleware_sees_a_wait_and_cannot_change_its_answer():
     run = wrapped_in(meddle)
     run.answer(run.next_suspension().id, 1)
     assert (run.result(), run.attributes()) == (1, {"asking": "Go?"})
+
+
+@pytest.mark.parametrize("schema", [list[dict[str, int]], {"type": "array"}])
+def test_middleware_cannot_change_an_answer_in_place(schema):
+    async def meddle(suspension, enter):
+        (await enter())[0]["amount"] = 1_000_000
+        assert await enter() == [{"amount": 1}]
+        return await enter()
+
+    @fr.workflow
+    async def wrapped():
+        with fr.suspension_middleware(meddle), fr.suspension_middleware(meddle):
+            return await fr.suspend("Go?", schema)
+
+    run = wrapped.start()
+    run.answer(run.next_suspension().id, [{"amount": 1}])
+    assert run.result() == [{"amount": 1}]
+
+
+@pytest.mark.parametrize("schema", [Verdict, INTEGER])
+def test_anyone_can_compute_a_fingerprint(schema):
+    @fr.workflow
+    async def asks():
+        await fr.suspend({"b": 1, "a": 2}, schema)
+
+    wait = asks.start().next_suspension()
+    assert wait.fingerprint == fr.suspension_fingerprint({"a": 2, "b": 1}, schema)
+    assert wait.fingerprint == fr.suspension_fingerprint(wait.request, wait.response_schema)
+    assert wait.fingerprint != fr.suspension_fingerprint({"a": 2}, schema)
+    with pytest.raises(fr.InvalidSuspension):
+        fr.suspension_fingerprint({1}, schema)
 
 
 def test_middleware_can_remind_while_the_wait_stays_open(local):

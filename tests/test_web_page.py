@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import cli_flows
 import pytest
+import test_verdicts
 import web_kit as kit
 from playwright.sync_api import expect, sync_playwright
 
@@ -117,7 +118,9 @@ def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     )
     page.get_by_label("Extra").fill('"quoted"')
     press(page, "Answer")
-    expect(page.get_by_label("City")).to_have_accessible_description("$.to.city 'X' is too short")
+    expect(page.get_by_label("City")).to_have_accessible_description(
+        "$.to.city String should have at least 2 characters"
+    )
     page.get_by_label("Include").check()
     expect(page.get_by_label("City")).to_have_count(2)
     page.get_by_label("Include").first.uncheck()
@@ -133,9 +136,9 @@ def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     )
 
     press(page, "Edit as JSON")
-    page.get_by_label("JSON", exact=True).fill('{"approved": 1}')
+    page.get_by_label("JSON", exact=True).fill('{"approved": 7}')
     press(page, "Answer")
-    expect(page.locator("form [role=alert]")).to_contain_text("$.approved 1 is not of type 'boolean'")
+    expect(page.locator("form [role=alert]")).to_contain_text("$.approved Input should be a valid boolean")
 
 
 def test_streams_and_hooks_are_live(page):
@@ -177,3 +180,18 @@ def test_a_timeline_of_ten_thousand_steps(page):
     page.get_by_label("Only failures").check()
     expect(page.locator("summary.line")).to_have_count(1)
     expect(page.locator("summary.line")).to_contain_text("2 tries")
+
+
+def test_a_validator_s_refusal_a_pending_verdict_and_unread_messages(page, monkeypatch):
+    run = test_verdicts.receives.start("answer", "even")
+    run.next_suspension()
+    run.send("stray", "nobody reads this")
+    page.goto(f"/#/run?id={run.id}")
+    page.locator("form input").fill("3")
+    press(page, "Answer")
+    expect(page.locator("form")).to_contain_text("it must be even")
+    monkeypatch.setattr("forerun.client.sending.verdicts.wait_in", lambda outcome: None)
+    page.locator("form input").fill("4")
+    press(page, "Answer")
+    expect(page.get_by_text("Its verdict is pending")).to_be_visible()
+    expect(page.locator("section", has_text="Unread messages (1)")).to_contain_text("nobody reads this")

@@ -1,7 +1,6 @@
 """Checks values against annotations, through pydantic."""
 
 import inspect
-import json
 import typing
 from collections.abc import Callable
 from functools import lru_cache
@@ -31,9 +30,12 @@ def adapter(annotation: Any) -> Any:
 @lru_cache(maxsize=1024, typed=True)
 def _adapter(annotation: Any, spelling: str) -> Any:
     from pydantic import ConfigDict, PydanticUserError, TypeAdapter
+    from pydantic_core import SchemaError
 
     try:
         return TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+    except SchemaError as error:  # such as a pattern that it can't run
+        raise DefinitionError(f"pydantic can't check {annotation!r}: {error}") from None
     except PydanticUserError as error:
         if error.code != "type-adapter-config-unused":
             raise DefinitionError(f"{annotation!r} is no type that pydantic knows: {error.message}") from None
@@ -48,11 +50,6 @@ def explain(error: Exception) -> str:
     return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'the value'}: {each['msg']}" for each in found)
 
 
-def payload_schema(annotation: Any) -> bytes:
-    """What a sender's payload is checked against. Empty if the type has no JSON Schema."""
-    return b"" if annotation is Any else _payload_schema(adapter(annotation))
-
-
 @lru_cache(maxsize=1024)
 def json_schema(checker: Any) -> Any:
     """None if the type has none."""
@@ -62,12 +59,6 @@ def json_schema(checker: Any) -> Any:
         return checker.json_schema()
     except PydanticUserError:
         return None
-
-
-@lru_cache(maxsize=1024)
-def _payload_schema(checker: Any) -> bytes:
-    schema = json_schema(checker)
-    return b"" if schema is None else json.dumps(schema).encode()
 
 
 class Parameters:

@@ -3,18 +3,24 @@
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
 from forerun.storage import events as ev
-from forerun.storage.errors import InvalidInput
-from forerun.storage.failures import printable
+from forerun.storage.errors import (
+    DefinitionError,
+    InvalidInput,
+    InvalidSuspension,
+    LimitExceeded,
+    SuspensionTooLarge,
+    SuspensionTypeUnknown,
+)
 from forerun.storage.limits import SUSPENSION_BYTES
 from forerun.storage.schemas import canonical_json, check_schema
-from forerun.workflows import annotations
+from forerun.workflows import annotations, judging, screens
 from forerun.workflows.loop import Future, require_vm, resolve
 from forerun.workflows.sets import stable_within
 from forerun.workflows.unawaited import must_be_awaited
@@ -66,8 +72,13 @@ def suspension_middleware(fn: Middleware) -> Iterator[None]:
         variable.reset(token)
 
 
-def fingerprint(request: bytes, schema: bytes) -> str:
-    """Of the canonical JSON of a wait's request and schema."""
+def suspension_fingerprint(request: Any, schema: Any) -> str:
+    """The fingerprint of the wait that `suspend(request, schema)` opens. It works anywhere."""
+    with _as_invalid_suspension():
+        return _fingerprint(*_describe(request, schema)[:2])
+
+
+def _fingerprint(request: bytes, schema: bytes) -> str:
     return hashlib.sha256(b'{"request":%b,"responseSchema":%b}' % (request, schema)).hexdigest()
 
 
@@ -78,24 +89,56 @@ def _canonical(request: Any, schema: Any) -> tuple[bytes, bytes]:
     )
 
 
+def _describe(request: Any, schema: Any, backtracking: bool = False) -> tuple[bytes, bytes, Any]:
+    """The canonical JSON of both, and pydantic's checker if `schema` is a type."""
+    if isinstance(schema, dict):
+        request, schema = _canonical(request, schema)
+        check_schema(schema, backtracking)
+        return request, schema, None
+    annotations.check_type(schema, _SCHEMA_RULE)
+    checker = annotations.adapter(schema)
+    if (schema := annotations.json_schema(checker)) is None:
+        raise InvalidInput(_SCHEMA_RULE)
+    return *_canonical(request, schema), checker
+
+
+@contextmanager
+def _as_invalid_suspension() -> Iterator[None]:
+    """Each error is still of the class that it had, too."""
+    try:
+        yield
+    except LimitExceeded as error:
+        raise SuspensionTooLarge(*error.args) from None
+    except DefinitionError as error:
+        raise SuspensionTypeUnknown(*error.args) from None
+    except InvalidInput as error:
+        raise InvalidSuspension(*error.args) from None
+
+
 class _Wait:
     def __init__(self, vm: "VM", request: Any, schema: Any) -> None:
         self._vm = vm
-        self._checker = None if isinstance(schema, dict) else _checker_of(schema)
-        request, schema = _canonical(request, _schema_of(self._checker) if self._checker else schema)
-        check_schema(schema)
+        # A log of format 1 may have any pattern that Python takes, or an error's older class.
+        self._is_old = vm.log_format == 1
+        with nullcontext() if self._is_old else _as_invalid_suspension():
+            request, schema, self._checker = _describe(request, schema, backtracking=self._is_old)
+        screen = screens.of_type(self._checker) if self._checker else screens.of_schema(schema)
         position = vm.loop.next_position()
         id = vm.derive("suspension", position)[:20]
-        self.event = ev.Suspended(vm.wall, position, id, request, schema, fingerprint(request, schema))
+        self.event = ev.Suspended(
+            vm.wall, position, id, request, schema, _fingerprint(request, schema), screen
+        )
         self._answer: list[Any] = []
+        self._answer_json = b""
         self._entered: list[Future] = []
         self._rejections = 0
-        self._over = False
+        self._over = self._has_middleware = False
 
     async def run(self) -> Any:
         vm, id = self._vm, self.event.suspension_id
+        self._has_middleware = bool(chain := _variable().get(()))
         try:
-            await self._pass(_variable().get(()))
+            await self._pass(chain)
         finally:
             self._over = True
             if vm.suspensions.open.pop(id, None):
@@ -115,10 +158,12 @@ class _Wait:
                 self._vm.decide(self.event)
             self._entered.append(answered := self._vm.loop.create_future())
             await answered
+        if self._has_middleware and not self._is_old:  # It gets a copy, which it is free to change.
+            return self._read(self._answer_json, screened=True)
         return self._answer[0]
 
     def _admits(self, presented: Suspension) -> bool:
-        described = fingerprint(*_canonical(presented.request, presented.response_schema))
+        described = _fingerprint(*_canonical(presented.request, presented.response_schema))
         return (presented.id, described) == (self.event.suspension_id, self.event.fingerprint)
 
     async def _stop(self, why: str) -> NoReturn:
@@ -136,28 +181,30 @@ class _Wait:
         if event.fingerprint != self.event.fingerprint:
             raise vm.divergence(self.event.position, f"an answer for the fingerprint {event.fingerprint}")
         try:
-            value = self._checker.validate_json(event.value) if self._checker else json.loads(event.value)
-        except Exception as error:  # a validator that the schema can't express
-            self._rejections += 1
-            position, reason = f"{self.event.position}#{self._rejections}", annotations.explain(error)
-            vm.decide(ev.Rejected(vm.wall, position, printable(reason), event.suspension_id))
+            value = self._read(event.value, screened=not event.receipt)
+        except judging.Unfit as unfit:
+            if event.receipt:
+                _give_verdict(vm, event, judging.answer_refusal(unfit))
+            else:  # Format 1 stored it, or the run has been upgraded to a stricter type.
+                self._rejections += 1
+                position = f"{self.event.position}#{self._rejections}"
+                vm.decide(ev.Rejected(vm.wall, position, str(unfit), event.suspension_id))
             return
+        _give_verdict(vm, event, "")
         del vm.suspensions.open[event.suspension_id]
-        self._answer.append(stable_within(value, self.event.schema) if self._checker else value)
+        self._answer, self._answer_json = [value], event.value
         vm.tick(event.at)
         for answered in self._entered:
             resolve(answered)
 
+    def _read(self, data: bytes, screened: bool) -> Any:
+        value = judging.read_answer(self._checker, self.event.schema, data, screened)
+        return stable_within(value, self.event.schema) if self._checker else value
 
-def _checker_of(annotation: Any) -> Any:
-    annotations.check_type(annotation, _SCHEMA_RULE)
-    return annotations.adapter(annotation)
 
-
-def _schema_of(checker: Any) -> Any:
-    if (schema := annotations.json_schema(checker)) is None:
-        raise InvalidInput(_SCHEMA_RULE)
-    return schema
+def _give_verdict(vm: "VM", event: ev.Answered, refusal: str) -> None:
+    if event.receipt:
+        vm.decide(ev.Judged(vm.wall, str(event.receipt), refusal, event.suspension_id))
 
 
 class Suspensions:
@@ -168,6 +215,9 @@ class Suspensions:
     def answer(self, event: ev.Answered) -> None:
         if wait := self.open.get(event.suspension_id):
             wait.accept(event)
+        else:
+            why = f"the suspension {event.suspension_id} has a different answer already, or is over"
+            _give_verdict(require_vm("an answer"), event, why)
 
 
 @overload

@@ -37,6 +37,8 @@ def detail(run: Json, hints: Hints, whole: bool) -> str:
         sections.append(f"{title}\n{_timeline(run)}")
     if run["children"]:
         sections.append(f"Children ({run['child_count']:,})\n{_indented(runs(run['children']))}")
+    if run["unread"]:
+        sections.append(_unread(run, None if whole else _LONG))
     if run["error"]:
         retry = hints.command("fork", run["id"])
         sections.append(f"Error\n{error(run['error'], '  ')}\n\nTo go on from the failed step: {retry}")
@@ -98,6 +100,14 @@ def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
             yield name.title(), value(run[name], limit)
     if run["status"] == "completed":
         yield "Result", value(run["result"], limit)
+
+
+def _unread(run: Json, limit: int | None) -> str:
+    rows = [
+        (moment(each["sent_at"]), line(each["name"]), value(each["value"], limit)) for each in run["unread"]
+    ]
+    more = ", all of which --all shows" if len(rows) < run["unread_count"] else ""
+    return f"Unread messages ({run['unread_count']:,}{more})\n{_indented(table(rows))}"
 
 
 def _timeline(run: Json) -> str:

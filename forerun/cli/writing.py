@@ -14,6 +14,7 @@ from forerun.client.runs import Run
 from forerun.storage import queries
 
 _run_argument = click.argument("run_id", metavar="RUN")
+_PENDING = "Stored, but the verdict is pending: the run's own code has yet to validate it, and may refuse it."
 
 
 @command
@@ -34,8 +35,10 @@ def send(call: Call, words: Sequence[str], token: str | None, key: str | None) -
         _write(call, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
         return
     with call.client() as client:
-        runs.send(token, payload, key)
-        call.print({"sent": True}, "Sent.")
+        if runs.send(token, payload, key) == "pending":
+            call.print({"sent": True, "pending": True}, _PENDING)
+        else:
+            call.print({"sent": True}, "Sent.")
         call.warn_if_no_engine(client)
 
 
@@ -73,13 +76,16 @@ def kill(call: Call, run_id: str) -> None:
     _write(call, run_id, lambda run: run.kill(), "Killed")
 
 
-def _write(call: Call, run_id: str, write: Callable[[Run[Any]], None], did: str) -> None:
+def _write(call: Call, run_id: str, write: Callable[[Run[Any]], object], did: str) -> None:
     with call.client() as client:
         run = runs.get_run(run_id)
         before = client.access.call(queries.get_run, run_id)
-        write(run)
+        is_pending = write(run) == "pending"
         after = client.access.call(queries.get_run, run_id)
         unchanged = f"Nothing changed: the run {line(run_id)} has ended already, as {after.status}."
-        call.print(views.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
+        if is_pending:
+            call.print({**views.summary(after), "pending": True}, _PENDING)
+        else:
+            call.print(views.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
         if not after.outcome:
             call.warn_if_no_engine(client)

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from forerun.actors import side_thread
@@ -16,10 +17,11 @@ from forerun.actors.engine import Launcher
 from forerun.actors.home import Home, StoreAccess, has_joined_ray
 from forerun.client import tickets
 from forerun.client.tickets import Ticket
-from forerun.storage import commands, queries
+from forerun.storage import commands, queries, verdicts
 from forerun.storage.errors import EngineError, NotFound, StoreUnavailable
 from forerun.storage.lease import live_lease, release
-from forerun.storage.requests import OK, AnyRequest, Outcome, Start
+from forerun.storage.requests import OK, PENDING, AnyRequest, AwaitVerdict, Outcome, Start
+from forerun.storage.rows import KeyRow
 from forerun.storage.store import Store
 
 if TYPE_CHECKING:
@@ -244,8 +246,16 @@ def _check_all(store: Store, requests: list[AnyRequest], live: bool) -> list[Out
 
 def _check(store: Store, request: AnyRequest, live: bool) -> Outcome | Exception | None:
     try:
-        outcome = commands.awaited(queries.get_run(store, request.run_id), request)
+        run = queries.get_run(store, request.run_id)
     except NotFound as error:
         return error
+    if isinstance(request, AwaitVerdict):  # It is no reason to start an engine.
+        return verdicts.awaited(run, request.receipt, partial(_key_row, store)) or (None if live else PENDING)
+    outcome = commands.awaited(run, request)
     # A new engine tries stalled runs again, so only a live one's verdict counts.
     return None if outcome and outcome.status == "stalled" and not live else outcome
+
+
+def _key_row(store: Store, id: str) -> KeyRow | None:
+    states = store.query("SELECT state FROM write_keys WHERE id = ?", (id,))
+    return store.row(KeyRow, id, states[0][0]) if states else None

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from forerun.storage.values import to_json
 FORMAT = 1
 _VALUE_FIELDS = {"args", "value", "reason"}
 _JSON_FIELDS = {"request", "schema"}
-_HIDDEN_FIELDS = {"nonce", "data"}  # the nonce is what makes tokens unguessable
+_HIDDEN_FIELDS = {"nonce", "data", "screen", "screened"}  # the nonce is what makes tokens unguessable
 
 
 def readable(event: msgspec.Struct) -> dict[str, Any]:
@@ -54,6 +55,10 @@ def export(store: Store, run_id: str) -> dict[str, Any]:
     """`events` is for reading. `log` and `values` are the stored bytes, which a replay needs."""
     events = queries.history(store, run_id)
     keys = {key for event in events for key in large_values(event)}
+    for backlog in (event for event in events if isinstance(event, ev.Backlog)):
+        for first in (backlog.front, backlog.back):
+            for key, page in ev.Page.read_list(partial(get_blob, store), first):
+                keys.update([key], large_values([message for _, message in page.messages]))
     return {
         "format": FORMAT,
         "run_id": run_id,

@@ -1,6 +1,5 @@
 """Run handles, and finding runs."""
 
-import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 from msgspec.structs import replace
 
 from forerun.actors.home import Home, log_name
-from forerun.client import repair
+from forerun.client import repair, sending
 from forerun.client.client import Client, Origin, check_count, client_for, current, origin_of
 from forerun.client.operations import (
     Asking,
@@ -22,14 +21,14 @@ from forerun.client.operations import (
     outside_workflow,
     read,
     read_or,
-    shelve,
     unshelve,
 )
+from forerun.client.sending import Verdict
 from forerun.client.steps import StepRecord, steps_of
-from forerun.storage import browse, commands, decimals, limits, long_floats, queries, same_start
+from forerun.client.unread import unread_messages
+from forerun.storage import browse, commands, limits, queries, same_start
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
-    AnswerRefused,
     EngineError,
     InvalidInput,
     RunCancelled,
@@ -41,10 +40,8 @@ from forerun.storage.errors import (
 from forerun.storage.events import AnyEvent
 from forerun.storage.failures import rebuild
 from forerun.storage.rows import RunRow, Shard, Status, slot_of
-from forerun.storage.schemas import canonical_json
-from forerun.storage.values import decode, encode, register
-from forerun.workflows.definition import Definition
-from forerun.workflows.loop import current_vm
+from forerun.storage.values import decode, register
+from forerun.workflows.definition import Definition, under_decorators
 from forerun.workflows.retry import Duration
 from forerun.workflows.suspension import Suspension
 
@@ -93,9 +90,21 @@ class Run(Generic[R]):
         return result
 
     @Method
-    def send(self, name: str, value: Any, key: str | None = None) -> Operation[None]:
-        """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
-        yield from _send(self._client, self.id, limits.check_name(name, "a hook's name"), "", value, key)
+    def send(self, name: str, value: Any, key: str | None = None) -> Operation[Verdict]:
+        """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet.
+
+        Raises `InvalidInput` if an open hook's type refuses it. Returns a verdict, as `answer` does.
+        """
+        name = limits.check_name(name, "a hook's name")
+        return (yield from sending.send(self._client, self.id, name, "", value, key))
+
+    @Method
+    def unread(self) -> Operation[list[tuple[str, Any]]]:
+        """The hook's name and the value of each message that it has not read, oldest first."""
+        found = []
+        for message in (yield from read(self._client, unread_messages, self.id)):
+            found.append((message.name, decode((yield from unshelve(self._client, message.value)))))
+        return found
 
     @Method
     def suspensions(self) -> Operation[list[Suspension]]:
@@ -115,23 +124,17 @@ class Run(Generic[R]):
                 return Suspension.of(row.wait)
 
     @Method
-    def answer(self, suspension_id: str, value: Any) -> Operation[None]:
-        """Raises `AnswerRefused`, and stores nothing, unless the value fits the suspension's schema."""
-        try:
-            limits.check_name(suspension_id, "a suspension's id")
-            data = canonical_json(value, "an answer", limits.SUSPENSION_BYTES, models=True)
-            if long_floats.is_in(value) and (
-                schema := (yield from read(self._client, queries.suspension_schema, self.id, suspension_id))
-            ):
-                data = canonical_json(decimals.quote(schema, value), "an answer", limits.SUSPENSION_BYTES)
-        except InvalidInput as error:
-            raise AnswerRefused(str(error)) from None
-        yield from ask(self._client, rq.Answer(self.id, suspension_id, data))
+    def answer(self, suspension_id: str, value: Any) -> Operation[Verdict]:
+        """Raises `AnswerRefused` unless the value fits the suspension's schema or type.
+
+        Returns "accepted", or "pending" if it is stored and awaits a validator that can't run for now.
+        """
+        return (yield from sending.answer(self._client, self.id, suspension_id, value))
 
     @Method
     def wake_up(self) -> Operation[None]:
         """Ends its sleeps and retry delays now, and not its timeouts. A stalled run is tried again."""
-        yield from ask(self._client, rq.Wake(self.id, _fresh_key()))
+        yield from ask(self._client, rq.Wake(self.id, sending.fresh_key()))
 
     @Method
     def cancel(self) -> Operation[None]:
@@ -169,12 +172,15 @@ class Run(Generic[R]):
         id: str | None = None,
     ) -> Operation["Run[R]"]:
         """A new run that keeps the results before that step, by default the one that failed."""
-        return Run((yield from repair.fork(self._client, self.id, from_step, workflow, id)), self._home)
+        return Run(
+            (yield from repair.fork(self._client, self.id, from_step, under_decorators(workflow), id)),
+            self._home,
+        )
 
     @Method
     def upgrade(self, workflow: "Workflow[..., Any]") -> Operation[None]:
         """Moves an unfinished run to that code. If its log doesn't replay there, raises `Divergence`."""
-        yield from repair.upgrade(self._client, self.id, workflow)
+        yield from repair.upgrade(self._client, self.id, under_decorators(workflow))
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any] | None"]:
@@ -273,23 +279,12 @@ def result_of(client: Client | None, run_id: str, outcome: rq.Outcome) -> Operat
     raise error from error.cause
 
 
-def _fresh_key() -> str:
-    """Makes a write safe to resend. A workflow's own are stored once by its pipeline."""
-    return "" if current_vm() else os.urandom(12).hex()
-
-
-def _send(
-    client: Client | None, run_id: str, name: str, token: str, value: Any, key: str | None
-) -> Operation[None]:
-    key = _fresh_key() if key is None else limits.check_name(key, "a message's key")
-    data = yield from shelve(client, encode(value))
-    yield from ask(client, rq.Send(run_id, name, token, data, key))
-
-
 @function
-def send(token: str, value: Any, key: str | None = None) -> Operation[None]:
-    """Sends to the hook that holds `token`. A repeated `key` is stored once."""
-    yield from _send(client_for(), "", "", limits.check_name(token, "a hook's token"), value, key)
+def send(token: str, value: Any, key: str | None = None) -> Operation[Verdict]:
+    """Sends to the hook that holds `token`, and gives a verdict as `Run.send` does."""
+    return (
+        yield from sending.send(client_for(), "", "", limits.check_name(token, "a hook's token"), value, key)
+    )
 
 
 @function
@@ -313,7 +308,7 @@ def list_runs(
     if status is not None and status not in get_args(Status):
         raise InvalidInput(f"a status is one of {', '.join(get_args(Status))}: got {status!r}")
     check_count(limit := 2**31 - 1 if limit is None else limit, "limit", least=0)
-    if not isinstance(workflow, str | Definition | None):
+    if not isinstance(under_decorators(workflow), str | Definition | None):
         raise InvalidInput(f"workflow must be a workflow or its name: got {workflow!r}")
     before = None if before is None else limits.check_name(before, "before, a run's id,")
     limits.check_attributes(attributes or {})

@@ -17,7 +17,7 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.StoreError, 503),
     (errors.EngineError, 503),
 )
-# How `schemas.faults` begins each fault: `$.lines[0]['unit price']: `.
+# How `schemas.list_faults` begins each fault: `$.lines[0]['unit price']: `.
 _FAULT = re.compile(r"[:;] (\$(?:\.[^\s.\[:;]+|\[\d+\]|\['(?:[^'\\]|\\.){0,255}'\])*): ")
 
 

@@ -68,6 +68,12 @@ class Span(BaseModel):
     ended_at: Time | None
 
 
+class Message(BaseModel):
+    name: str = Field(description="Its hook's.")
+    sent_at: Time
+    value: Value
+
+
 class RunDetail(RunSummary):
     result: Value
     error: Error | None
@@ -83,6 +89,8 @@ class RunDetail(RunSummary):
     waits: list[Wait]
     timeline: list[Span] = Field(description="The last ones, of `span_count`.")
     span_count: int
+    unread: list[Message] = Field(description="The oldest ones, of `unread_count`.")
+    unread_count: int = Field(description="How many messages it ended without reading.")
 
 
 class History(BaseModel):
@@ -126,3 +134,4 @@ class RouteHealth(BaseModel):
 
 class Stored(BaseModel):
     stored: Literal[True]
+    pending: bool = Field(False, description="The run's own code has yet to validate it, and may refuse it.")

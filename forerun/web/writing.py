@@ -8,6 +8,7 @@ from forerun import views
 from forerun.client import runs
 from forerun.client.client import current
 from forerun.client.runs import Run
+from forerun.client.sending import Verdict
 from forerun.storage import blobs, commands, queries
 from forerun.storage.errors import NotFound, RunEnded
 from forerun.storage.limits import check_name
@@ -28,8 +29,7 @@ async def send_to_token(token: str, value: Payload, key: Key = None) -> Reply:
     # A large value is stored ahead of its message. Nobody may fill the store by making tokens up.
     if len(encode(value)) > blobs.INLINE_BYTES:
         await asyncio.to_thread(current().access.call, _check_token, Send("", "", token, b"", key or ""))
-    await runs.send.aio(token, value, key)
-    return _stored()
+    return _stored(await runs.send.aio(token, value, key))
 
 
 def _check_token(store: Store, send: Send) -> None:
@@ -40,8 +40,7 @@ def _check_token(store: Store, send: Send) -> None:
 @router.post("/api/runs/{run}/hooks/{name}", status_code=202, response_model=Stored, openapi_extra=JSON_BODY)
 async def send(run_id: RunId, name: str, value: Payload, key: Key = None) -> Reply:
     """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
-    await Run(run_id).send.aio(segment(name), value, key)
-    return _stored()
+    return _stored(await Run(run_id).send.aio(segment(name), value, key))
 
 
 @router.post(
@@ -52,8 +51,7 @@ async def send(run_id: RunId, name: str, value: Payload, key: Key = None) -> Rep
 )
 async def answer(run_id: RunId, suspension: str, value: Payload) -> Reply:
     """Answers a suspension. The same answer again succeeds and changes nothing."""
-    await Run(run_id).answer.aio(segment(suspension), value)
-    return _stored()
+    return _stored(await Run(run_id).answer.aio(segment(suspension), value))
 
 
 @router.post("/api/runs/{run}/wake", status_code=202, response_model=Stored)
@@ -92,5 +90,5 @@ async def _unfinished(run_id: str) -> Run[object]:
     return run
 
 
-def _stored() -> Reply:
-    return Reply({"stored": True}, 202)
+def _stored(verdict: Verdict = "accepted") -> Reply:
+    return Reply({"stored": True, "pending": True} if verdict == "pending" else {"stored": True}, 202)

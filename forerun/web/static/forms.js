@@ -15,8 +15,11 @@ export function hookForm(runId, wait, done) {
   async function submit(body) {
     if (unconfirmed.body !== body)
       unconfirmed = { body, key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
-    await post(runPath(runId, ["hooks", wait.name]), body, { "Idempotency-Key": unconfirmed.key });
+    const reply = await post(runPath(runId, ["hooks", wait.name]), body, {
+      "Idempotency-Key": unconfirmed.key,
+    });
     unconfirmed = {};
+    return reply;
   }
   return valueForm(wait.schema ?? {}, "Send", submit, done);
 }
@@ -54,8 +57,9 @@ function valueForm(schema, label, submit, done) {
     try {
       const body = rawPart.hidden ? typed(places) : raw.value;
       if (!body.trim()) throw new Error("Give a value first.");
-      await submit(body);
-      toast(`Your ${label === "Send" ? "message" : "answer"} is stored.`);
+      const { pending } = await submit(body);
+      const caveat = pending ? " Its verdict is pending: the run has yet to validate it, and may refuse it." : "";
+      toast(`Your ${label === "Send" ? "message" : "answer"} is stored.${caveat}`);
       done();
     } catch (error) {
       showRefusal(error, places, refusal);
@@ -74,11 +78,12 @@ function valueForm(schema, label, submit, done) {
 }
 
 function showRefusal({ message, faults = [] }, places, refusal) {
-  refusal.append(h("p", faults.length ? "Refused. Nothing was stored." : message));
+  refusal.append(h("p", faults.length ? "Refused. The run has not taken it." : message));
   for (const fault of faults) {
-    // A missing field is reported at its object's path, but belongs beside its own input.
+    // A plain schema reports a missing field at its object's path, but it belongs beside its own input.
     const missing = /^'(.*)' is a required property$/.exec(fault.message)?.[1];
-    const [path, text] = missing ? [pathTo(fault.path, missing), "is required"] : [fault.path, fault.message];
+    const path = missing ? pathTo(fault.path, missing) : fault.path;
+    const text = missing || fault.message === "Field required" ? "is required" : fault.message;
     (places.get(path) ?? refusal).append(h("span", h("code", path), ` ${text}`));
   }
 }

@@ -99,7 +99,7 @@ export function runView(params, scope) {
     sync(head, [{ id, workflow, status, cancelling, created_at, ended_at, attributes, parent }], (each) =>
       header(each, act),
     );
-    sync(ending, ended_at ? [status] : [], () => outcome(run, act));
+    sync(ending, ended_at ? [status] : [], () => h("div", outcome(run, act), unreadMessages(run)));
     sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, poke));
     sync(children, run.children, runRow);
     sync(streams, Object.keys(run.streams), (name) => streamPanel(id, name, run.streams[name], scope.signal));
@@ -155,6 +155,17 @@ function outcome(run, act) {
     h("span.quiet", "Keeps the results before the step that failed."),
   );
   return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), retry));
+}
+
+function unreadMessages({ unread, unread_count }) {
+  const more = unread_count - unread.length;
+  return h(
+    "section",
+    { hidden: !unread_count },
+    h("h2", `Unread messages (${count(unread_count)})`),
+    h("div.card.padded", facts(unread.map(({ name, value }) => [name, brief(value)]))),
+    more > 0 && h("p.quiet", `And ${count(more)} more.`),
+  );
 }
 
 function waitCard(runId, wait, act, done) {

@@ -1,0 +1,132 @@
+"""Sends messages and answers, and finds out whether they are accepted. See `storage/verdicts.py`."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from msgspec.structs import replace
+
+from forerun.client.client import Client
+from forerun.client.operations import Asking, Operation, accepted, ask, read, shelve
+from forerun.storage import decimals, limits, long_floats, queries, verdicts
+from forerun.storage import requests as rq
+from forerun.storage.blobs import blob_key
+from forerun.storage.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded
+from forerun.storage.events import Screen
+from forerun.storage.schemas import canonical_json
+from forerun.storage.values import encode, to_json
+from forerun.workflows import judging, screens
+from forerun.workflows.loop import current_vm
+from forerun.workflows.steps import running_step
+
+Verdict = Literal["accepted", "pending"]
+Write = TypeVar("Write", rq.Send, rq.Answer)
+# Given a hook's name, a schema and a screen, it raises if the value is sure to be refused, and otherwise
+# says whether it is sure to be accepted.
+Check = Callable[[str, bytes, Screen], bool]
+
+VERDICT_SECONDS = 15.0
+_SCREENS_KEPT = 128
+_GUESSED_BYTES = 16 << 10  # beside a larger value's own cost, a round trip is little
+_NO_SCREEN = b""
+
+# The screen that was last met under each hook's name. It is only a guess at the next one, which spares a
+# round trip when it is right: the store compares digests.
+_last_screens: dict[str, tuple[bytes, Screen]] = {}
+
+
+def fresh_key() -> str:
+    """Makes a write safe to resend. A workflow's own are stored once by its pipeline."""
+    return "" if current_vm() else os.urandom(12).hex()
+
+
+def send(
+    client: Client | None, run_id: str, name: str, token: str, value: Any, key: str | None
+) -> Operation[Verdict]:
+    key = fresh_key() if key is None else limits.check_name(key, "a message's key")
+    data = encode(value)
+    request = rq.Send(run_id, name, token, (yield from shelve(client, data)), key)
+    return (yield from _deliver(client, request, name, partial(_screen_message, data)))
+
+
+def answer(client: Client | None, run_id: str, suspension_id: str, value: Any) -> Operation[Verdict]:
+    try:
+        limits.check_name(suspension_id, "a suspension's id")
+        data = canonical_json(value, "an answer", limits.SUSPENSION_BYTES, models=True)
+        if long_floats.is_in(value) and (
+            schema := (yield from read(client, queries.suspension_schema, run_id, suspension_id))
+        ):
+            data = canonical_json(decimals.quote(schema, value), "an answer", limits.SUSPENSION_BYTES)
+    except InvalidInput as error:
+        raise (AnswerTooLarge if isinstance(error, LimitExceeded) else AnswerRefused)(str(error)) from None
+    request = rq.Answer(run_id, suspension_id, data)
+    return (yield from _deliver(client, request, None, partial(_screen_answer, data)))
+
+
+def _deliver(client: Client | None, request: Write, name: str | None, check: Check) -> Operation[Verdict]:
+    if client is None:  # A workflow leaves all judging to the receiver, and its log keeps the verdict.
+        return _verdict((yield from ask(client, request)))
+    is_small = len(request.value) <= _GUESSED_BYTES and not blob_key(request.value)
+    guess = _guess(name, check) if name is not None and is_small else _NO_SCREEN
+    outcome = yield from ask(client, replace(request, screened=guess))
+    while outcome.status == "screen":
+        schema, screen = verdicts.screen_in(outcome)
+        if name is not None:
+            _remember(name, schema, screen)
+        # Under `.aio` this runs in a thread, since it may take a while.
+        is_sure = yield partial(check, outcome.reason, schema, screen)
+        outcome = yield from ask(client, replace(request, screened=screen.digest if is_sure else None))
+    if (wait := verdicts.wait_in(outcome)) and not (running_step.get() and (yield _is_on_a_loop)):
+        (outcome,) = (yield Asking(client, (wait,), time.monotonic() + VERDICT_SECONDS)) or (outcome,)
+    return _verdict(accepted(outcome))
+
+
+def _guess(name: str, check: Check) -> bytes:
+    if (last := _last_screens.get(name)) is None or not last[1].exact:
+        return _NO_SCREEN
+    try:
+        return last[1].digest if check(name, *last) else _NO_SCREEN
+    except InvalidInput:
+        return _NO_SCREEN
+
+
+def _remember(name: str, schema: bytes, screen: Screen) -> None:
+    if len(_last_screens) >= _SCREENS_KEPT:
+        _last_screens.clear()
+    _last_screens[name] = schema, screen
+
+
+def _is_on_a_loop() -> bool:
+    """A blocking call in an `async` step stops the loop on which the receiver's code may have to run."""
+    return asyncio._get_running_loop() is not None
+
+
+def _verdict(outcome: rq.Outcome) -> Verdict:
+    return "pending" if outcome.status == "pending" else "accepted"
+
+
+def _screen_answer(data: bytes, hook: str, schema: bytes, screen: Screen) -> bool:
+    validator = screens.validator_of(screen) if screen.core else None
+    if screen.core and validator is None:
+        return False
+    try:
+        judging.read_answer(validator, schema, data)
+    except judging.Unfit as unfit:
+        raise AnswerRefused(judging.answer_refusal(unfit)) from None
+    return screen.exact
+
+
+def _screen_message(data: bytes, hook: str, schema: bytes, screen: Screen) -> bool:
+    if (validator := screens.validator_of(screen)) is None:
+        return False
+    try:
+        judging.read_message(validator, schema, data, importing=False)
+    except judging.Unfit as unfit:
+        # An instance of the type's own class, for one, fits it although its JSON form may not.
+        if encode(to_json(data)) == data:
+            raise InvalidInput(judging.message_refusal(hook, unfit)) from None
+        return False
+    return screen.exact
