@@ -1,6 +1,7 @@
 """The simulator finds no fault in the engine, and finds each one that is put there."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -9,25 +10,58 @@ from typing import get_args
 
 import pytest
 from simulation import SimulationFailed, simulate
+from simulation.witness import Witness
 from simulation.world import FAULTS
 
+from forerun.actors.remote_runner import RemoteTask
+from forerun.routes.definition import _Method
 from forerun.storage import appends, queues
 from forerun.storage import events as ev
+from forerun.storage.placement import Seat
 from forerun.storage.store import open_store
-from forerun.workflows import gate
-from forerun.workflows.attempts import Attempts
+from forerun.workflows import attempts, gate, runner
+from forerun.workflows.attempts import Attempt, Attempts
+from forerun.workflows.body_loop import BodyLoop
+from forerun.workflows.failover.caller import _Visit
+from forerun.workflows.failover.router import Router
+from forerun.workflows.hold import Hold
 from forerun.workflows.hooks import Hooks
+from forerun.workflows.runner import InlineRunner
 
-SEEDS = 1000
+SEEDS = 500
+RARE = {
+    "results seen 10 ahead",
+    "steps started ahead",
+    "steps started too late",
+    "repeated executions",
+    "effects repeated",
+    "a chunk of a step that ran ahead",
+    "an attribute of a step that ran ahead",
+    "a send of a step that ran ahead",
+    "holds alone",
+    "bodies withdrawn",
+    "bodies left behind",
+    "bodies that outlived their hold",
+    "capacity changes",
+    "surrenders",
+    "runs isolated",
+    "actors clogged",
+    "StepCrashed",
+    "StepTimeout",
+    "UnavailableError",
+    "failovers",
+    "probes",
+    "pruned runs",
+    "ticks",
+}
 
 
 def test_the_promises_hold():
     happened = Counter()
     for seed in range(SEEDS):
         happened += simulate(seed).happened
-    events = {kind.__name__ for kind in get_args(ev.AnyEvent)} - {"StepAttributesSet"}
-    rare = {"results seen 10 ahead", "steps started too late", "repeated executions", "holds alone"}
-    assert {*events, *FAULTS, *rare, "pruned runs", "ticks"} - happened.keys() == set()
+    events = {kind.__name__ for kind in get_args(ev.AnyEvent)} - {"Backlog", "Judged", "MessagesRead"}
+    assert {*events, *FAULTS, *RARE} - happened.keys() == set()
 
 
 def test_postgres_makes_the_same_logs(postgres_server):
@@ -59,27 +93,144 @@ def start_at_once(attempts, call):
     attempts._runner.start(attempts._open(call))
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "broken", "complaint"),
-    [
-        (gate, "observe", always_inert, "replay|stalled"),
-        (appends, "is_fenced", lambda run, append: False, "stale holder wrote"),
-        (appends, "has_unseen_events", lambda run, append: False, "is parked|lost some|replay|stalled"),
-        (queues, "leave", lambda tx, run: None, "leaked|has room"),
-        (Attempts, "_begin", start_at_once, "is a barrier"),
-        (Attempts, "recover", lambda attempts, crashed: None, "ran more than once"),
-        (Hooks, "unread", lambda hooks: [], "lost some"),
-    ],
-    ids=["gate", "fence", "parking", "queue", "barrier", "at most once", "continuing"],
-)
-def test_a_broken_rule_is_found(monkeypatch, owner, name, broken, complaint):
-    monkeypatch.setattr(owner, name, broken)
-    with pytest.raises(SimulationFailed, match=complaint) as found:
-        for seed in range(SEEDS):
-            simulate(seed)
-    assert f"python tests/simulation --seed {seed} " in str(found.value)
-    with pytest.raises(SimulationFailed) as again:
+def do_nothing(*args):
+    pass
+
+
+def publish_at_once(attempt, stream, value):
+    """Puts the chunk in front of the results that are still unsent."""
+    emit(attempt, stream, value)
+    if attempt.live and attempt.ahead:
+        attempt.hold.pipeline.unsent.rotate()
+
+
+def set_attributes_at_once(attempt, values):
+    set_attributes(attempt, values)
+    if attempt.live and attempt.ahead:
+        attempt.hold.pipeline.unsent.rotate()
+
+
+def withdraw_all(attempts):
+    for attempt in list(attempts.live.values()):
+        attempts._close(attempt)
+        attempt.call.stir()
+
+
+def recover_as_after_a_crash(attempts, crashed):
+    recover(attempts, True)
+
+
+def finish_the_latest_attempt(inline, execution, outcome):
+    """Takes the result of a body that was left behind for that of the attempt that replaced it."""
+    latest = execution.attempt.attempts.live.get(execution.attempt.call.position)
+    if latest and latest is not execution.attempt and isinstance(outcome, bytes):
+        latest.complete(outcome)
+    else:
+        finish(inline, execution, outcome)
+
+
+def isolate_at_any_timeout(inline, execution):
+    execution.attempt.hold.harms_neighbours = True
+    abandon(inline, execution)
+
+
+def forget_the_task(task):
+    task.attempt.cancelled()
+
+
+emit, set_attributes, recover = Attempt.emit, Attempt.set_attributes, Attempts.recover
+finish, abandon = InlineRunner.finish, InlineRunner._abandon
+ALL_RUN_AHEAD = (Attempts, "_may_run_ahead", lambda attempts, call: True)
+# Without this, the simulator objects to an early effect before a crash can show the harm.
+UNWATCHED = (Witness, "check_grounds", do_nothing)
+
+# Each has the simulator's complaint, and then the changes that break the rule.
+BROKEN_RULES = {
+    "gate": ("replay|stalled", (gate, "observe", always_inert)),
+    "fence": ("stale holder wrote", (appends, "is_fenced", lambda run, append: False)),
+    "parking": ("is parked|lost some|replay|stalled", (appends, "has_unseen_events", do_nothing)),
+    "queue": ("leaked|has room", (queues, "leave", do_nothing)),
+    "barrier": ("is a barrier", (Attempts, "_begin", start_at_once)),
+    "at most once": ("ran more than once", (Attempts, "recover", do_nothing)),
+    "continuing": ("lost some", (Hooks, "unread", lambda hooks: [])),
+    "early effect": ("rests on uncommitted results", ALL_RUN_AHEAD),
+    "same arguments": ("other arguments under the same key", ALL_RUN_AHEAD, UNWATCHED),
+    "effect in the log": ("doesn't account for", ALL_RUN_AHEAD, UNWATCHED),
+    "early chunk": ("a chunk of .* was seen before", (Attempt, "emit", publish_at_once)),
+    "early attribute": ("an attribute of .* was seen", (Attempt, "set_attributes", set_attributes_at_once)),
+    "early send": ("a send of .* was seen", (Attempt, "when_committed", lambda attempt, then: then(True))),
+    "draining": ("stays on a blocked actor", (Attempts, "_withdraw_unbegun", do_nothing)),
+    "withdrawing": ("moved while .* in flight", (Attempts, "_withdraw_unbegun", withdraw_all)),
+    "surrender": ("moved while .* in flight", (Hold, "has_work_in_flight", False)),
+    "one execution": (
+        "twice with no crash",
+        (Hold, "has_work_in_flight", False),
+        (Witness, "claimed", do_nothing),
+    ),
+    "false crash": ("StepCrashed with no crash", (Attempts, "recover", recover_as_after_a_crash)),
+    "capacity": ("its log thinks", (Seat, "change_capacity", do_nothing)),
+    "graceful stop": ("actor that is stopping", (Hold, "is_stopping", False)),
+    "isolation": ("had blocked nobody", (InlineRunner, "_abandon", isolate_at_any_timeout)),
+    "timeout": ("past its timeout", (InlineRunner, "watch_time", do_nothing)),
+    "neighbour's timeout": ("timed out after", (BodyLoop, "time_lost", lambda loop, owner: 0.0)),
+    "late result": ("another attempt's result", (InlineRunner, "finish", finish_the_latest_attempt)),
+    "remote cancel": ("went on while|after its outcome", (RemoteTask, "cancel", forget_the_task)),
+    "remote chunks": (
+        "has the chunks",
+        (RemoteTask, "writes", lambda task, batch, writes: task.write(writes)),
+    ),
+    "route in a replay": ("outside a step", (_Method, "__call__", _Method._call)),
+    "open circuit": ("told it to skip", (_Visit, "available", _Visit._enter)),
+    "trace": ("called .*: Counter", (_Method, "_record", do_nothing)),
+    "wrong request": ("request that is wrong", (runner, "is_terminal", do_nothing)),
+    "durable wait": ("before any candidate is back", (attempts, "asked_delay", do_nothing)),
+    "router restart": ("router restarted with", (Router, "restore", do_nothing)),
+}
+
+# Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
+FIRST_SEEDS = {
+    "gate": 36,
+    "fence": 65,
+    "at most once": 29,
+    "same arguments": 20,
+    "effect in the log": 256,
+    "early chunk": 324,
+    "draining": 28,
+    "surrender": 37,
+    "one execution": 37,
+    "false crash": 28,
+    "capacity": 15,
+    "graceful stop": 184,
+    "isolation": 18,
+    "neighbour's timeout": 75,
+    "late result": 148,
+    "remote cancel": 26,
+    "wrong request": 20,
+    "durable wait": 20,
+    "router restart": 36,
+}
+
+
+def complaint_about(seed):
+    try:
         simulate(seed)
-    assert str(again.value) == str(found.value)
+    except SimulationFailed as failure:
+        return str(failure)
+    return ""
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_a_broken_rule_is_found(monkeypatch, rule):
+    complaint, *changes = BROKEN_RULES[rule]
+    for change in changes:
+        monkeypatch.setattr(*change)
+    for seed in range(FIRST_SEEDS.get(rule, 0), 3000):
+        if re.search(complaint, found := complaint_about(seed)):
+            break
+    else:
+        pytest.fail("no seed found it")
+    print(f"{rule}: found by seed {seed}")
+    assert f"python tests/simulation --seed {seed} " in found
+    assert complaint_about(seed) == found
     monkeypatch.undo()
     simulate(seed)

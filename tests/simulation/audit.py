@@ -12,9 +12,10 @@ from forerun.storage.transaction import unpack_row
 from forerun.storage.values import decode
 from forerun.workflows.vm import VM
 
-from .hosts import CRASH_LOOP
+from .hosts import CRASH_LOOP, FAILED_FETCH
 from .ledger import Violation, require
 from .program import program
+from .witness import TIMEOUT_SLACK, runs_at_most_once
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Replay:
     hooks: list  # the names that the code waits on
     suspensions: list
     due: float
+    open_steps: list  # the position, name and digest of each
 
 
 def replay(world, log):
@@ -40,7 +42,8 @@ def replay(world, log):
         ]
         hooks = [hook.name for hook in vm.hooks.observed.values()]
         sights = world.witness.view_of(vm).sights
-        return Replay(sights, undone, hooks, list(vm.suspensions.open), vm.agenda.first())
+        open_steps = [(call.position, call.step.name, call.digest) for call in vm.calls.open_calls.values()]
+        return Replay(sights, undone, hooks, list(vm.suspensions.open), vm.agenda.first(), open_steps)
     except Divergence as error:
         raise Violation(f"the log of {log.run.id} doesn't replay: {error}") from None
     finally:
@@ -71,13 +74,17 @@ class Audit:
             require(full or run.queue.rate, f"{run.id} is queued, and its queue has room")
         elif row.status == "running" and not row.held:
             hosts = [
-                host for host in self.world.hosts if row.holder == BACKLOG + host.pool and not host.evicted
+                host for host in self.world.hosts if row.holder == BACKLOG + host.pool and host.takes_runs
             ]
-            full = [any(len(desk.holder.holds) >= host.capacity for desk in host.desks) for host in hosts]
+            full = [
+                host.is_stuck or any(len(holder.holds) >= host.capacity for holder in host.holders)
+                for host in hosts
+            ]
             require(full and all(full), f"{run.id} is stranded in the backlog {row.holder}")
         elif row.status == "running":
-            hold = self.world.hold_of(row)
-            require(hold and hold.next_due() < self.world.now + 1, f"{run.id} is stranded with {row.holder}")
+            self._check_held(run, row)
+        elif row.detail == FAILED_FETCH:
+            require(row.due_at, f"{run.id} will never try again to read a large value")
         else:
             found = self.replay(run.log)
             require(row.detail, f"{run.id} is {row.status} for nothing that it names")
@@ -85,6 +92,46 @@ class Audit:
             wakes = row.due_at is not None and row.due_at <= found.due
             require(wakes or found.due == float("inf"), f"{run.id} would sleep through {found.due}")
         return row
+
+    def _check_held(self, run, row):
+        world = self.world
+        host = next((host for host in world.hosts if host.name == row.holder), None)
+        if host and host.is_stuck:
+            return
+        hold = host and host.hold_of(run.id)
+        require(hold, f"{run.id} is stranded with {row.holder}")
+        attempts = hold.attempts.live.values()
+        running = [body for body in world.witness.running if body.execution.attempt in attempts]
+        if host.paused or host.retired:
+            # The start of an at-most-once step is in the log, so no other holder could run it.
+            pinned = any(runs_at_most_once(each.call.step) for each in attempts)
+            require(running or pinned, f"{run.id} has no body in flight, and stays on a blocked actor")
+        # A body that hasn't begun waits for the loop, or for a thread that another has.
+        queued = attempts and any(body.loop in host.loops for body in world.witness.running)
+        waits = running or queued or hold.next_due() < world.now + 1
+        require(waits, f"{run.id} is stranded with {row.holder}")
+        for body in running:
+            if body.step.timeout and not body.step.remote:
+                in_time = body.own_time(world.now) < body.step.timeout + TIMEOUT_SLACK
+                require(in_time or body.execution.timed_out, f"{body} runs on past its timeout")
+
+    def check_capacities(self):
+        """At rest, each log knows whether each actor takes runs."""
+        for host in self.world.hosts:
+            for desk in () if host.is_stuck else host.desks:
+                known = desk.line.log.log.placement.seats[host.name].capacity
+                room = 0 if host.paused or host.retired else host.capacity
+                require(known == room, f"{host.name} has room for {room} runs, and its log thinks {known}")
+
+    def look_at_chunks(self):
+        """Reads each new chunk as soon as anyone could."""
+        streaming, witness = self.world.db.streaming, self.world.witness
+        for run in (self.ledger.runs[run_id] for run_id in sorted(streaming)):
+            while chunks := queries.chunks(self.store, run.id, "default", run.chunks_seen):
+                run.chunks_seen += len(chunks)
+                for chunk in chunks:
+                    witness.published(witness.bodies[decode(chunk.value)[0]], "a chunk")
+        streaming.clear()
 
     def at_end(self):
         for run in self.ledger.runs.values():
@@ -113,7 +160,20 @@ class Audit:
                     again = sights[index] if index < len(sights) else "nothing"
                     require(live == again, f"{run.id} saw {live} live, and {again} on replay")
             self._check_messages(log, sights)
+            self._check_effects(log)
         self._check_stream(run)
+
+    def _check_effects(self, log):
+        """Each has its step in the log. After a kill, that step may be one that the code still waits for."""
+        steps = {
+            (each.position, each.name, each.digest) for each in log.events if isinstance(each, ev.StepEvent)
+        }
+        if type(log.run.ending) is ev.Killed or not isinstance(log.events[-1], ev.Ending):
+            steps.update(self.replay(log).open_steps)
+        for body in self.world.witness.effects.values():
+            if body.log is log:
+                found = (body.position, body.step.name, body.digest) in steps
+                require(found, f"{body} had an effect that its log doesn't account for")
 
     def _check_messages(self, log, sights):
         """Each is received at most once, in the order of its mailbox, and continuing loses none."""
@@ -146,5 +206,5 @@ class Audit:
         for serial, numbers in executions.items():
             require(numbers == list(range(len(numbers))), f"execution {serial} has the chunks {numbers}")
         for serial in run.results:
-            whole = len(executions[serial]) == self.world.witness.chunks[serial]
+            whole = len(executions[serial]) == self.world.witness.bodies[serial].chunks
             require(whole, f"execution {serial} of {run.id} has a result, and lost chunks")

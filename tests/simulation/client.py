@@ -73,7 +73,7 @@ class Client:
         rng = self.rng
         options = rq.Options(
             run_ahead=self.world.depth,
-            all_speculative=True,
+            all_speculative=self.world.all_speculative,
             dedicated=rng.random() < 0.03 or None,
             timeout=rng.choice((0.05, 30)) if rng.random() < 0.1 else None,
             queue=QUEUES["q0"].limits() if self._queued else None,

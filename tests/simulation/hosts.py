@@ -1,104 +1,106 @@
-"""A run actor: real holders, and a runner whose step bodies move only when the simulation says."""
+"""A run actor: the real holders, runner and rules for draining, on loops that the simulation turns."""
 
-import asyncio
+import threading
 from functools import partial
+from types import SimpleNamespace
 
-from forerun.storage.protocol import Park
+from forerun.actors.hold_loop import HoldLoop, _Line
+from forerun.actors.remote_runner import RemoteRunner
+from forerun.storage.errors import StoreUnavailable
+from forerun.storage.protocol import Capacity, Park
 from forerun.storage.rows import Pool
-from forerun.storage.values import encode
-from forerun.workflows.abort import Abort
 from forerun.workflows.holder import Holder, Observer
-from forerun.workflows.steps import running_step
 
 from .ledger import require
+from .loops import Bodies, Executor, Loop
 from .network import Line
 from .program import program
+from .watch import Watch
+from .witness import runs_at_most_once
+from .workers import Worker
 
 CRASH_LOOP = "its process died again and again"
+FAILED_FETCH = "a large value could not be read"
 
 
-class Body:
-    """One attempt's coroutine, and the `RunningStep` that it sees."""
+class Runner(RemoteRunner):
+    def __init__(self, host):
+        super().__init__(host.loop, host.bodies, None, host.name, "", host)
+        self.executor = Executor(host.bodies, host.threads)
+        self._host = host
 
-    def __init__(self, attempt, witness):
-        self.attempt = attempt
-        self.interrupted = False
-        self.view = self.label = None  # the witness's
-        self._witness = witness
-        self._signals = {}
-        self._coroutine = None
+    def launch(self, execution):
+        hold, step = execution.attempt.hold, execution.attempt.call.step
+        allowed = not hold.holder.stopping or runs_at_most_once(step)  # whose start may be in the log already
+        self._host.world.ledger.expect(allowed, f"{hold.run_id} started a step on an actor that is stopping")
+        execution.fn = partial(self._host.world.witness.watch_body, execution)
+        super().launch(execution)
 
-    def info(self):
-        return self.attempt.info()
+    def withdraw(self, attempt):
+        withdrawn = super().withdraw(attempt)
+        self._host.world.happened["bodies withdrawn"] += withdrawn
+        return withdrawn
 
-    async def emit(self, stream, value):
-        self.attempt.emit(stream, value)
-        await asyncio.sleep(0)
+    def _submit(self, execution, number, step):
+        return Worker(self._host, execution, number)
 
-    def signal(self, position):
-        if position not in self._signals:
-            view = self._signals[position] = Abort.view(position, partial(self.attempt.abort, position), None)
-            self.attempt.listen(position, view.trip)
-        return self._signals[position]
-
-    def begin(self):
-        """Has the side effect at once. The outcome comes later, as a `Runner` promises."""
-        self._ending = self._run_to_pause()
-
-    def resume(self):
-        """True once the attempt has ended."""
-        if not (ending := self._ending or self._run_to_pause()):
-            return False
-        self.view.running.discard(self.label)
-        ending()
-        return True
-
-    def _run_to_pause(self):
-        attempt, self._witness.body = self.attempt, self
-        token = running_step.set(self)
-        try:
-            if self._coroutine is None:
-                args, _ = attempt.call.args.load()
-                self._coroutine = attempt.call.step.fn(*args)
-            if self.interrupted:
-                self._coroutine.throw(asyncio.CancelledError())
-            self._coroutine.send(None)
-        except StopIteration as done:
-            return partial(attempt.complete, encode(done.value))
-        except asyncio.CancelledError:
-            return attempt.cancelled
-        except Exception as error:
-            return partial(attempt.fail, error.with_traceback(None))
-        finally:
-            running_step.reset(token)
-        return None
+    async def _look_for_nodes(self):
+        """Every task fits a node."""
 
 
-class Host(Observer):
+class Host(HoldLoop, Observer):
+    """It is also its holders' shelf and observer, and its runner's monitor."""
+
+    tracing = None
+    thread = SimpleNamespace(ident=None)
+
     def __init__(self, world, name, pool):
         rng = world.rng
         self.world, self.name, self.pool = world, name, pool
         self.frozen_until = 0
-        self.evicted = False
-        self.bodies = []
+        self.evicted = self.closed = self.paused = self.retired = False
         self.skew = rng.choice((0, 0, 0.004, -0.004))
         self.capacity = rng.choice((1, 100, 100)) if Pool.named(pool).kind == "shared" else 1
-        self.desks = [Desk(self, log) for log in world.logs]
+        self.loop, self.bodies, self.threads = self.loops = Loop(world), Bodies(world), Loop(world)
+        self.runner = Runner(self)
+        self._draining_lock = threading.Lock()
+        self.desks = self._lines = [Desk(self, log) for log in world.logs]
+        self.holders = [desk.holder for desk in self.desks]
+        self.watch = Watch(self)
+
+    @property
+    def is_stuck(self):
+        """Whether its holders' thread is blocked."""
+        return self.loop.blocked_until is not None
+
+    @property
+    def takes_runs(self):
+        return not (self.evicted or self.paused or self.retired or self.watch.member.draining)
 
     def clock(self):
         return self.world.now + self.skew
 
-    def start(self, attempt):
-        attempt.work = Body(attempt, self.world.witness)
-        self.bodies.append(attempt.work)
-        attempt.work.begin()
+    def next_due(self):
+        holds = [] if self.is_stuck else [holder.next_due() - self.skew for holder in self.holders]
+        return min(self.watch.due, *holds, *(loop.next_due() for loop in self.loops))
 
-    def has_begun(self, attempt):
-        return True
+    def schedule(self):
+        for desk in self.desks:
+            desk.stirred = True
 
-    def cancel(self, attempt):
-        # Some bodies are like threads, which run to their end.
-        attempt.work.interrupted = attempt.work.interrupted or self.world.rng.random() < 0.7
+    def stop_gracefully(self):
+        self.retired = True
+        for holder in self.holders:
+            holder.stopping = True
+        self._update_draining()
+
+    def keep(self, key, data):
+        self.world.shelf.keep(key, data)
+
+    def fetch(self, key):
+        if self.world.strikes("failed fetch", 10):
+            raise StoreUnavailable(FAILED_FETCH)
+        return self.world.shelf.fetch(key)
 
     def began(self, hold):
         self.world.witness.hold_began(hold)
@@ -108,30 +110,40 @@ class Host(Observer):
         if not fenced and not hold.broken:
             self.world.witness.settle(hold)
 
-    def resume_body(self):
-        body = self.world.rng.choice(self.bodies)
-        if body.resume():
-            self.bodies.remove(body)
-        if self.world.rng.random() < 0.8:
+    def attempt_ended(self, attempt):
+        pass
+
+    def turn(self, loop):
+        """Often a body's end reaches its run, and the run's next body begins, before anything else moves."""
+        loop.turn()
+        if self.bodies.blocked_until is not None:
+            self.watch.begin()
+        if not self.is_stuck and self.world.rng.random() < 0.8:
+            if self.loop.is_due():
+                self.loop.turn()
             for desk in self.desks:
                 desk.advance()
 
     def close(self):
+        self.closed = True
         for desk in self.desks:
             desk.holder.close()
             desk.line.close()
+        for loop in self.loops:
+            loop.end()
 
 
-class Desk:
+class Desk(_Line):
     """One holder, as the peer of a line to one log."""
 
     def __init__(self, host, log):
-        world, rng = host.world, host.world.rng
-        self.host = host
+        rng = host.world.rng
+        self.host = self._driver = host
+        self._capacity = self._offered = host.capacity
         self.stirred = self.advanced = False
         self.holder = Holder(
+            host.runner,
             host,
-            world.shelf,
             host.clock,
             partial(setattr, self, "stirred", True),
             linger=rng.choice((0, 0.02, 0.5)),
@@ -149,10 +161,12 @@ class Desk:
         if not self.is_due():
             return
         self.stirred = False
-        self.advanced = self.holder.advance() or self.advanced
+        with self.host.loop:
+            self.advanced = self.holder.advance() or self.advanced
         for hold in self.holder.holds.values():
             if hold.broken:
-                require(CRASH_LOOP in hold.broken.detail, f"{hold.run_id} stalled: {hold.broken.detail}")
+                reason = hold.broken.detail
+                require(CRASH_LOOP in reason or reason == FAILED_FETCH, f"{hold.run_id} stalled: {reason}")
             elif not hold.pipeline.ahead and not hold._entries:
                 self.host.world.witness.settle(hold)
 
@@ -163,17 +177,26 @@ class Desk:
 
     def hello(self):
         self.advanced = True
-        return self.holder.hello(self.host.pool, self.host.capacity)
+        with self.host.loop:
+            return super().hello()
 
     def take(self):
         self.advanced = False
-        appends = self.holder.take()
-        self.host.world.happened["parks"] += sum(isinstance(each.leave, Park) for each in appends)
-        self.host.world.ledger.authors.update({(each.run_id, each.events): each.token for each in appends})
-        return appends
+        mail, world = super().take(), self.host.world
+        for each in mail:
+            if isinstance(each, Capacity):
+                world.happened["capacity changes"] += 1
+                continue
+            world.ledger.authors[each.run_id, each.events] = each.token
+            if isinstance(each.leave, Park):
+                world.happened["parks"] += 1
+                if each.leave.isolate:
+                    world.happened["runs isolated"] += 1
+                    world.witness.isolated(self.holder.holds[each.run_id])
+        return mail
 
     def has_mail(self):
-        return self.advanced
+        return self.advanced or self._offered != self._room
 
     def receive(self, mail):
         self.holder.receive(mail)

@@ -28,6 +28,7 @@ class TappedDatabase:
         self.on_commit = lambda entries: None
         self.writes_left = None  # a crash comes after this many writes
         self.lose_receipt = False  # the commit succeeds, and its caller hears that it failed
+        self.streaming = set()  # the runs that may have new chunks
         self._entries = []
 
     def __getattr__(self, name):
@@ -39,6 +40,8 @@ class TappedDatabase:
         self._db.insert(table, columns, rows, ignore)
         if table == "log":
             self._entries += [(*row[:3], unseal(row[3])) for row in rows]
+        elif table == "chunks":
+            self.streaming.update(row[0] for row in rows)
 
     def update(self, table, columns, rows):
         self._count_write()
@@ -73,7 +76,7 @@ class LogRecord:
 
     run: "RunRecord"
     events: list = field(default_factory=list)
-    started: set = field(default_factory=set)  # positions
+    started: dict = field(default_factory=dict)  # the token that wrote each position's latest start
     settled: dict = field(default_factory=dict)  # the token that wrote each position's outcome
     views: list = field(default_factory=list)  # of the VMs that have run it
     cancel_requested: bool = False
@@ -88,10 +91,13 @@ class RunRecord:
     logs: dict = field(default_factory=dict)  # by their first entry
     results: list = field(default_factory=list)
     token: int = 0  # no holder with a lower one may write
+    holders: dict = field(default_factory=dict)  # each claim's host, by its token
+    taken_at: int = 0  # the latest token that an operator has fenced
     ending: ev.Event | None = None
     queue: object = None
     admitted: bool = False
     copied: int = 0  # how many of a fork's entries are its source's
+    chunks_seen: int = 0
     pruned: bool = False
 
     @property
@@ -115,6 +121,8 @@ class Ledger:
         self.digest = hashlib.blake2b(digest_size=8)
         self.authors = {}  # the token of the hold that sent each entry
         self.claims = {}  # the log that each was for
+        self.lost_hosts = set()  # those that died, or were taken for dead
+        self.on_event = lambda log, token, event: None  # hears of what holders write
         self._sends = Counter()
         self._arrived = []
         self._admissions = defaultdict(list)
@@ -156,12 +164,17 @@ class Ledger:
     def version_of(self, run):
         return run.version or self.versions[run.id.partition("@")[0]]  # a tick has its schedule's
 
-    def claimed(self, claim, version):
+    def was_lost(self, run, token):
+        """Whether that hold or a later one has ended in a crash, or by an operator's hand."""
+        hosts = [host for each, host in run.holders.items() if each >= token]
+        return token <= run.taken_at or not self.lost_hosts.isdisjoint(hosts)
+
+    def claimed(self, claim, host, version):
         run_id, token = claim.run_id, claim.token
         run = self.runs[run_id]
         self.claims[id(claim)] = claim, run.logs[claim.base]
         self.expect(token > run.token, f"{run_id} was claimed twice with token {token}")
-        run.token = token
+        run.token, run.holders[token] = token, host
         self.expect(
             self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
         )
@@ -177,8 +190,10 @@ class Ledger:
             run.logs[seq], run.queue = LogRecord(run), event.options.queue
         log = run.log
         log.events.append(event)
+        if own and token:
+            self.on_event(log, token, event)
         if kind is ev.StepStarted:
-            log.started.add(event.position)
+            log.started[event.position] = token if own else 0
         elif isinstance(event, ev.StepOutcome):
             self.expect(event.position not in log.settled, f"{run.id} has two outcomes at {event.position}")
             log.settled[event.position] = token if own else 0
@@ -209,7 +224,7 @@ class Ledger:
             case ev.Requested(request=Send() as send):
                 self._sends[decode(send.value)] += 1  # a fork may repeat its source's
             case ev.Upgraded():
-                run.version, run.token = event.version, run.token + 1
+                run.version, run.taken_at, run.token = event.version, run.token, run.token + 1
             case ev.Admitted():
                 self.expect(not run.admitted, f"{run.id} was admitted twice")
                 run.admitted = True

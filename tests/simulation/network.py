@@ -66,8 +66,11 @@ class LogHost:
         self.orders = []  # the supervisor repeats each until it is committed
         self.sessions = {}
         self.due = None
+        self.slow_until = 0.0  # as when the store is locked
 
     def is_due(self):
+        if self.slow_until > self.world.now:
+            return False
         return self.calls or self.orders or (self.due is not None and self.due <= self.world.now)
 
     def look_at_store(self):
@@ -76,7 +79,9 @@ class LogHost:
     def work(self):
         world = self.world
         letters, greeted = self._accept_calls()
-        orders, sweep = list(self.orders), self.due is not None and self.due <= world.now
+        # An order takes a call of its own, which the peers' mail can overtake again and again.
+        orders = [] if letters and world.rng.random() < world.slow_orders else self.orders
+        sweep = self.due is not None and self.due <= world.now
         letters += [(SUPERVISOR, order) for order in orders]
         try:
             with world.shaky_store():
@@ -84,7 +89,8 @@ class LogHost:
         except StoreUnavailable:
             self.restart()
             return
-        self.orders = []
+        if orders:
+            self.orders = []
         if sweep:
             self.look_at_store()
         self._follow(commit, greeted)
@@ -127,7 +133,8 @@ class LogHost:
             for each in mail:
                 if isinstance(each, Claim):
                     version = Pool.named(self.log.placement.seats[name].pool).version
-                    world.ledger.claimed(each, version)
+                    world.ledger.claimed(each, name, version)
+                    world.witness.claimed(world.ledger.runs[each.run_id])
                 elif world.tell and not isinstance(each, Reply):
                     world.tell(f"    to {name}: {each!r:.120}")
             if name in self.sessions:

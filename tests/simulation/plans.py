@@ -7,8 +7,12 @@ TOKENS = ("red", "blue")
 RUN_IDS = ("r0", "r1", "r2")
 _DURATIONS = (0.001, 0.01, 0.05, 0.3, 20, 3600)
 _LEAVES = ("step", "chain", "sleep", "receive", "suspend", "send", "draw", "child", "start", "fail")
-_BRANCHING = ("gather", "group", "race", "as_completed")
+_BRANCHING = ("choose", "gather", "group", "race", "as_completed")
 _WRAPPING = ("timeout", "wait_for", "claim", "abort", "compensate", "background", "sequence")
+_MANNERS = ("plain", "patient", "barrier", "once", "speculative", "speculative", "speculative once")
+# The first two blocks end just as the watchdog first sees them, and just as it retires their actor.
+_BLOCKS = (["block", 1.01], ["block", 2.01], ["block", 8])
+_ACTS = (["emit"], ["tag"], ["send"], ["nap", 0.05], ["nap", 1], ["deaf", 9], *_BLOCKS)
 
 
 class Planner:
@@ -19,7 +23,11 @@ class Planner:
         self._labels = count()
         self._leaves = ["step", "chain", *rng.sample(_LEAVES, 4), *rng.sample(("receive", "contest"), 1)]
         self._inner = rng.sample(_BRANCHING + _WRAPPING, 4)
-        self._kinds = ["plain"] * 3 + rng.sample(("plain", "patient", "barrier", "once"), 2)
+        self._manners = [*rng.choices(("plain", "speculative"), k=3), *rng.sample(_MANNERS, 2)]
+        self._places = ["loop", "loop", *rng.sample(("loop",) * 3 + ("thread", "remote", "remote thread"), 2)]
+        self._acts = [["pause"], ["pause"], *rng.sample(_ACTS, rng.choice((1, 2, 3)))]
+        self._timed = rng.choice((0, 0, 0.5))
+        self._routed = rng.choice((0, 0, 0, 0.5))
         self._failing = rng.choice((0, 0, 0.15, 0.4))
 
     def plans(self):
@@ -59,7 +67,12 @@ class Planner:
         rng = self.rng
         match kind := rng.choice(self._leaves):
             case "chain":
-                return ["sequence", *(self._step() for _ in range(rng.choice((2, 3, 4, 5, 13))))]
+                if rng.random() < 0.15:  # Nothing in this one stops the code from getting far ahead.
+                    return [
+                        "sequence",
+                        *(["step", "speculative loop", next(self._labels), [], 0] for _ in range(13)),
+                    ]
+                return ["sequence", *(self._step() for _ in range(rng.randint(2, 6)))]
             case "contest":
                 wait = rng.choice((["receive", rng.choice(HOOKS)], ["suspend", next(self._labels)]))
                 steps = ["sequence", *(self._step() for _ in range(rng.randint(1, 4)))]
@@ -83,5 +96,11 @@ class Planner:
     def _step(self):
         rng = self.rng
         failures = rng.choice((1, 1, 2, 9)) if rng.random() < self._failing else 0
-        pauses, chunks = rng.choice((0, 0, 0, 1, 3)), rng.choice((0, 0, 0, 0, 0, 2))
-        return ["step", rng.choice(self._kinds), next(self._labels), pauses, chunks, failures]
+        manner, place = rng.choice(self._manners), rng.choice(self._places)
+        name = f"{manner} {place}" + " timed" * (rng.random() < self._timed)
+        if rng.random() < self._routed:
+            name = "speculative route" if "speculative" in manner else "route"
+        acts = rng.choices(self._acts, k=rng.choice((0, 0, 0, 1, 2, 3)))
+        # Only a step on its actor's loop can block that loop.
+        acts = [["nap", act[1]] if act[0] == "block" and place != "loop" else act for act in acts]
+        return ["step", name, next(self._labels), acts, failures]

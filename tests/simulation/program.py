@@ -1,56 +1,121 @@
 """The one workflow of the simulation, which interprets a plan, and its steps.
 
 All that the code sees goes into one checksum, which is an argument of every step. So a replay that sees
-anything else, or the same things in another order, calls its next step differently.
+anything else, or the same things in another order, calls its next step differently. A step returns
+another value at each execution, as a model does.
 """
 
 import asyncio
-import types
 import zlib
+from contextlib import suppress
+from itertools import product
 
 import forerun as fr
+from forerun.client.operations import Call
 from forerun.workflows.loop import current_vm
 
 from .plans import HOOKS, TOKENS
+from .witness import current_body
 
 QUEUES = {
     "q0": fr.Queue("q0", concurrency=1),
     "q1": fr.Queue("q1", concurrency=2, rate=(2, 5.0)),
     "q2": fr.Queue("q2", concurrency=1),
 }
-witness = None  # the current simulation's
+TIMEOUT = 0.3
+world = None  # the current simulation
 
 
 class Flaky(Exception):
     pass
 
 
-@types.coroutine
-def _pause():
-    yield
+@Call
+def _send(body):
+    """A client call, so it waits as `fr.send` does. The simulated client carries the message."""
+    world.witness.published(body, "a send")
+    world.client.send(body.info.run_id)
+    yield from ()
 
 
-async def _body(label, checksum, pauses, chunks, failures, abort=None, aborts=False):
-    info = fr.step_info()
-    serial = witness.body_began(info, label, checksum, chunks)
-    for index in range(chunks):
-        await fr.emit([serial, index])
-    for _ in range(pauses):
+async def _act(body, what, seconds=None):
+    match what:
+        case "pause":
+            await body.loop.pause()
+        case "emit":
+            body.chunks += 1
+            await fr.emit([body.serial, body.chunks - 1])
+        case "tag":
+            fr.set_attributes(body=str(body.serial))
+        case "send":
+            await _send.aio(body)
+        case "nap":
+            await asyncio.sleep(seconds)
+        case "deaf":
+            until = world.now + seconds
+            while world.now < until:
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(until - world.now)
+        case "block":
+            world.happened["blocked loops"] += 1
+            body.loop.block(seconds)
+            await asyncio.sleep(0)
+
+
+async def _body(label, checksum, acts, failures, abort=None, aborts=False):
+    body = current_body.get()
+    for act in acts:
         if not (abort and abort.aborted):
-            await _pause()
+            await _act(body, *act)
     if aborts:
-        abort.abort(serial)
-    if info.attempt <= failures:
-        raise Flaky(serial)
-    return [serial, "x" * (label % 4 * 40)]
+        abort.abort(body.serial)
+    if fr.step_info().attempt <= failures:
+        raise Flaky(body.serial)
+    return [body.serial, "x" * (label % 4 * 40)]
 
 
-STEPS = {
-    "plain": fr.Step(_body, name="plain"),
-    "patient": fr.Step(_body, name="patient", retry=fr.Retry(attempts=3, delay=60)),
-    "barrier": fr.Step(_body, name="barrier", barrier=True, retry=fr.Retry(attempts=2, delay=0)),
-    "once": fr.Step(_body, name="once", retry=fr.Retry(attempts=1)),
+_MANNERS = {
+    "plain": {},
+    "patient": {"retry": fr.Retry(attempts=3, delay=60)},
+    "barrier": {"barrier": True, "retry": fr.Retry(attempts=2, delay=0)},
+    "once": {"retry": fr.Retry(attempts=1)},
+    "speculative": {"speculative": True},
+    "speculative once": {"speculative": True, "retry": fr.Retry(attempts=1)},
 }
+
+
+def _define_step(manner, place, timed):
+    step = fr.Step(
+        _body,
+        name=f"{manner} {place}{timed}",
+        timeout=TIMEOUT if timed else None,
+        remote={"needs": {"CPU": 1}, "runtime_env": None} if "remote" in place else None,
+        **_MANNERS[manner],
+    )
+    step.is_async = "thread" not in place
+    return step
+
+
+class _Model:
+    """Gives a route its method. `providers.py` answers the calls."""
+
+    async def ask(self, *args): ...
+
+
+class _Bindings:
+    def current(self):
+        return world.providers.binding()
+
+
+def _define_routed_step(speculative):
+    route = fr.route("model", {"a": fr.candidate(_Model)}, speculative=speculative)
+    route._bindings = _Bindings()
+    return route.ask
+
+
+_KINDS = product(_MANNERS, ("loop", "thread", "remote", "remote thread"), ("", " timed"))
+STEPS = {step.name: step for step in (_define_step(*kind) for kind in _KINDS)}
+STEPS |= {"route": _define_routed_step(False), "speculative route": _define_routed_step(True)}
 
 
 @fr.workflow
@@ -66,7 +131,7 @@ async def program(plans):
 class _Mind:
     def __init__(self):
         self.vm = current_vm()
-        self.view = witness.view_of(self.vm)
+        self.view = world.witness.view_of(self.vm)
         self.checksum = 0
         self.hooks = {}
         self.strays = []
@@ -91,7 +156,7 @@ class _Mind:
             await self.do(node)
 
     async def _step(self, kind, label, *behaviour):
-        witness.call_began(self.view, label)
+        world.witness.call_began(self.view, label)
         try:
             serial, _ = await STEPS[kind](label, self.checksum, *behaviour)
         except Flaky as error:
@@ -99,9 +164,12 @@ class _Mind:
                 raise LookupError(label) from error  # which nothing catches
             raise
         finally:
-            witness.call_ended(self.view, label)
-        witness.result_seen(self.view, serial, STEPS[kind].barrier)
+            world.witness.call_ended(self.view, label)
+        world.witness.result_seen(self.view, serial, STEPS[kind].barrier)
         self.see("result", serial)
+
+    async def _choose(self, *nodes):
+        await self.do(nodes[self.checksum % len(nodes)])
 
     async def _gather(self, *nodes):
         await asyncio.gather(*map(self.do, nodes))

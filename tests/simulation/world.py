@@ -3,18 +3,22 @@
 import logging
 import math
 import random
+import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
-from unittest.mock import patch
+from types import SimpleNamespace
 
+from forerun.actors import remote_runner, watchdog
 from forerun.storage import blobs, queries
 from forerun.storage import log as log_module
-from forerun.storage.protocol import Evict
+from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import BACKLOG, Shard
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store, get_blob, put_blob
+from forerun.workflows import attempts, bodies, body_loop, pipeline, runner
 
 from . import program
 from .audit import Audit
@@ -22,14 +26,28 @@ from .client import Client
 from .hosts import Host
 from .ledger import Ledger, TappedDatabase, Violation, require
 from .network import LogHost
+from .providers import Providers
 from .upkeep import Upkeep
 from .witness import Witness
+from .workers import Worker
 
-DEPTHS = (0, 1, 2, 10)
+# A run's `run_ahead` and `all_speculative`. A store of format 1 has a depth without the second.
+MODES = ((None, False), (0, True), (None, False), (2, True), (10, False), (1, True), (2, False), (10, True))
 _EPOCH = 1_700_000_000.0
 _MOVES_TO_HEAL = 20_000
-_BLOWS = ("host crash", "log crash", "engine crash", "lost session", "stale holder", "eviction", "time jump")
-FAULTS = (*_BLOWS, "failed commit", "unknown commit", "repeated reply")
+_CRASHES = ("host crash", "log crash", "engine crash", "worker crash", "router restart")
+_BLOWS = (
+    *_CRASHES,
+    "lost session",
+    "stale holder",
+    "blocked holder",
+    "slow log",
+    "graceful stop",
+    "eviction",
+    "time jump",
+)
+FAULTS = (*_BLOWS, "failed commit", "unknown commit", "failed fetch", "repeated reply")
+_NO_THREADS = SimpleNamespace(Lock=threading.Lock, Thread=lambda **_: SimpleNamespace(start=bool, ident=None))
 
 
 class SimulationFailed(AssertionError):
@@ -54,11 +72,25 @@ def simulate(seed, database=memory_database, tell=None):
         random.seed(seed)
         world = World(seed, database(), tell)
         stack.callback(world.close)
-        # Limits that real runs seldom reach, brought within reach.
-        stack.enter_context(patch.object(log_module, "_PAGE_ENTRIES", world.rng.choice((1, 3, 2048, 2048))))
-        stack.enter_context(patch.object(blobs, "INLINE_BYTES", 100 if world.rng.random() < 0.1 else 1 << 18))
-        stack.enter_context(patch.object(program, "witness", world.witness))
-        stack.enter_context(patch.object(logging.getLogger("forerun"), "disabled", not tell))
+        for owner, name, value in (
+            # Limits that real runs seldom reach, brought within reach.
+            (log_module, "_PAGE_ENTRIES", world.rng.choice((1, 3, 2048, 2048))),
+            (blobs, "INLINE_BYTES", 100 if world.rng.random() < 0.2 else 1 << 18),
+            (pipeline, "_BACKLOG_BYTES", world.rng.choice((0, 2 << 20))),
+            (attempts, "LARGE_BYTES", 1),
+            (attempts, "COPIED_BYTES", 1 if world.rng.random() < 0.1 else 1 << 28),
+            (bodies, "THREADS", world.rng.choice((1, 1024))),
+            (runner, "THREADS", world.rng.choice((4, 1024))),  # A quarter of it clogs an actor.
+            # What would need a thread, a thread's stack, or Ray.
+            (body_loop, "threading", _NO_THREADS),
+            (watchdog, "_place", lambda stack: "some line"),
+            (remote_runner, "ray", SimpleNamespace(cancel=Worker.cancel)),
+            (program, "world", world),
+            (logging.getLogger("forerun"), "disabled", not tell),
+            (logging.getLogger("forerun.failover"), "disabled", not tell),
+        ):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         try:
             world.run()
         except Exception as error:
@@ -69,6 +101,8 @@ def simulate(seed, database=memory_database, tell=None):
             ) from error
         finally:
             world.stop_hosts()
+            for worker in list(world.workers):
+                worker.die()
     return Report(world.ledger.digest.hexdigest(), +world.happened)
 
 
@@ -93,7 +127,7 @@ class World:
     def __init__(self, seed, db, tell):
         rng = self.rng = random.Random(seed)
         self.tell = tell
-        self.depth = DEPTHS[seed % len(DEPTHS)]
+        self.depth, self.all_speculative = MODES[seed % len(MODES)]
         self.now = _EPOCH
         self.moves = 0
         self.happened = Counter()
@@ -102,17 +136,20 @@ class World:
         self.shelf = Shelf(self.store)
         self.ledger = Ledger(self.shelf.expand, self.happened, tell)
         self.db.on_commit = self.ledger.record
-        self.witness = Witness(self.ledger, self.happened)
+        self.witness = Witness(self)
+        self.ledger.on_event = self.witness.committed
+        self.providers = Providers(self)
         self.audit = Audit(self)
         shards = rng.choice((1, 1, 2))
         self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
-        self.hosts = []
+        self.hosts, self.workers = [], []
         self.client = Client(self)
         self.upkeep = Upkeep(self)
         self.supervisor_due = self.store_changed = False
+        self.slow_orders = rng.choice((0, 0, 0.9))
         self._host_numbers = count()
-        self._storm_ends = rng.choice((40, 100, 100, 200, 400))
-        self._faults = rng.sample(FAULTS, rng.choice((0, 2, 4, 6)))
+        self._storm_ends = rng.choice((50, 150, 150, 300, 600))
+        self._faults = rng.sample(FAULTS, rng.choice((0, 3, 6, 9)))
         self._blows = [fault for fault in self._faults if fault in _BLOWS]
         self._fault_rate = rng.choice((0.005, 0.015, 0.04))
         self._meddling = rng.choice((0.02, 0.06, 0.15))
@@ -141,13 +178,11 @@ class World:
         finally:
             self.db.writes_left, self.db.lose_receipt = None, False
 
-    def hold_of(self, row):
-        desks = [desk for host in self.hosts if host.name == row.holder for desk in host.desks]
-        return next((hold for desk in desks if (hold := desk.holder.holds.get(row.id))), None)
-
     def run(self):
         self.client.start()
         while self._move():
+            if self.db.streaming:
+                self.audit.look_at_chunks()
             require(not self.ledger.faults, "; ".join(self.ledger.faults))
             require(self.moves < self._storm_ends + _MOVES_TO_HEAL, "the runs don't end, though faults have")
         self.audit.at_end()
@@ -155,7 +190,19 @@ class World:
 
     def stop_hosts(self):
         for host in list(self.hosts):
+            self.ledger.lost_hosts.add(host.name)
             self._remove(host)
+
+    def crash(self, host, eviction):
+        self.ledger.lost_hosts.add(host.name)
+        self._remove(host)
+        self.order(eviction)
+
+    def order(self, order):
+        if self.tell:
+            self.tell(f"    supervisor: {order!r}")
+        for log in self.logs:
+            log.orders.append(order)
 
     def close(self):
         self.store.close()
@@ -172,7 +219,7 @@ class World:
                 self.client.meddle()
             if rng.random() < 0.02 * danger:
                 self.upkeep.do_chore()
-            busy = any(host.bodies for host in self.hosts)
+            busy = bool(self.witness.running)
             if self._blows and rng.random() < self._fault_rate * (danger + 2 * busy):
                 self._deal(rng.choice(self._blows))
         actions, weights = self._possible()
@@ -192,13 +239,21 @@ class World:
         for host in self.hosts:
             if host.frozen_until > self.moves:
                 continue
-            if host.bodies:
-                found.append((host.resume_body, pace["body"]))
-            for desk in host.desks:
+            for loop in host.loops:
+                if loop.is_due():
+                    found.append((partial(host.turn, loop), pace["body"]))
+            if host.watch.due <= self.now:
+                found.append((host.watch.pulse, 3))
+            for desk in () if host.is_stuck else host.desks:
                 if desk.line.returns:
                     found.append((desk.line.deliver, pace["line"]))
                 if desk.is_due() or desk.line.can_flush():
                     found.append((desk.work, pace["desk"]))
+        for worker in self.workers:
+            if worker.loop.is_due():
+                found.append((worker.turn, pace["body"]))
+            if worker.is_doomed:
+                found.append((worker.die, 1))
         if self.supervisor_due:
             found.append((self._supervise, 3))
         if self.store_changed:
@@ -219,26 +274,31 @@ class World:
         self._supervise()
         if self._possible()[0]:
             return True
+        if slow := [log.slow_until for log in self.logs if log.slow_until > self.now]:
+            self.now = max(self.now, min(*slow, self._next_due_in_actors()))
+            return True
         if self.client.unstarted:
             self.client.start()
             return True
         self.upkeep.at_rest()
+        self.audit.check_capacities()
         unfinished = [run for run in self.ledger.runs.values() if not run.ending]
         favours = [favour for run in unfinished for favour in self._favours(run)]
-        due = min(
-            [math.inf]
-            + [log.due for log in self.logs if log.due is not None]
-            + [desk.holder.next_due() - host.skew for host in self.hosts for desk in host.desks]
-        )
-        if not unfinished and not self.upkeep.scheduled:
+        due = min([self._next_due_in_actors(), *(log.due for log in self.logs if log.due is not None)])
+        if not unfinished and not self.upkeep.scheduled and not self.witness.running:
             return self.upkeep.do_chore()
-        require(favours or due < math.inf, f"nothing can end {[run.id for run in unfinished]}")
+        left = [run.id for run in unfinished] or list(map(str, self.witness.running))
+        require(favours or due < math.inf, f"nothing can end {left}")
         if favours and (due == math.inf or self.rng.random() < 0.6):
             favour, *args = self.rng.choice(favours)
             favour(*args)
         else:
             self.now = max(self.now, due)
         return True
+
+    def _next_due_in_actors(self):
+        timers = (*self.hosts, *(worker.loop for worker in self.workers))
+        return min((each.next_due() for each in timers), default=math.inf)
 
     def _favours(self, run):
         row, client = self.audit.at_rest(run), self.client
@@ -253,24 +313,30 @@ class World:
     def _supervise(self):
         """As the supervisor does: takes runs from hosts that are gone, and starts hosts for backlogs."""
         self.supervisor_due = False
-        for holder in sorted(queries.loads(self.store)):
+        loads = queries.loads(self.store)
+        for host in list(self.hosts):
+            if host.watch.member.draining and host.name not in loads and not host.evicted:
+                self._remove(host)
+                self.order(Drain(host.name))
+            else:
+                host.watch.drain_if_retired()
+        for holder in sorted(loads):
             if holder.startswith(BACKLOG):
                 pool = holder.removeprefix(BACKLOG)
-                if sum(host.pool == pool and not host.evicted for host in self.hosts) < 2:
+                if sum(host.pool == pool and host.takes_runs for host in self.hosts) < 2:
                     self._add_host(pool)
             elif all(host.name != holder for host in self.hosts):
-                self._order(Evict(holder))
+                self.order(Evict(holder))
 
     def _add_host(self, pool):
         starting = any(
-            not desk.line.greeted for host in self.hosts if host.pool == pool for desk in host.desks
+            not desk.line.greeted
+            for host in self.hosts
+            if host.pool == pool and host.takes_runs and not host.is_stuck
+            for desk in host.desks
         )
         if not starting:
             self.hosts.append(Host(self, f"host{next(self._host_numbers)}", pool))
-
-    def _order(self, order):
-        for log in self.logs:
-            log.orders.append(order)
 
     def _remove(self, host):
         host.close()
@@ -299,14 +365,30 @@ class World:
             rng.choice(peers).line.break_session()
         elif blow == "time jump":
             self.now += rng.choice((0.05, 1, 100))
+        elif blow == "slow log":
+            rng.choice(self.logs).slow_until = self.now + rng.choice((0.05, 0.5, 10))
+        elif blow == "router restart":
+            self.providers.restart_router()
+        elif blow == "worker crash":
+            if self.workers:
+                attempt = (worker := rng.choice(self.workers)).attempt
+                self.witness.lost_workers.add(
+                    (self.witness.views[attempt.hold.vm].log, attempt.call.position)
+                )
+                worker.die()
         elif host is None:
             return
         elif blow == "host crash":
-            self._remove(host)
-            self._order(Evict(host.name, strikes=1))
+            self.crash(host, Evict(host.name, strikes=1))
+        elif blow == "graceful stop":
+            if not host.is_stuck:
+                host.stop_gracefully()
+        elif blow == "blocked holder":
+            host.watch.block_holders(rng.choice((0.02, 0.5, 4)))
         elif blow == "stale holder":
             host.frozen_until, host.evicted = self.moves + rng.choice((0, 10, 40)), True
-            self._order(Evict(host.name, strikes=rng.randrange(2)))
+            self.ledger.lost_hosts.add(host.name)
+            self.order(Evict(host.name, strikes=rng.randrange(2)))
             for desk in host.desks if rng.random() < 0.7 else ():
                 desk.line.break_session()  # so that it isn't told
         else:
