@@ -19,13 +19,15 @@ from forerun.storage import appends, queues
 from forerun.storage import events as ev
 from forerun.storage.placement import Seat
 from forerun.storage.store import open_store
+from forerun.storage.values import decode
 from forerun.workflows import attempts, gate, runner
 from forerun.workflows.attempts import Attempt, Attempts
+from forerun.workflows.backlog import Carried
 from forerun.workflows.body_loop import BodyLoop
 from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
 from forerun.workflows.hold import Hold
-from forerun.workflows.hooks import Hooks
+from forerun.workflows.hooks import Hooks, _Reader
 from forerun.workflows.runner import InlineRunner
 
 SEEDS = 500
@@ -60,7 +62,7 @@ def test_the_promises_hold():
     happened = Counter()
     for seed in range(SEEDS):
         happened += simulate(seed).happened
-    events = {kind.__name__ for kind in get_args(ev.AnyEvent)} - {"Backlog", "Judged", "MessagesRead"}
+    events = {kind.__name__ for kind in get_args(ev.AnyEvent)}
     assert {*events, *FAULTS, *RARE} - happened.keys() == set()
 
 
@@ -153,6 +155,8 @@ BROKEN_RULES = {
     "barrier": ("is a barrier", (Attempts, "_begin", start_at_once)),
     "at most once": ("ran more than once", (Attempts, "recover", do_nothing)),
     "continuing": ("lost some", (Hooks, "unread", lambda hooks: [])),
+    "backlog": ("lost some", (Carried, "followed_by", lambda carried, newer: carried._rest())),
+    "verdict": ("was misjudged", (_Reader, "read", lambda reader, data: decode(data))),
     "early effect": ("rests on uncommitted results", ALL_RUN_AHEAD),
     "same arguments": ("other arguments under the same key", ALL_RUN_AHEAD, UNWATCHED),
     "effect in the log": ("doesn't account for", ALL_RUN_AHEAD, UNWATCHED),

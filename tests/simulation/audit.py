@@ -179,21 +179,27 @@ class Audit:
         """Each is received at most once, in the order of its mailbox, and continuing loses none."""
         received = [sight[1] for sight in sights if sight[0] == "message"]
         mailboxes = defaultdict(list)
-        for event in log.events:
-            if type(event) is ev.Message:
-                value = decode(self.world.shelf.expand(event.value))
-                if event.name != "number" or isinstance(value, int):
-                    mailboxes[event.token or event.name].append(value)
+        for event in self._messages_in(log.events):
+            value = decode(self.world.shelf.expand(event.value))
+            if event.name != "number" or isinstance(value, int):
+                mailboxes[event.token or event.name].append(value)
         unread = []
-        for address, values in mailboxes.items():
+        for values in mailboxes.values():
             read = [value for value in received if value in values]
             require(read == values[: len(read)], f"{log.run.id} was sent {values}, and received {read}")
-            unread += [] if address.startswith("frh_") else values[len(read) :]
+            unread += values[len(read) :]
         if type(last := log.events[-1]) is ev.Continued:
-            carried = [decode(self.world.shelf.expand(each.value)) for each in last.unread]
+            carried = [decode(self.world.shelf.expand(each.value)) for each in self._messages_in(last.unread)]
             require(not Counter(unread) - Counter(carried), f"{log.run.id} lost some of {unread}")
             twice = Counter(value for value in carried if value in received) - Counter(unread)
             require(not twice, f"{log.run.id} carried over what it had read")
+
+    def _messages_in(self, events):
+        for event in events:
+            if type(event) is ev.Backlog:
+                yield from (message for _, message in event.messages(self.world.shelf.fetch))
+            elif type(event) is ev.Message:
+                yield event
 
     def _check_stream(self, run):
         """Every execution's chunks are in order, and all there if its result is."""

@@ -2,8 +2,11 @@
 
 from itertools import count
 
+from msgspec.structs import replace
+
 from forerun.storage import events as ev
 from forerun.storage import requests as rq
+from forerun.storage import verdicts
 from forerun.storage.errors import StoreUnavailable
 from forerun.storage.protocol import Ask
 from forerun.storage.rows import slot_of
@@ -19,6 +22,7 @@ _MEDDLING = ("send", "send_to_token", "answer", "wake", "cancel", "kill", "await
 _REFUSALS = {
     rq.Send: ("NotFound", "RunEnded", "InvalidInput"),
     rq.Answer: ("AnswerRefused",),
+    rq.AwaitVerdict: ("AnswerRefused", "InvalidInput", "RunEnded"),
 }
 
 
@@ -90,7 +94,12 @@ class Client:
     def send(self, run_id, name=None):
         number = next(self.numbers)
         value = f"wrong {number}" if name is None and self.rng.random() < 0.25 else number
-        self.ask(rq.Send(run_id, name or self.rng.choice(HOOKS), "", encode(value), f"key {number}"))
+        name = name or self.rng.choice(HOOKS)
+        self.ask(rq.Send(run_id, name, "", encode(value), f"key {number}", self._judge()))
+
+    def _judge(self):
+        """A program screens what it sends, and a workflow leaves that to the receiver's code."""
+        return self.rng.choice((b"", None))
 
     def send_to_token(self, run_id):
         if self.ledger.tokens:
@@ -106,7 +115,7 @@ class Client:
             run_id, suspension_id = self.rng.choice(recent)
             value = self.rng.choice((value, value, b'"wrong"'))
         if suspension_id:
-            self.ask(rq.Answer(run_id, suspension_id, value))
+            self.ask(rq.Answer(run_id, suspension_id, value, self._judge()))
 
     def wake(self, run_id):
         self.ask(rq.Wake(run_id, f"key {next(self.numbers)}"))
@@ -125,7 +134,7 @@ class Client:
         world = self.world
         if world.tell:
             world.tell(f"    client: {request!r:.2000}")
-        waits = isinstance(request, rq.AwaitResult) or getattr(request, "wait", False)
+        waits = isinstance(request, rq.Wait) or getattr(request, "wait", False)
         if not waits and self.rng.random() < 0.25 and self._write_directly(request):
             return
         counter = self.counters[world.logs[0].shard.owning(slot_of(request.run_id))]
@@ -152,6 +161,13 @@ class Client:
         self.world.happened["receipts" if accepted else "refusals"] += 1
         if run and run.pruned:
             return
+        if outcome.status == "screen":
+            if request.value.isdigit() if type(request) is rq.Answer else type(decode(request.value)) is int:
+                self.ask(replace(request, screened=verdicts.screen_in(outcome)[1].digest))
+            return
+        if wait := verdicts.wait_in(outcome):
+            self.ask(wait)
+            return
         if not accepted:
             kind = outcome.failure.kind.rpartition(".")[2].rpartition(":")[2]
             require(kind in _REFUSALS.get(type(request), ()), told)
@@ -161,6 +177,8 @@ class Client:
             case rq.Answer():
                 stored = ledger.answers[run.id, request.suspension_id] == [request.value]
                 require(not stored or request.value.isdigit(), f"an invalid answer is stored: {told}")
+            case rq.AwaitVerdict():
+                stored = outcome.status == "pending" or (run.id, str(request.receipt)) in ledger.accepted
             case rq.Cancel():
                 stored = run.ending or run.log.cancel_requested
             case rq.Kill():

@@ -84,7 +84,12 @@ class Planner:
             case "suspend" | "draw":
                 return [kind, next(self._labels)]
             case "send":
-                return [kind, next(self._labels), rng.choice(RUN_IDS + TOKENS)]
+                return [
+                    kind,
+                    next(self._labels),
+                    rng.choice(RUN_IDS + TOKENS),
+                    rng.choice((HOOKS[0], "number")),
+                ]
             case "child" | "start" if generation < 2:
                 # A child in its parent's queue could wait for ever for the parent's slot.
                 queue = f"q{generation + 1}" if rng.random() < 0.3 else None

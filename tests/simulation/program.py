@@ -14,7 +14,7 @@ import forerun as fr
 from forerun.client.operations import Call
 from forerun.workflows.loop import current_vm
 
-from .plans import HOOKS, TOKENS
+from .plans import TOKENS
 from .witness import current_body
 
 QUEUES = {
@@ -245,12 +245,14 @@ class _Mind:
         finally:
             listener.cancel()
 
-    async def _send(self, label, target):
+    async def _send(self, label, target, name):
         value = f"{fr.run_id()}/{label}"
+        if name == "number" and label % 3:  # The others are of the wrong type, for the receiver to refuse.
+            value = -zlib.crc32(value.encode())
         if target in TOKENS:
             await fr.send.aio(target, value)
         else:
-            await fr.Run(target).send.aio(HOOKS[0], value)
+            await fr.Run(target).send.aio(name, value)
         self.see("sent", value)
 
     async def _child(self, queue, plan):

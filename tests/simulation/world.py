@@ -18,7 +18,7 @@ from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import BACKLOG, Shard
 from forerun.storage.sqlite import MEMORY, Sqlite
 from forerun.storage.store import Store, get_blob, put_blob
-from forerun.workflows import attempts, bodies, body_loop, pipeline, runner
+from forerun.workflows import attempts, backlog, bodies, body_loop, pipeline, runner
 
 from . import program
 from .audit import Audit
@@ -76,6 +76,8 @@ def simulate(seed, database=memory_database, tell=None):
             # Limits that real runs seldom reach, brought within reach.
             (log_module, "_PAGE_ENTRIES", world.rng.choice((1, 3, 2048, 2048))),
             (blobs, "INLINE_BYTES", 100 if world.rng.random() < 0.2 else 1 << 18),
+            (backlog, "_COPIED_MESSAGES", world.rng.choice((0, 0, 16))),
+            (backlog, "_PAGE_MESSAGES", 2),
             (pipeline, "_BACKLOG_BYTES", world.rng.choice((0, 2 << 20))),
             (attempts, "LARGE_BYTES", 1),
             (attempts, "COPIED_BYTES", 1 if world.rng.random() < 0.1 else 1 << 28),
