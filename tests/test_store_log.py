@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
 
-from forerun.storage import browse, lease, queries
+from forerun.storage import browse, lease, queries, same_start
 from forerun.storage import events as ev
 from forerun.storage.database import Contended
 from forerun.storage.errors import NotFound, StoreError
@@ -239,15 +239,22 @@ def test_a_start_is_repeated_whatever_the_order_of_its_dicts(store):
     def arguments(pairs, kind):
         return encode([{"outer": kind(dict(pairs)), "tuple keys": {(key,): value for key, value in pairs}}])
 
+    def repeats(request):
+        """As the sender judges it, from the arguments that come with the store's refusal."""
+        (outcome,) = store.perform([request])
+        if same_start.is_reordering(outcome.value, request.args):
+            (outcome,) = store.perform([start(request.run_id, outcome.value)])
+        return outcome is OK
+
     pairs = [("a", 1), ("b", 2)]
     for id, kind in enumerate([dict, Counter, partial(defaultdict, list), OrderedDict]):
         variants = pairs, pairs[::-1], [("b", 2), ("a", True)], [("b", 1), ("a", 2)]
         made = [start(str(id), arguments(each, kind)) for each in variants]
-        assert [each is OK for each in store.perform(made)] == [True, kind is not OrderedDict, False, False]
-    assert store.perform([start("0", arguments(pairs[::-1], dict))]) == [OK]
+        assert list(map(repeats, made)) == [True, kind is not OrderedDict, False, False]
+    assert repeats(start("0", arguments(pairs[::-1], dict)))
     pairs = [(2**70 + index, index) for index in range(40)]
     made = [start("huge keys", encode(dict(each))) for each in (pairs, pairs[::-1], pairs[1:])]
-    assert [each is OK for each in store.perform(made)] == [True, True, False]
+    assert list(map(repeats, made)) == [True, True, False]
 
 
 def test_a_pool_without_a_holder_costs_later_commits_nothing(log):
