@@ -142,8 +142,10 @@ class Log:
             commit.due(queue.due_at)
         for (peer, mail), result in zip(letters, results, strict=True):
             self._answer(tx, peer, mail, result, commit)
-        for run in tx.noticed.values():
+        for run in list(tx.noticed.values()):
             self._release_if_lost(run, commit)
+            if isinstance(run, StandIn):
+                lifecycle.release_senders(tx, run)
         self._serve_backlogs(tx, commit)
         for run in tx.noticed.values():
             self._look_at(tx, run, commit)
@@ -323,6 +325,7 @@ class Log:
             lifecycle.fence(tx, run)
             run.status, run.due_at = "stalled", None
             run.detail = f"entry {seq} of its log is damaged or missing in the store"
+            lifecycle.release_senders(tx, run)
             self._end_waits(tx, run, commit)
             commit.due(tx.now)  # The holder has room for another run again.
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from forerun.storage import events as ev
 from forerun.storage.checksums import read_sealed
 from forerun.storage.database import Database
-from forerun.storage.requests import AwaitResult, Options, Outcome, QueueLimits, Start
+from forerun.storage.errors import AnswerRefused, InvalidInput
+from forerun.storage.requests import AwaitResult, Options, Outcome, QueueLimits, Start, refusal
 from forerun.storage.rows import (
     KeyRow,
     QueueRow,
@@ -58,6 +59,10 @@ def _run(db: Database, id: str) -> DamagedRun:
         run.created_at = forked.at
     for _, upgraded in _logged(db, id, ev.Upgraded):
         run.workflow = upgraded.workflow
+    # A receipt keeps its row until it is accepted, and no number may be given out twice.
+    keys = db.query("SELECT id FROM write_keys WHERE run_id = ? AND id LIKE '%/%'", (id,))
+    run.judged = max((int(judged.position) for _, judged in _logged(db, id, ev.Judged)), default=0)
+    run.receipts = max([run.judged, *(int(key.partition("/")[0]) for (key,) in keys)])
     if ended_at is None:
         run.status, run.detail = "stalled", DAMAGED_ROW
         # These make a kill look for children, tokens and suspensions.
@@ -104,10 +109,24 @@ def _suspension(db: Database, id: str) -> SuspensionRow | None:
         if SuspensionRow.key(run_id, wait.suspension_id) == id:
             row = SuspensionRow(id, run_id, wait, status)
             for _, answered in _logged(db, run_id, ev.Answered) if status != "open" else ():
-                if answered.suspension_id == wait.suspension_id:
+                if answered.suspension_id == wait.suspension_id and answered.receipt:
+                    row.unjudged[answered.receipt] = answered.value
+                elif answered.suspension_id == wait.suspension_id:
                     row.answer = answered.value
+            for _, judged in _logged(db, run_id, ev.Judged):
+                if int(judged.position) in row.unjudged:
+                    row.judge(int(judged.position), accepted=not judged.refusal)
             return row
     return None
+
+
+def _write_key(db: Database, id: str) -> KeyRow:
+    """A receipt's row gets its refusal back, since its sender would otherwise hear that all is well."""
+    row = KeyRow(id, _owner(db, KeyRow, id))
+    for _, judged in _logged(db, row.run_id, ev.Judged):
+        if judged.refusal and id == f"{judged.position}/{row.run_id}":
+            row.refusal = refusal((AnswerRefused if judged.suspension_id else InvalidInput)(judged.refusal))
+    return row
 
 
 def _stream(db: Database, id: str) -> StreamRow:
@@ -124,7 +143,7 @@ REPLACEMENTS: dict[type[Row], Callable[[Database, str], Any]] = {
     TokenRow: _token,
     SuspensionRow: _suspension,
     StreamRow: _stream,
-    KeyRow: lambda db, id: KeyRow(id, _owner(db, KeyRow, id)),
+    KeyRow: _write_key,
     WatcherRow: lambda db, id: DamagedWatcher(id, _owner(db, WatcherRow, id), Watcher("", 0.0, 0, "")),
 }
 

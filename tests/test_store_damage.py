@@ -21,7 +21,7 @@ from forerun.storage import events as ev
 from forerun.storage.errors import StoreError
 from forerun.storage.log import Log
 from forerun.storage.protocol import Chunk, Claim, Fenced, Hello, Park
-from forerun.storage.requests import OK, Answer, AwaitResult, Cancel, Kill, Outcome, QueueLimits
+from forerun.storage.requests import OK, Answer, AwaitResult, AwaitVerdict, Cancel, Kill, Outcome, QueueLimits
 from forerun.storage.store import get_blob, put_blob
 
 WAITING = Park("waiting", "")
@@ -123,7 +123,8 @@ def test_other_rows_are_rebuilt(store, log, table):
     damage(store, table, at=random.Random(table).randrange(30))
 
     assert [row.wait for _, row, _ in browse.inbox(store, 10, 0)] == [WAIT]
-    assert store.perform([send("a", key="k"), send(token="t"), Answer("a", "s", b"1")]) == [OK] * 3
+    outcomes = store.perform([send("a", key="k"), send(token="t"), Answer("a", "s", b"1")])
+    assert [each.status for each in outcomes] == ["ok", "ok", "pending"]
     assert [each.token for each in logged(store, "a", ev.Message)] == ["", "t"]
     post(log, "holder", append(claim, done(), number=2, chunks=chunks))
     assert queries.get_run(store, "a").streams == {chunk.stream: 2 for chunk in chunks}
@@ -208,6 +209,14 @@ def test_a_damaged_lease_is_free_and_renewing_mends_it(store):
         assert lease.renew(store, ours) and lease.live_lease(store).engine == "ours"
 
 
+def test_a_lease_of_format_1_still_counts(store):
+    text = (
+        '{"engine":"old","owner":{"machine":"elsewhere","pid":1,"born":0},"private":false,"expires_at":1e11}'
+    )
+    store.transact(lambda tx: tx.db.update("forerun_meta", ("value",), [(text, "engine")]))
+    assert lease.live_lease(store).engine == "old"
+
+
 def test_sqlite_bytes_that_turned_into_text_are_damage_too(connect, tmp_path):
     store = connect(f"sqlite:///{tmp_path}/forerun.db")
     store.perform([start("bad"), start("good")])
@@ -219,3 +228,18 @@ def test_a_changed_due_time_is_set_right(store, log):
     post(log, "holder", append(*claims(log, start("a")), leave=Park("waiting", "", 1e11)))
     store.query("UPDATE runs SET due_at = 1")
     assert post(log, "holder", sweep=True) == [] and log.next_due() == 1e11
+
+
+@pytest.mark.parametrize("table", ["suspensions", "write_keys", "runs"])
+def test_a_refused_answer_stays_refused(store, log, table):
+    (claim,) = claims(log, start("a"))
+    post(log, "holder", append(claim, WAIT))
+    store.perform([Answer("a", "s", b"1"), Answer("a", "s", b"2")])
+    post(log, "holder", append(claim, ev.Judged(1.0, "1", "too small", "s"), number=2))
+    damage(store, table)
+    (reply,) = post(log, "client", *asks([AwaitVerdict("a", 1)]))
+    assert "too small" in reply.outcome.failure.message
+    assert [each.status for each in store.perform([Answer("a", "s", b"2"), Answer("a", "s", b"3")])] == [
+        "pending"
+    ] * 2
+    assert [each.receipt for each in logged(store, "a", ev.Answered)] == [1, 2, 3]
