@@ -29,7 +29,6 @@ from forerun.cli import main
 from forerun.client import sending
 from forerun.storage import events as ev
 from forerun.storage import requests as rq
-from forerun.storage import schemas
 from forerun.storage.sqlite import Sqlite
 from forerun.storage.store import open_store
 from forerun.storage.values import encode
@@ -243,8 +242,7 @@ def test_http_gives_a_validator_s_refusal_its_path(local):
     assert reply.json()["faults"] == [{"path": "$.count", "message": "Value error, it must be even"}]
 
 
-def test_the_store_looks_inside_no_value(no_engine, monkeypatch):
-    monkeypatch.setattr(schemas, "Evaluation", None)
+def test_the_store_looks_inside_no_value(no_engine):
     requests = [rq.Answer("schema", no_engine["schema"], b"no JSON"), rq.Send("hook", "in", "", b"\xff", "")]
     store = open_store(fr.init().access.home.url)
     assert [each.status for each in store.perform(requests)] == ["pending"] * 2

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from forerun.storage.protocol import Park
+from forerun.storage.requests import Answer, Send
 from forerun.workflows.vm import VM
 
 _WAITS_NAMED = 10
@@ -34,7 +35,10 @@ def _waits(vm: VM) -> Iterator[str]:
     for hook in vm.hooks.claims.values():
         yield f"the token of the hook {hook.name!r}"
     for errand in vm.errands.open.values():
-        yield f"the run {errand.request.run_id!r}"
+        whose = (
+            f"the run {errand.request.run_id!r}" if errand.request.run_id else "the run that holds a token"
+        )
+        yield f"a verdict from {whose}" if isinstance(errand.request, Send | Answer) else whose
     for call in vm.calls.open_calls.values():
         yield f"a retry of the step {call.step.name}"
     for timer in vm.timers.open.values():

@@ -46,6 +46,8 @@ def compile_pattern(source: str) -> Pattern:
         matcher = SchemaValidator(core_schema.str_schema(pattern=translated, regex_engine="rust-regex"))
     except (ValueError, SchemaError) as error:
         why = str(error).splitlines()[-1].strip().removeprefix("error: ")
+        if "size limit" in why:
+            why = "it is past the engine's size limit. Use maxLength in place of a large count"
         raise InvalidInput(f"the pattern {source[:200]!r} is not valid: {why}") from None
 
     def is_found_in(text: str) -> bool:
