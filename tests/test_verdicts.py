@@ -281,6 +281,7 @@ class Tree(BaseModel):
 
 class Strict(BaseModel, strict=True, frozen=True):
     a: date | int
+    b: int = Field(0, serialization_alias="other")
 
 
 class Wrapped(BaseModel):

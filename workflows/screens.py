@@ -36,7 +36,7 @@ _CONTAINERS |= {
 }
 _INNER = {"schema", "items_schema", "keys_schema", "values_schema", "extras_schema", "extras_keys_schema"}
 _INNER |= {"definitions", "choices", "fields"}
-_NOT_FOR_VALIDATION = {"metadata", "serialization", "computed_fields", "generic_origin", "slots"}
+_NOT_FOR_VALIDATION = ("metadata", "serialization", "computed_fields", "generic_origin", "slots")
 
 
 def of_schema(schema: bytes) -> Screen:
@@ -95,7 +95,11 @@ class _Stripper:
         return self._referable(schema, own | inner)
 
     def _own_terms(self, schema: Schema) -> Schema:
-        own = {name: term for name, term in schema.items() if name not in _INNER | _NOT_FOR_VALIDATION}
+        own = {
+            name: term
+            for name, term in schema.items()
+            if name not in _INNER and not name.startswith(_NOT_FOR_VALIDATION)
+        }
         if own.pop("post_init", None) or own.pop("validate_default", None) or "now_op" in own:
             self.exact = False
             own = {name: own[name] for name in own if name not in ("validate_default", "now_op")}
