@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from simulation import SimulationFailed, simulate
+from simulation import SimulationFailed, program, simulate
 from simulation.witness import Witness
 from simulation.world import FAULTS
 
 from forerun.actors.remote_runner import RemoteTask
 from forerun.routes.definition import _Method
-from forerun.storage import appends, queues
+from forerun.storage import appends, queues, streams
 from forerun.storage import events as ev
 from forerun.storage.placement import Seat
+from forerun.storage.protocol import Chunk
 from forerun.storage.store import open_store
 from forerun.storage.values import decode
 from forerun.workflows import attempts, gate, runner
@@ -100,13 +101,17 @@ def do_nothing(*args):
 
 
 def publish_at_once(attempt, stream, value):
-    """Puts the chunk in front of the results that are still unsent."""
-    emit(attempt, stream, value)
-    if attempt.live and attempt.ahead:
-        attempt.hold.pipeline.unsent.rotate()
+    """Stores the chunk itself, and not behind the results that are on their way."""
+
+    def store(tx):
+        streams.add(tx, run := tx.run(attempt.hold.run_id), [Chunk(stream, value, "", "")])
+        tx.runs.put(run)
+
+    program.world.store.transact(store)
 
 
 def set_attributes_at_once(attempt, values):
+    """Puts them in front of the results that are still unsent."""
     set_attributes(attempt, values)
     if attempt.live and attempt.ahead:
         attempt.hold.pipeline.unsent.rotate()
@@ -140,7 +145,7 @@ def forget_the_task(task):
     task.attempt.cancelled()
 
 
-emit, set_attributes, recover = Attempt.emit, Attempt.set_attributes, Attempts.recover
+set_attributes, recover = Attempt.set_attributes, Attempts.recover
 finish, abandon = InlineRunner.finish, InlineRunner._abandon
 ALL_RUN_AHEAD = (Attempts, "_may_run_ahead", lambda attempts, call: True)
 # Without this, the simulator objects to an early effect before a crash can show the harm.
@@ -193,25 +198,26 @@ BROKEN_RULES = {
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
 FIRST_SEEDS = {
-    "gate": 36,
-    "fence": 65,
-    "at most once": 29,
-    "same arguments": 20,
+    "gate": 62,
+    "fence": 207,
+    "at most once": 126,
+    "same arguments": 116,
     "effect in the log": 256,
-    "early chunk": 324,
-    "draining": 28,
+    "draining": 37,
     "surrender": 37,
     "one execution": 37,
-    "false crash": 28,
+    "false crash": 37,
     "capacity": 15,
-    "graceful stop": 184,
+    "graceful stop": 395,
     "isolation": 18,
-    "neighbour's timeout": 75,
+    "neighbour's timeout": 230,
     "late result": 148,
     "remote cancel": 26,
     "wrong request": 20,
-    "durable wait": 20,
-    "router restart": 36,
+    "durable wait": 62,
+    "router restart": 103,
+    "remote chunks": 84,
+    "open circuit": 20,
 }
 
 

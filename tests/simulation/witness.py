@@ -56,7 +56,7 @@ class BodyRecord:
 
     def is_overdue(self, now):
         """If so, the engine may have left it behind."""
-        return self.step.timeout is not None and now - self.began > self.step.timeout - TIMEOUT_SLACK
+        return self.step.timeout is not None and self.own_time(now) > self.step.timeout - TIMEOUT_SLACK
 
     def own_time(self, now):
         """For how long it has run, without the time in which others blocked its loop."""
@@ -240,7 +240,7 @@ class Witness:
             lost = self.ledger.was_lost(log.run, log.started.get(event.position, 0))
             lost = lost or (log, event.position) in self.lost_workers
             expect(lost, f"the step at {event.position} of {log.run.id} got StepCrashed with no crash")
-        elif kind == "StepTimeout" and "remote" not in event.name:
+        elif kind == "StepTimeout" and "remote" not in event.name:  # A remote one is timed from afar.
             spent = body.own_time(self.world.now) if body else 0.0
             due = body and spent > body.step.timeout - TIMEOUT_SLACK
             expect(due, f"the step at {event.position} of {log.run.id} timed out after {spent} s of its own")

@@ -22,6 +22,7 @@ from forerun.workflows import attempts, backlog, bodies, body_loop, pipeline, ru
 
 from . import program
 from .audit import Audit
+from .blows import BLOWS, deal
 from .client import Client
 from .hosts import Host
 from .ledger import Ledger, TappedDatabase, Violation, require
@@ -35,18 +36,7 @@ from .workers import Worker
 MODES = ((None, False), (0, True), (None, False), (2, True), (10, False), (1, True), (2, False), (10, True))
 _EPOCH = 1_700_000_000.0
 _MOVES_TO_HEAL = 20_000
-_CRASHES = ("host crash", "log crash", "engine crash", "worker crash", "router restart")
-_BLOWS = (
-    *_CRASHES,
-    "lost session",
-    "stale holder",
-    "blocked holder",
-    "slow log",
-    "graceful stop",
-    "eviction",
-    "time jump",
-)
-FAULTS = (*_BLOWS, "failed commit", "unknown commit", "failed fetch", "repeated reply")
+FAULTS = (*BLOWS, "failed commit", "unknown commit", "failed fetch", "repeated reply")
 _NO_THREADS = SimpleNamespace(Lock=threading.Lock, Thread=lambda **_: SimpleNamespace(start=bool, ident=None))
 
 
@@ -152,7 +142,7 @@ class World:
         self._host_numbers = count()
         self._storm_ends = rng.choice((50, 150, 150, 300, 600))
         self._faults = rng.sample(FAULTS, rng.choice((0, 3, 6, 9)))
-        self._blows = [fault for fault in self._faults if fault in _BLOWS]
+        self._blows = [fault for fault in self._faults if fault in BLOWS]
         self._fault_rate = rng.choice((0.005, 0.015, 0.04))
         self._meddling = rng.choice((0.02, 0.06, 0.15))
         # Slow logs and quick steps fill the pipeline. The reverse finds other things.
@@ -223,7 +213,8 @@ class World:
                 self.upkeep.do_chore()
             busy = bool(self.witness.running)
             if self._blows and rng.random() < self._fault_rate * (danger + 2 * busy):
-                self._deal(rng.choice(self._blows))
+                self._announce(blow := rng.choice(self._blows))
+                deal(self, blow)
         actions, weights = self._possible()
         if not actions:
             return self._at_rest()
@@ -348,52 +339,3 @@ class World:
         self.happened[fault] += 1
         if self.tell:
             self.tell(f"move {self.moves}: {fault}")
-
-    def _deal(self, blow):
-        rng = self.rng
-        self._announce(blow)
-        holding = [host for host in self.hosts if any(desk.holder.holds for desk in host.desks)]
-        host = rng.choice(holding or self.hosts or [None])
-        if blow == "log crash":
-            rng.choice(self.logs).restart()
-        elif blow == "engine crash":
-            self.stop_hosts()
-            for log in self.logs:
-                log.orders = []
-                log.calls = [call for call in log.calls if not call[0].closed]
-                log.restart()
-        elif blow == "lost session":
-            peers = [*self.client.counters, *(desk for each in self.hosts for desk in each.desks)]
-            rng.choice(peers).line.break_session()
-        elif blow == "time jump":
-            self.now += rng.choice((0.05, 1, 100))
-        elif blow == "slow log":
-            rng.choice(self.logs).slow_until = self.now + rng.choice((0.05, 0.5, 10))
-        elif blow == "router restart":
-            self.providers.restart_router()
-        elif blow == "worker crash":
-            if self.workers:
-                attempt = (worker := rng.choice(self.workers)).attempt
-                self.witness.lost_workers.add(
-                    (self.witness.views[attempt.hold.vm].log, attempt.call.position)
-                )
-                worker.die()
-        elif host is None:
-            return
-        elif blow == "host crash":
-            self.crash(host, Evict(host.name, strikes=1))
-        elif blow == "graceful stop":
-            if not host.is_stuck:
-                host.stop_gracefully()
-        elif blow == "blocked holder":
-            host.watch.block_holders(rng.choice((0.02, 0.5, 4)))
-        elif blow == "stale holder":
-            host.frozen_until, host.evicted = self.moves + rng.choice((0, 10, 40)), True
-            self.ledger.lost_hosts.add(host.name)
-            self.order(Evict(host.name, strikes=rng.randrange(2)))
-            for desk in host.desks if rng.random() < 0.7 else ():
-                desk.line.break_session()  # so that it isn't told
-        else:
-            for desk in host.desks:
-                for run_id in self.ledger.runs:
-                    desk.holder.evict(run_id)

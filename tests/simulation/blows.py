@@ -1,0 +1,62 @@
+"""The faults that strike between two moves. Those that strike within one ask `World.strikes`."""
+
+from forerun.storage.protocol import Evict
+
+_CRASHES = ("host crash", "log crash", "engine crash", "worker crash", "router restart")
+BLOWS = (
+    *_CRASHES,
+    "lost session",
+    "stale holder",
+    "blocked holder",
+    "slow log",
+    "graceful stop",
+    "eviction",
+    "time jump",
+)
+
+
+def deal(world, blow):
+    rng = world.rng
+    holding = [host for host in world.hosts if any(desk.holder.holds for desk in host.desks)]
+    host = rng.choice(holding or world.hosts or [None])
+    if blow == "log crash":
+        rng.choice(world.logs).restart()
+    elif blow == "engine crash":
+        world.stop_hosts()
+        for log in world.logs:
+            log.orders = []
+            log.calls = [call for call in log.calls if not call[0].closed]
+            log.restart()
+    elif blow == "lost session":
+        peers = [*world.client.counters, *(desk for each in world.hosts for desk in each.desks)]
+        rng.choice(peers).line.break_session()
+    elif blow == "time jump":
+        world.now += rng.choice((0.05, 1, 100))
+    elif blow == "slow log":
+        rng.choice(world.logs).slow_until = world.now + rng.choice((0.05, 0.5, 10))
+    elif blow == "router restart":
+        world.providers.restart_router()
+    elif blow == "worker crash":
+        if world.workers:
+            attempt = (worker := rng.choice(world.workers)).attempt
+            world.witness.lost_workers.add((world.witness.views[attempt.hold.vm].log, attempt.call.position))
+            worker.die()
+    elif host is None:
+        return
+    elif blow == "host crash":
+        world.crash(host, Evict(host.name, strikes=1))
+    elif blow == "graceful stop":
+        if not host.is_stuck:
+            host.stop_gracefully()
+    elif blow == "blocked holder":
+        host.watch.block_holders(rng.choice((0.02, 0.5, 4)))
+    elif blow == "stale holder":
+        host.frozen_until, host.evicted = world.moves + rng.choice((0, 10, 40)), True
+        world.ledger.lost_hosts.add(host.name)
+        world.order(Evict(host.name, strikes=rng.randrange(2)))
+        for desk in host.desks if rng.random() < 0.7 else ():
+            desk.line.break_session()  # so that it isn't told
+    else:
+        for desk in host.desks:
+            for run_id in world.ledger.runs:
+                desk.holder.evict(run_id)
