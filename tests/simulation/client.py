@@ -178,7 +178,7 @@ class Client:
                 stored = ledger.answers[run.id, request.suspension_id] == [request.value]
                 require(not stored or request.value.isdigit(), f"an invalid answer is stored: {told}")
             case rq.AwaitVerdict():
-                stored = outcome.status == "pending" or (run.id, str(request.receipt)) in ledger.accepted
+                stored = outcome.status == "pending" or request.receipt in run.accepted
             case rq.Cancel():
                 stored = run.ending or run.log.cancel_requested
             case rq.Kill():

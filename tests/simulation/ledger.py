@@ -97,6 +97,8 @@ class RunRecord:
     queue: object = None
     admitted: bool = False
     copied: int = 0  # how many of a fork's entries are its source's
+    unjudged: dict = field(default_factory=dict)  # the value that was stored with each receipt
+    accepted: set = field(default_factory=set)  # receipts
     chunks_seen: int = 0
     pruned: bool = False
 
@@ -115,8 +117,6 @@ class Ledger:
         self.results = set()  # the serial numbers of the executions whose results are committed
         self.messages = Counter()
         self.answers = defaultdict(list)
-        self.accepted = set()  # each is a run and a receipt
-        self._unjudged = {}  # the value of each
         self.tokens = []
         self.suspensions = []
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
@@ -218,15 +218,16 @@ class Ledger:
             case ev.Message() if seq not in run.logs:  # else it is carried over from the log before
                 self.messages[value := decode(self._expand(event.value))] += 1
                 self._arrived.append(value)
-                self._unjudged[run.id, str(event.receipt)] = value
+                if event.receipt:
+                    run.unjudged[event.receipt] = value
             case ev.Answered() if event.receipt:
-                self._unjudged[run.id, str(event.receipt)] = event.value
+                run.unjudged[event.receipt] = event.value
             case ev.Answered():
                 self.answers[run.id, event.suspension_id].append(event.value)
-            case ev.Judged() if (receipt := (run.id, event.position)) in self._unjudged and not run.ending:
-                value = self._unjudged.pop(receipt)
+            case ev.Judged() if (receipt := int(event.position)) in run.unjudged:
+                value = run.unjudged.pop(receipt)
                 if not event.refusal:
-                    self.accepted.add(receipt)
+                    run.accepted.add(receipt)
                 if event.suspension_id and not event.refusal:
                     self.expect(value.isdigit(), f"{run.id} accepted the answer {value}")
                     self.answers[run.id, event.suspension_id].append(value)
@@ -247,8 +248,8 @@ class Ledger:
             case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
                 self.expect(not run.ending, f"{run.id} ended twice")
                 run.ending = event
-                for receipt in [each for each in self._unjudged if each[0] == run.id and each[1] != "0"]:
-                    self.messages[self._unjudged.pop(receipt)] -= 1  # its sender is refused
+                self.messages.subtract(run.unjudged.values())  # Their senders are refused.
+                run.unjudged.clear()
 
     def _check_children(self, run_id, events):
         """A child is started, and cancelled, in the commit that has its parent's decision."""
