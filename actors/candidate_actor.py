@@ -11,6 +11,7 @@ from typing import Any
 
 from forerun.actors import home as homes
 from forerun.actors import spawn
+from forerun.actors.environment import Environment
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
 from forerun.actors.telemetry import switch
@@ -38,6 +39,7 @@ class Blueprint:
     needs: dict[str, float]
     runtime_env: dict[str, Any] | None = field(repr=False)
     idle_after: float
+    environment: str  # the id of its caller's
 
     def name(self, home: Home) -> str:
         return f"{spawn.CANDIDATE}{self.route}-{self.key}-{self._digest(home)}"
@@ -51,13 +53,14 @@ class Blueprint:
         return found is not None and found.groups("") != (mark, self._digest(home))
 
     def _digest(self, home: Home) -> str:
-        code = self.version, self.reference, self.classifier_name
+        code = self.version, self.reference, self.classifier_name, self.environment
         parts = home.engine, self.route, code, self.arguments, self.needs, self.runtime_env, self.idle_after
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class CandidateActor:
-    def __init__(self, home: Home, name: str, blueprint: Blueprint) -> None:
+    def __init__(self, home: Home, environment: Environment, name: str, blueprint: Blueprint) -> None:
+        environment.enter()
         homes.here = self._home = home
         self._name = name
         self._blueprint = blueprint

@@ -10,12 +10,15 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 
+from forerun.actors import environment as environments
 from forerun.actors import nodes, spawn
 from forerun.actors.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
-from forerun.actors.home import Home, StoreAccess
+from forerun.actors.environment import Environment
+from forerun.actors.home import SUPERVISOR, Home, StoreAccess
 from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.callers import carrier
 from forerun.storage.blobs import code_key
+from forerun.storage.errors import EngineError
 from forerun.storage.store import put_blob
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.errors import ProviderError
@@ -37,13 +40,11 @@ class ActorLink(ServiceLink):
         timeout: float | None,
         start_timeout: float,
         is_last: bool,
-        base_env: dict[str, Any] | None,
     ) -> None:
         super().__init__(blueprint.key, timeout)
         self._home, self._access, self._blueprint, self._code = home, access, blueprint, code
         self._name = blueprint.name(home)
         self._start_timeout, self._is_last = start_timeout, is_last
-        self._runtime_env = _merged(base_env or {}, blueprint.runtime_env or {})
         self._otel = switch.variables()
         self._actor: Any = None
         self._methods: dict[str, Any] = {}
@@ -132,9 +133,11 @@ class ActorLink(ServiceLink):
             if plan.replaces(home, name):
                 with suppress(ValueError):
                     home.actor(name).make_way.remote()
-        options = spawn.resource_options(plan.needs) | {"runtime_env": self._runtime_env}
+        environment = environments.here or _environment(home, plan.environment)
+        runtime_env = environments.merged(environment.runtime_env, plan.runtime_env or {})
+        options = spawn.resource_options(plan.needs) | {"runtime_env": runtime_env or None}
         options |= {"max_restarts": -1, "enable_task_events": True, "scheduling_strategy": "SPREAD"}
-        return spawn.spawn(home, self._name, CandidateActor, home, self._name, plan, **options)
+        return spawn.spawn(home, self._name, CandidateActor, home, environment, self._name, plan, **options)
 
     def _is_gone(self, actor: Any) -> bool:
         try:
@@ -143,10 +146,11 @@ class ActorLink(ServiceLink):
             return True
 
 
-def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any] | None:
-    """As Ray merges an actor's environment into that of the actor that makes it."""
-    variables = base.get("env_vars", {}) | own.get("env_vars", {})
-    return base | own | ({"env_vars": variables} if variables else {}) or None
+def _environment(home: Home, id: str) -> Environment:
+    found: Environment | None = home.actor(SUPERVISOR).environment.remote(id).future().result()
+    if found is None:
+        raise EngineError("the engine doesn't have this program's environment yet")
+    return found
 
 
 class NamedLink(Link):

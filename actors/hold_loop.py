@@ -9,6 +9,7 @@ from typing import Any
 
 from forerun.actors.alarm import Alarm
 from forerun.actors.channel import Channel
+from forerun.actors.environment import Environment
 from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
@@ -27,13 +28,15 @@ _capacity_changes = itertools.count(1)
 
 
 class HoldLoop:
-    def __init__(self, home: Home, name: str, pool: str, monitor: Monitor) -> None:
+    def __init__(self, home: Home, environment: Environment, name: str, pool: str, monitor: Monitor) -> None:
         self.pool = pool
         self.monitor = monitor
         self.loop = asyncio.SelectorEventLoop(PunctualSelector())
         self.shelf = StoreShelf(StoreAccess(home))
         bodies = BodyLoop(PunctualSelector())
-        self.runner = RemoteRunner(self.loop, bodies, home, name, Pool.named(pool).version, monitor)
+        self.runner = RemoteRunner(
+            self.loop, bodies, home, environment, name, Pool.named(pool).version, monitor
+        )
         self.paused = False  # Its bodies' loop is blocked.
         self.retired = False
         self.busy_at = time.monotonic()
@@ -84,6 +87,13 @@ class HoldLoop:
             spared = frozenset(run_id for holder in self.holders for run_id in holder.surrender())
         self.runner.inbox.post(self._update_draining)
         return spared
+
+    def stop(self) -> None:
+        """Any thread may call it. As `retire`, and no run starts another step here."""
+        self.retired = True
+        for holder in self.holders:
+            holder.stopping = True
+        self.runner.inbox.post(self._update_draining)
 
     def _update_draining(self) -> None:
         with self._draining_lock:

@@ -3,6 +3,7 @@
 import logging
 import socket
 from contextlib import nullcontext
+from typing import Any
 from urllib.parse import urlsplit
 
 from forerun.actors import ray_settings, side_thread
@@ -12,7 +13,7 @@ _CONNECT_SECONDS = 5.0
 _OTHER_LOOPBACK = "127.0.0.2"  # only a listener on every interface answers there
 
 
-def join(address: str) -> None:
+def join(address: str, **options: Any) -> None:
     ray_settings.keep_environment()
     try:
         on_loopback_only = _probe(address)
@@ -20,7 +21,7 @@ def join(address: str) -> None:
 
         # Ray would otherwise swap a loopback address for the machine's own, where this head doesn't listen.
         with ray_settings.local_driver() if on_loopback_only else nullcontext():
-            ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise EngineError(f"the Ray cluster at {address} can't be joined: {error}") from None
 

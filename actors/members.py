@@ -61,7 +61,7 @@ class Member:
         self.pool = pool  # empty for an adopted actor that hasn't answered yet
         self.pulse: Pulse | None = None
         self.node = ""  # the one that it was sent to, until it says where it is
-        self.draining = False
+        self.draining = self.winding_down = False
         self.load = 0  # as of the supervisor's last look at the store
         self.serving_since: float | None = None
         self.reserves = False  # It asked Ray for resources.
@@ -101,6 +101,12 @@ class Member:
         await self.drain()
         if self.load:
             self.actor.retire.remote()
+
+    async def wind_down(self) -> None:
+        """Returns once it has finished its running steps and given up its runs, or has died."""
+        self.winding_down = True
+        with suppress(RayError):
+            await self.actor.wind_down.remote()
 
     async def drain_if_dead(self) -> None:
         try:

@@ -12,6 +12,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from forerun.actors import ray_settings
+
 _HEAD = "node:__internal_head__"
 _SLIVER = {"CPU": 0.001}
 
@@ -21,6 +23,7 @@ class Node:
     id: str
     host: str
     resources: dict[str, float]
+    draining: bool = False  # Ray is about to remove it, as when a spot instance is taken back.
 
     @property
     def cpus(self) -> float:
@@ -30,9 +33,10 @@ class Node:
 def alive() -> list[Node]:
     """The head is first."""
     everyone = ray.nodes()  # type: ignore[no-untyped-call]
+    draining = ray_settings.draining_nodes() if len(everyone) > 1 else set()
     nodes = sorted(everyone, key=lambda node: (_HEAD not in node["Resources"], node["NodeID"]))
     return [
-        Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"])
+        Node(node["NodeID"], node["NodeManagerHostname"], node["Resources"], node["NodeID"] in draining)
         for node in nodes
         if node["Alive"]
     ]
@@ -54,7 +58,7 @@ def on(node: str, *, soft: bool) -> dict[str, Any]:
 def emptiest(nodes: list[Node], taken: Iterable[str]) -> str:
     """Ray's own spreading goes by reserved CPUs, so it would not fill a new node first."""
     count = Counter(taken)
-    workers = [node for node in nodes if node.cpus]
+    workers = [node for node in nodes if node.cpus and not node.draining]
     return min(workers, key=lambda node: count[node.id] / node.cpus).id if workers else nodes[0].id
 
 

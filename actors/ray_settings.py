@@ -1,4 +1,4 @@
-"""The private settings of Ray's that Forerun changes. Check each of them when Ray is upgraded."""
+"""The private settings of Ray's that Forerun changes or reads. Check each of them when Ray is upgraded."""
 
 import importlib
 import os
@@ -20,6 +20,11 @@ def keep_environment() -> None:
 def forbid_auto_start() -> None:
     """Ray disconnects a worker as it ends. A late call from one of our threads would then start a Ray."""
     vars(importlib.import_module("ray._private.auto_init_hook"))["enable_auto_connect"] = False
+
+
+def draining_nodes() -> set[str]:
+    """Ray Serve and Ray Data ask in the same way, since there is no public call."""
+    return set(importlib.import_module("ray._private.state").state.get_draining_nodes())
 
 
 def local_driver() -> AbstractContextManager[None]:

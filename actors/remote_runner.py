@@ -9,6 +9,7 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, TaskUnschedulableError
 
 from forerun.actors import nodes
+from forerun.actors.environment import Environment
 from forerun.actors.home import Home
 from forerun.actors.spawn import resource_options
 from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
@@ -156,13 +157,14 @@ class RemoteRunner(InlineRunner):
         loop: asyncio.AbstractEventLoop,
         body_loop: BodyLoop,
         home: Home,
+        environment: Environment,
         holder: str,
         version: str,
         monitor: Monitor,
     ) -> None:
         super().__init__(loop, body_loop)
         self._monitor, self._tracing = monitor, monitor.tracing
-        self._home, self._holder, self._version = home, holder, version
+        self._home, self._environment, self._holder, self._version = home, environment, holder, version
         self.remote: dict[int, RemoteTask] = {}
         self._by_attempt: dict[Attempt, RemoteTask] = {}
         self._numbers = itertools.count()
@@ -238,9 +240,11 @@ class RemoteRunner(InlineRunner):
     def _submit(self, execution: Execution, number: int, step: Step[Any, Any]) -> Any:
         home, version, attempt = self._home, self._version, execution.attempt
         try:
-            reference, function = _prepared(step, f"{home.engine} {version}")
+            reference, function = _prepared(step, f"{home.engine} {version} {self._environment.id}")
             what = reference, step.name, step.is_async, step.timeout is not None
-            order = Order(home, self._holder, number, version, *what, attempt.ahead, attempt.info())
+            order = Order(
+                home, self._environment, self._holder, number, version, *what, attempt.ahead, attempt.info()
+            )
             trace = (self._tracing.settings, carrier()) if self._tracing else None
             return function.remote(order, attempt.call.args.encoded(), trace)
         except DefinitionError:
@@ -279,7 +283,7 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
         found = None
     if (found.fn if isinstance(found, Step) else found) is not step.fn:
         raise not_importable(step.name)
-    # Ray reuses a process only for the same runtime_env, so this variable keeps code versions apart.
+    # Ray reuses a process only for the same runtime_env, so this keeps versions and environments apart.
     environment = dict((step.remote or {})["runtime_env"] or {})
     environment["env_vars"] = {**environment.get("env_vars", {}), "FORERUN_WORKER": workers}
     needs = _needs(step) or {"CPU": 1}  # with no claim at all, each call at once would start a process

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from forerun.actors import home as homes
+from forerun.actors.environment import Environment
 from forerun.actors.hold_loop import HoldLoop
 from forerun.actors.home import Home, Settings
 from forerun.actors.remote_runner import RemoteTask
@@ -36,15 +37,18 @@ class Pulse:
 
 
 class RunActor:
-    def __init__(self, home: Home, settings: Settings, name: str, pool: str) -> None:
+    def __init__(
+        self, home: Home, settings: Settings, environment: Environment, name: str, pool: str
+    ) -> None:
         import ray
 
+        environment.enter()
         homes.here = home
         calm_collector()
         self._node = ray.get_runtime_context().get_node_id()
         label_records(prefix=True)
         self._monitor = Monitor(home, name, switch.start(settings.otel))
-        self._driver = HoldLoop(home, name, pool, self._monitor)
+        self._driver = HoldLoop(home, environment, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
@@ -69,6 +73,12 @@ class RunActor:
     async def retire(self) -> None:
         """Gives up each run as soon as it has no body in flight."""
         self._driver.retire()
+
+    async def wind_down(self) -> None:
+        """Starts no more steps. Returns once the running ones are committed, and every run is given up."""
+        self._driver.stop()
+        while self._driver.held():
+            await asyncio.sleep(0.005)
 
     async def describe(self, run_id: str) -> dict[str, Any] | None:
         """The run's live state, or None if this actor doesn't hold it."""

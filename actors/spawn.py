@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from forerun.actors import nodes
+from forerun.actors.environment import Environment, merged
 from forerun.actors.home import SUPERVISOR, Home, Settings, log_name
 from forerun.storage.rows import Pool
 from forerun.storage.store import sqlite_path
@@ -52,18 +53,25 @@ def log_actors(home: Home, settings: Settings) -> list[Any]:
 
 
 def run_actor(
-    home: Home, settings: Settings, pool: str, label: str, needs: dict[str, float], private: bool, node: str
+    home: Home,
+    settings: Settings,
+    environment: Environment,
+    pool: str,
+    label: str,
+    needs: dict[str, float],
+    private: bool,
+    node: str,
 ) -> tuple[str, Any]:
     from forerun.actors.run_actor import RunActor
 
     name = f"{RUN_ACTOR}{label or Pool.named(pool).version[:8]}-{secrets.token_hex(4)}"
-    environment = dict(settings.runtime_env or {})
+    runtime_env = environment.runtime_env
     if not private:  # a set of strings must iterate the same way wherever a log is replayed
-        environment["env_vars"] = {**environment.get("env_vars", {}), "PYTHONHASHSEED": "0"}
-    options = {**resource_options(needs), "runtime_env": environment or None}
+        runtime_env = merged(runtime_env, {"env_vars": {"PYTHONHASHSEED": "0"}})
+    options = {**resource_options(needs), "runtime_env": runtime_env or None}
     if not needs:
         options |= nodes.on(node, soft=True)
-    return name, spawn(home, name, RunActor, home, settings, name, pool, **options)
+    return name, spawn(home, name, RunActor, home, settings, environment, name, pool, **options)
 
 
 def resource_options(needs: dict[str, float]) -> dict[str, Any]:

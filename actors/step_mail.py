@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from forerun.actors.environment import Environment
 from forerun.actors.home import Home
 from forerun.storage.failures import Failure
 from forerun.workflows.steps import StepInfo
@@ -9,6 +10,7 @@ from forerun.workflows.steps import StepInfo
 
 class Order(NamedTuple):
     home: Home
+    environment: Environment
     holder: str  # the run actor's name
     number: int  # among that actor's tasks
     version: str

@@ -20,6 +20,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
+from forerun.actors import environment as environments
 from forerun.actors import home as homes
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.shelf import StoreShelf
@@ -48,6 +49,8 @@ Trace = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, 
 
 
 def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
+    if environments.here is None:
+        order.environment.enter()
     tracing = switch.start(trace[0]) if trace else None
     body = _RemoteBody(order, args)
     if tracing and trace:

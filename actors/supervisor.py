@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections import Counter
@@ -14,13 +15,15 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from forerun.actors import nodes, spawn
+from forerun.actors.environment import Environment, Starter
+from forerun.actors.environment_registry import EnvironmentRegistry
 from forerun.actors.home import SUPERVISOR, Home, Settings, StoreAccess
 from forerun.actors.members import Member
 from forerun.actors.minding import mind
 from forerun.actors.pools import Pools
+from forerun.storage import environments, queries
 from forerun.storage import lease as leases
-from forerun.storage import queries
-from forerun.storage.errors import StoreError
+from forerun.storage.errors import EngineError, StoreError
 from forerun.storage.failures import printable
 from forerun.storage.lease import Lease, Owner
 from forerun.storage.protocol import Drain, Evict
@@ -33,12 +36,17 @@ _START_TRIES = 3
 
 
 class Supervisor:
-    def __init__(self, home: Home, settings: Settings, lease: Lease) -> None:
+    def __init__(self, home: Home, settings: Settings, lease: Lease, starter: Starter) -> None:
         self._home = home
         self._settings = settings
         # On a cluster the engine outlives the program that started it, but not this node.
         self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
         self._access = StoreAccess(home)
+        self._environments = EnvironmentRegistry(
+            home, self._access, starter, settings.runtime_env, lease.private
+        )
+        self._in_use: dict[str, Environment] = {}  # by pool
+        self._winding_down = False
         self._logs = spawn.log_actors(home, settings)
         self._members: dict[str, Member] = {}
         self._nodes = nodes.alive()
@@ -56,6 +64,7 @@ class Supervisor:
                     self._adopt(name, home.actor(name), "")
         self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
         self._start(self._repeat(self._keep_pools, 0))
+        self._start(self._forget_earlier_environments())
         if not lease.private:
             self._start(self._repeat(self._watch_nodes, _TICK_SECONDS))
         for log in self._logs:
@@ -80,6 +89,20 @@ class Supervisor:
             for name, each in self._members.items()
         }
         return {"pid": os.getpid(), "run_actors": members, "nodes_wanted": self._growth.wanted}
+
+    async def environment(self, id: str) -> Environment | None:
+        """For a program that makes a candidate's actor."""
+        return await asyncio.to_thread(self._environments.find, id)
+
+    async def wind_down(self, grace: float) -> None:
+        """Has every run actor finish its running steps and give up its runs. No actor starts after this."""
+        self._winding_down = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace if grace < math.inf else None):
+                members = list(self._members.values())
+                await asyncio.gather(*(member.drain() for member in members))
+                loads = await self._store(queries.loads)
+                await asyncio.gather(*(member.wind_down() for member in members if loads.get(member.name)))
 
     async def stop(self) -> None:
         """Ends the engine. Its runs go on when another starts."""
@@ -109,6 +132,10 @@ class Supervisor:
                     logger.exception("the supervisor failed, and will try again")
                 await asyncio.sleep(_TICK_SECONDS / 2)
 
+    async def _forget_earlier_environments(self) -> None:
+        with suppress(StoreError):  # The next engine tries again.
+            await self._store(environments.forget_earlier, self._home.engine)
+
     async def _renew_lease(self) -> None:
         if not await self._store(leases.renew, self._lease):
             logger.warning("another engine has taken over the store, so this one stops")
@@ -116,6 +143,12 @@ class Supervisor:
 
     async def _watch_nodes(self) -> None:
         self._nodes = await asyncio.to_thread(nodes.alive)
+        draining = {node.id for node in self._nodes if node.draining}
+        for member in list(self._members.values()):
+            if member.node in draining and not member.winding_down:
+                await member.drain()
+                self._start(member.wind_down())
+        await asyncio.to_thread(self._environments.keep_packages)
         # A pool of a fixed size would have no use for another node.
         if self._settings.add_nodes_after and not self._settings.pool_size:
             used = sum(member.take_cpu_seconds() for member in self._members.values())
@@ -141,7 +174,7 @@ class Supervisor:
                 if member.start_failure and pool:
                     self._failed_starts[pool] += 1
                     if self._failed_starts[pool] >= _START_TRIES:
-                        await self._stall(pool, member.start_failure)
+                        await self._stall(pool, _not_started(member.start_failure))
             finally:
                 del self._members[name]
                 self._wake.set()
@@ -181,7 +214,10 @@ class Supervisor:
             if not member.load:
                 ray.kill(member.actor)
         del demand[""]  # An adopted actor's pool is unknown until it answers.
-        cpus = max(int(sum(node.cpus for node in self._nodes)), 1)
+        cpus = max(int(sum(node.cpus for node in self._nodes if not node.draining)), 1)
+        found = await self._find_environments([pool for pool, runs in demand.items() if runs] + [*crowded])
+        demand = Counter({pool: runs for pool, runs in demand.items() if pool in found})
+        crowded &= found.keys()
         members = list(self._members.values())
         plan = self._pools.plan(members, demand, crowded, cpus, time.monotonic())
         for member in members:
@@ -189,24 +225,42 @@ class Supervisor:
         for member in plan.retire:
             await member.retire()
         for pool in plan.start:
-            await self._add(pool, Pool.named(pool))
+            await self._add(pool, found[pool])
         with suppress(TimeoutError):
             pause = _TICK_SECONDS / 10 if plan.short_kinds else _TICK_SECONDS
             await asyncio.wait_for(self._wake.wait(), pause)
 
-    async def _add(self, name: str, pool: Pool) -> None:
-        label, needs = "", dict[str, float]()
+    async def _find_environments(self, pools: list[str]) -> dict[str, Environment]:
+        """Leaves out the pools whose environment can't be had."""
+        found = {}
+        for pool in pools:
+            try:
+                environment = self._in_use.get(pool) or await asyncio.to_thread(
+                    self._environments.for_pool, pool
+                )
+            except EngineError as error:
+                await self._stall(pool, str(error))
+            else:
+                if environment:
+                    found[pool] = environment
+        self._in_use = found
+        return found
+
+    async def _add(self, name: str, environment: Environment) -> None:
+        pool, label, needs = Pool.named(name), "", dict[str, float]()
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
         peers = [each for each in self._members.values() if each.pool == name or pool.kind != "shared"]
         node = nodes.emptiest(self._nodes, (each.node for each in peers if not each.draining))
+        if self._winding_down:
+            return
         try:
             started = spawn.run_actor(
-                self._home, self._settings, name, label, needs, self._lease.private, node
+                self._home, self._settings, environment, name, label, needs, self._lease.private, node
             )
         except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
-            await self._stall(name, str(error))
+            await self._stall(name, _not_started(str(error)))
             return
         self._adopt(*started, name)
         member = self._members[started[0]]
@@ -217,11 +271,14 @@ class Supervisor:
             logger.warning("run %s: %s", pool.key, reason)
             await self._order(Evict(BACKLOG + name, 0, pool.key, "keep", reason))
 
-    async def _stall(self, pool: str, error: str) -> None:
+    async def _stall(self, pool: str, reason: str) -> None:
         """Stalls the runs that wait for an actor in this pool."""
         self._failed_starts.pop(pool, None)
-        reason = printable(f"its run actor could not start: {error.strip()[-4000:]}")
         await self._order(Evict(BACKLOG + pool, verdict="stall", reason=reason))
+
+
+def _not_started(error: str) -> str:
+    return printable(f"its run actor could not start: {error.strip()[-4000:]}")
 
 
 def _raylet_pid() -> int:

@@ -46,6 +46,10 @@ class Lease(msgspec.Struct, frozen=True):
     shards: int = 1
     expires_at: float = 0.0
     dashboard: str | None = None
+    had_cluster: bool = False  # This engine or an earlier one ran on a cluster.
+    resident: bool = False  # `forerun up` started it, and every run gets that command's environment.
+    environment: str = ""  # the id of its starter's
+    public_key: bytes = b""  # for programs to seal their own environments with
 
     def is_live(self, now: float) -> bool:
         return now < self.expires_at and not self.owner.is_dead()
@@ -65,6 +69,12 @@ def _born(process: psutil.Process) -> float:
 def live_lease(store: Store) -> Lease | None:
     lease = _parse(store.query(_READ)[0][0])
     return lease if lease and lease.is_live(store.clock()) else None
+
+
+def had_cluster(store: Store) -> bool:
+    """Whether the store has ever had an engine on a cluster, as far as its last lease tells."""
+    lease = _parse(store.query(_READ)[0][0])
+    return lease is not None and lease.had_cluster
 
 
 def acquire(store: Store, lease: Lease, seconds: float) -> bool:

@@ -31,7 +31,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
     _check(request)
     version, options = request.version, request.options
     if parent:
-        version = parent.version
+        version, options = parent.version, replace(options, environment=parent.options.environment)
         if options.run_ahead is None:
             above = parent.options
             options = replace(options, run_ahead=above.run_ahead, all_speculative=above.all_speculative)

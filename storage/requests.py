@@ -25,6 +25,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     priority: int = 0
     # The user chose `run_ahead`, and so lets every step start early. Format 1 stored its default there too.
     all_speculative: bool = False
+    environment: str = ""  # an id from environments.py. Empty stands for the engine's own
 
 
 class Outcome(Struct, array_like=True, frozen=True):

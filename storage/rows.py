@@ -42,10 +42,14 @@ class Pool(NamedTuple):
     version: str
     kind: str = "shared"  # or "alone", for runs that may be crashing actors, or "run", for a dedicated one
     key: str = ""  # the shard, or the run's id
+    environment: str = ""
 
     @classmethod
     def named(cls, name: str) -> "Pool":
-        return cls(*name.split("/", 2))
+        code, _, rest = name.partition("/")
+        version, _, environment = code.partition("@")
+        kind, _, key = rest.partition("/")
+        return cls(version, kind or "shared", key, environment)
 
 
 class Row(Struct, omit_defaults=True):
@@ -157,9 +161,11 @@ class RunRow(Row):
 
     def pool(self, shard: Shard) -> str:
         """The name of the actors that may hold it."""
-        if self.options.all_dedicated if self.options.dedicated is None else self.options.dedicated:
-            return f"{self.version}/run/{self.id}"
-        return f"{self.version}/alone/{shard.index}" if self.alone else self.version
+        options = self.options
+        code = f"{self.version}@{options.environment}" if options.environment else self.version
+        if options.all_dedicated if options.dedicated is None else options.dedicated:
+            return f"{code}/run/{self.id}"
+        return f"{code}/alone/{shard.index}" if self.alone else code
 
 
 class TokenRow(Row):

@@ -67,8 +67,10 @@ MIGRATIONS = [
     CREATE TABLE blob_uses (run_id TEXT NOT NULL, blob_id TEXT NOT NULL, PRIMARY KEY (run_id, blob_id));
     CREATE INDEX blob_users ON blob_uses (blob_id);
     """,
-    # Format 2 has events, fields and values that the release of format 1 would misread.
-    "",
+    # Format 2 also has events, fields and values that the release of format 1 would misread.
+    """
+    CREATE TABLE environments (id TEXT PRIMARY KEY, engine TEXT NOT NULL, state {bytes} NOT NULL);
+    """,
 ]
 FORMAT = len(MIGRATIONS)
 

@@ -237,3 +237,90 @@ if __name__ == "__main__":
     until(lambda: not is_running(orphan) and not before & engines())
     client.stop()
 """
+
+JOB_WITH_SECRETS = """
+import os, sys
+from pathlib import Path
+
+import forerun as fr
+
+def look():
+    return os.environ["KEY"], [name for name in os.environ if "ONLY_" in name], Path("data.txt").read_text()
+
+class Model:
+    def look(self):
+        return look()
+
+model = fr.route("model", {"only": fr.candidate(Model)})
+
+@fr.step
+def inline():
+    return look()
+
+@fr.step(num_cpus=1)
+def remote():
+    return look()
+
+@fr.workflow
+async def curious():
+    await fr.hook("inbox")
+    return [await inline(), await remote(), await model.look()]
+
+if __name__ == "__main__":
+    fr.init(sys.argv[1])
+    curious.options(id=sys.argv[2]).start()
+    curious.options(id=sys.argv[2] + "-later").start()
+"""
+
+OUTSIDER = """
+import os, sys
+
+import forerun as fr
+
+@fr.step
+def key():
+    return os.environ["KEY"]
+
+@fr.workflow
+async def whose():
+    return await key()
+
+if __name__ == "__main__":
+    fr.init(sys.argv[1])
+    print(whose.run())
+"""
+
+DRAINED = """
+@fr.step(retry=fr.Retry(attempts=1))
+async def pay(folder: str, turn: int) -> str:
+    mark(f"{folder}/payments", fr.run_id(), turn)
+    await gate(f"{folder}/go")
+    return ray.get_runtime_context().get_node_id()
+
+@fr.workflow
+async def pay_twice(folder: str) -> list[str]:
+    return [await pay(folder, 1), await pay(folder, 2)]
+
+if __name__ == "__main__":
+    client, node, runs = fr.init(), sys.argv[1], []
+    client.start()
+
+    def on_the_node():
+        return [each for each in run_actors(client).values() if each["node"] == node and each["pid"]]
+
+    def pays_on_the_node():
+        runs.append(run := pay_twice.start(os.getcwd()))
+        until(lambda: len(marks("payments")) == len(runs))
+        return holder_pid(run) in [each["pid"] for each in on_the_node()]
+
+    until(pays_on_the_node)
+    print("paying")
+    until(lambda: all(each["draining"] for each in on_the_node()))
+    newcomers = pay_twice.start_many([(os.getcwd(),)] * 8)
+    until(lambda: len(marks("payments")) == len(runs) + 8)
+    open("go", "w").close()
+    first, second = runs[-1].result()
+    assert first == node != second
+    assert not any(node in run.result() for run in newcomers)
+    client.stop()
+"""

@@ -6,6 +6,7 @@ its input, and prints each result.
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
@@ -69,6 +70,12 @@ class Nodes:
             node = self._cluster.add_node(num_cpus=1, resources=resources)
         self._nodes[node.node_id] = node
         return node.node_id
+
+    def drain(self, id):
+        """As when a spot instance is about to be taken back."""
+        command = [Path(sys.executable).with_name("ray"), "drain-node", "--address", self._cluster.address]
+        reason = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
+        subprocess.run([*command, "--node-id", id, *reason], check=True, stdout=sys.stderr)
 
     def kill(self, *ids):
         """SIGKILL for every process of these nodes."""

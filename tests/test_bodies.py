@@ -12,7 +12,7 @@ import pytest
 import forerun as fr
 from forerun.actors.shelf import StoreShelf
 from forerun.storage.values import encode
-from forerun.workflows import attempts, bodies
+from forerun.workflows import attempts, bodies, hold
 from forerun.workflows.arguments import LARGE_BYTES, Arguments
 
 ONCE = fr.Retry(attempts=1)
@@ -202,3 +202,34 @@ def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
         return (await asyncio.gather(pay(), large()))[0]
 
     assert (flow.run(), calls) == ("paid", ["pay"])
+
+
+def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, monkeypatch):
+    outages = [fr.StoreUnavailable("the store is away")]
+
+    def fetch(shelf, key, fetch=StoreShelf.fetch):
+        if outages:
+            raise outages.pop()
+        return fetch(shelf, key)
+
+    monkeypatch.setattr(StoreShelf, "fetch", fetch)
+    monkeypatch.setattr(hold, "PATIENCE_SECONDS", 0.05)
+
+    @fr.step
+    async def keep_alive():
+        await asyncio.Event().wait()
+
+    @fr.step
+    async def large():
+        await asyncio.sleep(0.01)
+        return bytes(1 << 20)
+
+    @fr.workflow
+    async def flow():
+        beside = asyncio.create_task(keep_alive())
+        size = len(await large())
+        beside.cancel()
+        return size
+
+    assert flow.start().result(timeout=30) == 1 << 20
+    assert not outages

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import cluster_programs as programs
 import pytest
-from harness import Program, mark, script
+from harness import Program, mark, marks, script, until
 
 import forerun as fr
+from forerun.storage.lease import live_lease
+from forerun.storage.queries import get_run
 
 
 class Cluster:
@@ -58,10 +60,10 @@ def finish(store, run_id, word):
         fr.shutdown()
 
 
-def forerun(cluster, folder, command, store):
+def forerun(cluster, folder, command, store, **environment):
     address = ["--address", cluster.environment["RAY_ADDRESS"]]
     arguments = ["-m", "forerun", command, "--store", store, "--json", *address]
-    return json.loads(cluster.run(folder, *arguments, RAY_ADDRESS=""))
+    return json.loads(cluster.run(folder, *arguments, RAY_ADDRESS="", **environment))
 
 
 def test_two_stores_engines_outlive_their_submitters(cluster, tmp_path, postgres_url):
@@ -98,6 +100,61 @@ def test_a_job_s_engine_outlives_it(cluster, tmp_path):
     assert "no default store" in output
     assert finish(store, "job", "done") == "JOB DONE"
     forerun(cluster, tmp_path, "down", store)
+
+
+def test_each_job_s_steps_have_that_job_s_runtime_env_and_no_other(cluster, tmp_path, connect):
+    store, ray = f"sqlite:///{tmp_path}/jobs.db", Path(sys.executable).with_name("ray")
+
+    def submit(name, run_id):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        script(folder, name, "data.txt")
+        variables = json.dumps({"env_vars": {"KEY": f"key of {name}", f"ONLY_{name}": "1"}})
+        options = ["--working-dir", folder, "--runtime-env-json", variables]
+        job = [sys.executable, script(folder, programs.JOB_WITH_SECRETS), store, run_id]
+        cluster.run(
+            tmp_path, ray, "job", "submit", *options, "--", *job, RAY_ADDRESS=cluster.call("dashboard")
+        )
+
+    def seen_by(name):
+        return [(f"key of {name}", [f"ONLY_{name}"], name)] * 3
+
+    submit("A", "a")
+    submit("B", "b")
+    assert not any(b"key of" in file.read_bytes() for file in tmp_path.glob("jobs.db*"))
+    assert finish(store, "b", "") == seen_by("B")
+    assert finish(store, "a", "") == seen_by("A")
+
+    forerun(cluster, tmp_path, "down", store)
+    forerun(cluster, tmp_path, "up", store)
+    with pytest.raises(fr.RunStalled, match="the runtime_env of the Ray job that started it"):
+        finish(store, "b-later", "")
+    submit("B", "again")
+    assert finish(store, "again", "") == seen_by("B")
+    until(lambda: get_run(connect(store), "b-later").status == "completed")
+    forerun(cluster, tmp_path, "down", store)
+
+
+def test_a_cluster_s_store_gets_no_private_ray_unasked(cluster, tmp_path, postgres_url, connect):
+    forerun(cluster, tmp_path, "up", postgres_url, KEY="production")
+    forerun(cluster, tmp_path, "down", postgres_url)
+    with Program(tmp_path, "-m", "forerun", "up", "--store", postgres_url) as up:
+        assert up.wait() != 0 and "--address" in up.err
+    with Program(tmp_path, script(tmp_path, programs.OUTSIDER), postgres_url, KEY="laptop") as outsider:
+        outsider.until(lambda: "No engine is running" in outsider.err)
+        assert live_lease(connect(postgres_url)) is None
+        forerun(cluster, tmp_path, "up", postgres_url, KEY="production")
+        assert (outsider.wait(), outsider.out) == (0, "production\n")
+    forerun(cluster, tmp_path, "down", postgres_url)
+
+
+def test_a_draining_node_hands_its_runs_over(cluster, tmp_path):
+    node = cluster.call("add", resources={"spot": 1})
+    with cluster.program(tmp_path, app(tmp_path, programs.DRAINED), node) as program:
+        program.until(lambda: "paying" in program.out)
+        cluster.call("drain", node)
+        assert program.wait() == 0, program.out + program.err
+    cluster.call("kill", node)
+    assert len(marks(tmp_path / "payments")) == len(set(marks(tmp_path / "payments")))
 
 
 def test_a_busy_pool_asks_for_a_node_fills_it_and_leaves_it_idle(cluster, tmp_path):

@@ -89,7 +89,10 @@ def test_two_programs_share_one_engine_and_the_second_takes_over(tmp_path, endin
             assert owner.wait() == -signal.SIGKILL
         else:
             owner.interrupt()
-            assert owner.output() == "interrupted\n"
+            owner.until(lambda: "waiting for running steps" in owner.err)
+            owner.interrupt()
+            assert (owner.wait(), owner.out) == (0, "interrupted\n")
+            assert len(owner.err.splitlines()) == 1
         (tmp_path / "go").touch()
         assert guest.output() == RESULT
     assert 1 <= repeats(tmp_path / item) <= 3

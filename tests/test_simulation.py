@@ -119,7 +119,7 @@ def set_attributes_at_once(attempt, values):
 
 def withdraw_all(attempts):
     for attempt in list(attempts.live.values()):
-        attempts._close(attempt)
+        attempts.close(attempt)
         attempt.call.stir()
 
 

@@ -79,8 +79,11 @@ class Attempt:
             self._end(ev.StepRetrying(*head, self.began, failure, head[0] + pause, trace))
 
     def cancelled(self) -> None:
-        if self.live:
+        if self.live and self.call.waiter.held_back:
             self._end(ev.StepCancelled(*self.head()))
+        elif self.live:  # The code didn't ask for it, so the step is left to the run's next hold.
+            self.attempts.close(self)
+            self.hold.stir()
 
     def emit(self, stream: str, value: bytes) -> None:
         if self.live:
@@ -227,7 +230,7 @@ class Attempts:
         return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.vm.wall else -math.inf
 
     def ended(self, attempt: Attempt, event: ev.StepOutcome | ev.StepRetrying) -> None:
-        self._close(attempt)
+        self.close(attempt)
         if not self._may_run_ahead(attempt.call):
             self._last_effect = self.hold.pipeline.written
         if isinstance(event, ev.StepRetrying):
@@ -249,6 +252,12 @@ class Attempts:
         for resume in waiting:
             resume()
 
+    def interrupt(self) -> None:
+        """Cancels the bodies that another hold may repeat."""
+        for attempt in list(self.live.values()):
+            if attempt.work is not None and not _runs_at_most_once(attempt.call):
+                self._runner.cancel(attempt)
+
     def abandon(self) -> None:
         self.abandoned = True
         for attempt in list(self.live.values()):
@@ -269,7 +278,7 @@ class Attempts:
         self._copied_bytes += _copied_bytes(call)
         return attempt
 
-    def _close(self, attempt: Attempt) -> None:
+    def close(self, attempt: Attempt) -> None:
         attempt.live = False
         del self.live[attempt.call.position]
         self._unlogged.pop(attempt, None)
@@ -317,7 +326,7 @@ class Attempts:
         if len(waiting) == len(self.live) or self.hold.is_stopping:
             for attempt in waiting:
                 if attempt.work is None or self._runner.withdraw(attempt):
-                    self._close(attempt)
+                    self.close(attempt)
                     attempt.call.stir()
 
     def _is_in_flight(self, attempt: Attempt) -> bool:

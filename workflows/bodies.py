@@ -8,6 +8,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context, copy_context
 from enum import Enum, auto
 from typing import Any
@@ -130,7 +131,9 @@ class BodyExecutor:
                     return
                 del self._awaiting_threads[body := next(iter(self._awaiting_threads))]
                 self._on_threads.add(body)
-            self._threads.submit(self._use_thread, body)
+            # If the system refuses another thread, the pool has queued the body for one that it has.
+            with suppress(RuntimeError):
+                self._threads.submit(self._use_thread, body)
 
     def _use_thread(self, body: Body) -> None:
         try:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from forerun.workflows.holder import Holder
 
 DEFAULT_DEPTH = 2
+# A broken hold lets its bodies go on for this long. Some end only when the code, which is gone, stops them.
+PATIENCE_SECONDS = 10.0
 
 
 class Interrupted(BaseException):
@@ -53,6 +55,7 @@ class Hold:
         self._delivering: set[type] = set()
         self._ending_written = False
         self._drained_at = -1
+        self._patient_until = math.inf
 
     @property
     def name(self) -> str:
@@ -105,6 +108,9 @@ class Hold:
         elif self.broken:
             with self.holder.lock:
                 self.attempts.review()
+            if vm.wall >= self._patient_until:
+                self._patient_until = math.inf
+                self.attempts.interrupt()
 
     def take(self) -> Append | None:
         """The next append, if one is needed and none is in flight. Call it after `advance`."""
@@ -131,7 +137,7 @@ class Hold:
         flight, vm = self.pipeline.flight, self.vm
         busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
         if not busy:
-            return math.inf
+            return self._patient_until if self.attempts.live else math.inf
         due = min(vm.agenda.first(), self.attempts.next_start_due())
         return min(due, until) if (until := self.attempts.batch_until()) > vm.wall else due
 
@@ -264,6 +270,7 @@ class Hold:
         return replace(park or Park("running", ""), isolate=self.harms_neighbours)
 
     def _break(self, error: BaseException) -> None:
+        self._patient_until = self.clock() + PATIENCE_SECONDS
         if isinstance(error, StoreUnavailable):
             self.broken = Park("waiting", printable(str(error)), self.clock() + 1, force=True)
             return

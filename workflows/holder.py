@@ -174,7 +174,7 @@ class Holder:
         if flight is None or flight.number != confirm.number:
             return
         if confirm.released:
-            hold.pipeline.confirm()
+            hold.pipeline.confirmed = hold.pipeline.sent  # Its flight stays, to tell how the hold ended.
             parked = flight.leave is not None and not isinstance(flight.leave, Continued) and not hold.broken
             self._end(hold, fenced=False, keep=parked)
         else:

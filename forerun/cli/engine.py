@@ -4,8 +4,9 @@ import os
 import signal
 import time
 from contextlib import suppress
+from datetime import timedelta
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import click
 import psutil
@@ -14,12 +15,23 @@ from forerun import views
 from forerun.cli.common import Call, address_option, command
 from forerun.cli.inputs import read_duration, read_json
 from forerun.cli.terminal import line, note
-from forerun.client.client import Client
+from forerun.client.client import Client, shutdown
+from forerun.client.connection import Connection
+from forerun.client.stopping import GRACE_SECONDS
 from forerun.storage.errors import EngineError, InvalidInput, StoreUnavailable
-from forerun.storage.lease import Lease, live_lease, this_machine
+from forerun.storage.lease import Lease, Owner, live_lease, this_machine
 
 _CHECK_SECONDS = 2.0
 _STOP_SECONDS = 60.0
+_DOWN = signal.SIGUSR1
+
+
+class _Down(BaseException):
+    """`forerun down` has asked this `forerun up` to stop."""
+
+
+def _raise_down(*_: object) -> None:
+    raise _Down
 
 
 @command
@@ -35,30 +47,45 @@ _STOP_SECONDS = 60.0
 def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> None:
     """Starts an engine, unless the store has one.
 
-    It resumes every unfinished run. On a cluster it outlives this command. On a private Ray it runs until
-    Ctrl-C or `forerun down`. The settings are those of `fr.init`, with the same defaults.
+    It resumes every unfinished run, and all steps see this command's variables and folder. On a cluster it
+    outlives this command. On a private Ray it runs until Ctrl-C or `forerun down`. The settings are those of
+    `fr.init`, with the same defaults.
     """
     settings = {name: _setting(name, word) for name, word in given.items() if word is not None}
     with call.client(address, start_engine=True, dashboard=not no_dashboard, **settings) as client:
-        store = client.access.open()
+        store, connection = client.access.open(), cast(Connection, client.transport)
         found = views.engine(store)
-        client.start()
-        if (engine := views.engine(store)) is None:
-            raise EngineError("the engine ended as soon as it had started")
+        connection.start_resident()
+        lease, engine = live_lease(store), views.engine(store)
+        if lease is None or engine is None:
+            raise connection.refusal or EngineError("the engine ended as soon as it had started")
         where = f"on a private Ray, in process {engine['pid']}" if engine["private"] else "on the Ray cluster"
+        if lease.private and connection.has_cluster:
+            raise EngineError(
+                f"no engine was started on the cluster, since one is running {where}. End that first"
+            )
         text = f"The engine is running {'already ' if found else ''}{where}."
         ours = engine["pid"] == os.getpid()
-        if found and settings:
-            note(f"A running engine keeps its settings. To change them, first: {call.hints.command('down')}")
-        with suppress(KeyboardInterrupt):
-            if ours:
-                signal.signal(signal.SIGTERM, signal.default_int_handler)
-            call.print(engine, text + (f"\nDashboard: {line(url)}" if (url := engine["dashboard"]) else ""))
-            if ours:
-                note("Ctrl-C stops it.")
-                _keep(client)
-    if ours:
-        note("Stopped. Unfinished runs go on when an engine next starts.")
+        if (found and settings) or not lease.resident:
+            note(
+                "A running engine keeps its settings and its environment. To change them, first: "
+                + call.hints.command("down")
+            )
+        text += f"\nDashboard: {line(url)}" if (url := engine["dashboard"]) else ""
+        if not ours:
+            call.print(engine, text)
+            return
+        try:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            signal.signal(_DOWN, _raise_down)
+            call.print(engine, text)
+            note("Ctrl-C stops it.")
+            _keep(client)
+        except (KeyboardInterrupt, _Down) as stop:
+            signal.signal(_DOWN, signal.SIG_IGN)
+            with suppress(KeyboardInterrupt):  # `down` keeps the time, and ends the grace with SIGTERM.
+                shutdown(timedelta.max if isinstance(stop, _Down) else GRACE_SECONDS)
+    note("Stopped. Unfinished runs go on when an engine next starts.")
 
 
 def _setting(name: str, word: Any) -> Any:
@@ -82,21 +109,26 @@ def _keep(client: Client) -> None:
 
 @command
 @address_option
-def down(call: Call, address: str | None) -> None:
-    """Stops the store's engine. Unfinished runs go on when another starts."""
+@click.option("--grace", metavar="DURATION", help="How long running steps get to finish. Default: 30s.")
+def down(call: Call, address: str | None, grace: str | None) -> None:
+    """Stops the store's engine. Unfinished runs go on when another starts.
+
+    No new step starts, and those that are running get the grace to finish. Ctrl-C ends them at once.
+    """
+    patience = GRACE_SECONDS if grace is None else read_duration(grace + "s" * grace[-1:].isdigit())
     with call.client(address) as client:
         lease = client.access.call(live_lease)
         if lease and lease.private:
-            _end_up_command(lease)
+            _end_up_command(lease, patience)
         elif lease:
             try:
-                client.stop()
+                client.stop(patience)
             except EngineError as error:
                 raise EngineError(f"{error}. Give its cluster as --address") from None
     call.print({"stopped": bool(lease)}, "The engine is stopped." if lease else "No engine is running.")
 
 
-def _end_up_command(lease: Lease) -> None:
+def _end_up_command(lease: Lease, grace: float) -> None:
     """Any other owner is the user's own program, which is not ours to end."""
     owner = lease.owner
     try:
@@ -107,13 +139,21 @@ def _end_up_command(lease: Lease) -> None:
             raise EngineError(
                 f"the engine belongs to the program with process id {owner.pid} on {host}: end that"
             )
-        process.terminate()
+        process.send_signal(_DOWN)
+        try:
+            _wait_for_end(owner, grace)
+        finally:
+            process.terminate()
     except psutil.NoSuchProcess:
         return
     except psutil.AccessDenied:
         raise EngineError(f"the engine's process {owner.pid} belongs to another user") from None
-    deadline = time.monotonic() + _STOP_SECONDS
-    while not owner.is_dead():
-        if time.monotonic() > deadline:
-            raise EngineError(f"the engine's process {owner.pid} has not ended after {_STOP_SECONDS:g} s")
+    if not _wait_for_end(owner, _STOP_SECONDS):
+        raise EngineError(f"the engine's process {owner.pid} has not ended after {_STOP_SECONDS:g} s")
+
+
+def _wait_for_end(owner: Owner, patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while not owner.is_dead() and time.monotonic() < deadline:
         time.sleep(0.05)
+    return owner.is_dead()

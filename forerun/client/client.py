@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from forerun.actors import private_ray, ray_settings
 from forerun.actors.engine import Launcher
 from forerun.actors.home import Home, Settings, StoreAccess
 from forerun.client.connection import Connection
+from forerun.client.stopping import GRACE_SECONDS
 from forerun.client.tickets import Doorbell, Ticket
 from forerun.storage.blobs import code_key
 from forerun.storage.errors import EngineError, InvalidInput, NotFound
@@ -41,7 +42,17 @@ class Transport(Protocol):
 
     def ensure_engine(self, start: bool = True) -> bool: ...
 
-    def stop_engine(self) -> None: ...
+    @property
+    def environment(self) -> str | None:
+        """The id of the environment that a run which starts now gets, or None before `announce`."""
+
+    def announce(self) -> str:
+        """Makes this program's environment known to the engine, and returns its id."""
+
+    def stop_engine(self, grace: float) -> None: ...
+
+    def wind_down(self, grace: float, exiting: bool) -> None:
+        """If the engine ends with this client, lets its running steps finish."""
 
     def close(self) -> None: ...
 
@@ -67,7 +78,6 @@ class Client:
         self.transport = transport
         self.run_ahead = run_ahead
         self.dedicated = dedicated
-        self.runtime_env: dict[str, Any] | None = None
         self.settings = Settings()
         self.may_start = True
         self._code_stored_at: dict[str, float] = {}
@@ -77,9 +87,9 @@ class Client:
         """Starts an engine now if the store has no live one, which resumes every unfinished run."""
         self.transport.ensure_engine()
 
-    def stop(self) -> None:
-        """Ends the store's engine, also on a cluster. Its runs go on when another starts."""
-        self.transport.stop_engine()
+    def stop(self, grace: Duration = GRACE_SECONDS) -> None:
+        """Ends the store's engine, also on a cluster. Running steps get `grace` to finish."""
+        self.transport.stop_engine(seconds(grace, "grace"))
 
     @property
     def dashboard_url(self) -> str | None:
@@ -181,17 +191,24 @@ def init(
         return client
 
 
-def shutdown() -> None:
-    """Ends a private Ray and its engine. Unfinished runs go on when an engine next starts."""
+def shutdown(grace: Duration = GRACE_SECONDS) -> None:
+    """Ends a private Ray and its engine. Unfinished runs go on when an engine next starts.
+
+    No new step starts, and those that are running get `grace` to finish and be committed.
+    """
     global _default
+    patience = seconds(grace, "grace")
     with _lock:
         clients = [*_others.values()]
         if _default and _default_asked is not None:  # the testing kit closes its own
             clients.append(_default)
             _default = None
         _others.clear()
-    for client in clients:
-        client.close()
+    with ExitStack() as closing:
+        for client in clients:
+            closing.callback(client.close)  # This happens after a Ctrl-C too.
+        for client in clients:
+            client.transport.wind_down(patience, exiting=False)
 
 
 def current(origin: Origin | Home | None = None) -> Client:
@@ -266,10 +283,9 @@ def _connect(origin: Origin, address: str | None = None, dashboard: bool = True)
     access = StoreAccess(origin.home)
     inside = homes.here is not None and homes.here.url == origin.home.url
     may_start = origin.may_start and not inside
-    connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start)
+    connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start, inside)
     client = Client(access, connection, origin.run_ahead, origin.dedicated)
     client.settings, client.may_start = origin.settings, may_start
-    client.runtime_env = origin.settings.runtime_env
     return client
 
 

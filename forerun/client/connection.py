@@ -5,17 +5,22 @@ through the store, by the same transaction code, and starts an engine when one i
 """
 
 import atexit
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from forerun.actors import environment as environments
 from forerun.actors import side_thread
-from forerun.actors.engine import Launcher
+from forerun.actors.engine import Launcher, NeedsCluster, wind_down
 from forerun.actors.home import Home, StoreAccess, has_joined_ray
 from forerun.client import tickets
+from forerun.client.announcer import Announcer
+from forerun.client.stopping import GRACE_SECONDS, wind_down_on_sigterm
 from forerun.client.tickets import Ticket
 from forerun.storage import commands, queries, verdicts
 from forerun.storage.errors import EngineError, NotFound, StoreUnavailable
@@ -27,6 +32,8 @@ from forerun.storage.store import Store
 if TYPE_CHECKING:
     from forerun.client.ray_link import RayLink
 
+logger = logging.getLogger("forerun")
+
 _WRITE_PATIENCE = 60.0
 _WRITES_A_COMMIT = 1000
 _QUICKEST_POLL, _SLOWEST_POLL = 0.0005, 0.1
@@ -34,7 +41,10 @@ _LOOK_AGAIN_SECONDS = 1.0
 
 
 class Connection:
-    def __init__(self, access: StoreAccess, launcher: Launcher, may_start: bool) -> None:
+    def __init__(
+        self, access: StoreAccess, launcher: Launcher, may_start: bool, inside: bool = False
+    ) -> None:
+        """`inside` says that this process is one of that engine's own."""
         self.lock = threading.RLock()
         self._access = access
         self._launcher = launcher
@@ -48,6 +58,11 @@ class Connection:
         self._carrier: threading.Thread | None = None
         self._closed = False
         self._pid = os.getpid()
+        self._inside = inside
+        self._announcer = Announcer(access, launcher)
+        self.refusal: NeedsCluster | None = None  # why it starts no engine
+        if may_start:
+            wind_down_on_sigterm(self.wind_down)
 
     @property
     def home(self) -> Home:
@@ -56,6 +71,22 @@ class Connection:
     @property
     def access(self) -> StoreAccess:
         return self._access
+
+    @property
+    def environment(self) -> str | None:
+        return environments.here.id if self._inside and environments.here else self._announcer.id
+
+    @property
+    def has_cluster(self) -> bool:
+        return self._launcher.has_cluster
+
+    def announce(self) -> str:
+        return self._announcer.begin() if (id := self.environment) is None else id
+
+    def start_resident(self) -> None:
+        """For `forerun up`. Any engine that this program starts gives its environment to every run."""
+        self._launcher.resident = True
+        self.ensure_engine()
 
     def submit(self, new: Sequence[Ticket]) -> None:
         """They leave at the next `flush`."""
@@ -113,27 +144,41 @@ class Connection:
                 return False
             if self._last_home and self._launcher.is_alive(self._last_home):
                 return self._use(self._last_home)
-            if home.is_reachable:
-                _before_exit(lambda: self._use(self._launcher.start(home, self._access.open())))
-            else:
-                self._use(self._launcher.start_afar(home))
+            try:
+                if home.is_reachable:
+                    _before_exit(lambda: self._use(self._launcher.start(home, self._access.open())))
+                else:
+                    self._use(self._launcher.start_afar(home))
+            except NeedsCluster as refusal:
+                if self.refusal is None and not self._launcher.resident:
+                    logger.warning("No engine is running, and runs wait for one: %s.", refusal)
+                self.refusal = refusal
+                return False
             return True
 
-    def stop_engine(self) -> None:
+    def stop_engine(self, grace: float) -> None:
         if not self.ensure_engine(start=False):
             return
         self._next_look = 0.0
         self.ensure_engine()
         if (link := self._link) is None:
             raise EngineError("the engine is on a Ray that this program has not joined")
-        self.unlink()
-        self._launcher.stop_engine(link.home)
-        self._access.call(release, link.home.engine)
+        try:
+            wind_down(link.home, grace)
+        finally:  # A Ctrl-C only cuts the grace short.
+            self.unlink()
+            self._launcher.stop_engine(link.home)
+            self._access.call(release, link.home.engine)
+
+    def wind_down(self, grace: float, exiting: bool) -> None:
+        if self._pid == os.getpid() and not self._closed:
+            self._launcher.wind_down(grace, exiting)
 
     def close(self) -> None:
         if self._pid != os.getpid():
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
+        self._announcer.close()
         self._closed = True
         self._launcher.abandon()
         self.unlink()
@@ -142,6 +187,11 @@ class Connection:
             self._launcher.stop()
         if self._carrier and self._carrier is not threading.current_thread():
             self._carrier.join()
+
+    def _at_exit(self) -> None:
+        with suppress(KeyboardInterrupt):
+            self.wind_down(GRACE_SECONDS, exiting=True)
+        self.close()
 
     def _use(self, home: Home | None) -> bool:
         if home is None or self._closed:
@@ -155,8 +205,8 @@ class Connection:
         if not home.is_reachable:
             self._access.home = home  # from now on, reads go through this engine's log actor
         # Exit hooks run last first, and no call may be open while Ray's own shuts it down.
-        atexit.unregister(self.close)
-        atexit.register(self.close)
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
         with self.lock:
             if self._closed:
                 link.close()

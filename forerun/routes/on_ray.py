@@ -19,10 +19,10 @@ from forerun.workflows.failover.link import Link
 
 
 class OnRay(Place):
-    """`runtime_env` is the engine's, for a process that doesn't pass it on by running in it."""
+    """`environment` is the id of the caller's, which its candidates get."""
 
-    def __init__(self, home: Home, access: StoreAccess, runtime_env: dict[str, Any] | None) -> None:
-        self._home, self._access, self._runtime_env = home, access, runtime_env
+    def __init__(self, home: Home, access: StoreAccess, environment: str) -> None:
+        self._home, self._access, self._environment = home, access, environment
 
     def links(self, plan: Plan) -> dict[str, Link]:
         return {key: self._link(plan, key, each) for key, each in plan.replicas()}
@@ -54,6 +54,7 @@ class OnRay(Place):
             each.needs,
             each.runtime_env,
             each.idle_after,
+            self._environment,
         )
         return ActorLink(
             self._home,
@@ -63,7 +64,6 @@ class OnRay(Place):
             timeout=plan.timeout,
             start_timeout=each.start_timeout,
             is_last=key.partition("#")[0] == [*plan.candidates][-1],
-            base_env=self._runtime_env,
         )
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from forerun.actors import environment as environments
 from forerun.actors import home as homes
 from forerun.actors.home import StoreAccess, has_joined_ray
 from forerun.client.client import Client, current
@@ -60,15 +61,15 @@ def is_local(client: Client | None) -> bool:
 
 def find_place() -> Place:
     """Blocks, and starts an engine if the store has none."""
-    if homes.here:
+    if homes.here and environments.here:
         from forerun.routes.on_ray import OnRay
 
-        return OnRay(homes.here, _access_here(), None)
+        return OnRay(homes.here, _access_here(), environments.here.id)
     client = current()
     if not is_local(client) and _join(client):
         from forerun.routes.on_ray import OnRay
 
-        return OnRay(client.transport.home, client.access, client.runtime_env)
+        return OnRay(client.transport.home, client.access, client.transport.announce())
     from forerun.routes.in_process import Beside, Local
 
     with _lock:

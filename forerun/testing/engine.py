@@ -41,6 +41,7 @@ class LocalEngine(Observer):
 
     def __init__(self, mocks: Mocks) -> None:
         self.mocks = mocks
+        self.environment = ""  # Its steps run in the test's own process.
         self.skipped = 0.0
         self.divergences: dict[str, Divergence] = {}
         self.home = Home(f"memory:{id(self)}")
@@ -85,8 +86,14 @@ class LocalEngine(Observer):
     def ensure_engine(self, start: bool = True) -> bool:
         return True
 
-    def stop_engine(self) -> None:
+    def announce(self) -> str:
+        return self.environment
+
+    def stop_engine(self, grace: float) -> None:
         raise EngineError("the local engine ends with its `with` block")
+
+    def wind_down(self, grace: float, exiting: bool) -> None:
+        """A test's steps end with its `with` block."""
 
     def skip(self, seconds: float) -> None:
         """Returns once that much time has passed, and every run is idle."""

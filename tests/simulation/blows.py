@@ -47,7 +47,7 @@ def deal(world, blow):
         world.crash(host, Evict(host.name, strikes=1))
     elif blow == "graceful stop":
         if not host.is_stuck:
-            host.stop_gracefully()
+            host.stop()
     elif blow == "blocked holder":
         host.watch.block_holders(rng.choice((0.02, 0.5, 4)))
     elif blow == "stale holder":

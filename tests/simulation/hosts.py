@@ -25,7 +25,7 @@ FAILED_FETCH = "a large value could not be read"
 
 class Runner(RemoteRunner):
     def __init__(self, host):
-        super().__init__(host.loop, host.bodies, None, host.name, "", host)
+        super().__init__(host.loop, host.bodies, None, None, host.name, "", host)
         self.executor = Executor(host.bodies, host.threads)
         self._host = host
 
@@ -87,12 +87,6 @@ class Host(HoldLoop, Observer):
     def schedule(self):
         for desk in self.desks:
             desk.stirred = True
-
-    def stop_gracefully(self):
-        self.retired = True
-        for holder in self.holders:
-            holder.stopping = True
-        self._update_draining()
 
     def keep(self, key, data):
         self.world.shelf.keep(key, data)

@@ -167,7 +167,8 @@ class Witness:
             if earlier.info.attempt == body.info.attempt:
                 self._happened["repeated executions"] += 1
                 lost = self.ledger.was_lost(body.log.run, min(earlier.hold.token, body.hold.token))
-                expect(lost, f"{body} ran twice with no crash")
+                interrupted = earlier.hold.broken and earlier.execution.cancelling
+                expect(lost or interrupted, f"{body} ran twice with no crash")
         self._executions[place].append(body)
 
     def _check_lateness(self, body):
