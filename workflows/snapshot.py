@@ -13,13 +13,11 @@ from functools import lru_cache, reduce
 from types import FrameType
 from typing import Any
 
-import msgpack
-
 from forerun.storage.classes import classes_in, file_of, module_name
 from forerun.storage.errors import DefinitionError, EngineError, StoreError
 from forerun.workflows import sources
+from forerun.workflows.contents import Contents
 from forerun.workflows.importer import Importer, importing
-from forerun.workflows.sources import Source
 
 _GUARD = 'if __name__ == "__main__":'
 
@@ -53,10 +51,15 @@ _installed: tuple[Snapshot, Importer] | None = None
 _guarded: set[str] = set()
 
 
-def note_definition(fn: Any) -> None:
+def note_definition(fn: Any, is_workflow: bool = False) -> None:
     """Call while `fn` is being defined, so that later edits to its files don't reach its snapshot."""
-    if _installed is None:
-        sources.remember(getattr(fn, "__module__", None) or "")
+    name = getattr(fn, "__module__", None) or ""
+    if _installed and _installed[1].holds(name):
+        return
+    # A library doesn't become the user's code because someone else makes a step or candidate of it.
+    if is_workflow or sources.is_calling(name):
+        sources.pin(name)
+    sources.remember(name)
 
 
 def reference(obj: Any) -> str:
@@ -96,7 +99,7 @@ def capture(obj: Any) -> Snapshot:
             f"{qualname} is local to a function, so another process can't import it. "
             "Define it at the top level of a module."
         )
-    if _installed and loaded_as in _installed[1].sources:
+    if _installed and _installed[1].holds(loaded_as):
         return _installed[0]
     namespace = sources.namespace_of(loaded_as)
     _check_has_file(obj, namespace)
@@ -123,8 +126,8 @@ def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
     return pack(sources.collect(module_name(loaded_as), loaded_as))
 
 
-def pack(modules: dict[str, Source]) -> Snapshot:
-    packed = msgpack.packb(sorted(modules.items()))
+def pack(contents: Contents) -> Snapshot:
+    packed = contents.encode()
     return Snapshot(version_of(packed), zlib.compress(packed))
 
 
@@ -132,11 +135,11 @@ def version_of(packed: bytes) -> str:
     return hashlib.sha256(packed).hexdigest()[:20]
 
 
-def unpack(data: bytes) -> tuple[str, dict[str, Source]]:
+def unpack(data: bytes) -> tuple[str, Contents]:
     try:
         packed = zlib.decompress(data)
-        return version_of(packed), {name: Source(*source) for name, source in msgpack.unpackb(packed)}
-    except (zlib.error, ValueError, TypeError) as error:
+        return version_of(packed), Contents.decode(packed)
+    except (zlib.error, ValueError, TypeError, KeyError) as error:
         raise StoreError(f"A stored code snapshot is corrupt: {error}") from error
 
 
@@ -194,9 +197,9 @@ def install(data: bytes) -> None:
     global _installed
     if _installed and _installed[0].data == data:
         return
-    version, modules = unpack(data)
+    version, contents = unpack(data)
     if _installed is None:
-        _installed = (Snapshot(version, data), Importer(version, modules))
+        _installed = (Snapshot(version, data), Importer(version, contents))
         _installed[1].take_precedence()
         capture.cache_clear()
     elif _installed[0].version != version:
@@ -209,7 +212,7 @@ def check_guard(snapshot: Snapshot) -> None:
         raise _unguarded(name)
     if snapshot.version in _guarded:
         return
-    modules = unpack(snapshot.data)[1]
+    modules = unpack(snapshot.data)[1].modules
     stack = _stack()
     for frame in stack:
         loaded_as = frame.f_globals.get("__name__", "")

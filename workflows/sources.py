@@ -1,7 +1,5 @@
 """Finds the user's source that a module needs, as it was when this program imported it."""
 
-import ast
-import importlib.util
 import os
 import struct
 import sys
@@ -9,22 +7,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from forerun.storage.classes import file_of
-from forerun.storage.errors import DefinitionError, LimitExceeded
+from forerun.storage.classes import file_of, module_name
+from forerun.storage.errors import DefinitionError, ForerunError
+from forerun.workflows import bundles
+from forerun.workflows.bundles import MAX_SNAPSHOT_BYTES, Bundle
+from forerun.workflows.contents import Contents, Source, gather
 
-MAX_SNAPSHOT_BYTES = 64 * 2**20
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-
-
-class Source(NamedTuple):
-    """One module of a snapshot. A namespace package has no text."""
-
-    text: bytes | None
-    is_package: bool
 
 
 @dataclass
@@ -40,6 +34,44 @@ class _Reading:
 
 
 _readings: dict[str, _Reading] = {}
+# The installed distributions that count as the user's code, by their outermost modules. An error says why
+# one couldn't be read, and is raised only if a run needs that code.
+_pinned: dict[str, Bundle | ForerunError] = {}
+
+
+def pin(name: str) -> None:
+    """Makes the installed distribution that has this module the user's code, as it is on disk now."""
+    namespace = namespace_of(name)
+    file = file_of(namespace)
+    if not _is_installed(file) or not _may_travel(name, file) or _reading_so_far(name, namespace):
+        return
+    name = module_name(name)
+    path = Source(None, "__path__" in namespace).path(name)
+    if not file.endswith(os.sep + path):
+        return  # It is not imported under the name of its place, as when a script lies among packages.
+    known = _pinned_with(name)
+    if isinstance(known, Bundle) and path in known.files and known.files[path].data == _load(file)[0]:
+        return
+    try:
+        bundle = bundles.of_distribution(name, Path(file.removesuffix(path)), path)
+        _pinned.update(dict.fromkeys(bundle.modules, bundle))
+    except ForerunError as error:
+        _pinned[name] = error
+
+
+def is_calling(name: str) -> bool:
+    """Whether code from this module's top-level package is on the stack."""
+    package, frame = module_name(name).partition(".")[0], sys._getframe()
+    while frame := frame.f_back:  # type: ignore[assignment]
+        if module_name(str(frame.f_globals.get("__name__"))).partition(".")[0] == package:
+            return True
+    return False
+
+
+def _pinned_with(name: str) -> Bundle | ForerunError | None:
+    while name and name not in _pinned:
+        name = name.rpartition(".")[0]
+    return _pinned.get(name)
 
 
 def remember(name: str) -> None:
@@ -68,36 +100,64 @@ def namespace_of(name: str) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
-def collect(name: str, loaded_as: str) -> dict[str, Source]:
-    """The sources that importing `name` needs. `loaded_as` is `__main__` for the entry script."""
-    found: dict[str, Source] = {}
-    seen, pending, size = {"__main__"}, [name], 0
-    while pending:
-        current = pending.pop()
-        if not current or current in seen:
-            continue
-        seen.add(current)
-        parent = current.rpartition(".")[0]
-        pending.append(parent)
-        source = _source_of(loaded_as if current == name else current)
-        if source is None:
-            continue
-        found[current] = source
-        size += len(source.text or b"")
-        if size > MAX_SNAPSHOT_BYTES:
-            raise LimitExceeded(
-                f"The source that {name} imports is over the 64 MiB limit of a code snapshot (reached at "
-                f"{current}). Install large libraries as packages, and keep data out of source files."
-            )
-        pending.extend(imports_of(source, current if source.is_package else parent))
-    return without_empty_namespaces(found)
+def collect(name: str, loaded_as: str) -> Contents:
+    """What importing `name` needs. `loaded_as` is `__main__` for the entry script."""
+    return gather([name], _Program({name: loaded_as}))
 
 
-def without_empty_namespaces(found: dict[str, Source]) -> dict[str, Source]:
-    # Any folder passes for a namespace package, so only those that hold shipped source count.
-    files = [name for name, source in found.items() if source.text is not None]
-    parents = {name.rsplit(".", depth)[0] for name in files for depth in range(name.count(".") + 1)}
-    return {name: found.get(name, Source(None, True)) for name in parents}
+class _Program:
+    """Supplies modules from this program's files."""
+
+    def __init__(self, loaded_as: dict[str, str]) -> None:
+        self._loaded_as = loaded_as
+        self._files: dict[str, tuple[Source, Path]] = {}  # of modules that are not installed
+        self._packages: dict[str, Bundle] = {}
+
+    def source_of(self, name: str) -> Source | None:
+        loaded_as, pinned = self._loaded_as.get(name, name), _pinned_with(name)
+        if isinstance(pinned, ForerunError):
+            raise pinned.with_traceback(None)
+        if pinned:
+            for is_package in (True, False):
+                if file := pinned.files.get(Source(None, is_package).path(name)):
+                    return Source(file.data, is_package)
+            return None
+        if namespace := namespace_of(loaded_as):
+            if not is_users(loaded_as, namespace):
+                return None
+            path = file_of(namespace)
+            source = Source(_imported_text(loaded_as, namespace), "__path__" in namespace)
+        elif (spec := _find(name)) and _is_users_file(name, path := spec.origin or ""):
+            source = Source(_load(path)[0], spec.submodule_search_locations is not None)
+        else:
+            return None
+        self._files[name] = source, Path(os.path.abspath(path))
+        return source
+
+    def bundles_of(self, name: str) -> list[Bundle]:
+        if isinstance(pinned := _pinned_with(name), Bundle):
+            return [pinned]
+        if name not in self._files:
+            return []
+        source, path = self._files[name]
+        package, folder = name if source.is_package else name.rpartition(".")[0], path.parent
+        if not package:
+            return []
+        while "." in package and (folder.parent / "__init__.py").exists():
+            package, folder = package.rpartition(".")[0], folder.parent
+        if package not in self._packages:
+            self._packages[package] = bundles.of_package(package, folder)
+        return [self._packages[package]]
+
+    def place_of(self, name: str) -> str | None:
+        """A module outside any package has no data of its own. What it finds depends on where it lies."""
+        if "." in name or name not in self._files:
+            return None
+        source, path = self._files[name]
+        return str(path) if not source.is_package and b"__file__" in (source.text or b"") else None
+
+    def is_namespace(self, name: str) -> bool:
+        return not file_of(namespace_of(name))
 
 
 def is_users(name: str, namespace: dict[str, Any]) -> bool:
@@ -109,23 +169,16 @@ def is_users(name: str, namespace: dict[str, Any]) -> bool:
 
 
 def _is_users_file(name: str, path: str) -> bool:
-    return (
-        not path.startswith(_STANDARD_LIBRARY)
-        and not any(folder in path for folder in _INSTALL_FOLDERS)
-        and path.endswith(".py")
-        and name.partition(".")[0] != "forerun"
-    )
+    return _may_travel(name, path) and (not _is_installed(path) or bool(_pinned_with(module_name(name))))
 
 
-def _source_of(name: str) -> Source | None:
-    if namespace := namespace_of(name):
-        if not is_users(name, namespace):
-            return None
-        return Source(_imported_text(name, namespace), "__path__" in namespace)
-    spec = _find(name)
-    if spec is None or not _is_users_file(name, spec.origin or ""):
-        return None
-    return Source(_load(spec.origin or "")[0], spec.submodule_search_locations is not None)
+def _is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALL_FOLDERS)
+
+
+def _may_travel(name: str, path: str) -> bool:
+    is_standard = path.startswith(_STANDARD_LIBRARY) and not _is_installed(path)
+    return path.endswith(".py") and not is_standard and module_name(name).partition(".")[0] != "forerun"
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -152,38 +205,6 @@ def _folders_of(package: str) -> Sequence[str]:
         return list(namespace.get("__path__", ()))
     spec = _find(package)
     return list(spec.submodule_search_locations or ()) if spec else ()
-
-
-def imports_of(source: Source, package: str) -> Iterator[str]:
-    """Every name that might be a module which the source imports, at any depth."""
-    try:
-        tree = ast.parse(source.text or b"")
-    except (SyntaxError, ValueError):
-        return  # Never imported here. If a run imports it, the run gets the same error.
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(names=names):
-                yield from (alias.name for alias in names)
-            case ast.ImportFrom(module=module, names=names, level=level):
-                if base := _absolute("." * level + (module or ""), package):
-                    yield base
-                    yield from (f"{base}.{alias.name}" for alias in names if alias.name != "*")
-            case ast.Call(
-                func=ast.Name(id="import_module" | "__import__") | ast.Attribute(attr="import_module"),
-                args=[ast.Constant(value=str(name)), *_],
-            ):
-                yield _absolute(name, package)
-            case ast.Assign(targets=[ast.Name(id="__all__")], value=ast.List(items) | ast.Tuple(items)):
-                # `from package import *` imports the submodules that are listed here.
-                if source.is_package:
-                    yield from (f"{package}.{i.value!s}" for i in items if isinstance(i, ast.Constant))
-
-
-def _absolute(name: str, package: str) -> str:
-    try:
-        return importlib.util.resolve_name(name, package)
-    except ImportError:
-        return ""
 
 
 def _load(path: str) -> tuple[bytes | None, os.stat_result | None]:
