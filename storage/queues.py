@@ -1,6 +1,8 @@
 """Admission. A slot is taken and given back in the commits that start and end its run, so none leaks."""
 
 from forerun.storage.events import Admitted
+from forerun.storage.queue_limits import changed
+from forerun.storage.requests import QueueLimits
 from forerun.storage.rows import QueueRow, RunRow
 from forerun.storage.transaction import Transaction
 
@@ -9,13 +11,33 @@ _TIMES_KEPT = 256
 
 
 def enqueue(tx: Transaction, run: RunRow) -> None:
-    limits = run.options.queue
-    assert limits is not None
-    queue = tx.queues.get(limits.name) or QueueRow(limits.name, limits)
-    queue.limits = limits  # the newest start's limits hold
+    """For a new start, whose limits become the queue's."""
+    assert run.options.queue is not None
+    set_limits(tx, run.options.queue)
+    requeue(tx, run)
+
+
+def requeue(tx: Transaction, run: RunRow) -> None:
+    """For a run with the options of an earlier start, whose limits may have been changed since."""
+    assert run.options.queue is not None
+    queue = ensure(tx, run.options.queue)
     queue.waiting += 1
     run.status = "queued"
     _stir(tx, queue)
+
+
+def set_limits(tx: Transaction, asked: QueueLimits) -> None:
+    queue = ensure(tx, asked)
+    if queue.limits != asked:
+        queue.limits = changed(queue.limits, asked)
+    _stir(tx, queue)
+
+
+def ensure(tx: Transaction, asked: QueueLimits) -> QueueRow:
+    """The queue of that name. It gets these limits only if it is new."""
+    if (queue := tx.queues.get(asked.name)) is None:
+        tx.queues.put(queue := QueueRow(asked.name, changed(QueueLimits(asked.name), asked)))
+    return queue
 
 
 def leave(tx: Transaction, run: RunRow) -> None:
@@ -74,9 +96,8 @@ def _count(queue: QueueRow, admitted: int, now: float, per: float) -> None:
 
 
 def is_unused(queue: QueueRow, now: float) -> bool:
-    """Whether a new row would behave the same."""
-    per = queue.limits.rate[1] if queue.limits.rate else 0.0
-    return not queue.running and not queue.waiting and all(at + per <= now for at, _ in queue.admissions)
+    """Whether a new row would behave the same. Limits are kept, since the next start may omit them."""
+    return not queue.running and not queue.waiting and queue.limits == QueueLimits(queue.id)
 
 
 def _stir(tx: Transaction, queue: QueueRow) -> None:

@@ -1,19 +1,20 @@
 """Schedules. A tick starts its run in the commit that moves the schedule on, so each starts one run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import replace
 
-from forerun.storage import commands
+from forerun.storage import commands, queues
 from forerun.storage.blobs import blob_key
+from forerun.storage.by_workflow import full_name
 from forerun.storage.database import Database
 from forerun.storage.errors import InvalidInput, LimitExceeded, NotFound, StoreError
 from forerun.storage.limits import NAME_BYTES, check_name
-from forerun.storage.requests import OK, Options, Start
+from forerun.storage.requests import OK, Options, QueueLimits, Start
 from forerun.storage.rows import Row
 from forerun.storage.salvage import REPLACEMENTS, StandIn
 from forerun.storage.transaction import Rows, Transaction
@@ -48,6 +49,7 @@ class ScheduleRow(Row):
     paused: bool = False
     last_run: str | None = None
     skipped: int = 0
+    has_chosen_id: bool = False  # Format 1 didn't record it.
 
     @property
     def version(self) -> str:
@@ -84,13 +86,23 @@ def check(id: str, cron: str, zone: str, overlap: str) -> None:
         raise InvalidInput(f"the cron expression {cron!r} is wrong: {why}") from None
 
 
-def put(store: "Store", new: ScheduleRow) -> None:
-    """A schedule with the same id takes the new code and arguments, and keeps its place in time."""
+def put(store: "Store", new: ScheduleRow, references: Collection[str] = ()) -> None:
+    """A schedule with the same id takes the new code and arguments, and keeps its place in time.
+
+    So does one that has another default id of the workflow with these `references`.
+    """
 
     def work(tx: Transaction) -> None:
         schedules = tx.table(ScheduleRow)
-        row = replace(new, due_at=_next_tick(new, tx.now))
-        if (old := schedules.get(new.id)) and not isinstance(old, StandIn):
+        row = replace(new, due_at=_next_tick(new, tx.now), start=_without_limits(new.start))
+        if queue := new.start.options.queue:
+            queues.set_limits(tx, queue)
+        old = schedules.get(new.id)
+        for twin in _under_other_default_ids(schedules, new.id, references):
+            old = old or twin
+            schedules.delete(twin.id)
+            _drop_values(tx, twin.id)
+        if old and not isinstance(old, StandIn):
             row.paused, row.last_run, row.skipped = old.paused, old.last_run, old.skipped
             if old.paused or (old.cron, old.zone) == (new.cron, new.zone):
                 row.due_at = old.due_at
@@ -100,6 +112,21 @@ def put(store: "Store", new: ScheduleRow) -> None:
         schedules.put(row)
 
     store.transact(work)
+
+
+def _under_other_default_ids(
+    schedules: Rows[ScheduleRow], id: str, references: Collection[str]
+) -> list[ScheduleRow]:
+    """In format 1 the default id was the function's name alone."""
+    ids = {name for each in references for name in (each.partition(":")[2], full_name(each))} - {id}
+    rows = filter(None, map(schedules.get, sorted(ids)))
+    return [row for row in rows if not row.has_chosen_id and row.start.workflow in references]
+
+
+def _without_limits(start: Start) -> Start:
+    """A tick must not bring back limits that have been changed since the schedule was stored."""
+    queue = start.options.queue
+    return replace(start, options=replace(start.options, queue=QueueLimits(queue.name))) if queue else start
 
 
 def set_paused(store: "Store", id: str, paused: bool) -> None:
@@ -131,6 +158,19 @@ def get(store: "Store", id: str) -> ScheduleRow:
     raise _unknown(id)
 
 
+def id_for(store: "Store", name: str) -> str:
+    """A schedule's id, or else the name of a function that has the only default id to end with it."""
+    if store.query("SELECT 1 FROM schedules WHERE id = ?", (name,)):
+        return name
+    rows = (get(store, id) for id in ids(store) if id.endswith(f".{name}"))
+    found = [row.id for row in rows if not row.has_chosen_id and row.start.workflow.endswith(f":{name}")]
+    if len(found) > 1:
+        raise NotFound(f"there is no schedule {name!r}. Name one of {', '.join(found)}")
+    if not found:
+        raise _unknown(name)
+    return found[0]
+
+
 def ids(store: "Store") -> list[str]:
     return [id for (id,) in store.query("SELECT id FROM schedules ORDER BY id")]
 
@@ -148,6 +188,9 @@ def fire_due(tx: Transaction) -> None:
             logger.error("the schedule %r is paused: this machine has no time zone %r", row.id, row.zone)
             row.paused, row.due_at = True, None
             continue
+        if queue := row.start.options.queue:  # A schedule of format 1 still has its queue's limits.
+            queues.ensure(tx, queue)
+            row.start = _without_limits(row.start)
         last = tx.runs.get(row.last_run) if row.last_run else None
         run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
         overlaps = row.overlap == "skip" and last is not None and last.outcome is None

@@ -74,10 +74,12 @@ def test_pruning_forgets_a_queue_only_once_it_limits_nothing(local):
         return {id for (id,) in local.access.open().query("SELECT id FROM queues")}
 
     forever.options(queue=fr.Queue("busy", concurrency=1)).start()
-    nothing.options(queue=fr.Queue("done", concurrency=1)).run()
+    nothing.options(queue=fr.Queue("done")).run()
     nothing.options(queue=fr.Queue("spent", rate=(1, 3600))).run()
     assert left() == {"busy", "spent"}
     local.skip(3600)
+    assert left() == {"busy", "spent"}  # The next start may omit the limit.
+    nothing.options(queue=fr.Queue("spent", rate=float("inf"))).run()
     assert left() == {"busy"}
     nothing.options(queue=fr.Queue("done", concurrency=1)).run()
 

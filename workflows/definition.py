@@ -1,13 +1,16 @@
 """What makes a function a workflow."""
 
 import inspect
+import linecache
 from collections.abc import Callable, Coroutine
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from forerun.storage.classes import file_of, module_name
 from forerun.storage.errors import DefinitionError
-from forerun.workflows import ordering, snapshot
+from forerun.workflows import ordering, snapshot, sources
 from forerun.workflows.annotations import Parameters
 from forerun.workflows.lint import check_deterministic
 
@@ -29,7 +32,7 @@ def define(fn: Any) -> None:
     if not hasattr(fn, "__qualname__"):
         raise DefinitionError(f"a workflow is found by its name, and {fn!r} has none. Write an `async def`")
     check_deterministic(fn)
-    snapshot.note_definition(fn)
+    snapshot.note_definition(fn, is_workflow=True)
     if defined.get(reference := snapshot.reference(fn), fn) is not fn:
         _defined_twice.add(reference)
     defined[reference] = fn
@@ -39,6 +42,25 @@ def define(fn: Any) -> None:
 @lru_cache(maxsize=1024)
 def parameters_of(fn: Body) -> Parameters:
     return Parameters(fn)
+
+
+@lru_cache(maxsize=1024)
+def references_of(fn: Body) -> tuple[str, ...]:
+    """Every reference that this workflow's runs may have, the fullest first.
+
+    A file in a package is `shop.billing` when it is imported, and `billing` when it is run as a script.
+    """
+    name, namespace = module_name(fn.__module__), sources.namespace_of(fn.__module__)
+    names, path = [name], Path(file_of(namespace))
+    if path.stem == name:
+        for folder in path.absolute().parents:
+            if not (folder / "__init__.py").exists():
+                break
+            name = f"{folder.name}.{name}"
+        names.insert(0, name)
+    elif path.stem != "__init__" and any("__main__" in line for line in linecache.getlines(str(path))):
+        names.append(path.stem)
+    return tuple(dict.fromkeys(f"{each}:{fn.__qualname__}" for each in names))
 
 
 def under_decorators(found: Any, kind: type = Definition) -> Any:

@@ -68,11 +68,13 @@ class Cron(Generic[P]):
     """A schedule that `start` has yet to store."""
 
     def __init__(
-        self, workflow: "Workflow[P, Any]", expression: str, id: str, tz: str, overlap: Overlap
+        self, workflow: "Workflow[P, Any]", expression: str, id: str | None, tz: str, overlap: Overlap
     ) -> None:
+        is_chosen = id is not None
+        id = workflow.full_name if id is None else id
         schedules.check(id, expression, tz, overlap)
         self._workflow = workflow
-        self._row = partial(ScheduleRow, id, expression, tz, overlap)
+        self._row = partial(ScheduleRow, id, expression, tz, overlap, has_chosen_id=is_chosen)
 
     @property
     def start(self) -> Call[P, Schedule]:
@@ -82,7 +84,7 @@ class Cron(Generic[P]):
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Schedule]:
         client = outside_workflow(client_for(self._workflow._origin))
         row = self._row((yield from self._workflow.request(client, args, kwargs)))
-        yield from read(client, schedules.put, row)
+        yield from read(client, schedules.put, row, () if row.has_chosen_id else self._workflow.references)
         yield client.start
         return Schedule(row.id, client.transport.home)
 
@@ -97,5 +99,5 @@ def list_schedules() -> Operation[list[Schedule]]:
 @function
 def get_schedule(id: str) -> Operation[Schedule]:
     client = outside_workflow(client_for())
-    yield from read(client, schedules.get, check_name(id, "a schedule's id"))
+    id = yield from read(client, schedules.id_for, check_name(id, "a schedule's id"))
     return Schedule(id, client.transport.home)

@@ -34,6 +34,7 @@ class Parcel:
     sender: tuple[str, int, int]  # the machine, the process and the function
     name: str
     reference: str
+    references: tuple[str, ...]
     origin: Origin | None
     script: str  # the name that the sender's `__main__` has in the snapshot
     code: Snapshot | None = None
@@ -43,7 +44,7 @@ class Parcel:
 
 class Visitor(Workflow[..., Any]):
     def __init__(self, parcel: Parcel) -> None:
-        self.name, self.reference = parcel.name, parcel.reference
+        self.name, self.reference, self.references = parcel.name, parcel.reference, parcel.references
         self._choices, self._options = {}, Options()
         self._origin, self._came_in = parcel.origin, parcel
 
@@ -70,7 +71,8 @@ class Visitor(Workflow[..., Any]):
 def pack(workflow: Workflow[..., Any]) -> Parcel:
     fn = workflow.fn
     sender = this_machine(), os.getpid(), id(fn)
-    label = sender, workflow.name, workflow.reference, origin_of(), classes.module_name("__main__")
+    names = workflow.name, workflow.reference, workflow.references
+    label = sender, *names, origin_of(), classes.module_name("__main__")
     if _packing.get():
         return Parcel(*label, fault=f"{workflow.name} can't be started by a class in a workflow's signature")
     token = _packing.set(True)

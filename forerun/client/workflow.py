@@ -1,5 +1,6 @@
 """`@workflow`, and starting runs."""
 
+import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
@@ -26,12 +27,14 @@ from forerun.client.operations import (
 from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
 from forerun.storage import limits, queries
+from forerun.storage.by_workflow import full_name
 from forerun.storage.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
+from forerun.storage.queue_limits import LIFTED
 from forerun.storage.requests import Options, QueueLimits, Start
 from forerun.storage.schedules import Overlap
 from forerun.workflows import snapshot
 from forerun.workflows.calls import encode_as
-from forerun.workflows.definition import Definition, define, parameters_of
+from forerun.workflows.definition import Definition, define, parameters_of, references_of
 from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration, seconds
 from forerun.workflows.snapshot import Snapshot
@@ -48,27 +51,41 @@ _ENTRY_POINTS = frozenset({"options", "start", "run", "start_many", "get", "fork
 
 @dataclass(frozen=True)
 class Queue:
-    """Cluster-wide limits on how many of its runs are under way, and on `(count, per)` admissions."""
+    """Cluster-wide limits on how many of its runs are under way, and on `(count, per)` admissions.
+
+    A start sets the limits that are given, and leaves the others as they are. `math.inf` removes a limit.
+    """
 
     name: str
-    concurrency: int | None = None
-    rate: tuple[int, Duration] | None = None
+    concurrency: float | None = None
+    rate: tuple[int, Duration] | float | None = None
 
     def __post_init__(self) -> None:
         self.limits()
 
     def limits(self) -> QueueLimits:
         limits.check_name(self.name, "a queue's name")
-        if self.concurrency is not None:
-            check_count(self.concurrency, "concurrency")
+        return QueueLimits(self.name, self._concurrency(), self._rate())
+
+    def _concurrency(self) -> int | None:
+        if self.concurrency is None:
+            return None
+        if self.concurrency == math.inf:
+            return LIFTED
+        check_count(self.concurrency, "concurrency")
+        return int(self.concurrency)
+
+    def _rate(self) -> tuple[int, float] | None:
         if self.rate is None:
-            return QueueLimits(self.name, self.concurrency)
+            return None
+        if self.rate == math.inf:
+            return LIFTED, 0.0
         if not isinstance(self.rate, tuple | list) or len(self.rate) != 2 or not seconds(self.rate[1], "per"):
             raise InvalidInput(
                 f"a rate is (count, per), where per is a duration above zero: got {self.rate!r}"
             )
         check_count(self.rate[0], "a rate's count")
-        return QueueLimits(self.name, self.concurrency, (self.rate[0], seconds(self.rate[1])))
+        return self.rate[0], seconds(self.rate[1])
 
 
 class Choices(TypedDict, total=False):
@@ -154,13 +171,15 @@ class Workflow(Definition, Generic[P, R]):
         if (client := client_for(self._origin)) is None:
             return Run(id)
         run = yield from read(client, queries.get_run, id)
-        if run.name != self.name:
-            raise RunConflict(f"the run {id!r} is of the workflow {run.name}, not {self.name}")
+        if run.workflow not in self.references:
+            raise RunConflict(
+                f"the run {id!r} is of the workflow {full_name(run.workflow)}, not {self.full_name}"
+            )
         return Run(id, client.transport.home)
 
     @Method
     def fork_failed(self, limit: int | None = None) -> Operation[list[Run[R]]]:
-        """Forks onto this code each failed run of this name that has no fork yet, oldest first."""
+        """Forks onto this code each failed run of this workflow that has no fork yet, oldest first."""
         check_count(0 if limit is None else limit, "limit", least=0)
         client = outside_workflow(client_for(self._origin))
         return [Run(id, client.transport.home) for id in (yield from repair.fork_failed(client, self, limit))]
@@ -168,10 +187,10 @@ class Workflow(Definition, Generic[P, R]):
     def cron(
         self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
     ) -> Cron[P]:
-        """A schedule, which `.start(*args)` stores. Its id is the workflow's name unless one is given."""
+        """A schedule, which `.start(*args)` stores. Its id is `module.function` unless one is given."""
         if not isinstance(tz, str | ZoneInfo):
             raise InvalidInput(f"tz must be a time zone or its name: got {tz!r}")
-        return Cron(self, expression, self.name if id is None else id, str(tz), overlap)
+        return Cron(self, expression, id, str(tz), overlap)
 
     @must_be_awaited
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -187,6 +206,14 @@ class Workflow(Definition, Generic[P, R]):
     @cached_property
     def reference(self) -> str:
         return snapshot.reference(self.fn)
+
+    @cached_property
+    def references(self) -> tuple[str, ...]:
+        return references_of(self.fn)
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.references[0])
 
     def _parcel(self) -> "Parcel":
         from forerun.client import travel
@@ -212,8 +239,9 @@ class Workflow(Definition, Generic[P, R]):
             id, version = id or new_run_id(), code.version
             if options.run_ahead is None and client.run_ahead is not None:
                 options = replace(options, run_ahead=client.run_ahead, all_speculative=True)
-            if client.dedicated:
-                options = replace(options, all_dedicated=True)
+            if (environment := client.transport.environment) is None:
+                environment = yield client.transport.announce
+            options = replace(options, all_dedicated=client.dedicated or None, environment=environment)
         elif id is None and not wait and (vm := current_vm()):
             id = vm.derive("start", vm.loop.next_position())
         data = yield from shelve(client, data)
