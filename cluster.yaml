@@ -1,4 +1,5 @@
 # A cluster on AWS for `ray up cluster.yaml`, run from this folder. See docs/deployment.md.
+# Create the stack in docs/aws-stack.yaml first. It has the launch template and the role that are named below.
 cluster_name: forerun
 auth_mode: token
 max_workers: 10
@@ -19,6 +20,12 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      # Ray's default image is Ubuntu 18.04, which gets no more security fixes.
+      ImageId: &image resolve:ssm:/aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
+      # It sets SecurityGroupIds. Without those, Ray makes a group that opens SSH to everyone.
+      LaunchTemplate: &template {LaunchTemplateName: forerun-node, Version: $Latest}
+      # Without a profile, Ray gives the head all of EC2 and S3.
+      IamInstanceProfile: {Name: forerun-head}
       MetadataOptions: &metadata {HttpTokens: required}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
@@ -29,6 +36,8 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      ImageId: *image
+      LaunchTemplate: *template
       MetadataOptions: *metadata
       BlockDeviceMappings: *disk
 
@@ -44,6 +53,8 @@ rsync_exclude: ["**/__pycache__"]
 
 # Every node needs the same Ray and Python. Add the packages that your steps import.
 setup_commands:
+  - cloud-init status --wait || true  # until then, the package lists may be locked
+  - sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-pip
   - python3 -m pip install --target ~/uv uv
   - ~/uv/bin/uv venv --allow-existing --python 3.12 ~/venv
   - >-
