@@ -56,12 +56,14 @@ def of_package(name: str, folder: Path, with_source: bool = False) -> Bundle:
         elif with_source or path.suffix != ".py":
             found[f"{prefix}/{path.relative_to(folder)}"] = path
         _check_count(name, len(found) + len(links))
-    real = list(found.values())
+    below: dict[Path, list[Path]] = {}  # the files that a link to each place would lead to
+    for path in found.values() if links else ():
+        for place in (path, *path.parents[: len(path.parts) - len(folder.parts)]):
+            below.setdefault(place, []).append(path)
     for link in links:
         target = Path(os.path.realpath(link))
-        for path in real if target.is_relative_to(folder) else ():
-            if path.is_relative_to(target):
-                found[f"{prefix}/{link.relative_to(folder) / path.relative_to(target)}"] = path
+        for path in below.get(target, ()):
+            found[f"{prefix}/{link.relative_to(folder) / path.relative_to(target)}"] = path
         _check_count(name, len(found))
     return _read(name, [name], found)
 

@@ -60,11 +60,13 @@ def pin(name: str) -> None:
 
 
 def is_calling(name: str) -> bool:
-    """Whether code from this module's top-level package is on the stack."""
+    """Whether code from this module's top-level package is on the stack, down to the innermost import."""
     package, frame = module_name(name).partition(".")[0], sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         if module_name(str(frame.f_globals.get("__name__"))).partition(".")[0] == package:
             return True
+        if frame.f_code.co_name == "<module>":
+            break
     return False
 
 
