@@ -125,6 +125,14 @@ class Killed(Event, frozen=True):
     pass
 
 
+class Leeway(Struct, array_like=True, frozen=True):
+    """How code may differ from a log that other code began. A replay must know it from the first event."""
+
+    unpatched: dict[str, int] = {}  # how many calls of `patched` are false, for each name
+    other_arguments_until: float = 0.0  # steps and children logged up to then may have other arguments
+    forced: bool = False  # a step that a repair has kept may run again, with other arguments
+
+
 class Forked(Event, frozen=True):
     """Ends the part that was copied from another run."""
 
@@ -152,6 +160,7 @@ class StepStarted(StepEvent, frozen=True):
     """A remote step's is written again when it is found to fit no node, and when it fits one after all."""
 
     unmet: dict[str, float] | None = None  # its resources, while no node has them
+    at_most_once: bool = False
 
 
 class StepRetrying(StepEvent, frozen=True):

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
 
-from forerun.storage.events import HookOpened, Suspended
+from forerun.storage.events import HookOpened, Leeway, Suspended
 from forerun.storage.requests import Options, Outcome, QueueLimits
 
 Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
@@ -119,6 +119,8 @@ class RunRow(Row):
     base: int = 0  # the entry at which the current log begins; those before it were continued
     length: int = 0
     size: int = 0
+
+    leeway: Leeway | None = None  # for the current log
 
     cancelling: bool = False
     parent: str | None = None

@@ -32,6 +32,7 @@ from forerun.workflows.unawaited import Unawaited
 
 _RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 _NO_OPTIONS = Options()
+_NO_LEEWAY = ev.Leeway()
 
 
 class Shelf(Protocol):
@@ -66,6 +67,7 @@ class VM:
         self.options = _NO_OPTIONS
         self.started: ev.Started | None = None
         self.log_format = 1  # a log that began under an older format keeps that format's rules
+        self.leeway = _NO_LEEWAY
         self.now = 0.0  # the code's clock, which moves when an event is delivered to it
         self.wall = 0.0  # the holder's clock, which only stamps decisions
         self.replaying = False
