@@ -11,12 +11,12 @@ from typing import Any, get_args
 from forerun.client.client import check_count
 from forerun.client.export import plain_value
 from forerun.client.unread import Unread
-from forerun.storage import blobs, browse, limits, queries
+from forerun.storage import blobs, browse, by_workflow, limits, queries
 from forerun.storage import events as ev
 from forerun.storage.errors import InvalidInput
 from forerun.storage.lease import live_lease
 from forerun.storage.routes import all_routes
-from forerun.storage.rows import PARKED, RunRow, Status, SuspensionRow
+from forerun.storage.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
 from forerun.storage.store import Store, get_blob
 from forerun.timeline import Json, Timeline, error_view
 
@@ -70,7 +70,7 @@ def search(
     for word in (text or None, workflow, parent, before):
         if word is not None:
             limits.check_name(word, "an id or name to search for")
-    rows = browse.find_runs(store, status, workflow, attributes, limit, before, parent=parent, text=text)
+    rows = by_workflow.find_runs(store, status, workflow, attributes, limit, before, parent=parent, text=text)
     return [summary(row) for row in rows]
 
 
@@ -158,7 +158,8 @@ def _obstacles(store: Store, run: RunRow) -> Iterator[Json]:
         needs = run.options.resources
         wanted = f" with {json.dumps(needs)}" if needs else ""
         yield {"kind": "backlog", "text": f"a run actor{wanted}: none has taken it yet", "resources": needs}
-    if run.status == "queued" and (queue := run.options.queue):
+    if run.status == "queued" and (rows := store.rows(QueueRow, "id = ?", run.queue)):
+        queue = rows[0].limits
         rules = [f"{queue.concurrency} at a time"] if queue.concurrency else []
         rules += [f"{queue.rate[0]} in {queue.rate[1]:g} s"] if queue.rate else []
         text = f"room in the queue {queue.name!r} ({', '.join(rules) or 'no limit'})"

@@ -44,7 +44,7 @@ def fork(store: Store, source_id: str, run_id: str, kept: Sequence[ev.AnyEvent],
         if attributes:
             tx.attributes[run_id] = dict(attributes)
         if run.queue:
-            queues.enqueue(tx, run)
+            queues.requeue(tx, run)
         source.forked_to = run_id
         tx.runs.put(source)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.client.client import Client
 from forerun.client.operations import Operation, new_run_id, outside_workflow
-from forerun.storage import browse, forking, limits, queries, repair
+from forerun.storage import by_workflow, forking, limits, queries, repair
 from forerun.storage.errors import Divergence, InvalidInput, RunConflict
 from forerun.storage.events import AnyEvent
 from forerun.storage.store import get_blob
@@ -41,7 +41,7 @@ def fork_failed(
     client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None
 ) -> Operation[list[str]]:
     client = outside_workflow(client)
-    sources: list[str] = yield partial(_unforked_failures, client, workflow.name, limit)
+    sources: list[str] = yield partial(_unforked_failures, client, workflow.references, limit)
     for source in sources:  # so that one that doesn't fit changes nothing
         yield partial(_plan_fork, client, source, None, workflow)
     forks = []
@@ -76,10 +76,10 @@ def _plan_fork(
     return kept
 
 
-def _unforked_failures(client: Client, name: str, limit: int | None) -> list[str]:
+def _unforked_failures(client: Client, references: tuple[str, ...], limit: int | None) -> list[str]:
     found: list[str] = []
     before = None
-    while page := client.access.call(browse.find_runs, "failed", name, None, _PAGE, before):
+    while page := client.access.call(by_workflow.find_runs, "failed", references, None, _PAGE, before):
         found += [run.id for run in page if run.forked_to is None]
         before = page[-1].id
     return found[::-1][:limit]

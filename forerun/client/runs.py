@@ -26,7 +26,7 @@ from forerun.client.operations import (
 from forerun.client.sending import Verdict
 from forerun.client.steps import StepRecord, steps_of
 from forerun.client.unread import unread_messages
-from forerun.storage import browse, commands, limits, queries, same_start
+from forerun.storage import by_workflow, commands, limits, queries, same_start
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
     EngineError,
@@ -314,9 +314,9 @@ def list_runs(
     limits.check_attributes(attributes or {})
     if None in (attributes or {}).values():
         raise InvalidInput("an attribute to search for must be a string, not None")
-    client, name = outside_workflow(client_for()), getattr(workflow, "name", workflow)
+    client, name = outside_workflow(client_for()), getattr(workflow, "references", workflow)
     none = list[RunRow]()
-    rows = yield from read_or(none, client, browse.find_runs, status, name, attributes, limit, before)
+    rows = yield from read_or(none, client, by_workflow.find_runs, status, name, attributes, limit, before)
     return [Run(row.id, client.transport.home) for row in rows]
 
 
