@@ -73,7 +73,7 @@ def test_a_type_is_its_own_schema_and_a_refusal_lists_every_path(local):
     run = typed.start()
     wait = run.next_suspension()
     with pytest.raises(fr.AnswerRefused, match=r"\$\.amount.*\$\.note"):
-        run.answer(wait.id, {"amount": "four", "note": 5})
+        run.answer(wait.id, {"amount": "4", "note": 5})
     with pytest.raises(fr.AnswerRefused, match=r"\$\.amount: .*it must be even"):
         run.answer(wait.id, {"amount": 3})
     assert run.suspensions() == [wait]

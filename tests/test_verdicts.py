@@ -7,6 +7,7 @@ import json
 import random
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -50,7 +51,9 @@ class Order(BaseModel):
     price: Decimal = Field(Decimal(1), decimal_places=2)
     rate: float = Field(0.0, multiple_of=0.01)
     title: str = Field("a", pattern=r"^(\w+\s?)+$")
-    tags: Annotated[list[str], BeforeValidator(lambda text: text.split(","))] = []
+    tags: Annotated[
+        list[str], BeforeValidator(lambda text: text.split(","), json_schema_input_type=str | int)
+    ] = []
 
 
 TYPES = {"order": Order, "even": Even, "int": int, "schema": {"type": "integer"}}
@@ -97,7 +100,7 @@ def test_pydantic_is_the_judge_and_the_sender_is_told(local_on_each_database, ve
         assert told.startswith(error) and f": $.{name}: " in told
     assert "$: AttributeError" in write(way, run, verb, address, {"tags": 5})
     assert len(run.suspensions()) == (verb == "answer") and run.unread() == []
-    right = {"count": "4", "rate": 19.99, "title": "Жук", "tags": "a,b"}
+    right = {"count": 4.0, "rate": 19.99, "title": "Жук", "tags": "a,b"}
     assert write(way, run, verb, address, right) == "accepted"
     assert run.result() == Order(**right)
 
@@ -332,7 +335,7 @@ def random_json(rng, depth=2):
 def test_a_screen_never_refuses_what_its_type_takes(kind):
     def fits(read, validator, data):
         try:
-            read(validator, b"", data, False)
+            read(validator, b"", data, screened=True)
         except judging.Unfit:
             return False
         return True
@@ -341,7 +344,8 @@ def test_a_screen_never_refuses_what_its_type_takes(kind):
     screen = screens.of_type(checker)
     assert screen.exact == (kind in EXACT)
     for value in (random_json(rng) for _ in range(400)):
-        for read, data in [(judging.read_answer, json.dumps(value)), (judging.read_message, encode(value))]:
+        read_message = partial(judging.read_message, importing=False)
+        for read, data in [(judging.read_answer, json.dumps(value)), (read_message, encode(value))]:
             passes, accepted = fits(read, screens.validator_of(screen), data), fits(read, checker, data)
             assert passes == accepted if screen.exact else passes >= accepted, value
 

@@ -226,7 +226,7 @@ def test_answers_are_refused_by_path(local, api):
     run = parked(local, kit.decides)
     (wait,) = api.get("/api/inbox").json()["suspensions"]
     path = f"/api/runs/r/suspensions/{wait['id']}"
-    refused = api.post(path, json={**GOOD, "to": {"city": ""}, "boxes": [1, "two"]})
+    refused = api.post(path, json={**GOOD, "to": {"city": ""}, "boxes": [1, "2"]})
     assert refused.status_code == 422
     assert {fault["path"] for fault in refused.json()["faults"]} == {"$.to.city", "$.boxes[1]"}
     answers = GOOD, GOOD, {**GOOD, "approved": False}

@@ -136,9 +136,9 @@ def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     )
 
     press(page, "Edit as JSON")
-    page.get_by_label("JSON", exact=True).fill('{"approved": 7}')
+    page.get_by_label("JSON", exact=True).fill('{"approved": 1}')
     press(page, "Answer")
-    expect(page.locator("form [role=alert]")).to_contain_text("$.approved Input should be a valid boolean")
+    expect(page.locator("form [role=alert]")).to_contain_text("$.approved 1 is not of type 'boolean'")
 
 
 def test_streams_and_hooks_are_live(page):

@@ -1,4 +1,8 @@
-"""Reads a message or an answer as what its wait asked for. Senders and the run's code both judge by this."""
+"""Reads a message or an answer as what its wait asked for. Senders and the run's code both judge by this.
+
+Pydantic would make 4 of "4", and in its strict mode it would refuse 4.0. So a value whose sender awaits a
+verdict must also have the shape of its type's JSON Schema. An accepted value is read by pydantic alone.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -6,26 +10,35 @@ from functools import partial
 from typing import Any
 
 from forerun.storage import schemas
+from forerun.storage.blobs import INLINE_BYTES
 from forerun.storage.decimals import quote_encoded
 from forerun.storage.errors import UnreadableValue
+from forerun.storage.tags import unpack
 from forerun.storage.values import decode, to_json
+
+Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
 
 
 class Unfit(Exception):
     """Its message lists each path at which the value is wrong."""
 
 
+class Misshapen(Unfit):
+    """The type's JSON Schema refuses it, so no class or validator of the run's can save it."""
+
+
 def read_answer(validator: Any, schema: bytes, data: bytes, screened: bool = False) -> Any:
-    """Without a pydantic validator the JSON Schema is the judge, unless the sender has asked it already."""
+    """Without a pydantic validator the JSON Schema is the judge. A `screened` answer has passed it."""
     if validator is not None:
-        return _validate(partial(validator.validate_json, data), lambda: json.loads(data))
+        misshapen = [] if screened else schemas.shape_faults(schema, json.loads(data))
+        return _validate(partial(validator.validate_json, data), lambda: json.loads(data), misshapen)
     value = json.loads(data)
     if not screened and (found := schemas.faults(schema, value)):
         raise Unfit(found)
     return value
 
 
-def read_message(validator: Any, schema: bytes, data: bytes, importing: bool) -> Any:
+def read_message(validator: Any, schema: bytes, data: bytes, importing: bool, screened: bool = True) -> Any:
     """Without a pydantic validator, any value that can be read will do."""
 
     def read() -> Any:
@@ -41,7 +54,8 @@ def read_message(validator: Any, schema: bytes, data: bytes, importing: bool) ->
         except ValueError:  # strict types accept from JSON what they refuse from Python
             return validator.validate_json(json.dumps(to_json(quoted, by_alias=True)), by_name=True)
 
-    return _validate(read, partial(to_json, data, by_alias=True))
+    misshapen = [] if screened else _shape_faults_of_message(schema, data)
+    return _validate(read, partial(to_json, data, by_alias=True), misshapen)
 
 
 def answer_refusal(unfit: Unfit) -> str:
@@ -52,25 +66,48 @@ def message_refusal(hook: str, unfit: Unfit) -> str:
     return f"the payload doesn't fit the type of the hook {hook!r}: {unfit}"
 
 
-def _validate(read: Callable[[], Any], as_json: Callable[[], Any]) -> Any:
+def _shape_faults_of_message(schema: bytes, data: bytes) -> list[Fault]:
+    """Pydantic alone judges a large payload, whose JSON form is costly, and one that has no such form."""
+    if not schema or len(data) > INLINE_BYTES:
+        return []
+    found = schemas.shape_faults(schema, to_json(data, by_alias=True))
+    return [] if found and _has_nan_or_infinity(data) else found
+
+
+def _has_nan_or_infinity(data: bytes) -> bool:
     try:
-        return read()
+        json.dumps(unpack(data, object_pairs_hook=list), allow_nan=False, default=repr)
+    except ValueError:
+        return True
+    return False
+
+
+def _validate(read: Callable[[], Any], as_json: Callable[[], Any], misshapen: list[Fault]) -> Any:
+    refused: list[Fault] = []
+    try:
+        value = read()
+        if not misshapen:
+            return value
     except Exception as error:  # a validator may raise anything
-        raise Unfit(schemas.list_faults(_faults(error, as_json))) from None
+        refused = list(_faults(error, as_json))
+    # Where both find fault, pydantic is the more exact: it looks inside a union, and names a missing key.
+    covered = {path[:length] for path, _ in refused for length in range(len(path) + 1)}
+    faults = [fault for fault in misshapen if fault[0] not in covered] + refused
+    raise (Misshapen if misshapen else Unfit)(schemas.list_faults(faults))
 
 
-def _faults(error: Exception, as_json: Callable[[], Any]) -> Iterator[tuple[list[str | int], str]]:
+def _faults(error: Exception, as_json: Callable[[], Any]) -> Iterator[Fault]:
     from pydantic_core import ValidationError
 
     if not isinstance(error, ValidationError):
-        yield [], f"{type(error).__name__}: {error}"
+        yield (), f"{type(error).__name__}: {error}"
         return
     value = as_json()
     for each in error.errors(include_url=False, include_input=False, include_context=False):
         yield _path_in(value, each["loc"], each["type"] == "missing"), each["msg"]
 
 
-def _path_in(value: Any, location: tuple[str | int, ...], is_missing: bool) -> list[str | int]:
+def _path_in(value: Any, location: tuple[str | int, ...], is_missing: bool) -> tuple[str | int, ...]:
     """Pydantic's location also names the branches of unions, which are no part of the value."""
     path = []
     for key in location[:-1] if is_missing else location:
@@ -78,4 +115,4 @@ def _path_in(value: Any, location: tuple[str | int, ...], is_missing: bool) -> l
         if isinstance(key, int) == isinstance(value, list) and key in keys:
             path.append(key)
             value = value[key]
-    return [*path, *location[-1:]] if is_missing else path
+    return (*path, *location[-1:]) if is_missing else tuple(path)

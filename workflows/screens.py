@@ -1,6 +1,6 @@
 """What a sender can check of a value for a pydantic type, without the run's code.
 
-A type's JSON Schema won't do for that, since pydantic accepts values that it forbids, and the reverse. A
+A type's JSON Schema is not enough for that, since pydantic accepts values that it forbids, and the reverse. A
 screen is the type's core schema, which is what pydantic itself runs, with plain stand-ins for its classes. A
 part that needs the user's code accepts anything. So what fails the screen is sure to fail the type. If no
 part was left out, the screen is exact: what passes it is sure to be accepted.
@@ -15,6 +15,7 @@ from typing import Any
 
 from forerun.storage.events import Screen
 from forerun.storage.values import decode, encode
+from forerun.workflows import annotations
 
 Schema = dict[str, Any]
 
@@ -50,7 +51,8 @@ def of_type(checker: Any) -> Screen:
     core = encode(stripper.strip(checker.core_schema))
     if len(core) > _BYTES:
         core = encode(stripper.anything({}))
-    return Screen(_digest(core + bytes([stripper.exact])), core, stripper.exact)
+    schema = repr(annotations.json_schema(checker)).encode()  # A sender checks the shape against that.
+    return Screen(_digest(core + schema + bytes([stripper.exact])), core, stripper.exact)
 
 
 @lru_cache(maxsize=256)

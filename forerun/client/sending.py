@@ -123,10 +123,10 @@ def _screen_message(data: bytes, hook: str, schema: bytes, screen: Screen) -> bo
     if (validator := screens.validator_of(screen)) is None:
         return False
     try:
-        judging.read_message(validator, schema, data, importing=False)
+        judging.read_message(validator, schema, data, importing=False, screened=False)
     except judging.Unfit as unfit:
-        # An instance of the type's own class, for one, fits it although its JSON form may not.
-        if encode(to_json(data)) == data:
+        # An instance of the type's own class, for one, fits it although the screen's stand-in refuses it.
+        if isinstance(unfit, judging.Misshapen) or encode(to_json(data)) == data:
             raise InvalidInput(judging.message_refusal(hook, unfit)) from None
         return False
     return screen.exact

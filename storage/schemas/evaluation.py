@@ -31,6 +31,7 @@ class Document:
     root: Any
     draft: Any  # a `referencing.Specification`
     keywords: frozenset[str]  # those that its draft has
+    branches_may_overlap: bool = False  # whether `oneOf` is to be read as `anyOf`
 
     @cached_property
     def resolver(self) -> Any:
@@ -241,14 +242,14 @@ class Evaluation:
     def _any_or_one_of(self, visit: Visit, keyword: str, term: Any) -> Steps:
         if self._thorough and keyword == "anyOf":
             self.choices.append((visit.value, term))
-        fitting = 0
+        fitting, one_is_enough = 0, keyword == "anyOf" or self._document.branches_may_overlap
         for schema in term:
             fitting += yield from self._try(visit, schema)
-            if fitting and keyword == "anyOf" and not self._needs_every_branch:
+            if fitting and one_is_enough and not self._needs_every_branch:
                 return
         if not fitting:
             visit.fail("{} is not valid under any of the given schemas", visit.value)
-        elif fitting > 1 and keyword == "oneOf":
+        elif fitting > 1 and not one_is_enough:
             visit.fail("{} is valid under more than one of the given schemas", visit.value)
 
     def _not(self, visit: Visit, keyword: str, term: Any) -> Steps:
