@@ -304,6 +304,7 @@ class Log:
         claim = Claim(
             run.id, run.token, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
+        claim.leeway = run.leeway
         commit.mail[seat.name].append(claim)
         commit.unfilled.append((claim, _page(run, start)))
 

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from forerun.storage.events import Continued, Effect
+from forerun.storage.events import Continued, Effect, Leeway
 from forerun.storage.requests import AnyRequest, Outcome
 
 
@@ -107,6 +107,7 @@ class Claim(Mail):
     length: int
     alone: bool
     crashed: bool  # the last hold was alone too, and was lost
+    leeway: Leeway | None = None
 
 
 class Confirm(Mail):
