@@ -5,6 +5,7 @@ can't be, and gets a `StandIn`. All of this is slow, and happens only once a che
 """
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from forerun.storage import events as ev
 from forerun.storage.checksums import read_sealed
 from forerun.storage.database import Database
 from forerun.storage.errors import AnswerRefused, InvalidInput
+from forerun.storage.queue_limits import changed
 from forerun.storage.requests import AwaitResult, Options, Outcome, QueueLimits, Start, refusal
 from forerun.storage.rows import (
     KeyRow,
@@ -85,12 +87,13 @@ def _outcome(db: Database, run_id: str, status: str) -> Outcome:
 
 
 def _queue(db: Database, id: str) -> QueueRow:
-    """The newest run's limits hold. The admissions within a rate's window are forgotten."""
-    sql = "SELECT id, status FROM runs WHERE ended_at IS NULL AND queue = ? ORDER BY number DESC"
+    """Its unfinished runs give the limits. The admissions within a rate's window are forgotten."""
+    sql = "SELECT id, status FROM runs WHERE ended_at IS NULL AND queue = ? ORDER BY number"
     runs = db.query(sql, (id,))
     asked = (started.options.queue for run_id, _ in runs for _, started in _logged(db, run_id, ev.Started))
     waiting = sum(status == "queued" for _, status in runs)
-    return QueueRow(id, next(filter(None, asked), QueueLimits(id)), len(runs) - waiting, waiting, due_at=0.0)
+    limits = reduce(changed, filter(None, asked), QueueLimits(id))
+    return QueueRow(id, limits, len(runs) - waiting, waiting, due_at=0.0)
 
 
 def _token(db: Database, id: str) -> TokenRow | None:

@@ -36,7 +36,7 @@ _limit_option = click.option(
 @command
 @click.argument("text", required=False)
 @click.option("--status", type=click.Choice(views.STATUSES))
-@click.option("--workflow", metavar="NAME")
+@click.option("--workflow", metavar="NAME", help="MODULE.NAME, or NAME in any module.")
 @click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True)
 @click.option("--parent", metavar="RUN", help="Only this run's children.")
 @_limit_option
