@@ -126,7 +126,11 @@ def _under_other_default_ids(
 def _without_limits(start: Start) -> Start:
     """A tick must not bring back limits that have been changed since the schedule was stored."""
     queue = start.options.queue
-    return replace(start, options=replace(start.options, queue=QueueLimits(queue.name))) if queue else start
+    return _on_queue(start, QueueLimits(queue.name)) if queue else start
+
+
+def _on_queue(start: Start, limits: QueueLimits) -> Start:
+    return replace(start, options=replace(start.options, queue=limits))
 
 
 def set_paused(store: "Store", id: str, paused: bool) -> None:
@@ -188,13 +192,13 @@ def fire_due(tx: Transaction) -> None:
             logger.error("the schedule %r is paused: this machine has no time zone %r", row.id, row.zone)
             row.paused, row.due_at = True, None
             continue
-        if queue := row.start.options.queue:  # A schedule of format 1 still has its queue's limits.
-            queues.ensure(tx, queue)
-            row.start = _without_limits(row.start)
+        start = row.start
+        if queue := start.options.queue:  # A schedule of format 1 still has limits, for a queue that is gone.
+            start, row.start = _on_queue(start, queues.ensure(tx, queue).limits), _without_limits(start)
         last = tx.runs.get(row.last_run) if row.last_run else None
         run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
         overlaps = row.overlap == "skip" and last is not None and last.outcome is None
-        if not overlaps and commands.perform(tx, replace(row.start, run_id=run_id)) is OK:
+        if not overlaps and commands.perform(tx, replace(start, run_id=run_id)) is OK:
             row.last_run = run_id
         else:
             row.skipped += 1
