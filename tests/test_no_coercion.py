@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 import test_verdicts as verdicts
@@ -88,6 +88,15 @@ def test_a_message_that_came_before_its_hook_is_read_as_it_was_accepted(local):
     run.send("in", "4")
     run.send("go", None)
     assert run.result() == run.fork().result() == 4
+
+
+def test_what_one_branch_refuses_is_not_converted_to_fit_another(local, monkeypatch):
+    word, large = Annotated[str, Field(pattern=r"^[^\W\d]+$")], Annotated[int, Field(gt=5)]
+    monkeypatch.setitem(verdicts.TYPES, "union", list[word | large | bool])
+    run, id = verdicts.waiting(local, "answer", "union")
+    with pytest.raises(fr.AnswerRefused, match=r"\$\[0\].*\$\[1\]"):
+        run.answer(id, ["44", 1])
+    assert (run.answer(id, ["Жук", 44, True]), run.result()) == ("accepted", ["Жук", 44, True])
 
 
 @pytest.mark.parametrize(

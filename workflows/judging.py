@@ -13,7 +13,6 @@ from forerun.storage import schemas
 from forerun.storage.blobs import INLINE_BYTES
 from forerun.storage.decimals import quote_encoded
 from forerun.storage.errors import UnreadableValue
-from forerun.storage.tags import unpack
 from forerun.storage.values import decode, to_json
 
 Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
@@ -70,16 +69,8 @@ def _shape_faults_of_message(schema: bytes, data: bytes) -> list[Fault]:
     """Pydantic alone judges a large payload, whose JSON form is costly, and one that has no such form."""
     if not schema or len(data) > INLINE_BYTES:
         return []
-    found = schemas.shape_faults(schema, to_json(data, by_alias=True))
-    return [] if found and _has_nan_or_infinity(data) else found
-
-
-def _has_nan_or_infinity(data: bytes) -> bool:
-    try:
-        json.dumps(unpack(data, object_pairs_hook=list), allow_nan=False, default=repr)
-    except ValueError:
-        return True
-    return False
+    found = schemas.shape_faults(schema, to_json(quote_encoded(schema, data), by_alias=True))
+    return [] if found and schemas.has_nan_or_infinity(data) else found
 
 
 def _validate(read: Callable[[], Any], as_json: Callable[[], Any], misshapen: list[Fault]) -> Any:

@@ -10,18 +10,21 @@ from typing import Any
 from forerun.storage.errors import InvalidInput
 from forerun.storage.schemas.canonical import canonical_json
 from forerun.storage.schemas.evaluation import Document, Evaluation, Unfinished
-from forerun.storage.schemas.patterns import Pattern, compile_pattern
+from forerun.storage.schemas.patterns import MATCHES_ANYTHING, Pattern, compile_pattern
+from forerun.storage.schemas.shapes import has_nan_or_infinity, shape_faults
 from forerun.storage.schemas.wording import list_faults
 
-__all__ = ["canonical_json", "check_schema", "choices", "faults", "list_faults", "shape_faults"]
+__all__ = [
+    "canonical_json",
+    "check_schema",
+    "choices",
+    "faults",
+    "has_nan_or_infinity",
+    "list_faults",
+    "shape_faults",
+]
 
 _PATTERNS = 200  # fewer than `compile_pattern` remembers
-_MATCHES_ANYTHING = Pattern(lambda text: True, 0)
-# These say which JSON type belongs where, and which branch of a union a value is meant for.
-_SHAPE_KEYWORDS = frozenset(
-    {"type", "const", "enum", "required", "$ref", "allOf", "anyOf", "oneOf", "prefixItems", "items"}
-    | {"properties", "patternProperties", "additionalProperties", "dependentSchemas"}
-)
 
 
 @lru_cache(maxsize=128)
@@ -64,21 +67,9 @@ def faults(schema: bytes, value: object) -> str:
     return list_faults((fault.path, fault.message()) for fault in found)
 
 
-def shape_faults(schema: bytes, value: object) -> list[tuple[tuple[str | int, ...], str]]:
-    """Where `value` has other JSON types or keys than a pydantic type's schema asks for.
-
-    Constraints are left to pydantic, which has its own rules for them. So is a value too costly to check.
-    """
-    try:
-        found = Evaluation(_shape(schema), lambda source: _MATCHES_ANYTHING).faults(value)
-    except Unfinished:
-        return []
-    return [(fault.path, fault.message()) for fault in found]
-
-
 def choices(schema: bytes, value: object) -> list[tuple[object, list[Any]]]:
     """Each part of `value` that meets an `anyOf`, with its branches. A type's patterns are left to it."""
-    evaluation = Evaluation(_document(schema), lambda source: _MATCHES_ANYTHING, thorough=True)
+    evaluation = Evaluation(_document(schema), lambda source: MATCHES_ANYTHING, thorough=True)
     with suppress(Unfinished):
         evaluation.faults(value)
     return evaluation.choices
@@ -104,13 +95,6 @@ def _document(schema: bytes) -> Document:
     library = _library_class(root)
     draft = specification_with(library.ID_OF(library.META_SCHEMA))
     return Document(schema, root, draft, frozenset(library.VALIDATORS))
-
-
-@lru_cache(maxsize=128)
-def _shape(schema: bytes) -> Document:
-    from referencing.jsonschema import DRAFT202012
-
-    return Document(schema, json.loads(schema), DRAFT202012, _SHAPE_KEYWORDS, branches_may_overlap=True)
 
 
 def _library_class(root: Any) -> Any:

@@ -36,19 +36,38 @@ class Pattern(NamedTuple):
     weight: int  # about how many steps the engine may need for each character
 
 
+MATCHES_ANYTHING = Pattern(lambda text: True, 0)
+
+
 @lru_cache(maxsize=256)
 def compile_pattern(source: str) -> Pattern:
     """Raises `InvalidInput` for one that is malformed, or that only backtracking can match."""
-    from pydantic_core import SchemaError, SchemaValidator, core_schema
+    from pydantic_core import SchemaError
 
     try:
-        translated, weight = _translate(source)
-        matcher = SchemaValidator(core_schema.str_schema(pattern=translated, regex_engine="rust-regex"))
+        return _compile(*_translate(source))
     except (ValueError, SchemaError) as error:
         why = str(error).splitlines()[-1].strip().removeprefix("error: ")
         if "size limit" in why:
             why = "it is past the engine's size limit. Use maxLength in place of a large count"
         raise InvalidInput(f"the pattern {source[:200]!r} is not valid: {why}") from None
+
+
+@lru_cache(maxsize=256)
+def pydantic_pattern(source: str) -> Pattern:
+    """A pattern as pydantic reads it. One that needs backtracking is left to pydantic, and matches here."""
+    from pydantic_core import SchemaError
+
+    try:
+        return _compile(source, weight=1)
+    except SchemaError:
+        return MATCHES_ANYTHING
+
+
+def _compile(source: str, weight: int) -> Pattern:
+    from pydantic_core import SchemaValidator, core_schema
+
+    matcher = SchemaValidator(core_schema.str_schema(pattern=source, regex_engine="rust-regex"))
 
     def is_found_in(text: str) -> bool:
         # Rust's strings can't hold a lone surrogate.
