@@ -1,6 +1,5 @@
-"""Drives a run actor's holders, one for each log actor, on an event loop of their own."""
+"""Drives a run actor's holders, one for each log actor, on the holders' event loop."""
 
-import asyncio
 import itertools
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import Any
 from forerun.actors.alarm import Alarm
 from forerun.actors.channel import Channel
 from forerun.actors.environment import Environment
+from forerun.actors.guest_loop import GuestLoop
 from forerun.actors.home import Home, StoreAccess, log_name
 from forerun.actors.remote_runner import RemoteRunner
 from forerun.actors.shelf import StoreShelf
@@ -31,13 +31,13 @@ class HoldLoop:
     def __init__(self, home: Home, environment: Environment, name: str, pool: str, monitor: Monitor) -> None:
         self.pool = pool
         self.monitor = monitor
-        self.loop = asyncio.SelectorEventLoop(PunctualSelector())
-        self.shelf = StoreShelf(StoreAccess(home))
+        self.paused = False  # Its bodies' loop is blocked.
         bodies = BodyLoop(PunctualSelector())
+        self.loop = GuestLoop(bodies, lambda: self.paused)
+        self.shelf = StoreShelf(StoreAccess(home))
         self.runner = RemoteRunner(
             self.loop, bodies, home, environment, name, Pool.named(pool).version, monitor
         )
-        self.paused = False  # Its bodies' loop is blocked.
         self.retired = False
         self.busy_at = time.monotonic()
         self._scheduled = False
@@ -47,9 +47,7 @@ class HoldLoop:
             _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
         ]
         self.holders = [line.holder for line in self._lines]
-        self.schedule()
-        self.thread = threading.Thread(target=self.loop.run_forever, name="forerun-holds", daemon=True)
-        self.thread.start()
+        self.loop.call_soon_threadsafe(self.schedule)
 
     def hold_of(self, run_id: str) -> Hold | None:
         return next((hold for line in self._lines if (hold := line.holder.holds.get(run_id))), None)

@@ -71,7 +71,9 @@ class Watchdog:
         self._holds = _Heartbeat(driver.loop, interval)
 
     def check(self) -> Blockage | None:
-        in_step = self._check_bodies() if self._bodies.is_blocked() else None
+        # Workflow code that has the bodies' thread blocks them too, but no step is to blame for that.
+        lent = self._driver.loop.thread is self._driver.runner.body_loop.thread
+        in_step = self._check_bodies() if self._bodies.is_blocked() and not lent else None
         in_workflow = self._check_workflows() if self._holds.is_blocked() else None
         return in_workflow or in_step
 
@@ -97,10 +99,13 @@ class Watchdog:
         holder, running = next(
             ((each, now) for each in driver.holders if (now := each.running)), (None, None)
         )
-        stack = _stack(driver.thread)
+        thread = driver.loop.thread
+        stack = _stack(thread)
         importing = any(frame.f_code.co_name == "_find_and_load" for frame in stack)
         in_code = importing or any(frame.f_code is Loop.run_until_idle.__code__ for frame in stack)
-        if holder is None or running is None or not in_code:  # It may be waiting for the store.
+        if (
+            holder is None or running is None or thread is None or not in_code
+        ):  # It may be waiting for the store.
             beat.suspect(object())
             return None
         run_id, vm = running
@@ -120,13 +125,13 @@ class Watchdog:
             if holder.running is running:
                 if (hold := holder.holds.get(run_id)) and hold.vm is vm:
                     hold.interruption = reason
-                thread = ctypes.c_ulong(driver.thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))
+                ident = ctypes.c_ulong(thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
         return Blockage(run_id, "keep", reason, spared)
 
 
-def _stack(thread: threading.Thread) -> list[FrameType]:
-    top = sys._current_frames().get(thread.ident or 0)
+def _stack(thread: threading.Thread | None) -> list[FrameType]:
+    top = sys._current_frames().get(thread.ident or 0) if thread else None
     return [frame for frame, _ in traceback.walk_stack(top)] if top else []
 
 

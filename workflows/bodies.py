@@ -59,13 +59,16 @@ class BodyExecutor:
         self.inbox = Inbox(loop)
         self.left_behind: set[Body] = set()  # Their threads go on, but nobody waits for them.
         self._threads = ThreadPoolExecutor(THREADS + _THREADS_LEFT_BEHIND, thread_name)
+        self._loop_thread: int | None = None  # From there, a body starts without waking the loop.
         self._lock = threading.Lock()
         self._on_threads: set[Body] = set()
         self._awaiting_threads: dict[Body, None] = {}
         self._on_loop: set[Body] = set()  # The loop itself doesn't keep its tasks alive.
 
     def start(self, body: Body) -> None:
-        if body.is_async:
+        if body.is_async and threading.get_ident() == self._loop_thread:
+            self._spawn(body, None)
+        elif body.is_async:
             self.inbox.post(self._spawn, body, None)
         else:
             with self._lock:
@@ -159,6 +162,7 @@ class BodyExecutor:
         _end(body, outcome)
 
     def _spawn(self, body: Body, begun: Awaitable[Any] | None) -> None:
+        self._loop_thread = threading.get_ident()
         self._on_loop.add(body)
         body.context.run(current_owner.set, body)
         self.inbox.loop.create_task(self._run_on_loop(body, begun), context=body.context)

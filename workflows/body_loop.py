@@ -38,6 +38,18 @@ class BodyLoop(asyncio.SelectorEventLoop):
         self.thread = threading.Thread(target=self._run, name="forerun-bodies", daemon=True)
         self.thread.start()
 
+    @property
+    def is_blocked(self) -> bool:
+        return (running := self.running) is not None and self.time() - running[1] > _BLOCKING_SECONDS
+
+    def wake_at(self, when: float, callback: Callable[[], object]) -> None:
+        """As `call_at`, for a timer that is no body's timeout, and so is never put off."""
+        super().call_at(when, callback)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self.thread.ident
+
     def time_lost(self, owner: Owner | None) -> float:
         """For how long others have blocked the loop so far. Any thread may ask."""
         running = self.running
@@ -53,7 +65,12 @@ class BodyLoop(asyncio.SelectorEventLoop):
         self._helpers.shutdown(wait=False, cancel_futures=True)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        return super().call_soon(self._call, callback, args, context=context)
+        return super().call_soon(self.call, callback, args, context=context)
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        if self.is_current:  # The loop is awake, so that saves a system call.
+            return self.call_soon(callback, *args, context=context)
+        return super().call_soon_threadsafe(self.call, callback, args, context=context)
 
     def call_at(  # type: ignore[override]
         self, when: float, callback: Any, *args: Any, context: Context | None = None
@@ -70,7 +87,7 @@ class BodyLoop(asyncio.SelectorEventLoop):
             if due > when and due > self.time():
                 call_at(due, expire)
             else:
-                self._call(callback, args)
+                self.call(callback, args)
 
         timer = call_at(when, expire, context=context)
         return timer
@@ -89,7 +106,8 @@ class BodyLoop(asyncio.SelectorEventLoop):
         awaited.add_done_callback(note_if_left_behind)
         return awaited
 
-    def _call(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+    def call(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        """Every callback passes through here, so that the loop knows who blocks it."""
         owner, began = self.running = current_owner.get(), self.time()
         try:
             callback(*args)

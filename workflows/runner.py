@@ -1,4 +1,4 @@
-"""Connects attempts, which live on the holder's loop, to their bodies, which run on other threads.
+"""Connects attempts, which live on the holder's loop, to their bodies, which run on another loop or thread.
 
 So a body that blocks can't hold back a commit, a timeout or a cancellation.
 """

@@ -2,7 +2,6 @@
 
 import threading
 from functools import partial
-from types import SimpleNamespace
 
 from forerun.actors.hold_loop import HoldLoop, _Line
 from forerun.actors.remote_runner import RemoteRunner
@@ -52,7 +51,6 @@ class Host(HoldLoop, Observer):
     """It is also its holders' shelf and observer, and its runner's monitor."""
 
     tracing = None
-    thread = SimpleNamespace(ident=None)
 
     def __init__(self, world, name, pool):
         rng = world.rng

@@ -103,7 +103,7 @@ class _TakesTurns:
 
 
 class Loop(_TakesTurns, asyncio.BaseEventLoop):
-    pass
+    thread = None  # As if the holders always had a thread of their own, which allows every interleaving.
 
 
 class Bodies(_TakesTurns, BodyLoop):
@@ -132,7 +132,7 @@ class Bodies(_TakesTurns, BodyLoop):
         super().unblock()
         self.blocks[-1][2] = self.world.now
         self._behind = self.world.now - self.blocks[-1][1]
-        self._blocker.run(self._call, setattr, (self, "_behind", 0.0))
+        self._blocker.run(self.call, setattr, (self, "_behind", 0.0))
 
 
 class Executor(bodies.BodyExecutor):
