@@ -300,7 +300,7 @@ class Attempts:
             return
         attempt, pipeline = self._open(call), self.hold.pipeline
         if call.step.barrier or self.hold.alone:
-            pipeline.write(ev.StepStarted(*attempt.head()))
+            pipeline.write(ev.StepStarted(*attempt.head(), at_most_once=_runs_at_most_once(call)))
             needed = pipeline.written
         else:
             needed = self._floor if self._may_run_ahead(call) else max(self._floor, attempt.rests_on)

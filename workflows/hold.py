@@ -31,6 +31,10 @@ class Interrupted(BaseException):
     """Raised from another thread in workflow code that never yields. `except Exception` lets it pass."""
 
 
+class _Superseded(Exception):
+    """The run was upgraded during this hold, so this code must decide nothing more for it."""
+
+
 class Hold:
     def __init__(self, holder: "Holder", claim: Claim, cached: VM | None) -> None:
         self.holder = holder
@@ -39,6 +43,7 @@ class Hold:
         self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
         self.pipeline = Pipeline(claim.run_id, claim.token)
         self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
+        self.vm.leeway = claim.leeway or self.vm.leeway
         self.attempts = Attempts(self, holder.runner)
         self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
         self.length = claim.length
@@ -170,6 +175,8 @@ class Hold:
                     self._deliver(event)
             else:
                 for event in ev.unpack_events(entry):
+                    if type(event) is ev.Upgraded and self.known >= self.claim.length:
+                        raise _Superseded
                     vm.feed(event)
             self.known += 1
         vm.replaying = False
@@ -271,6 +278,9 @@ class Hold:
 
     def _break(self, error: BaseException) -> None:
         self._patient_until = self.clock() + PATIENCE_SECONDS
+        if isinstance(error, _Superseded):
+            self.broken = Park("running", "", force=True)
+            return
         if isinstance(error, StoreUnavailable):
             self.broken = Park("waiting", printable(str(error)), self.clock() + 1, force=True)
             return

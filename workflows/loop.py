@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from forerun.storage.errors import DefinitionError
@@ -37,6 +38,8 @@ class Task(asyncio.Task[Any]):
     order: int
     path: str
     operations = 0
+    parent: "Task | None" = None
+    spawn_site = 0  # a hash of the calls that led to its creation, in its parent and further up
 
     def __hash__(self) -> int:
         return self.order
@@ -211,7 +214,10 @@ class Loop(asyncio.AbstractEventLoop):
         position = self.next_position()
         if len(position) > _LONGEST_PATH:
             position = "h" + hashlib.blake2b(position.encode(), digest_size=8).hexdigest()
-        return self.spawn(coro, position + ".", name=name or position, context=context)
+        task = self.spawn(coro, position + ".", name=name or position, context=context)
+        if isinstance(parent := asyncio.current_task(self), Task):
+            task.parent, task.spawn_site = parent, _site_within(parent)
+        return task
 
     def get_debug(self) -> bool:
         return False
@@ -232,6 +238,16 @@ class Loop(asyncio.AbstractEventLoop):
     add_reader = add_writer = connect_read_pipe = connect_write_pipe = _refuse("sockets or pipes")
     subprocess_exec = subprocess_shell = _refuse("processes")
     add_signal_handler = _refuse("signals")
+
+
+def _site_within(task: Task) -> int:
+    """Tells one place in the running task's code from another. `causes.py` recognises loops by it."""
+    site, outermost = task.spawn_site, getattr(task.get_coro(), "cr_frame", None)
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        site = hash((site, id(frame.f_code), frame.f_lasti))
+        frame = None if frame is outermost else frame.f_back
+    return site
 
 
 async def _close(generator: Any) -> None:

@@ -109,6 +109,8 @@ class Loop(_TakesTurns, asyncio.BaseEventLoop):
 class Bodies(_TakesTurns, BodyLoop):
     """The real `BodyLoop`, which a body can block for a span of simulated time."""
 
+    is_current = False
+
     def __init__(self, world):
         self.blocks = []  # the owner, start and end of each
         self._behind = 0.0
