@@ -16,9 +16,13 @@ from forerun.storage.environments import JOB
 from forerun.storage.errors import EngineError
 
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-# Ray and Forerun set these for each process, or a shell changes them from one command to the next.
+# The engine puts these in its workers' runtime_env, and Ray passes them on to what those submit.
+_OF_THE_ENGINE = re.compile(
+    rb"PYTHONHASHSEED|FORERUN_(WORKER|CODE|USERS_SETUP_HOOK)|RAY_JOB_ID|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+)
+# Ray sets these for each process, or a shell changes them from one command to the next.
 _NEVER_CARRIED = re.compile(
-    rb"_*RAY_.*|.*_VISIBLE_DEVICES|OMP_NUM_THREADS|SPT_NOENV|PYTHONHASHSEED|PYTHONBREAKPOINT|FORERUN_WORKER"
+    _OF_THE_ENGINE.pattern + rb"|_*RAY_.*|.*_VISIBLE_DEVICES|OMP_NUM_THREADS|SPT_NOENV|PYTHONBREAKPOINT"
     rb"|_|OLDPWD|SHLVL"
 )
 # These describe a machine, so on a cluster each node keeps its own.
@@ -139,7 +143,9 @@ def job_runtime_env() -> dict[str, Any]:
     else:
         found = json.loads(os.environ.get(JOB_VARIABLE, "{}")).get("runtime_env") or {}
     variables = found.get("env_vars", {})
-    found["env_vars"] = {name: variables[name] for name in variables if not _is_engines(name)}
+    found["env_vars"] = {
+        name: variables[name] for name in variables if not _OF_THE_ENGINE.fullmatch(name.encode())
+    }
     # These differ from one submission to the next, and say nothing of what a worker sees.
     return {name: value for name, value in found.items() if value and name not in ("config", "excludes")}
 
@@ -148,10 +154,6 @@ def merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """As Ray merges an actor's runtime_env into that of the actor that makes it."""
     variables = base.get("env_vars", {}) | own.get("env_vars", {})
     return base | own | ({"env_vars": variables} if variables else {})
-
-
-def _is_engines(name: str) -> bool:
-    return name in ("PYTHONHASHSEED", "FORERUN_WORKER", "RAY_JOB_ID")
 
 
 def _as_bytes(variables: dict[str, str]) -> dict[bytes, bytes]:

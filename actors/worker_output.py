@@ -23,6 +23,7 @@ _CHUNK_BYTES = 2**20
 _WORKER_FILE = re.compile(r"worker-\w+-\w+-\d+\.(?:out|err)")
 _RAYS_OWN_LINE = re.compile(
     rb"^(?::(?:job_id|actor_name|task_name|task_attempt_start|task_attempt_end|info_message):"
+    rb'|\{"__magic_token__": "__ray_tqdm_magic_token__"'
     rb"|\[[-\d]+ [:,\d]+ [DIWE] \d+ \d+\] ).*\n",
     re.MULTILINE,
 )

@@ -13,7 +13,7 @@ def test_whole_lines_of_old_and_new_files_are_shown_once(tmp_path, capsys):
             file.write(text)
 
     (tmp_path / "raylet.out").write_text("not a worker's\n")
-    write("a", ":job_id:01\none\ntw")
+    write("a", ':job_id:01\none\n{"__magic_token__": "__ray_tqdm_magic_token__", "x": 1}\ntw')
     os.utime(tmp_path, (0, 0))  # long settled, so it is listed only if it changes
     output = WorkerOutput(str(tmp_path))
     output.flush_early()
