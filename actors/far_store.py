@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from forerun.actors import nodes
 from forerun.actors.home import Home, log_name
 from forerun.storage.errors import StoreUnavailable
-from forerun.storage.store import open_store
+from forerun.storage.store import Store
 
 
 def call(home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -18,7 +18,17 @@ def call(home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         log = home.actor(log_name(0)) if home.engine else None
     except ValueError:
         log = None
-    return _result(log.call.remote(fn, args, kwargs)) if log else beside_file(home, _use, fn, args, kwargs)
+    if log:
+        return _result(log.call.remote(_with_own_keys, (home, fn, args, kwargs), {}))
+    return beside_file(home, _use, fn, args, kwargs)
+
+
+def _with_own_keys(
+    store: Store, home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The log actor's store is open already, and must not let in a caller whose key is wrong."""
+    store.check_keys(home.keys)
+    return fn(store, *args, **kwargs)
 
 
 def beside_file(home: Home, fn: Callable[..., Any], *args: object) -> Any:
@@ -33,11 +43,11 @@ def beside_file(home: Home, fn: Callable[..., Any], *args: object) -> Any:
 
 
 def create(home: Home) -> None:
-    open_store(home.url).close()
+    home.open().close()
 
 
 def _use(home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with closing(open_store(home.url, create=False)) as store:
+    with closing(home.open(create=False)) as store:
         return fn(store, *args, **kwargs)
 
 

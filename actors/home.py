@@ -5,10 +5,13 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from forerun.actors.telemetry import switch
 from forerun.storage.errors import StoreError
+from forerun.storage.keys import Keys
 from forerun.storage.lease import this_machine
 from forerun.storage.store import Store, open_store, sqlite_path
 
@@ -49,6 +52,7 @@ class Settings:
     runtime_env: dict[str, Any] | None = None
     add_nodes_after: float | None = 30.0  # of busy CPUs
     busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
+    retain: float | None = None  # a run is deleted this long after it has ended
     otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # headers may hold keys
 
     @property
@@ -63,6 +67,15 @@ class Home:
     machine: str = field(default_factory=this_machine)  # the one that has a SQLite store's file
     engine: str = ""  # the Ray namespace of the engine's actors, if it is known
     shards: int = 1
+    keys: Keys | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.keys and "ray" in sys.modules:
+            _let_ray_carry_keys()
+        return self.__dict__
+
+    def open(self, create: bool = True) -> Store:
+        return open_store(self.url, create, self.keys)
 
     @property
     def is_reachable(self) -> bool:
@@ -75,6 +88,14 @@ class Home:
         import ray
 
         return ray.get_actor(name, namespace=self.engine)
+
+
+@cache
+def _let_ray_carry_keys() -> None:
+    """Tasks and actors get them in their arguments, which Ray's dashboard doesn't show."""
+    from ray.util import register_serializer
+
+    register_serializer(Keys, serializer=attrgetter("secrets"), deserializer=Keys)
 
 
 # Set in the engine's own processes, so that steps use the store of their run.
@@ -92,7 +113,7 @@ class StoreAccess:
     def open(self, create: bool = True) -> Store:
         with self._lock:
             if self._store is None:
-                self._store = open_store(self.home.url, create)
+                self._store = self.home.open(create)
             return self._store
 
     def call(self, fn: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:

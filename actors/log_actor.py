@@ -24,7 +24,7 @@ from forerun.storage.events import pack
 from forerun.storage.log import Commit, Letter, Log
 from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import Shard
-from forerun.storage.store import Store, open_store, sqlite_path
+from forerun.storage.store import Store, sqlite_path
 from forerun.workflows.loop import resolve
 
 logger = logging.getLogger("forerun")
@@ -146,7 +146,7 @@ class LogActor:
         return self._log
 
     def _open_store(self) -> Store:
-        store = open_store(self._home.url, create=False)
+        store = self._home.open(create=False)
         store.rings = False
         if self._shard.count == 1 and (bell := doorbell.install(store.id)):
             self._loop.add_reader(bell, self._answer_bell, bell)

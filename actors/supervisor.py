@@ -27,6 +27,7 @@ from forerun.storage.errors import EngineError, StoreError
 from forerun.storage.failures import printable
 from forerun.storage.lease import Lease, Owner
 from forerun.storage.protocol import Drain, Evict
+from forerun.storage.retention import Retention
 from forerun.storage.rows import BACKLOG, Pool
 
 logger = logging.getLogger("forerun")
@@ -65,6 +66,8 @@ class Supervisor:
         self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
         self._start(self._repeat(self._keep_pools, 0))
         self._start(self._forget_earlier_environments())
+        if settings.retain is not None:
+            self._start(self._prune(Retention(settings.retain)))
         if not lease.private:
             self._start(self._repeat(self._watch_nodes, _TICK_SECONDS))
         for log in self._logs:
@@ -135,6 +138,19 @@ class Supervisor:
     async def _forget_earlier_environments(self) -> None:
         with suppress(StoreError):  # The next engine tries again.
             await self._store(environments.forget_earlier, self._home.engine)
+
+    async def _prune(self, retention: Retention) -> None:
+        access, trouble = StoreAccess(self._home), ""  # Its own connection never keeps the lease waiting.
+        while True:
+            try:
+                if await asyncio.to_thread(access.call, retention.run_pass):
+                    continue
+                trouble = ""
+            except Exception as error:
+                if trouble != (trouble := str(error)):
+                    is_a_bug = not isinstance(error, StoreError)
+                    logger.warning("pruning failed, and will be tried again: %s", error, exc_info=is_a_bug)
+            await asyncio.sleep(retention.pause)
 
     async def _renew_lease(self) -> None:
         if not await self._store(leases.renew, self._lease):

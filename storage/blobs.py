@@ -1,10 +1,12 @@
 """Large values live beside the log, by content. The log holds a reference in their place."""
 
 import hashlib
+import re
 from collections.abc import Callable
 
 INLINE_BYTES = 256 << 10
 _MARK = b"\xc1"  # the one byte that starts no msgpack value
+is_digest = re.compile("[0-9a-f]{64}").fullmatch  # as a value's key is, and code's is not
 
 
 def blob_key(data: bytes) -> str | None:

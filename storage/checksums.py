@@ -10,9 +10,18 @@ from typing import TypeVar
 
 import msgspec
 
+from forerun.storage.errors import StoreError
+
 T = TypeVar("T")
 _MARK = b"\xc1"
 _HEADER_BYTES = 5
+ENCRYPTED = _MARK + b"AEAD"  # begins every value of an encrypted store
+
+
+def check_not_encrypted(stored: object) -> None:
+    """A program that opened a plain store must not take its later encryption for damage."""
+    if isinstance(stored, bytes) and stored.startswith(ENCRYPTED):
+        raise StoreError("the store was encrypted after this program opened it. Start it again with the key")
 
 
 def seal(data: bytes) -> bytes:
@@ -26,7 +35,10 @@ def unseal(stored: object) -> bytes:
     if stored[:1] != _MARK:
         return stored
     data = stored[_HEADER_BYTES:]
-    return data if zlib.crc32(data).to_bytes(4) == stored[1:_HEADER_BYTES] else b""
+    if zlib.crc32(data).to_bytes(4) == stored[1:_HEADER_BYTES]:
+        return data
+    check_not_encrypted(stored)
+    return b""
 
 
 def read_sealed(decode: Callable[[bytes], T], stored: object) -> T | None:

@@ -10,6 +10,10 @@ class Contended(StoreUnavailable):
     """Another transaction was in the way, and nothing was stored. The next one runs alone, so try again."""
 
 
+class KeysChanged(Contended):
+    """The store's record of its keys is not the one that this writer knows."""
+
+
 class Database(Protocol):
     """One connection. SQL has `?` for parameters. Every failure is a `StoreError`.
 
@@ -18,13 +22,25 @@ class Database(Protocol):
 
     label: str  # names the store in messages, without any password
     types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
-    find_bytes: str  # the SQL function that gives the place of its second argument in its first, or 0
+
+    @property
+    def find_bytes(self) -> str | None:
+        """The SQL function that gives the place of its second argument in its first, or 0.
+
+        None if the database can't see into what it stores.
+        """
 
     @property
     def incarnation(self) -> object:
         """Changes when another server takes over, which may lack the last commits of the one before."""
 
     def begin(self) -> None: ...
+
+    def expect_keys(self, record: str) -> None:
+        """Fails the transaction with `KeysChanged` unless this is the store's record of its keys."""
+
+    def go_alone(self) -> None:
+        """Makes the next transaction wait until no other is open, and keep others out."""
 
     def commit(self) -> None: ...
 
@@ -58,5 +74,14 @@ class Database(Protocol):
 
     def prepare(self) -> None:
         """Sets what lasts beyond the connection. Called once the store is known to be ours or empty."""
+
+    def hide(self, digest: str) -> str:
+        """The name under which a large value is stored."""
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        """Wipes what deleted and rewritten rows have left in the database's files, as far as it can.
+
+        With a `limit` it looks at only so many pages, and returns the `start` of the next call, or 0.
+        """
 
     def close(self) -> None: ...

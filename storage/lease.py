@@ -50,6 +50,7 @@ class Lease(msgspec.Struct, frozen=True):
     resident: bool = False  # `forerun up` started it, and every run gets that command's environment.
     environment: str = ""  # the id of its starter's
     public_key: bytes = b""  # for programs to seal their own environments with
+    keys: list[bytes] = []  # the ids of those that it has for an encrypted store
 
     def is_live(self, now: float) -> bool:
         return now < self.expires_at and not self.owner.is_dead()
@@ -79,11 +80,13 @@ def had_cluster(store: Store) -> bool:
 
 def acquire(store: Store, lease: Lease, seconds: float) -> bool:
     """Takes the lease if it is free, and with it every run that the last engine held or stalled."""
+    lease = msgspec.structs.replace(lease, keys=store.key_ids)
     return store.transact(lambda tx: _take(tx, _locked(tx), lease, seconds))
 
 
 def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
     """False if the lease was released, or another engine that is still live has taken over."""
+    lease = msgspec.structs.replace(lease, keys=store.key_ids)
 
     def work(tx: Transaction) -> bool:
         current = _locked(tx)

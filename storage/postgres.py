@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from forerun.storage.database import Contended
+from forerun.storage.database import Contended, KeysChanged
 from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 
 try:
@@ -50,6 +50,10 @@ _RANGES = """
     LATERAL (SELECT run_id, seq, token, data FROM log
         WHERE run_id = wanted.id AND seq >= start AND seq < stop OFFSET 0) AS entry"""
 
+# It travels with other statements, so it has to answer by failing.
+_EXPECT_KEYS = "SELECT 1 / (value = ?)::int FROM forerun_meta WHERE id = 'keys'"
+
+_DIVISION_BY_ZERO = "22012"
 _LOCK_TIMEOUT = "55P03"
 _COLLISIONS = (_LOCK_TIMEOUT, "23505", "40001", "40P01")
 # Connections, a full disk or memory, shutdown, I/O, an idle timeout, and a primary that became a standby.
@@ -128,6 +132,12 @@ class Postgres:
         self._turns_alone -= self._alone
         self._held = [(BEGIN, ()), (_ALONE if self._alone else _TOGETHER, ())]
 
+    def expect_keys(self, record: str) -> None:
+        self.execute(_EXPECT_KEYS, (record,))
+
+    def go_alone(self) -> None:
+        self._turns_alone = max(self._turns_alone, 1)
+
     def commit(self) -> None:
         self._exchange("COMMIT", ())
         self._begun = False
@@ -178,6 +188,13 @@ class Postgres:
     def table_names(self) -> set[str]:
         self._kinds = {(table, column): kind for table, column, kind in self.query(_COLUMNS)}
         return {table for table, _ in self._kinds}
+
+    def hide(self, digest: str) -> str:
+        return digest
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        """The server's files are out of a client's reach."""
+        return 0
 
     def close(self) -> None:
         self._closed = True
@@ -258,6 +275,8 @@ class Postgres:
 
     def _explain(self, refusal: Refused) -> StoreError:
         code, store = refusal.code, f"the store at {self.label}"
+        if code == _DIVISION_BY_ZERO:
+            return KeysChanged(f"the keys of {store} have changed")
         if code in _COLLISIONS and self._begun and self._wire and not self._alone:
             self._turns_alone = _TURNS_ALONE
             return Contended(f"{store} is busy: {refusal}")

@@ -7,6 +7,7 @@ from forerun.storage.events import AnyEvent, unpack_events
 from forerun.storage.protocol import Chunk, unpack_chunks
 from forerun.storage.rows import RunRow, StreamRow, SuspensionRow
 from forerun.storage.store import Store
+from forerun.storage.transaction import BEING_DELETED
 
 _CHUNK_ROWS_A_READ = 8
 
@@ -24,7 +25,8 @@ def with_all_streams(store: Store, run: RunRow) -> RunRow:
 
 def _run_row(store: Store, run_id: str) -> RunRow:
     for run in store.rows(RunRow, "id = ?", run_id):
-        return run
+        if run.ended_at != BEING_DELETED:
+            return run
     raise NotFound(f"there is no run {run_id!r}")
 
 

@@ -153,11 +153,12 @@ REPLACEMENTS: dict[type[Row], Callable[[Database, str], Any]] = {
 
 def awaiting(db: Database, run_id: str) -> Iterator[tuple[str, int, str]]:
     """The run, entry and position of each request for this run's result that has had no reply yet."""
+    names_it, params = _may_contain(db, run_id)
     sql = (
         "SELECT DISTINCT run_id FROM runs JOIN log ON run_id = runs.id"
-        f" WHERE ended_at IS NULL AND {db.find_bytes}(data, ?) > 0 ORDER BY run_id"
+        f" WHERE ended_at IS NULL AND {names_it} ORDER BY run_id"
     )
-    for (id,) in db.query(sql, (ev.pack(run_id),)):
+    for (id,) in db.query(sql, params):
         replied_at = {reply.position: seq for seq, reply in _logged(db, id, ev.Replied)}
         for seq, asked in _logged(db, id, ev.Requested):
             request = asked.request
@@ -166,14 +167,20 @@ def awaiting(db: Database, run_id: str) -> Iterator[tuple[str, int, str]]:
                 yield id, seq, asked.position
 
 
+def _may_contain(db: Database, text: str) -> tuple[str, list[bytes]]:
+    """A condition on a log entry, and its parameters. In an encrypted store, every entry has to be read."""
+    return (f"{db.find_bytes}(data, ?) > 0", [ev.pack(text)]) if db.find_bytes else ("TRUE", [])
+
+
 def _owner(db: Database, kind: type[Row], id: str) -> str:
     return str(db.query(f"SELECT run_id FROM {kind.TABLE} WHERE id = ?", (id,))[0][0])
 
 
 def _logged(db: Database, run_id: str, kind: type[E]) -> Iterator[tuple[int, E]]:
     """A run's readable events of one kind. The database picks out the entries that have the kind's tag."""
-    sql = f"SELECT seq, data FROM log WHERE run_id = ? AND {db.find_bytes}(data, ?) > 0 ORDER BY seq"
-    for seq, data in db.query(sql, (run_id, ev.pack(kind.__name__))):
+    has_tag, params = _may_contain(db, kind.__name__)
+    sql = f"SELECT seq, data FROM log WHERE run_id = ? AND {has_tag} ORDER BY seq"
+    for seq, data in db.query(sql, (run_id, *params)):
         yield from (
             (seq, each) for each in read_sealed(ev.unpack_events, data) or () if isinstance(each, kind)
         )

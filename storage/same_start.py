@@ -12,7 +12,7 @@ from forerun.storage.errors import RunConflict
 from forerun.storage.events import Started, unpack_events
 from forerun.storage.requests import OK, Outcome, Start, refusal
 from forerun.storage.rows import RunRow
-from forerun.storage.transaction import Transaction
+from forerun.storage.transaction import BEING_DELETED, Transaction
 
 _UNORDERED = [tag.head for tag in (tags.Tag.DICT, tags.Tag.COUNTER, tags.Tag.DEFAULT_DICT)]
 
@@ -26,6 +26,8 @@ def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
 
     A refusal for other arguments carries the run's own, so that the sender can try `is_reordering`.
     """
+    if run.ended_at == BEING_DELETED:
+        return refusal(RunConflict(f"the run {run.id!r} is being deleted. Start it again once that is done"))
     if run.digest == digest(request):
         return OK
     (((_, entry),),) = tx.read_logs([(run.id, 0, 1)])

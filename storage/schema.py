@@ -4,6 +4,8 @@ import secrets
 
 from forerun.storage.database import Database
 from forerun.storage.errors import StoreError
+from forerun.storage.keyring import first_record
+from forerun.storage.keys import Keys
 
 # Entry N takes a store from format N to N + 1. A released entry never changes.
 MIGRATIONS = [
@@ -75,8 +77,11 @@ MIGRATIONS = [
 FORMAT = len(MIGRATIONS)
 
 
-def migrate(db: Database) -> None:
-    """Creates the tables or brings them up to date. Writes nothing to a store that isn't ours to read."""
+def migrate(db: Database, keys: Keys | None = None) -> None:
+    """Creates the tables or brings them up to date. Writes nothing to a store that isn't ours to read.
+
+    A store that is created with `keys` is encrypted.
+    """
     if _format(db) == FORMAT:
         return
     db.prepare()
@@ -88,12 +93,20 @@ def migrate(db: Database) -> None:
             for statement in filter(str.strip, migration.format(**db.types).split(";")):
                 db.execute(statement)
         meta = [("format", ""), ("id", secrets.token_hex(8)), ("engine", "")]
+        meta.append(("keys", first_record(keys).text if keys and not found else ""))
+        if found == 1:  # That release didn't make SQLite wipe what it freed.
+            meta.append(("needs_vacuum", ""))
         db.insert("forerun_meta", ("id", "value"), meta, ignore=True)
         db.update("forerun_meta", ("value",), [(str(FORMAT), "format")])
         db.commit()
     except BaseException:
         db.rollback()
         raise
+
+
+def key_record(db: Database) -> str:
+    """Empty for a plain store."""
+    return next((text for (text,) in db.query("SELECT value FROM forerun_meta WHERE id = 'keys'")), "")
 
 
 def _format(db: Database) -> int:

@@ -8,6 +8,8 @@ makes it only under an exclusive lock that proves that no other connection is op
 
 import os
 import sqlite3
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -15,6 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from forerun.storage.database import KeysChanged
 from forerun.storage.errors import NotFound, StoreError, StoreUnavailable
 
 MEMORY = ":memory:"
@@ -25,6 +28,8 @@ _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sql
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _UNWRITABLE = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM}
 _IDS_A_QUERY = 500
+SCRUB_SECONDS = 10.0  # how long it waits for others' reads and writes
+_SCRUB = str(Path(__file__).with_name("scrub.py"))
 
 
 class Sqlite:
@@ -47,6 +52,7 @@ class Sqlite:
         try:
             self.execute("PRAGMA synchronous=FULL")
             self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+            self.execute("PRAGMA secure_delete=ON")
             self.execute("PRAGMA wal_autocheckpoint=0")
             # The file is cut back to this size when it starts over, so a larger one is due a checkpoint.
             self.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
@@ -62,6 +68,13 @@ class Sqlite:
         if self._file and self._wal_bytes() > WAL_BYTES:
             self._checkpoint()
         self.execute("BEGIN IMMEDIATE")
+
+    def expect_keys(self, record: str) -> None:
+        if self.query("SELECT 1 FROM forerun_meta WHERE id = 'keys' AND value <> ?", (record,)):
+            raise KeysChanged(f"the keys of the store at {self.label} have changed")
+
+    def go_alone(self) -> None:
+        """Every transaction does."""
 
     def commit(self) -> None:
         self.execute("COMMIT")
@@ -124,6 +137,23 @@ class Sqlite:
 
     def table_names(self) -> set[str]:
         return {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")}
+
+    def hide(self, digest: str) -> str:
+        return digest
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        if not self._file:
+            return 0
+        words = self._file, start or 1, limit or 1 << 32, SCRUB_SECONDS
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", _SCRUB, *map(str, words)], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise StoreUnavailable(
+                f"the store at {self.label} may still hold old copies of what was deleted or rewritten: "
+                f"{done.stderr.strip() or 'the wiping was interrupted'}. Repeat this call to wipe them"
+            )
+        return int(done.stdout)
 
     def close(self) -> None:
         self._db.close()

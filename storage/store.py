@@ -3,22 +3,25 @@
 import hashlib
 import io
 import os
-import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from forerun.storage import commands, doorbell, queues, schema
-from forerun.storage.blobs import blob_key, code_key
-from forerun.storage.database import Contended, Database
+from forerun.storage.blobs import blob_key, code_key, is_digest
+from forerun.storage.checksums import check_not_encrypted
+from forerun.storage.database import Contended, Database, KeysChanged
+from forerun.storage.encrypted import Encrypted
 from forerun.storage.errors import InvalidInput, StoreError, StoreUnavailable
+from forerun.storage.keyring import KeyRecord, unlock
+from forerun.storage.keys import VARIABLE, Keys
 from forerun.storage.requests import Outcome, Request, Send, Start
 from forerun.storage.rows import Row
 from forerun.storage.sqlite import MEMORY, Sqlite
-from forerun.storage.transaction import Transaction, read_row, salvaged
+from forerun.storage.transaction import Transaction, blob_name, read_row, salvaged
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Row)
@@ -29,7 +32,7 @@ _URL_FORMS = "a store's URL is a string: sqlite:///relative.db, sqlite:////absol
 _PART_BYTES = 4 << 20
 _READ_PART = "SELECT data FROM blob_parts WHERE blob_id = ? AND part = ?"
 _CODE_VERSIONS_KEPT = 32
-_SHA256 = re.compile("[0-9a-f]{64}")
+_NOTICEABLE_SECONDS = 0.01
 
 
 def resolve_url(url: str | None) -> str:
@@ -48,12 +51,16 @@ def sqlite_path(url: str) -> str | None:
     return url.removeprefix(_SQLITE) if url.startswith(_SQLITE) else None
 
 
-def open_store(url: str, create: bool = True) -> "Store":
+def open_store(url: str, create: bool = True, keys: Keys | None = None) -> "Store":
+    return Store(open_database(url, create), keys=keys)
+
+
+def open_database(url: str, create: bool) -> Database:
     if path := sqlite_path(url):
-        return Store(Sqlite(path, create))
+        return Sqlite(path, create)
     from forerun.storage.postgres import Postgres
 
-    return Store(Postgres(url, create))
+    return Postgres(url, create)
 
 
 def _random_nonce() -> bytes:
@@ -68,8 +75,12 @@ class Store:
         db: Database,
         clock: Callable[[], float] = time.time,
         nonce: Callable[[], bytes] = _random_nonce,
+        keys: Keys | None = None,
+        rekeying: bool = False,
     ) -> None:
-        self.db = db
+        """With `rekeying`, `keys` may open a store that has plain values."""
+        self.db = self._raw = db
+        self._keys, self._rekeying = keys, rekeying
         self.clock = clock
         self.rings = db.label != MEMORY  # whether a commit that makes a run runnable tells the engine
         # The code that this program stored last, and the database's incarnation at the time.
@@ -77,26 +88,77 @@ class Store:
         self._nonce = nonce
         self._lock = threading.RLock()
         try:
-            schema.migrate(db)
+            schema.migrate(db, keys)
+            self._adopt_keys()
             self.id: str = self.query("SELECT value FROM forerun_meta WHERE id = 'id'")[0][0]
         except BaseException:
             db.close()
             raise
 
-    def transact(self, work: Callable[[Transaction], T]) -> T:
+    @property
+    def key_ids(self) -> list[bytes]:
+        return self.db.keyring.ids if isinstance(self.db, Encrypted) else []
+
+    def check_keys(self, keys: Keys | None) -> None:
+        """Raises unless a program with these keys could open the store."""
+        if record := self._usable_record(self._key_record, keys):
+            unlock(record, keys, self.db.label)
+
+    def check_keys_now(self) -> None:
+        """Raises if the store has moved to a key that this program lacks."""
+        with self._lock:
+            self._adopt_keys()
+
+    def _adopt_keys(self) -> None:
+        text = schema.key_record(self._raw)
+        if record := self._usable_record(text, self._keys):
+            self.db = cast(Database, Encrypted(self._raw, self._keys, record))
+        self._key_record = text
+
+    def _usable_record(self, text: str, keys: Keys | None) -> KeyRecord | None:
+        record, store = KeyRecord.parse(text), f"the store at {self._raw.label}"
+        if not self._rekeying and record and record.partly_plain:
+            raise StoreError(f"{store} is only partly encrypted. Let `forerun encrypt` finish, or repeat it")
+        if not self._rekeying and keys and not record:
+            raise StoreError(
+                f"a key was given, but {store} is not encrypted. To encrypt it, set {VARIABLE} "
+                "and run `forerun encrypt`"
+            )
+        return record
+
+    def transact(self, work: Callable[[Transaction], T], alone: bool = False) -> T:
         """Commits all of `work` or none. After `StoreUnavailable`, which of the two is unknown.
 
-        `work` is run a second time if it loses a race with another transaction.
+        `work` is run a second time if it loses a race with another transaction. With `alone`, no other is
+        open meanwhile.
         """
         with self._lock:
             try:
-                return self._attempt(work)
-            except Contended:  # the second try runs alone
-                return self._attempt(work)
+                return self._attempt(work, alone)
+            except KeysChanged:
+                self._adopt_keys()
+                return self._attempt(work, alone=True)
+            except Contended:
+                return self._attempt(work, alone=True)
 
-    def _attempt(self, work: Callable[[Transaction], T]) -> T:
+    def transact_politely(self, work: Callable[[Transaction], T], alone: bool = False) -> T:
+        """For one of many commits in a row. SQLite has no queue for its lock, so others need a gap."""
+        began = time.monotonic()
+        result = self.transact(work, alone)
+        if (spent := time.monotonic() - began) > _NOTICEABLE_SECONDS:
+            time.sleep(min(spent / 2, _NOTICEABLE_SECONDS))
+        return result
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        """As `Database.scrub`. It doesn't use the connection, so other threads go on."""
+        return self.db.scrub(start, limit)
+
+    def _attempt(self, work: Callable[[Transaction], T], alone: bool) -> T:
         try:
+            if alone:
+                self.db.go_alone()
             self.db.begin()
+            self.db.expect_keys(self._key_record)
             tx = Transaction(self.db, self.clock(), self._nonce)
             result = work(tx)
             queues.admit(tx)
@@ -147,14 +209,14 @@ def perform_request(tx: Transaction, request: Request) -> Outcome:
     data = request.args if type(request) is Start else request.value if type(request) is Send else b""
     if (key := blob_key(data)) and not has_blobs(tx.db, [key]):
         return commands.refusal(
-            StoreUnavailable("the store lost this call's large value in a failover. Call again")
+            StoreUnavailable("a failover or a deletion took this call's large value. Call again")
         )
     return commands.perform(tx, request)
 
 
 def has_blobs(db: Database, keys: Sequence[str]) -> bool:
     sql = "SELECT 1 FROM blobs WHERE id = ? AND parts <= (SELECT count(*) FROM blob_parts WHERE blob_id = ?)"
-    return all(db.query(sql, (key, key)) for key in set(keys))
+    return all(db.query(sql, (name, name)) for name in {blob_name(db, key) for key in keys})
 
 
 def put_blob(store: Store, key: str, data: bytes) -> None:
@@ -163,21 +225,21 @@ def put_blob(store: Store, key: str, data: bytes) -> None:
     A part that is stored already is compared, and replaced if it is damaged.
     """
     starts = range(0, len(data) or 1, _PART_BYTES)
-    changed = False
+    name, changed = blob_name(store.db, key), False
 
     def put_part(tx: Transaction, part: int) -> None:
         nonlocal changed
         piece = memoryview(data)[starts[part] : starts[part] + _PART_BYTES]
-        counted = [(len(starts), tx.now, key)]
+        counted = [(len(starts), tx.now, name)]
         tx.db.update("blobs", ("parts", "touched_at"), counted)  # first, as it waits out a prune
         tx.db.insert("blobs", ("parts", "touched_at", "id"), counted, ignore=True)
-        stored = tx.db.query(_READ_PART, (key, part))
+        stored = tx.db.query(_READ_PART, (name, part))
         if not stored or stored[0][0] != piece.tobytes():
             changed = True
-            tx.db.delete("blob_parts", ("blob_id", "part"), [(key, part)])
-            tx.db.insert("blob_parts", ("blob_id", "part", "data"), [(key, part, piece)], ignore=True)
+            tx.db.delete("blob_parts", ("blob_id", "part"), [(name, part)])
+            tx.db.insert("blob_parts", ("blob_id", "part", "data"), [(name, part, piece)], ignore=True)
         if changed and part + 1 == len(starts):
-            _retry_stalled(tx, key)
+            _retry_stalled(tx, name)
 
     for part in range(len(starts)):
         store.transact(partial(put_part, part=part))
@@ -209,16 +271,21 @@ def get_blob(store: Store, key: str) -> bytes:
     """
     lost = StoreError(f"the store has lost the large value or code snapshot {key}")
     damaged = StoreError(f"the store is corrupt: the large value or code snapshot {key} is damaged")
-    if not (counted := store.query("SELECT parts FROM blobs WHERE id = ?", (key,))):
+    name = blob_name(store.db, key)
+    if not (counted := store.query("SELECT parts FROM blobs WHERE id = ?", (name,))):
+        store.check_keys_now()
         raise lost
     whole = io.BytesIO()
     for part in range(counted[0][0]):
-        if not (rows := store.query(_READ_PART, (key, part))):
+        if not (rows := store.query(_READ_PART, (name, part))):
             raise lost
         if not isinstance(rows[0][0], bytes):
             raise damaged
         whole.write(rows[0][0])
     data = whole.getvalue()
-    if _SHA256.fullmatch(key) and hashlib.sha256(data).hexdigest() != key:
+    if not is_digest(key):
+        check_not_encrypted(data)
+    elif hashlib.sha256(data).hexdigest() != key:
+        store.check_keys_now()
         raise damaged
     return data

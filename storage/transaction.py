@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
+from forerun.storage.blobs import is_digest
 from forerun.storage.checksums import read_sealed, seal, unseal
 from forerun.storage.database import Database
 from forerun.storage.errors import NotFound, StoreError
@@ -31,6 +32,7 @@ logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the token on entries that no holder wrote
+BEING_DELETED = 0.0  # the `ended_at` of a run whose deletion takes several commits, and has begun
 
 
 @cache
@@ -56,6 +58,11 @@ def salvaged(db: Database, kind: type[R], id: str) -> R | None:
     if kind not in REPLACEMENTS:
         raise StoreError(f"the store is corrupt: the row {id!r} of {kind.TABLE} can't be read")
     return cast(R | None, REPLACEMENTS[kind](db, id))
+
+
+def blob_name(db: Database, key: str) -> str:
+    """What the tables call a large value or a code snapshot. Given such a name, it returns it."""
+    return db.hide(key) if is_digest(key) else key
 
 
 class Rows(Generic[R]):
@@ -200,7 +207,7 @@ class Transaction:
 
     def run(self, run_id: str) -> RunRow:
         run = self.runs.get(run_id)
-        if run is None:
+        if run is None or run.ended_at == BEING_DELETED:
             raise NotFound(f"there is no run {run_id!r}")
         return run
 
@@ -264,7 +271,8 @@ class Transaction:
             db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)
             self.chunks = []
         if self.blob_uses:
-            db.insert("blob_uses", ("run_id", "blob_id"), self.blob_uses, ignore=True)
+            uses = [(id, blob_name(db, key)) for id, key in self.blob_uses]
+            db.insert("blob_uses", ("run_id", "blob_id"), uses, ignore=True)
             self.blob_uses = []
         if self.attributes:
             changes = [(id, *each) for id, values in self.attributes.items() for each in values.items()]

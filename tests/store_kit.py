@@ -1,5 +1,6 @@
 """Short ways to drive a store and its log, as holders and clients would."""
 
+import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -63,3 +64,9 @@ def logged(store, run_id, kind=ev.Event):
 def at_once(*calls):
     with ThreadPoolExecutor(len(calls)) as pool:
         return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def bytes_on_disk(url):
+    """A SQLite store's file and its WAL. Closing them in this process would drop SQLite's locks."""
+    path = url.removeprefix("sqlite:///")
+    return subprocess.run(["cat", path, f"{path}-wal"], capture_output=True).stdout

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import forerun as fr
-from forerun.storage import pruning
+from forerun.storage import erasure
 from forerun.storage.store import put_blob
 
 DAY = timedelta(days=1)
@@ -63,7 +63,9 @@ def test_pruning_takes_old_ended_runs_and_what_only_they_used(local):
 
 def test_a_value_that_was_just_stored_is_spared(local):
     job.run(b"a")
-    assert fr.prune(0) == fr.Pruned(runs=1)
+    local.access.call(put_blob, "0" * 64, b"on its way to a run")
+    assert fr.prune(0) == fr.Pruned(runs=1, values=2)
+    assert rows(local)["blobs"] == 2  # that value, and the code
 
 
 def test_a_schedule_keeps_its_code_and_arguments(local):
@@ -126,10 +128,12 @@ def test_long_runs_are_deleted_in_commits_of_their_own(local, monkeypatch):
     async def wide():
         await fan_out()
 
-    sizes, delete = [], pruning._delete_runs
-    monkeypatch.setattr(pruning, "_ROWS_A_COMMIT", 100)
+    sizes, delete = [], erasure.Eraser._delete_whole
+    monkeypatch.setattr(erasure, "ROWS_A_COMMIT", 100)
     monkeypatch.setattr(
-        pruning, "_delete_runs", lambda tx, ids, cutoff: sizes.append(len(ids)) or delete(tx, ids, cutoff)
+        erasure.Eraser,
+        "_delete_whole",
+        lambda self, tx, runs: sizes.append(len(runs)) or delete(self, tx, runs),
     )
     wide.run()
     wide.run()

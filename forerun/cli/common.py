@@ -17,6 +17,7 @@ from forerun.cli.hints import Hints
 from forerun.cli.terminal import note
 from forerun.client.client import Client, init, shutdown
 from forerun.storage import errors
+from forerun.storage.keys import chosen_keys
 from forerun.storage.store import Store, open_store, resolve_url
 
 
@@ -71,7 +72,7 @@ class Call:
 
     @contextmanager
     def reading(self) -> Iterator[Store]:
-        with closing(open_store(resolve_url(self.store), create=False)) as store:
+        with closing(open_store(resolve_url(self.store), create=False, keys=chosen_keys())) as store:
             yield store
 
     @contextmanager

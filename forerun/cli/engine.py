@@ -42,6 +42,8 @@ def _raise_down(*_: object) -> None:
 @click.option("--stuck-after", metavar="DURATION", help="Code that blocks its actor this long is isolated.")
 @click.option("--lease", metavar="DURATION", help="An actor that is silent for this long is replaced.")
 @click.option("--add-nodes-after", metavar="DURATION", help="Ask for nodes when busy this long, or `never`.")
+@click.option("--busy-share", type=float, metavar="SHARE", help="Busy means this share of CPUs, such as 0.6.")
+@click.option("--retain", metavar="DURATION", help="Delete runs this long after they end, such as 30d.")
 @click.option("--runtime-env", metavar="JSON", help="Ray's, for run actors. Also @FILE or -.")
 @click.option("--no-dashboard", is_flag=True, help="Start a private Ray without its dashboard.")
 def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> None:

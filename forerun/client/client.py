@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from forerun.actors import home as homes
@@ -19,6 +19,7 @@ from forerun.client.stopping import GRACE_SECONDS
 from forerun.client.tickets import Doorbell, Ticket
 from forerun.storage.blobs import code_key
 from forerun.storage.errors import EngineError, InvalidInput, NotFound
+from forerun.storage.keys import chosen_keys
 from forerun.storage.lease import live_lease
 from forerun.storage.store import put_blob, resolve_url
 from forerun.workflows import snapshot
@@ -101,7 +102,7 @@ class Client:
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
         code = snapshot.capture(fn)
         snapshot.check_guard(code)
-        return code
+        return as_stored(code, self.access.home)
 
     def has_stored(self, code: Snapshot) -> bool:
         return time.monotonic() < self._code_stored_at.get(code.version, -1e9) + _CODE_FRESH_SECONDS
@@ -152,8 +153,14 @@ def init(
     add_nodes_after: Duration | None = Settings.add_nodes_after,
     busy_share: float = Settings.busy_share,
     runtime_env: dict[str, Any] | None = None,
+    key: str | Sequence[str] | None = None,
+    retain: Duration | None = None,
 ) -> Client:
-    """Chooses the store and the Ray. The engine starts when a run is first started or waited for."""
+    """Chooses the store and the Ray. The engine starts when a run is first started or waited for.
+
+    With `key`, or else `FORERUN_KEY`, a new store is encrypted and an encrypted one is opened. With `retain`,
+    an engine that this program starts deletes every run of the store that ended longer ago than that.
+    """
     global _default, _default_asked
     run_ahead = chosen_depth(run_ahead)
     for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
@@ -169,14 +176,15 @@ def init(
     if min(times[1:]) < 0.1:
         raise InvalidInput("stuck_after and lease must be at least 0.1 s")
     patience = None if add_nodes_after is None else max(seconds(add_nodes_after, "add_nodes_after"), 1.0)
-    settings = Settings(pool_size, *times, log_actors, runtime_env, patience, float(busy_share))
+    kept_for = None if retain is None else seconds(retain, "retain")
+    settings = Settings(pool_size, *times, log_actors, runtime_env, patience, float(busy_share), kept_for)
     inside = homes.here if homes.here and store in (None, homes.here.url) else None
-    if not (home := inside or _chosen_home(store)):
+    if not (home := inside or _chosen_home(store, key)):
         raise EngineError(
             "a Ray task, actor or job has no default store. Set FORERUN_STORE or call init(store=...), "
             "or hand the task a workflow or a run, which brings its program's store along"
         )
-    asked = home.url, address, run_ahead, dedicated, dashboard, start_engine, settings
+    asked = home.url, home.keys, address, run_ahead, dedicated, dashboard, start_engine, settings
     with _lock:
         if _default is not None:
             if _default_asked not in (None, asked):  # None: the testing kit stands in
@@ -251,6 +259,11 @@ def using(client: Client) -> Iterator[None]:
         _default, _default_asked = before
 
 
+def as_stored(code: Snapshot, home: Home) -> Snapshot:
+    """The code under the version that it has in that store."""
+    return replace(code, version=home.keys.disguise(code.version)) if home.keys else code
+
+
 def check_count(value: object, what: str, least: int = 1) -> None:
     if type(value) is not int or not least <= value < 2**31:
         raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
@@ -271,10 +284,10 @@ def check_flag(value: object, what: str) -> None:
         raise InvalidInput(f"{what} must be True or False: got {value!r}")
 
 
-def _chosen_home(store: str | None) -> Home | None:
+def _chosen_home(store: str | None, key: str | Sequence[str] | None = None) -> Home | None:
     if homes.is_rays_child() and not (store or os.environ.get("FORERUN_STORE")):
         return None
-    return Home(resolve_url(store))
+    return Home(resolve_url(store), keys=chosen_keys(key))
 
 
 def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
