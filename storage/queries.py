@@ -37,13 +37,18 @@ def history(store: Store, run_id: str) -> list[AnyEvent]:
 
 
 def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:
-    sql = "SELECT seq, data FROM log WHERE run_id = ? AND seq >= ? AND seq < ? ORDER BY seq"
     events = []
-    for seq, data in store.query(sql, (run_id, start, stop)):
-        if (entry := read_sealed(unpack_events, data)) is None:
+    for seq, entry in entries_between(store, run_id, start, stop).items():
+        if entry is None:
             raise StoreError(f"the store is corrupt: entry {seq} of the log of {run_id!r} is damaged")
         events += entry
     return events
+
+
+def entries_between(store: Store, run_id: str, start: int, stop: int) -> dict[int, list[AnyEvent] | None]:
+    """In order, by number. A damaged one is None."""
+    sql = "SELECT seq, data FROM log WHERE run_id = ? AND seq >= ? AND seq < ? ORDER BY seq"
+    return {seq: read_sealed(unpack_events, data) for seq, data in store.query(sql, (run_id, start, stop))}
 
 
 def attributes(store: Store, run_id: str) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Scrubber:
         self._writer, self._reader = self._connect(), self._connect()
         self._page_bytes = self._setting("page_size")
         self._writer.execute("PRAGMA busy_timeout=0")
+        self._when_unlocked("PRAGMA journal_mode=WAL")  # A store that was restored from a dump has none.
+        self._writer.execute("SELECT 1 FROM forerun_meta").fetchall()
 
     def scrub(self, first: int, count: int) -> int:
         """Looks at `count` pages from `first`. Returns the page to go on from, or 0 after the last."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forerun.cli import engine, reading, routes, running, serve, upkeep, writing
+from forerun.cli import engine, keeping, reading, routes, running, serve, upkeep, writing
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
 from forerun.storage.errors import ForerunError
@@ -56,7 +56,9 @@ for _command in (
     upkeep.upgrade,
     routes.routes,
     upkeep.schedules,
-    upkeep.prune,
+    keeping.delete,
+    keeping.prune,
+    keeping.encrypt,
     serve.serve,
 ):
     main.add_command(_command)

@@ -78,6 +78,21 @@ def event(event: Json) -> str:
     return f"{moment(event['at'])}.{int(event['at'] % 1 * 1000):03}  {event['type']:<16} {words}".rstrip()
 
 
+def remains(run: Json, limit: int | None) -> str:
+    """For a run that can't be read whole. It shows the last `limit` events."""
+    facts = [
+        ("Run", line(run["id"])),
+        ("Workflow", f"{line(run['workflow'])} (code version {line(run['version'])})"),
+        ("Status", status(run["status"]) + (f": {line(run['detail'])}" if run["detail"] else "")),
+        ("Started", relative(run["created_at"])),
+        *[(name.title(), value(run[name], _LONG)) for name in ("attributes", "result") if run[name]],
+        ("Damaged entries", line(", ".join(map(str, run["damaged_entries"])) or "none", _LONG)),
+    ]
+    events = run["events"][-limit:] if limit else run["events"]
+    title = f"Readable events ({len(events):,} of {len(run['events']):,})"
+    return "\n".join([table(facts), "", title, *(f"  {event(each)}" for each in events)])
+
+
 def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
     yield "Run", line(run["id"])
     yield "Workflow", f"{line(run['workflow'])} (code version {line(run['version'])})"

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import click
 
 from forerun import views
-from forerun.cli import inputs, layout
+from forerun.cli import bulk, inputs, layout
 from forerun.cli.common import EXIT_BY_STATUS, Call, command
 from forerun.cli.follow import POLL_SECONDS, Follower
 from forerun.cli.hints import quote
 from forerun.cli.terminal import line, note, relative, status
 from forerun.client import export
 from forerun.storage import limits, queries
-from forerun.storage.errors import NotFound
+from forerun.storage.errors import NotFound, StoreError
 from forerun.storage.store import Store
 from forerun.timeline import Json
 
@@ -35,10 +35,7 @@ _limit_option = click.option(
 
 @command
 @click.argument("text", required=False)
-@click.option("--status", type=click.Choice(views.STATUSES))
-@click.option("--workflow", metavar="NAME", help="MODULE.NAME, or NAME in any module.")
-@click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True)
-@click.option("--parent", metavar="RUN", help="Only this run's children.")
+@bulk.with_options(bulk.FILTERS)
 @_limit_option
 @click.option("--before", metavar="RUN", help="The page after this run.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing runs as they start and change status.")
@@ -94,13 +91,30 @@ def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
     """Shows a run's timeline, its outcome and what it waits for."""
 
     def print_detail() -> None:
-        run = views.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
+        try:
+            run = views.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
+        except StoreError:
+            _print_remains(call, store, run_id, whole)
+            raise
         call.print(run, lambda: layout.detail(run, call.hints, whole), one_line=follow)
 
     with call.reading() as store:
         if follow:
             sys.exit(EXIT_BY_STATUS[_follow_run(call, Follower(store, _checked(run_id)), print_detail)])
         print_detail()
+
+
+def _print_remains(call: Call, store: Store, run_id: str, whole: bool) -> None:
+    """A timeline needs a whole log, so of a damaged one the readable events are listed."""
+    row = queries.get_run(store, run_id)
+    entries = queries.entries_between(store, run_id, row.base, row.length)
+    run = {
+        **views.outcome(store, row, whole=False),
+        "attributes": queries.attributes(store, run_id),
+        "damaged_entries": [seq for seq in range(row.base, row.length) if entries.get(seq) is None],
+        "events": [export.readable(event) for events in entries.values() for event in events or ()],
+    }
+    call.print(run, lambda: layout.remains(run, None if whole else _SPANS_SHOWN))
 
 
 def _follow_run(call: Call, follower: Follower, print_detail: Callable[[], None]) -> str:

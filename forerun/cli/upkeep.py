@@ -1,14 +1,12 @@
-"""Repair and housekeeping: `fork`, `upgrade`, `schedules` and `prune`."""
+"""Repair and housekeeping: `retry`, `fork`, `upgrade` and `schedules`."""
 
 import click
 import msgspec
 
 from forerun import views
-from forerun.cli import inputs
 from forerun.cli.common import Call, command
 from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line, note, table
-from forerun.client import retention
 from forerun.client.runs import get_run
 from forerun.client.schedules import get_schedule, list_schedules
 from forerun.storage import queries
@@ -105,15 +103,3 @@ def _schedule_table(rows: list[Json]) -> str:
         if rows
         else "No schedules."
     )
-
-
-@command
-@click.option("--older-than", required=True, metavar="DURATION", help="Such as 90m, 12h or 30d.")
-@click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
-def prune(call: Call, older_than: str, dry_run: bool) -> None:
-    """Deletes old runs. Their streams go too, and values and code that nothing else uses."""
-    age = inputs.read_duration(older_than)
-    with call.client():
-        counts = msgspec.to_builtins(retention.prune(age, dry_run))
-    listed = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items())
-    call.print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}")

@@ -6,14 +6,19 @@ from typing import Any
 import click
 
 from forerun import views
+from forerun.cli import bulk
 from forerun.cli.common import Call, command
 from forerun.cli.inputs import read_json, with_all_digits
 from forerun.cli.terminal import line
 from forerun.client import runs
+from forerun.client.operations import accepted
 from forerun.client.runs import Run
 from forerun.storage import queries
+from forerun.storage.requests import Cancel
+from forerun.storage.store import Store
 
 _run_argument = click.argument("run_id", metavar="RUN")
+_CANCELS_A_COMMIT = 200
 _PENDING = "Stored, but the verdict is pending: the run's own code has yet to validate it, and may refuse it."
 
 
@@ -63,10 +68,24 @@ def wake(call: Call, run_id: str) -> None:
 
 
 @command
-@_run_argument
-def cancel(call: Call, run_id: str) -> None:
-    """Raises CancelledError in a run. Its clean-up steps still run."""
-    _write(call, run_id, lambda run: run.cancel(), "Asked to cancel")
+@click.argument("run_id", metavar="[RUN]", required=False)
+@bulk.with_options()
+def cancel(call: Call, run_id: str | None, **options: Any) -> None:
+    """Raises CancelledError in runs. Their clean-up steps still run."""
+    selection = bulk.Selection(run_id, **options)
+    if run_id is not None and selection.is_plain:
+        _write(call, run_id, lambda run: run.cancel(), "Asked to cancel")
+        return
+
+    def cancel_some(ids: Sequence[str]) -> bulk.Refusals:
+        if selection.dry_run:
+            return {}
+        outcomes = dict(zip(ids, client.access.call(Store.perform, [*map(Cancel, ids)]), strict=True))
+        return bulk.one_by_one(lambda id: accepted(outcomes[id]))(ids)
+
+    with call.client() as client:
+        action = bulk.Action("cancel", "Asked to cancel", bulk.UNFINISHED, cancel_some, _CANCELS_A_COMMIT)
+        bulk.change(call, client, selection, action)
 
 
 @command

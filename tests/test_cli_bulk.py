@@ -1,0 +1,102 @@
+"""The commands that take filters, `encrypt`, and `show` on a damaged run."""
+
+import json
+import secrets
+from contextlib import closing
+
+import pytest
+from click.testing import CliRunner
+from store_kit import bytes_on_disk, send, start
+
+import forerun as fr
+from forerun.cli import bulk, main
+from forerun.storage import queries
+from forerun.storage.requests import Kill
+from forerun.storage.store import open_store
+from forerun.storage.values import encode
+
+pytestmark = pytest.mark.subprocess_without_ray
+
+
+@pytest.fixture(autouse=True)
+def url(tmp_path, monkeypatch):
+    """Runs 0 to 9, of which the even ones are team a's, and the first four have ended."""
+    fr.shutdown()
+    monkeypatch.setenv("FORERUN_STORE", url := f"sqlite:///{tmp_path}/forerun.db")
+    monkeypatch.setattr(bulk, "_RUNS_A_PAGE", 2)
+    with closing(open_store(url)) as store:
+        for n in range(10):
+            store.perform([start(str(n), encode([[f"secret {n}"], {}]), {"team": "ab"[n % 2]})])
+        store.perform([Kill(str(n)) for n in range(4)])
+    return url
+
+
+def forerun(*words, code=0):
+    result = CliRunner().invoke(main, words, catch_exceptions=False, prog_name="forerun")
+    assert result.exit_code == code, result.output
+    return result
+
+
+def data(*words, **options):
+    return json.loads(forerun(*words, "--json", **options).stdout)
+
+
+def cancelling(store):
+    return [n for n in range(10) if queries.get_run(store, str(n)).cancelling]
+
+
+@pytest.mark.parametrize("name", ["cancel", "delete"])
+@pytest.mark.parametrize(
+    "words",
+    [(), ("--dry-run",), ("-n", "3"), ("--match", ""), ("--workflow", ""), ("1", "--status", "running")],
+)
+def test_without_a_run_or_a_real_filter_nothing_happens(url, connect, name, words):
+    forerun(name, *words, code=2)
+    assert cancelling(connect(url)) == []
+
+
+def test_cancel_takes_filters_a_limit_and_a_dry_run(url, connect, monkeypatch):
+    monkeypatch.setattr(bulk, "_PROGRESS_SECONDS", 0)
+    planned = data("cancel", "--attribute", "team=a", "--dry-run")
+    assert planned == {"runs": ["4", "6", "8"], "refused": [], "skipped": 2, "dry_run": True}
+    assert data("cancel", "5", "--dry-run")["runs"] == ["5"] and cancelling(connect(url)) == []
+    result = forerun("cancel", "--match", "team=a", "--limit", "2")
+    assert result.stdout == "4\n6\n" and result.stderr.startswith("2 of 2\nAsked to cancel 2 of 2 runs.")
+    assert cancelling(connect(url)) == [4, 6]
+
+
+def test_delete_names_the_runs_that_refuse_and_erases_the_rest(url):
+    for dry_run in (["--dry-run"], []):
+        assert b"secret 2" in bytes_on_disk(url)
+        result = forerun("delete", "--attribute", "team=a", "--before", "5", *dry_run, code=4)
+        assert result.stdout == "0\n2\n" and "refused: 4: the run '4' can't be deleted" in result.stderr
+    assert b"secret 2" not in bytes_on_disk(url) and b"secret 1" in bytes_on_disk(url)
+    assert data("delete", "1") == {"id": "1", "deleted": 1} and b"secret 1" not in bytes_on_disk(url)
+    forerun("delete", "1", code=3)
+    forerun("delete", "5", code=4)
+    assert [run["id"] for run in data("ls")] == list("9876543")
+
+
+def test_encrypt_and_then_a_new_key(url, monkeypatch):
+    old, new = secrets.token_hex(32), secrets.token_hex(32)
+    assert "FORERUN_KEY" in forerun("encrypt", code=2).stderr
+    for keys in (old, f"{new},{old}"):
+        monkeypatch.setenv("FORERUN_KEY", keys)
+        assert data("encrypt")["rewritten"] == 24 and b"secret" not in bytes_on_disk(url)
+    monkeypatch.setenv("FORERUN_KEY", new)
+    assert "secret 5" in forerun("show", "5").stdout and forerun("cancel", "5")
+    monkeypatch.setenv("FORERUN_KEY", old)
+    for words in (["ls"], ["show", "5"], ["cancel", "6"], ["delete", "1"], ["encrypt"], ["up"]):
+        assert "the key is wrong" in forerun(*words, code=5).stderr
+
+
+@pytest.mark.parametrize("seq", [0, 1])
+def test_show_prints_what_it_can_of_a_damaged_run(url, connect, seq):
+    store = connect(url)
+    for word in ("first", "second"):
+        store.perform([send("5", value=encode(word))])
+    store.db.execute("UPDATE log SET data = substr(data, 1, 20) WHERE run_id = '5' AND seq = ?", (seq,))
+    result = forerun("show", "5", code=5)
+    assert "second" in result.stdout and '"team": "b"' in result.stdout
+    assert f"entry {seq} of the log" in result.stderr
+    assert data("show", "5", code=5)["damaged_entries"] == [seq]
