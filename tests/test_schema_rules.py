@@ -28,6 +28,7 @@ def judge(schema, value):
     [
         (r"^\d{3}$", ["123"], ["١٢٣", "123\n"]),
         (r"^\w+$", ["a_1"], ["é"]),
+        (r"\A(?P<few>a{,2})\Z", ["", "aa"], ["aaa", "a\n", "a{,2}"]),
         (r"^[^\W\d]+$", ["a_"], ["1", "é"]),
         (r"^\p{L}+$", ["é", "Ж"], ["1"]),
         (r"^\p{Script=Greek}\P{L}$", ["λ1"], ["a1"]),
@@ -63,7 +64,7 @@ def test_patterns_mean_what_they_do_in_ecma_262_wherever_they_stand(pattern, mat
         ("(?<!a)b", "linear time"),
         (r"(a)\1", "linear time"),
         ("(?i)a", "no flags"),
-        (r"a\Z", "means nothing"),
+        (r"a\G", "means nothing"),
         ("a**", "nothing to repeat"),
         ("[a", "never closed"),
         ("[z-a]", "out of order"),

@@ -2,6 +2,7 @@
 
 The standard's dialect is ECMA-262 in Unicode mode. The engine is Rust's `regex`, which pydantic ships. The
 two read `\\d`, `\\w`, `\\s`, `\\b`, `.` and some punctuation differently, so a pattern is translated first.
+A few spellings of Python's that are errors in ECMA-262 have their Python meaning.
 """
 
 import re
@@ -16,15 +17,17 @@ _SETS = {"d": "0-9", "w": "0-9A-Za-z_", "s": _WHITE_SPACE}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "0": 0, "b": 8}
 _ANYTHING = r"\x{0}-\x{10FFFF}"
 _SPELLED_OTHERWISE = {".": r"[^\n\r\x{2028}\x{2029}]", r"\b": r"(?-u:\b)", r"\B": r"(?-u:\B)"}
+_PYTHONS_ANCHORS = {r"\A": "^", r"\Z": "$"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = r"""\\(?: u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2} | u[0-9a-fA-F]{4}
     | u\{[0-9a-fA-F]{1,6}\} | x[0-9a-fA-F]{2} | c[a-zA-Z] | [pP]\{[\w=]+\} | .? )"""
 _IN_A_CLASS = re.compile(rf"{_ESCAPE} | .", re.VERBOSE | re.DOTALL)
 _TOKEN = re.compile(
     rf"""(?P<members> \[ (?: [^\]\\] | \\. )*+ \]? )
-    | (?P<repeat> (?: [*+?] | \{{ (?P<least>[0-9]{{1,9}}) (?: , (?P<most>[0-9]{{0,9}}) )? \}} ) \?? )
+    | (?P<repeat> (?: [*+?]
+        | \{{ (?P<least> [0-9]{{1,9}} | (?=,[0-9]) ) (?: , (?P<most>[0-9]{{0,9}}) )? \}} ) \?? )
     | (?P<lookaround> \(\?<?[=!] )
-    | (?P<group> \( (?: \?: | \?<[\w$]+> | (?!\?) ) )
+    | (?P<group> \( (?: \?: | \?P?<[\w$]+> | (?!\?) ) )
     | (?P<flags> \(\? )
     | {_ESCAPE} | .""",
     re.VERBOSE | re.DOTALL,
@@ -81,15 +84,16 @@ def _translate(source: str) -> tuple[str, int]:
     weights = [[0]]  # of each item so far, in each open group
     repeatable = False
     for token in _TOKEN.finditer(source):
-        text, kind = token[0], token.lastgroup
+        text, kind = _PYTHONS_ANCHORS.get(token[0], token[0]), token.lastgroup
         if kind == "lookaround":
             raise ValueError("look-ahead and look-behind can't be matched in linear time. Use allOf or not")
         if kind == "flags":
-            raise ValueError("JSON Schema's patterns have no flags, and name a group as (?<name>…)")
+            raise ValueError("JSON Schema's patterns have no flags, and no other group that begins with (?")
         if kind == "repeat":
             if not repeatable:
                 raise ValueError(f"{text!r} has nothing to repeat")
             weights[-1][-1] *= max(int(token["most"] or token["least"] or 1), 1)
+            text = text.replace("{,", "{0,")
         elif kind == "group":
             text = "(?:"
             weights.append([0])
