@@ -24,6 +24,7 @@ _drivers: list[subprocess.Popen[bytes]] = []
 def call(runtime_env: dict[str, Any], fn: Callable[..., None], *args: object) -> None:
     """Calls `fn` in such a driver. It lasts as this program does, as Ray ends a finished job's workers."""
     import ray
+    from ray import cloudpickle
 
     # Packages stay, and so does a folder that Forerun itself is in.
     shed = {*_OWN_TO_A_JOB, *(name for name, place in _FOLDERS.items() if place not in __file__)}
@@ -41,7 +42,9 @@ def call(runtime_env: dict[str, Any], fn: Callable[..., None], *args: object) ->
     )
     assert driver.stdin and driver.stdout
     _drivers[:] = [*(each for each in _drivers if each.poll() is None), driver]
-    pickle.dump((ray.get_runtime_context().gcs_address, kept, fn, args), driver.stdin)
+    # Only Ray's pickler carries a store's keys.
+    order = ray.get_runtime_context().gcs_address, kept, fn, args
+    cloudpickle.dump(order, driver.stdin)  # type: ignore[no-untyped-call]
     driver.stdin.flush()
     if (reply := driver.stdout.readline().decode()) != "\n":
         raise EngineError(reply.strip() or f"the driver that starts the engine exited with {driver.wait()}")

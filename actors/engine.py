@@ -18,7 +18,7 @@ from forerun.actors.telemetry.switch import flush_spans
 from forerun.storage import lease as leases
 from forerun.storage.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.lease import Lease, Owner
-from forerun.storage.store import Store, open_store, sqlite_path
+from forerun.storage.store import Store, sqlite_path
 
 logger = logging.getLogger("forerun")
 
@@ -97,9 +97,9 @@ class Launcher:
     def start(self, home: Home, store: Store, starter: Starter | None = None) -> Home | None:
         """None if another program was first."""
         self._check_wanted()
-        on_cluster = bool(self._address) or (self.has_cluster and not _owns_its_ray())
+        on_cluster = self._is_on_cluster()
         had_cluster = leases.had_cluster(store)
-        if had_cluster and not self.has_cluster and not self._asked_for_private:
+        if had_cluster and not on_cluster and not self._asked_for_private:
             raise NeedsCluster(
                 "this store's engine has run on a Ray cluster, so none is started on this machine. Start one "
                 "with `forerun up --address ADDRESS`. To run its steps here, give the address `local`"
@@ -145,9 +145,15 @@ class Launcher:
         spawn.kill_all(home)  # it may have been frozen or restarting
 
     def wind_down(self, grace: float, exiting: bool) -> None:
-        """Lets running steps finish, if their engine ends with this program or its private Ray."""
-        if (home := self._mortal) and (exiting or self._private) and not private_ray.has_died():
+        """Lets running steps finish, if their engine is on a Ray that this program started."""
+        if (home := self._mortal) is None or private_ray.has_died():
+            return
+        try:
             wind_down(home, grace)
+        finally:
+            # The program's own Ray goes on, and must not keep an engine that starts no steps.
+            if not (exiting or self._private) and has_joined_ray():
+                self.stop_engine(home)
 
     def stop(self) -> None:
         """A private Ray ends, and its engine with it. An engine on a cluster goes on."""
@@ -163,7 +169,10 @@ class Launcher:
         self._mortal = None
 
     def _starter(self) -> Starter:
-        return Starter(self.environment, self.resident)
+        return Starter(self.environment, self.resident, owns_ray=not self._is_on_cluster())
+
+    def _is_on_cluster(self) -> bool:
+        return bool(self._address) or (self.has_cluster and not _owns_its_ray())
 
     def _check_wanted(self) -> None:
         if self._abandoned or side_thread.delays_exit():
@@ -237,5 +246,5 @@ def _owns_its_ray() -> bool:
 
 
 def _start_here(home: Home, settings: Settings, starter: Starter) -> Home | None:
-    with closing(open_store(home.url)) as store:
+    with closing(home.open()) as store:
         return Launcher(None, settings, dashboard=False).start(home, store, starter)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +18,10 @@ from forerun.storage.errors import EngineError
 
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 # The engine puts these in its workers' runtime_env, and Ray passes them on to what those submit.
+# A store's key is listed too, since it must not reach an actor's runtime_env or the store.
 _OF_THE_ENGINE = re.compile(
-    rb"PYTHONHASHSEED|FORERUN_(WORKER|CODE|USERS_SETUP_HOOK)|RAY_JOB_ID|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+    rb"PYTHONHASHSEED|FORERUN_(WORKER|CODE|KEY|USERS_SETUP_HOOK)|RAY_JOB_ID"
+    rb"|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 )
 # Ray sets these for each process, or a shell changes them from one command to the next.
 _NEVER_CARRIED = re.compile(
@@ -94,6 +97,7 @@ class Environment(msgspec.Struct, frozen=True):
         for name, value in self.variables.items():
             if is_ours(name) and os.environb.get(name) != value:
                 os.environb[name] = value
+        time.tzset()  # The C library has read TZ already.
         if self.folder and not runtime_env.get("working_dir"):
             try:
                 os.chdir(self.folder)
@@ -131,6 +135,7 @@ class Starter:
 
     environment: Environment
     resident: bool  # It is `forerun up`, whose environment every run gets.
+    owns_ray: bool  # It started the engine's Ray too, so every worker begins with its variables.
     key: EngineKey = field(default_factory=EngineKey, repr=False)
 
 

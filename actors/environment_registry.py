@@ -37,11 +37,9 @@ class EnvironmentRegistry:
         access: StoreAccess,
         starter: Starter,
         runtime_env: dict[str, Any] | None,
-        private: bool,
     ) -> None:
         self._home, self._access, self._starter = home, access, starter
         self._runtime_env = runtime_env or {}
-        self._private = private
         self._jobs: set[str] = set()
         self._packages: dict[str, None] = {}  # the latest last
 
@@ -59,7 +57,7 @@ class EnvironmentRegistry:
             return replace(found, variables=own.variables, folder=own.folder).on_top_of(self._runtime_env)
         # The variables of the starter's runtime_env are its own, but its packages serve every run.
         packages = {name: value for name, value in self._runtime_env.items() if name != "env_vars"}
-        return replace(found, exclusive=self._private and bool(found.variables)).on_top_of(packages)
+        return replace(found, exclusive=self._starter.owns_ray and bool(found.variables)).on_top_of(packages)
 
     def for_pool(self, pool: str) -> Environment | None:
         """None if the pool needs no actor for now: its environment is on its way, or its runs got another.

@@ -43,9 +43,7 @@ class Supervisor:
         # On a cluster the engine outlives the program that started it, but not this node.
         self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
         self._access = StoreAccess(home)
-        self._environments = EnvironmentRegistry(
-            home, self._access, starter, settings.runtime_env, lease.private
-        )
+        self._environments = EnvironmentRegistry(home, self._access, starter, settings.runtime_env)
         self._in_use: dict[str, Environment] = {}  # by pool
         self._winding_down = False
         self._logs = spawn.log_actors(home, settings)

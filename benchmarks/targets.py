@@ -12,7 +12,7 @@ from processes import run_to_end
 
 # Each name is a function in that module of `speed/`.
 TOPICS = {
-    "steps": ["chain", "throughput", "gather", "def_steps", "remote_steps", "replay"],
+    "steps": ["chain", "throughput", "encrypted", "gather", "def_steps", "remote_steps", "replay"],
     "waits": ["message", "unawaited_hook", "suspended", "timer_cost", "timer_burst"],
     "routes": ["routed_step", "dead_candidate", "stream_rate", "lone_chunk", "routed_runs"],
     "composition": ["queued_runs", "child_runs", "admission"],

@@ -47,7 +47,7 @@ def _skip_for_its_process(*args):
 
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
-    for name in ("FORERUN_STORE", "RAY_ADDRESS"):
+    for name in ("FORERUN_STORE", "FORERUN_KEY", "RAY_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -1,6 +1,7 @@
 """Programs that share a store: whose variables and folder a step sees, and how an engine stops."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from cryptography.exceptions import InvalidTag
 from harness import Program, marks, script, until
 
 from forerun.actors.environment import EngineKey, Environment
-from forerun.storage.lease import live_lease
+from forerun.storage.lease import Lease, Owner, acquire, live_lease
 from forerun.storage.queries import get_run, history
 
 APP = """
@@ -106,6 +107,45 @@ def test_a_run_has_its_starter_s_environment_while_that_can_be_had(programs, tmp
                 assert seen(fourth) == ["fourth secret", None, "fourth"]
             (tmp_path / "third" / "end").touch()
             assert seen(third) == ["third secret", None, "third"]
+
+
+def test_a_program_that_resumes_its_own_run_brings_the_environment_back(programs):
+    park = "run = curious.options(id='s').start(True); until(lambda: run.status() == 'waiting')"
+    with programs.start("stage", park, DATABASE="staging") as staging:
+        assert staging.wait() == 0
+    keep = "fr.init(dashboard=False).start(); print('up'); time.sleep(600)"
+    resume = "run = fr.get_run('s'); run.send('go', 1); print(json.dumps(run.result()))"
+    with programs.start("live", keep, DATABASE="production") as production:
+        production.until(lambda: "up" in production.out)
+        with programs.start("stage", resume, DATABASE="staging") as staging:
+            assert seen(staging) == ["staging", None, "stage"]
+
+
+OWN_RAY = "import ray; ray.init(include_dashboard=False, logging_level='ERROR')"
+
+
+def test_a_program_s_own_ray_shows_others_neither_its_variables_nor_its_time_zone(programs):
+    programs.app.write_text(APP.replace("os.path.basename(os.getcwd())", "time.strftime('%z')"))
+    keep = f"{OWN_RAY}; fr.init(dashboard=False).start(); print('up'); time.sleep(600)"
+    with programs.start("first", keep, DATABASE="production", ONLY_FIRST="1", TZ="JST-9") as first:
+        first.until(lambda: "up" in first.out)
+        with programs.start("second", ASK, DATABASE="staging", TZ="UTC") as second:
+            assert seen(second) == ["staging", None, "+0000"]
+
+
+def test_shutdown_is_graceful_on_the_program_s_own_ray_and_a_new_engine_can_follow(programs, tmp_path):
+    code = f"{OWN_RAY}; {PAY}; fr.shutdown(); print(len(open(f'{{top}}/payments').readlines()))"
+    with programs.start("shop", f"{code}; print(fr.get_run('c').result())") as shop:
+        shop.until(lambda: "waiting for running steps" in shop.err)
+        (tmp_path / "paid").touch()
+        assert (shop.wait(), shop.out) == (0, "paying\n1\n[1, 2]\n")
+
+
+def test_a_program_s_own_ray_does_not_run_a_cluster_s_store(programs, connect):
+    store = connect(programs.url)
+    acquire(store, Lease("earlier", Owner.of(os.getpid()), private=False, had_cluster=True), 0)
+    with programs.start("laptop", f"{OWN_RAY}; fr.init(dashboard=False).start()") as laptop:
+        assert laptop.wait() == 0 and "has run on a Ray cluster" in laptop.err
 
 
 def test_the_store_gets_no_variable(programs, tmp_path):

@@ -1,6 +1,7 @@
 """What a step costs, live and on replay."""
 
 import asyncio
+import secrets
 from functools import partial
 from statistics import median
 
@@ -10,7 +11,10 @@ from systems.on_forerun import Forerun
 from timing import check, timed
 
 import forerun as fr
-from speed.bench import LINEAR, Bench, elapsed_ms, typical
+from forerun.actors.home import Home
+from forerun.client.client import current, using
+from forerun.storage.keys import chosen_keys
+from speed.bench import LINEAR, Bench, elapsed_ms, ratio, typical
 
 
 @fr.step
@@ -52,6 +56,18 @@ async def throughput(bench: Bench) -> None:
     bench.report(what, 1000 / each, "a second")
     bench.report(what, await bench.round_trip() / each, "per R", least=2)
     await bench.scaling("a five-step run, one of {}", cost, 3000)
+
+
+async def encrypted(bench: Bench) -> None:
+    """A second engine has an encrypted store, so that the two can take turns."""
+    home = Home(f"sqlite:///{bench.folder / 'encrypted.db'}", keys=chosen_keys(secrets.token_hex(32)))
+
+    async def with_a_key() -> float:
+        with using(current(home)):
+            return await workloads.throughput(Forerun(), 600)
+
+    share = await ratio(with_a_key, lambda: workloads.throughput(Forerun(), 600), seconds=10)
+    bench.report("throughput with key=, against none", share, "x", least=0.9)
 
 
 async def gather(bench: Bench) -> None:

@@ -27,7 +27,6 @@ class Announcer:
     def begin(self) -> str:
         with self._lock:
             if self.id is None:
-                self._access.create()
                 self._look(leaving=False)
                 threading.Thread(target=self._follow, name="forerun-announcer", daemon=True).start()
             assert self.id is not None

@@ -81,7 +81,10 @@ class Connection:
         return self._launcher.has_cluster
 
     def announce(self) -> str:
-        return self._announcer.begin() if (id := self.environment) is None else id
+        if (id := self.environment) is not None:
+            return id
+        self._access.create()
+        return self._announcer.begin()
 
     def start_resident(self) -> None:
         """For `forerun up`. Any engine that this program starts gives its environment to every run."""
@@ -241,6 +244,10 @@ class Connection:
         if not (open := self._open_tickets()):
             return 0.0
         starts = any(isinstance(ticket.request, Start) and not ticket.stored for ticket in open)
+        if self._may_start and self.environment is None:
+            # This program may be about to resume a run that an earlier one with its environment started.
+            with suppress(NotFound):
+                self._announcer.begin()
         # A look at the engine costs more than a poll does, so a recent one serves.
         recent = not starts and time.monotonic() < self._seen_live_at + _SLOWEST_POLL
         live = recent or self.ensure_engine(start=starts)

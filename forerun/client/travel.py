@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from forerun.client.by_value import users_code_by_value
-from forerun.client.client import Client, Origin, origin_of
+from forerun.client.client import Client, Origin, as_stored, origin_of
 from forerun.client.workflow import Choices, Workflow
 from forerun.storage import classes
 from forerun.storage.errors import DefinitionError, ForerunError
@@ -65,7 +65,7 @@ class Visitor(Workflow[..., Any]):
 
     def _code(self, client: Client) -> Snapshot:
         assert self._came_in.code is not None
-        return self._came_in.code
+        return as_stored(self._came_in.code, client.access.home)
 
 
 def pack(workflow: Workflow[..., Any]) -> Parcel:

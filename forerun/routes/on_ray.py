@@ -7,6 +7,7 @@ from forerun.actors.candidate_actor import Blueprint
 from forerun.actors.candidate_links import ActorLink, NamedLink
 from forerun.actors.home import Home, StoreAccess
 from forerun.actors.router_actor import RouterLink, ask_router, router_actor
+from forerun.client.client import as_stored
 from forerun.routes import shipping
 from forerun.routes.candidates import Candidate
 from forerun.routes.places import Place
@@ -42,7 +43,7 @@ class OnRay(Place):
     def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
         if each.actor_name is not None:
             return NamedLink(each.actor_name, each.namespace, plan.timeout)
-        code = shipping.code_of(each, plan.classify)
+        code = as_stored(shipping.code_of(each, plan.classify), self._home)
         blueprint = Blueprint(
             plan.name,
             key,

@@ -13,6 +13,7 @@ from forerun.client.client import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.storage.errors import InvalidInput
 from forerun.storage.events import Event, Started
+from forerun.storage.retention import Retention
 from forerun.storage.store import get_blob
 from forerun.workflows.definition import under_decorators
 from forerun.workflows.replay import check_replay
@@ -27,9 +28,9 @@ if TYPE_CHECKING:
 class Local(Client):
     """The client inside `local()`."""
 
-    def __init__(self, engine: "LocalEngine", run_ahead: int | None) -> None:
+    def __init__(self, engine: "LocalEngine", run_ahead: int | None, retention: Retention | None) -> None:
         super().__init__(engine.access, engine, run_ahead)
-        self._engine = engine
+        self._engine, self._retention = engine, retention
 
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._engine.now(), UTC)
@@ -37,23 +38,29 @@ class Local(Client):
     def skip(self, duration: Duration = 0) -> None:
         """Lets this much time pass, and returns once every run is idle."""
         self._engine.skip(seconds(duration))
+        while self._retention and self.access.call(self._retention.run_pass):
+            pass
 
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
         return self._engine.versions.capture(fn)
 
 
 @contextmanager
-def local(mocks: "Mocks | None" = None, *, run_ahead: int | None = None) -> Iterator[Local]:
+def local(
+    mocks: "Mocks | None" = None, *, run_ahead: int | None = None, retain: Duration | None = None
+) -> Iterator[Local]:
     """Runs workflows in this process, skipping time. `mocks` maps steps to functions that replace them.
 
     Every run is replayed too. One that decides otherwise raises `Divergence`, from `result` or at the end.
+    With `retain`, each `skip` deletes the runs that ended longer ago than that.
     """
     from forerun.testing.engine import LocalEngine
     from forerun.testing.mocks import checked, outside_workflows
 
     run_ahead = chosen_depth(run_ahead)
+    retention = None if retain is None else Retention(seconds(retain, "retain"))
     engine = LocalEngine(checked(mocks))
-    client = Local(engine, run_ahead)
+    client = Local(engine, run_ahead, retention)
     try:
         with using(client), outside_workflows(engine.mocks):
             yield client
