@@ -24,6 +24,7 @@ from forerun.storage.errors import (
     InvalidSuspension,
     LimitExceeded,
     NotFound,
+    RepairRefused,
     RetryableError,
     RunCancelled,
     RunConflict,
@@ -47,6 +48,7 @@ from forerun.workflows.failover.health import HealthPolicy, HealthState
 from forerun.workflows.failover.verdicts import Classification, Observation
 from forerun.workflows.gate import OutOfBandObservation
 from forerun.workflows.hooks import Hook, hook
+from forerun.workflows.patches import patched
 from forerun.workflows.retry import Retry
 from forerun.workflows.steps import Step, StepInfo, emit, step, step_info
 from forerun.workflows.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
@@ -80,6 +82,7 @@ __all__ = [
     "Pruned",
     "Queue",
     "Record",
+    "RepairRefused",
     "Retry",
     "RetryableError",
     "RouterHandle",
@@ -115,6 +118,7 @@ __all__ = [
     "list_schedules",
     "log_actor",
     "now",
+    "patched",
     "prune",
     "random",
     "route",

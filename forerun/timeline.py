@@ -19,6 +19,7 @@ _MARKS: dict[type, str] = {
     ev.CancelRequested: "cancel requested",
     ev.WakeRequested: "wake requested",
     ev.Killed: "killed",
+    ev.Retried: "retried",
     ev.AnswerUnused: "an answer came too late",
 }
 _STEP_STATUS: dict[type, str] = {
@@ -47,6 +48,8 @@ class Timeline:
         self.open: dict[tuple[str, str], Json] = {}  # by kind and id
         self._answered: dict[str, Json] = {}  # the code may yet reject the answer
         self._unjudged: dict[str, ev.Answered] = {}  # by receipt
+        self._aside = 0  # how many events of a stretch that a repair set aside are still to come
+        self._open_before: dict[tuple[str, str], Json] = {}  # that stretch
         self.feed(events)
 
     def feed(self, events: Iterable[ev.Event]) -> None:
@@ -56,6 +59,21 @@ class Timeline:
             else:
                 self._wait(event)
                 self._mark(event)
+            if self._aside:
+                self._aside -= 1
+                if not self._aside:
+                    self._end_stretch(event.at)
+            elif isinstance(event, ev.SetAside):
+                self._aside, self._open_before = event.count, dict(self.open)
+
+    def _end_stretch(self, at: float) -> None:
+        """The run is back where it was before the stretch, except that answers stay given."""
+        for kind, id in [key for key in self.open if key not in self._open_before]:
+            self._end(kind, id, "cancelled" if kind == "step" else "left", at)
+        for key, span in self._open_before.items():
+            if span["status"] != "answered":
+                span.update(status="open", ended_at=None)
+                self.open[key] = span
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -126,6 +144,10 @@ class Timeline:
             case ev.HookOpened():
                 schema = json.loads(event.schema) if event.schema else None
                 self._begin("hook", event.position, event.name, at, token=event.token, schema=schema)
+            case ev.Upgraded():
+                for hook in event.hooks:
+                    if span := self.open.get(("hook", hook.position)):
+                        span["schema"] = json.loads(hook.schema) if hook.schema else None
             case ev.HookClosed():
                 self._end("hook", event.position, "closed", at)
             case ev.HookTaken():
@@ -175,6 +197,12 @@ class Timeline:
                 name = f"refused: {event.refusal}"
             case ev.Rejected():
                 name = f"rejected {event.reason}"
+            case ev.Failed() if self._aside:
+                name = f"failed with {event.failure.kind}: {event.failure.message}"
+            case ev.Cancelled() if self._aside:
+                name = "cancelled"
+            case ev.Patched():
+                name = f"the patch {event.position!r} is in force"
             case ev.Forked():
                 name = f"forked from {event.source}"
             case ev.Upgraded():

@@ -108,6 +108,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     arguments = _value(store, started.args, whole)
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
+    forks = [run.forked_to, *reversed(run.earlier_forks)] if run.forked_to else []
     return {
         **outcome(store, run, whole),
         "arguments": arguments,
@@ -116,7 +117,10 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "child_count": browse.count_children(store, run.id) if run.has_children else 0,
         "holder": run.holder if run.held else None,
         "cancelling": run.cancelling and not run.outcome,
-        "continued": run.base > 0,
+        "continued": started.at > run.created_at,
+        "retries": run.retries,
+        "forked_from": run.forked_from,
+        "forks": [summary(fork) for id in forks for fork in store.rows(RunRow, "id = ?", id)],
         "streams": run.streams,
         "engine": engine(store),
         "waits": waits(store, run, timeline),

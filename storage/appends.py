@@ -85,6 +85,8 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
     if isinstance(leave, ev.Continued):
         lifecycle.continue_as_new(tx, run, leave)
         return
+    if run.outdated_hold == run.token:  # Whatever stopped the old code, the new code gets its turn.
+        leave = Park("running", "", force=True)
     run.parked_by, run.seen = "" if leave.force else run.holder or "", run.length
     run.holder, run.status, run.detail, run.due_at = None, leave.status, leave.detail, leave.wake_at
     run.updated_at = tx.now

@@ -138,7 +138,7 @@ def _send(tx: Transaction, request: Send) -> Outcome:
             outcome = PENDING
     _remember(tx, request, run.id, receipt)
     lifecycle.use_value(tx, run, request.value)
-    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge))
+    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge, strict=bool(receipt)))
     return outcome
 
 
@@ -172,7 +172,7 @@ def _answer(tx: Transaction, request: Answer) -> Outcome:
     run.open_suspensions -= row.status == "open"
     row.status = "answered"
     tx.suspensions.put(row)
-    tx.deliver(run, Answered(tx.now, id, request.value, row.wait.fingerprint, receipt))
+    tx.deliver(run, Answered(tx.now, id, request.value, row.wait.fingerprint, receipt, strict=bool(receipt)))
     return verdicts.standing(run, receipt)
 
 

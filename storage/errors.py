@@ -90,6 +90,10 @@ class Divergence(ForerunError):
     """The code doesn't make the decisions that the log records."""
 
 
+class RepairRefused(ForerunError):
+    """A retry or fork might repeat or hide an effect. The message names the steps. Nothing was changed."""
+
+
 class AnswerRefused(ForerunError):
     """An answer was not accepted. The message lists each failing path."""
 

@@ -45,6 +45,7 @@ class Message(Event, frozen=True):
     value: bytes
     receipt: int = 0  # if its sender waits for a verdict: see `Judged`
     judge: str = ""  # the position of the hook whose type gives that verdict
+    strict: bool = False  # whether that verdict rules out coercion, as those in the earliest logs did not
 
 
 class Page(Struct, array_like=True, frozen=True):
@@ -100,6 +101,7 @@ class Answered(Event, frozen=True):
     value: bytes
     fingerprint: str
     receipt: int = 0  # if its sender waits for a verdict: see `Judged`
+    strict: bool = False  # as a `Message`'s
 
 
 class AnswerUnused(Event, frozen=True):
@@ -133,18 +135,52 @@ class Leeway(Struct, array_like=True, frozen=True):
     forced: bool = False  # a step that a repair has kept may run again, with other arguments
 
 
+class SetAside(Event, frozen=True):
+    """The next `count` events happened, and a repair has taken them out of what a replay follows."""
+
+    count: int
+
+
+class Keep(Struct, array_like=True, frozen=True):
+    """What a repair makes of one event that it set aside. Indexes count within that stretch."""
+
+    # A `result` or `follower` goes to the code when it asks. A step that runs `again` keeps its key.
+    role: Literal["result", "follower", "again"]
+    position: str
+    index: int
+    asked: int  # the index of the event that says what the code had asked for
+    run_id: str = ""  # If set, the code waits for that run, in place of getting the event.
+
+
 class Forked(Event, frozen=True):
     """Ends the part that was copied from another run."""
 
     run_id: str
     nonce: bytes
     source: str
+    kept: list[Keep] = []
+    clock: dict[str, float] = {}  # as in `Blame`
+    leeway: Leeway | None = None
+
+
+class Retried(Event, frozen=True):
+    """Ends the part that was copied from the run's own earlier log."""
+
+    run_id: str
+    nonce: bytes
+    kept: list[Keep] = []
+    clock: dict[str, float] = {}  # as in `Blame`
+    leeway: Leeway | None = None
 
 
 class Upgraded(Event, frozen=True):
     workflow: str
     version: str
+    leeway: Leeway | None = None
+    hooks: "list[HookOpened]" = []  # the open ones whose types have changed
 
+
+Repair = Forked | Retried | Upgraded
 
 # Written by the holder, about steps. A quick step that is no barrier has no `StepStarted`.
 
@@ -295,7 +331,25 @@ class AttributesSet(Decision, frozen=True):
     values: dict[str, str | None]
 
 
+class Patched(Decision, frozen=True):
+    """The patch named `position` is in force from here on. Later code need not ask about it."""
+
+    false_answers: int
+
+
 # The last event of a log.
+
+Mark = tuple[str, float]  # an event's position and time
+
+
+class Blame(Struct, array_like=True, frozen=True):
+    """Why a run went wrong, as workflows/causes.py found it. Each mark is that of a call's outcome."""
+
+    causes: list[Mark]  # with the calls that were cancelled on their account
+    followers: list[Mark]
+    harmless_followers: list[Mark]
+    is_guess: bool  # The code went on from every failure, and its error doesn't say which it is about.
+    clock: dict[str, float]  # what `now()` gave after the first failure, by the position that came next
 
 
 class Completed(Event, frozen=True):
@@ -304,10 +358,11 @@ class Completed(Event, frozen=True):
 
 class Failed(Event, frozen=True):
     failure: Failure
+    blame: Blame | None = None
 
 
 class Cancelled(Event, frozen=True):
-    pass
+    blame: Blame | None = None
 
 
 class Continued(Event, frozen=True):
@@ -349,8 +404,9 @@ AnyEvent = (
     | CancelRequested
     | WakeRequested
     | Killed
-    | Forked
-    | Upgraded
+    | SetAside
+    | Repair
+    | Patched
     | StepStarted
     | StepRetrying
     | StepOutcome

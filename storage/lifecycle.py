@@ -90,6 +90,9 @@ def fence(tx: Transaction, run: RunRow) -> None:
 def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
     if run.id in order.spared:
         return
+    if run.outdated_hold == run.token and order.verdict != "keep":  # The fault is of code that it has left.
+        fence(tx, run)
+        return
     if run.id != order.culprit and (order.culprit or order.verdict != "stall"):
         run.strikes += order.strikes
         fence(tx, run)
@@ -180,7 +183,7 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
             tx.tokens.delete(token.id)
             run.tokens -= 1
     run.base, run.holder, run.parked_by, run.strikes = run.length, None, "", 0
-    run.typed_hooks, run.hook_schemas = {}, {}
+    run.typed_hooks, run.hook_schemas, run.leeway, run.retries = {}, {}, None, 0
     options = replace(run.options, timeout=event.timeout)
     first: list[Event] = [
         Started(

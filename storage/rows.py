@@ -125,6 +125,10 @@ class RunRow(Row):
     cancelling: bool = False
     parent: str | None = None
     forked_to: str | None = None  # its latest fork
+    earlier_forks: list[str] = []  # the last few before that one
+    forked_from: str | None = None
+    retries: int = 0  # of the current log
+    outdated_hold: int = 0  # the token of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py
     has_slot: bool = False
     has_children: bool = False

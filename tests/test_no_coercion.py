@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
 import forerun as fr
+from forerun.storage import commands
 from forerun.storage.values import encode
 from forerun.workflows import annotations, judging
 
@@ -53,7 +54,7 @@ def types(monkeypatch):
 
 
 @pytest.mark.parametrize("verb", ["send", "answer"])
-@pytest.mark.parametrize("way", ["blocking"])
+@pytest.mark.parametrize("way", ["blocking", "workflow"])
 @pytest.mark.parametrize("kind", ["screened", "validated"])
 def test_a_wrong_json_type_is_refused_to_the_sender(local, verb, way, kind):
     run, address = verdicts.waiting(local, verb, kind)
@@ -119,3 +120,13 @@ def test_the_verdict_agrees_with_the_schema_and_pydantic_together(kind):
                 assert not accepts(*call, screened=False), value
             elif not broken:
                 assert accepts(*call, screened=False) == accepts(*call, screened=True), value
+
+
+@pytest.mark.parametrize(("verb", "event"), [("send", "Message"), ("answer", "Answered")])
+def test_a_log_whose_verdict_allowed_coercion_still_replays(local, monkeypatch, verb, event):
+    run, address = verdicts.waiting(local, verb, "even")
+    with monkeypatch.context() as earlier:
+        kind = getattr(commands, event)
+        earlier.setattr(commands, event, lambda *fields, strict: kind(*fields))
+        assert verdicts.write("workflow", run, verb, address, "4") == "accepted"
+    assert run.result() == run.fork().result() == 4

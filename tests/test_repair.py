@@ -49,7 +49,6 @@ async def pipeline(prefix=""):
     try:
         return [await work(prefix + name) for name in "abc"]
     except fr.FatalError as error:
-        await work("undo")
         raise RuntimeError("gave up") from error
 
 
@@ -58,7 +57,7 @@ def test_a_fork_goes_on_from_the_failed_step_with_fresh_keys():
     source = failed(pipeline.options(attributes={"k": "v"}).start())
     fork = source.fork()
     assert fork.result() == ["a", "b", "c"]
-    assert names()[1:] == ["a", "b", "undo", "b", "c"]
+    assert names()[1:] == ["a", "b", "b", "c"]
     assert len({key for _, key in ran}) == len(ran)
     assert (source.status(), fork.attributes()) == ("failed", {"k": "v"})
 
@@ -117,7 +116,7 @@ def test_a_fork_onto_fixed_code_keeps_a_failure_that_was_handled():
     assert names() == ["optional", "needed", "!"]
 
 
-def test_a_fork_runs_a_failed_child_again_and_waits_in_the_queue():
+def test_a_fork_forks_a_failed_child_too_and_waits_in_the_queue():
     @fr.workflow
     async def parent():
         return await asyncio.gather(pipeline("x"), pipeline("y"), return_exceptions=False)
@@ -125,7 +124,7 @@ def test_a_fork_runs_a_failed_child_again_and_waits_in_the_queue():
     broken.add("yc")
     source = failed(parent.options(queue=fr.Queue("q", concurrency=1)).start())
     assert source.fork().result() == [["xa", "xb", "xc"], ["ya", "yb", "yc"]]
-    assert (names().count("xa"), names().count("ya")) == (1, 2)
+    assert (names().count("xa"), names().count("ya"), names().count("yc")) == (1, 1, 2)
 
 
 def test_a_fork_takes_over_open_hooks_suspensions_and_timeouts(local):

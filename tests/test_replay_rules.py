@@ -78,7 +78,7 @@ SINCE_FORMAT_2 = {
     "reason": (aborts, "a", "b", "reason: digest"),
 }
 ALWAYS = {
-    "arguments": (child, 1, 2, "the child child.*arguments: digest"),
+    "arguments": (child, 1, 2, "the child child.*arguments: `value` differs"),
     "target": (lambda id: fr.Run(id).send.aio("inbox", 1), "a", "b", "run: 'a' in the log, 'b' in the code"),
     "token": (lambda token: fr.send.aio(token, 1), "secret-a", "secret-b", "token: digest"),
     "kind": (lambda name: getattr(fr.Run("r"), name).aio(), "cancel", "kill", "Cancel .* code has Kill"),

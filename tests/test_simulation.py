@@ -55,6 +55,7 @@ RARE = {
     "failovers",
     "probes",
     "pruned runs",
+    "children retried",
     "ticks",
 }
 

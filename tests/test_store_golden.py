@@ -72,7 +72,7 @@ EVENTS = [
     ev.Cancelled(37.0),
     ev.Continued(38.0, VALUE, 5.0, [ev.Message(3.0, "inbox", "", VALUE)]),
 ]
-SINCE_FORMAT_2 = {ev.Backlog, ev.Judged, ev.MessagesRead}
+SINCE_FORMAT_2 = {ev.Backlog, ev.Judged, ev.MessagesRead, ev.SetAside, ev.Retried, ev.Patched}
 QUEUE = rq.QueueLimits("q", 1)
 
 

@@ -158,7 +158,7 @@ def test_users_text_stays_text(page, local):
     expect(page.locator("h1")).to_have_text(kit.MARKUP)
     expect(page.locator(".failure pre")).to_contain_text(f"OSError: {kit.MARKUP}")
     assert page.locator("main img, main script").count() == 0
-    press(page, "Retry as a new run")
+    press(page, "Fork")
     expect(page.locator(".timeline")).to_contain_text(f"forked from {kit.MARKUP}")
     press(page, "Kill")
     press(page, "Kill run")

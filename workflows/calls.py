@@ -9,8 +9,8 @@ from forerun.storage.errors import LimitExceeded, UnstorableValue
 from forerun.storage.failures import Failure, rebuild
 from forerun.storage.values import encode
 from forerun.workflows.arguments import Arguments
-from forerun.workflows.decisions import digest
 from forerun.workflows.loop import Waiter
+from forerun.workflows.marks import digest_of_call, whole
 
 if TYPE_CHECKING:
     from forerun.workflows.steps import Step
@@ -33,7 +33,7 @@ class Call:
         self.position = position
         self.step = step
         self.args = Arguments(args)
-        self.digest = digest(args)
+        self.digest = digest_of_call(args)
         self.failed = 0
         self.started = False  # the log has a start for the attempt after those that failed
         self.resting = False  # between attempts
@@ -67,6 +67,10 @@ class Calls:
         position = vm.loop.next_position()
         call = self.open_calls[position] = self.stirred[position] = Call(self, position, step, data)
         waiter = call.waiter = vm.loop.waiter(call.stir)
+        if vm.causes.is_tracing:
+            vm.causes.opened(position)
+        if vm.kept.earlier:
+            vm.kept.meet_call(call)
         return waiter
 
     def any_started(self) -> bool:
@@ -88,16 +92,23 @@ class Calls:
             self.vm.agenda.discard(call.position)
             call.stir()
 
-    def settle(self, event: ev.StepOutcome) -> None:
-        vm, call = self.vm, self._find(event)
-        waiter = call.waiter
+    def settle(self, event: ev.StepOutcome, call: Call | None = None) -> None:
+        """A result that a repair has kept comes with its `call`, whose position may differ."""
+        vm, call = self.vm, call or self._find(event)
+        waiter, causes = call.waiter, vm.causes
+        if causes.is_tracing:
+            causes.ended(call.position, (event.position, event.at), event.name, call.step.speculative)
+            if waiter.held_back and type(event) is not ev.StepCompleted:
+                causes.cut_short(call.position, (event.position, event.at))
         if waiter.held_back:
             # Also if it finished at that instant: the code asked to stop, and must hear that it has.
             waiter.release()
         elif type(event) is ev.StepCompleted:
             waiter.set_result(vm.load(event.value))
         elif type(event) is ev.StepFailed:
-            waiter.set_exception(self.raise_again(event.failure))
+            error = self.raise_again(event.failure)
+            causes.failed(call.position, (event.position, event.at), event.name, error)
+            waiter.set_exception(error)
         else:
             raise vm.divergence(event.position, f"a cancellation of the step {event.name}")
         del self.open_calls[call.position], call.waiter
@@ -113,6 +124,8 @@ class Calls:
 
     def _find(self, event: ev.StepEvent) -> Call:
         call = self.open_calls.get(event.position)
-        if call is None or call.digest != event.digest or call.step.name != event.name:
+        if call is None or call.step.name != event.name:
             raise self.vm.divergence(event.position, event)
+        if call.digest != event.digest and whole(call.digest) != whole(event.digest):
+            self.vm.excuse_arguments(event)
         return call

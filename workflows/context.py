@@ -15,7 +15,7 @@ from forerun.storage.events import AttributesSet
 from forerun.storage.limits import plain_text
 from forerun.workflows.calls import encode_as
 from forerun.workflows.definition import parameters_of
-from forerun.workflows.loop import current_vm, require_vm, resolve
+from forerun.workflows.loop import Task, current_vm, require_vm, resolve
 from forerun.workflows.retry import Duration
 from forerun.workflows.steps import require_step, running_step
 from forerun.workflows.timers import Timer
@@ -25,7 +25,18 @@ from forerun.workflows.vm import ContinueAsNew
 
 def now() -> datetime:
     """The time of the latest event that the code has been given."""
-    return datetime.fromtimestamp(require_vm("now()").now, UTC)
+    vm = require_vm("now()")
+    time = vm.now
+    if vm.kept.earlier and (earlier := vm.kept.earlier_at(position := _coming_position())):
+        time = earlier.clock.get(position, time)
+    if vm.causes.is_tracing:
+        vm.causes.clock[_coming_position()] = time
+    return datetime.fromtimestamp(time, UTC)
+
+
+def _coming_position() -> str:
+    task = asyncio.current_task()
+    return f"{task.path}{task.operations + 1}" if isinstance(task, Task) else ""
 
 
 def random() -> Random:
@@ -40,8 +51,11 @@ def uuid() -> UUID:
 
 
 def run_id() -> str:
-    running = running_step.get()
-    return running.info().run_id if running else require_vm("run_id()").run_id
+    if running := running_step.get():
+        return running.info().run_id
+    vm = require_vm("run_id()")
+    earlier = vm.kept.earlier_at(_coming_position()) if vm.kept.earlier else None
+    return earlier.run_id if earlier else vm.run_id
 
 
 @must_be_awaited

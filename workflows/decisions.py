@@ -5,15 +5,16 @@ A decision is its kind and the terms that `_terms` lists. What it leaves out may
 - times, such as when a timer is due, which come from the holder's clock;
 - trace contexts, and the messages and tracebacks of errors, which hold addresses and line numbers;
 - where and how fast a child runs (its resources, depth, priority and its queue's limits);
-- the module of a child's workflow and the prose in a hook's schema, which an upgrade may change.
+- the module of a child's workflow and the prose in a hook's schema, which an upgrade may change;
+- optional fields that a hook's type has gained.
 """
 
-import hashlib
 import json
 from typing import Any
 
 from forerun.storage import events as ev
 from forerun.storage import requests as rq
+from forerun.workflows.marks import digest, whole
 
 Terms = dict[str, object]
 
@@ -24,10 +25,6 @@ _SCHEMAS_BY_NAME = frozenset({"properties", "patternProperties", "$defs"})
 _UNORDERED_KEYWORDS = frozenset({"anyOf", "oneOf", "enum", "required"})
 
 
-def digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()
-
-
 def differences(logged: ev.Event, made: ev.Event, log_format: int) -> list[str]:
     """The terms in which the two differ. It is empty if the code has made the logged decision again."""
     if _kind(logged) != _kind(made):
@@ -35,15 +32,17 @@ def differences(logged: ev.Event, made: ev.Event, log_format: int) -> list[str]:
     old, new = _terms(logged), _terms(made)
     if old == new:
         return []
-    differing = [name for name in old if _essence(name, old[name]) != _essence(name, new[name])]
+    differing = [name for name in old if not _agrees(name, old[name], new[name])]
     return [name for name in differing if log_format > 1 or name not in _SINCE_FORMAT_2]
 
 
-def contrast(logged: ev.Event, made: ev.Event, log_format: int) -> str:
-    """Both sides in words, followed by each term in which they differ."""
+def contrast(logged: ev.Event, made: ev.Event, log_format: int, arguments: str = "") -> str:
+    """Both sides in words, followed by each term in which they differ. `arguments` words that term."""
     old, new = _terms(logged), _terms(made)
     details = [
-        f"{name}: {_show(name, old[name])} in the log, {_show(name, new[name])} in the code"
+        f"{name}: {arguments}"
+        if name == "arguments" and arguments
+        else f"{name}: {_show(name, old[name])} in the log, {_show(name, new[name])} in the code"
         for name in differences(logged, made, log_format)
         if name != "kind"
     ]
@@ -71,7 +70,7 @@ def _kind_of_request(request: rq.Request) -> str:
 def _terms(event: ev.Event) -> Terms:
     match event:
         case ev.StepEvent():
-            return {"name": event.name, "arguments": event.digest.hex()}
+            return {"name": event.name, "arguments": whole(event.digest).hex()}
         case ev.Requested():
             return _request_terms(event.request)
         case ev.HookOpened():
@@ -120,8 +119,26 @@ def _request_terms(request: rq.Request) -> Terms:
     return {"run": request.run_id}
 
 
-def _essence(name: str, term: Any) -> object:
-    return _without_prose(json.loads(term)) if name == "schema" and term else term
+def _agrees(name: str, old: Any, new: Any) -> bool:
+    if name != "schema" or not old or not new:
+        return bool(old == new)
+    return _only_adds_options(_without_prose(json.loads(old)), _without_prose(json.loads(new)))
+
+
+def _only_adds_options(old: Any, new: Any) -> bool:
+    """A new field that isn't optional shows in `required`, which must stay as it is."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_only_adds_options, old, new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return bool(old == new)
+    for keyword in old.keys() | new.keys():
+        if keyword in ("properties", "$defs"):
+            before, now = old.get(keyword, {}), new.get(keyword, {})
+            if not all(name in now and _only_adds_options(each, now[name]) for name, each in before.items()):
+                return False
+        elif keyword not in old or keyword not in new or not _only_adds_options(old[keyword], new[keyword]):
+            return False
+    return True
 
 
 def _without_prose(schema: Any) -> Any:
@@ -147,7 +164,7 @@ def _without_prose(schema: Any) -> Any:
 def _show(name: str, term: Any) -> str:
     """Tokens and values may be secret or large, so they are shown as digests."""
     if name.endswith("schema"):
-        return json.dumps(_essence("schema", term))[:400] if term else "none"
+        return json.dumps(_without_prose(json.loads(term)))[:400] if term else "none"
     if name == "token":
         term = term.encode()
     return f"digest {digest(term).hex()}" if isinstance(term, bytes) else repr(term)[:400]

@@ -35,8 +35,8 @@ class _Reader(NamedTuple):
     schema: bytes
     screen: ev.Screen | None
 
-    def read(self, data: bytes) -> Any:
-        return judging.read_message(self.validator, self.schema, data, importing=True)
+    def read(self, data: bytes, strict: bool = False) -> Any:
+        return judging.read_message(self.validator, self.schema, data, importing=True, screened=not strict)
 
 
 _UNTYPED = _Reader(None, b"", None)
@@ -179,7 +179,7 @@ class Hooks:
         vm, refusal = self._vm, ""
         try:
             # A fork may have left that hook's opening out, and then its code reads the message as any other.
-            self.readers.get(message.judge, _UNTYPED).read(vm.expand(message.value))
+            self.readers.get(message.judge, _UNTYPED).read(vm.expand(message.value), message.strict)
         except judging.Unfit as unfit:
             refusal = judging.message_refusal(message.name, unfit)
         vm.decide(ev.Judged(vm.wall, str(message.receipt), refusal))
@@ -188,6 +188,7 @@ class Hooks:
     def judge(self, event: ev.Replied) -> None:
         hook = self.claims.pop(event.position)
         if event.outcome.failure:
+            self._vm.causes.failed(event.position, (event.position, event.at), hook.name, event)
             hook._end(HookConflict(event.outcome.failure.message))
         self._vm.tick(event.at)
         for verdict in hook._awaiting_verdict:

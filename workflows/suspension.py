@@ -154,13 +154,21 @@ class _Wait:
             return await chain[0](Suspension.of(self.event), partial(self._pass, chain[1:]))
         if not self._answer:
             if self.event.suspension_id not in self._vm.suspensions.open:
-                self._vm.suspensions.open[self.event.suspension_id] = self
-                self._vm.decide(self.event)
+                self._open()
             self._entered.append(answered := self._vm.loop.create_future())
             await answered
         if self._has_middleware and not self._is_old:  # It gets a copy, which it is free to change.
             return self._read(self._answer_json, screened=True)
         return self._answer[0]
+
+    def _open(self) -> None:
+        vm = self._vm
+        vm.suspensions.open[self.event.suspension_id] = self
+        vm.decide(self.event)
+        if vm.causes.is_tracing:
+            vm.causes.opened(self.event.position)
+        if vm.kept.earlier:
+            vm.kept.meet_suspension(self.event)
 
     def _admits(self, presented: Suspension) -> bool:
         described = _fingerprint(*_canonical(presented.request, presented.response_schema))
@@ -181,7 +189,7 @@ class _Wait:
         if event.fingerprint != self.event.fingerprint:
             raise vm.divergence(self.event.position, f"an answer for the fingerprint {event.fingerprint}")
         try:
-            value = self._read(event.value, screened=not event.receipt)
+            value = self._read(event.value, screened=not (event.strict if self._checker else event.receipt))
         except judging.Unfit as unfit:
             if event.receipt:
                 _give_verdict(vm, event, judging.answer_refusal(unfit))
@@ -191,6 +199,8 @@ class _Wait:
                 vm.decide(ev.Rejected(vm.wall, position, str(unfit), event.suspension_id))
             return
         _give_verdict(vm, event, "")
+        if vm.causes.is_tracing:
+            vm.causes.ended(self.event.position, (event.suspension_id, event.at), "suspend", is_harmless=True)
         del vm.suspensions.open[event.suspension_id]
         self._answer, self._answer_json = [value], event.value
         vm.tick(event.at)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from forerun.workflows.vm import VM
 
 Kind = Literal["sleep", "timeout"]
+RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 
 
 class Timer(Handle):
@@ -49,12 +50,19 @@ class Timers:
     def set(self, timer: Timer, position: str, kind: Kind, due: float) -> Timer:
         timer.timers, timer.position, timer.kind = self, position, kind
         self.open[position] = timer
-        self._vm.agenda.set(position, due)
-        self._vm.decide(TimerSet(self._vm.wall, position, kind, due))
+        vm = self._vm
+        vm.agenda.set(position, due)
+        vm.decide(TimerSet(vm.wall, position, kind, due))
+        if vm.causes.is_tracing:
+            vm.causes.opened(position)
+        if vm.kept.earlier:
+            vm.kept.meet_timer(position, kind)
         return timer
 
     def remove(self, position: str) -> Timer | None:
         self._vm.agenda.discard(position)
+        if self._vm.causes.is_tracing:
+            self._vm.causes.dropped(position)
         return self.open.pop(position, None)
 
     def restore(self, logged: TimerSet) -> None:
@@ -62,9 +70,16 @@ class Timers:
             self._vm.agenda.set(logged.position, logged.due)
 
     def fire(self, position: str, at: float) -> None:
+        vm, mark = self._vm, (position, at)
+        if vm.causes.is_tracing:
+            vm.causes.ended(position, mark, None, is_harmless=True)
         if timer := self.remove(position):
-            self._vm.tick(at)
-            self._vm.loop.ready.append(timer)
+            if position == RUN_TIMEOUT:
+                vm.causes.interrupted(mark)
+            elif timer.kind == "timeout":
+                vm.causes.timed_out(position, mark)
+            vm.tick(at)
+            vm.loop.ready.append(timer)
 
     def end_sleeps(self, at: float) -> None:
         for position in [position for position, timer in self.open.items() if timer.kind == "sleep"]:

@@ -15,22 +15,25 @@ from forerun.storage import blobs
 from forerun.storage import events as ev
 from forerun.storage.errors import Divergence, LimitExceeded, UnstorableValue
 from forerun.storage.failures import Failure, capture, rebuild
-from forerun.storage.requests import Options, Outcome
+from forerun.storage.requests import Options, Outcome, Start
 from forerun.storage.values import decode
 from forerun.workflows.abort import Aborts
 from forerun.workflows.agenda import Agenda
 from forerun.workflows.calls import Calls, encode_as
+from forerun.workflows.causes import Causes
 from forerun.workflows.decisions import contrast, describe, differences
-from forerun.workflows.definition import Body
+from forerun.workflows.definition import Body, defined
 from forerun.workflows.errands import Errands
 from forerun.workflows.hooks import Hooks
+from forerun.workflows.kept import Kept
 from forerun.workflows.loop import Loop, Task
+from forerun.workflows.marks import changed_arguments, digest_of_call
 from forerun.workflows.output import muting_repeats
+from forerun.workflows.patches import Patches
 from forerun.workflows.suspension import Suspensions
-from forerun.workflows.timers import Timer, Timers
+from forerun.workflows.timers import RUN_TIMEOUT, Timer, Timers
 from forerun.workflows.unawaited import Unawaited
 
-_RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 _NO_OPTIONS = Options()
 _NO_LEEWAY = ev.Leeway()
 
@@ -61,6 +64,9 @@ class VM:
         self.errands = Errands(self)
         self.aborts = Aborts(self)
         self.unawaited = Unawaited()
+        self.causes = Causes(self.loop)
+        self.kept = Kept(self)
+        self.patches = Patches()
 
         self.run_id = ""
         self.nonce = b""
@@ -75,6 +81,7 @@ class VM:
         self.loaded_bytes = 0  # a rough measure of the memory that the code may hold
 
         self.unwritten: dict[tuple[type, str], ev.Decision] = {}
+        self.excused: dict[str, ev.Event] = {}  # logged calls whose arguments the leeway lets differ
         self.blob_keys: list[str] = []
         # Counted apart: the code can't know what a step has set, since a replay may meet that elsewhere.
         self.attribute_names: set[str] = set()
@@ -92,6 +99,11 @@ class VM:
 
     def feed(self, event: ev.Event) -> None:
         """Call inside `with vm.loop`. After any exception, the VM is good only for `close`."""
+        kept = self.kept
+        if kept.awaited:
+            kept.awaited -= 1
+            kept.stretch.append(event)
+            return
         _HANDLERS.get(type(event), VM._check_decision)(self, event)
         loop, hooks = self.loop, self.hooks
         while self.ending is None:
@@ -99,15 +111,19 @@ class VM:
                 loop.run_until_idle()
             if self._root is not None and self._root.done() and self._wind_up(self._root):
                 continue
-            if not hooks.deliverable:
+            if hooks.deliverable:
+                hooks.deliver_oldest()
+            elif kept.deliverable:
+                kept.deliver_oldest()
+            else:
                 break
-            hooks.deliver_oldest()
 
     def close(self) -> None:
         """Unwinds the code. Nothing that it does from here on is logged or run."""
         if self.closed:
             return
         self.closed = self.replaying = True
+        self.causes.close()
         if self.loop.has_leftovers():
             with muting_repeats(), self.loop:
                 for waiter in [call.waiter for call in self.calls.open_calls.values()]:
@@ -119,6 +135,7 @@ class VM:
         # Each part refers back to the VM. Without those cycles, its memory is free at once.
         self.loop.forget_tasks()
         del self.loop, self.calls, self.timers, self.hooks, self.errands, self.aborts, self._root
+        del self.causes, self.kept
 
     # For the durable operations.
 
@@ -131,7 +148,12 @@ class VM:
 
     def derive(self, purpose: str, position: str) -> str:
         """32 hex digits that belong to this position of this log, and that nobody can guess."""
-        return hashlib.blake2b(f"{purpose}/{position}".encode(), key=self.nonce, digest_size=16).hexdigest()
+        nonce, kept = self.nonce, self.kept
+        if kept.earlier and purpose == "step":
+            position = kept.keys.get(position, position)
+        elif kept.earlier and purpose != "child" and (earlier := kept.earlier_at(position)):
+            nonce = earlier.nonce
+        return hashlib.blake2b(f"{purpose}/{position}".encode(), key=nonce, digest_size=16).hexdigest()
 
     def shrink(self, data: bytes) -> bytes:
         return blobs.shrink(data, self._keep)
@@ -151,21 +173,36 @@ class VM:
         elif outcome.failure:
             rebuild(outcome.failure, importing=True)
 
-    def divergence(self, position: str, logged: ev.Event | str) -> Divergence:
+    def excuse_arguments(self, logged: ev.StepEvent | ev.Decision) -> None:
+        """Raises, unless an upgrade has let the code make this call with other arguments."""
+        if logged.at > self.leeway.other_arguments_until:
+            raise self.divergence(logged.position, logged)
+        self.excused[logged.position] = logged
+
+    def divergence(self, position: str, logged: ev.Event | str, more: str = "") -> Divergence:
         made: list[ev.Event] = [each for each in self.unwritten.values() if each.position == position]
         if call := self.calls.open_calls.get(position):
             made.append(ev.StepEvent(self.wall, position, call.step.name, call.digest, call.failed + 1))
         made.sort(key=lambda each: type(each) is not type(logged))
         if made and not isinstance(logged, str):
-            sides = contrast(logged, made[0], self.log_format)
+            sides = contrast(logged, made[0], self.log_format, self._changed_arguments(logged, made[0]))
         else:
             ended = f"ended already, with {describe(self.ending)}" if self.ending else "nothing"
             in_log = logged if isinstance(logged, str) else describe(logged)
             sides = f"{in_log}, but the code has {describe(made[0]) if made else ended}"
-        return Divergence(f"at position {position} the log has {sides}")
+        return Divergence(f"at position {position} the log has {sides}{more}")
+
+    def _changed_arguments(self, logged: ev.Event, made: ev.Event) -> str:
+        match logged, made:
+            case ev.StepEvent(digest=digest), ev.StepEvent(position=position):
+                call = self.calls.open_calls[position]
+                return changed_arguments(digest, call.args.encoded(), call.step.fn)
+            case ev.Requested(request=Start() as old), ev.Requested(request=Start() as new):
+                return changed_arguments(digest_of_call(old.args), new.args, defined.get(new.workflow))
+        return ""
 
     def time_left(self) -> float | None:
-        due = self.agenda.times.get(_RUN_TIMEOUT)
+        due = self.agenda.times.get(RUN_TIMEOUT)
         return None if self.options.timeout is None else max(due[0] - self.wall if due else 0.0, 0.0)
 
     def _keep(self, key: str, data: bytes) -> None:
@@ -187,7 +224,7 @@ class VM:
 
     def _begin(self, event: ev.Event) -> None:
         self._queued = False
-        if self._root is not None:  # a fork, which has waited in its queue again
+        if self._root is not None:  # a fork or a retry, which has waited in its queue again
             self.tick(event.at)
             return
         assert self.started is not None
@@ -196,15 +233,17 @@ class VM:
         self._root = self.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
         if self.options.timeout is not None:
             timer = Timer(self._time_out, (), Context())
-            self.timers.set(timer, _RUN_TIMEOUT, "timeout", self.wall + self.options.timeout)
+            self.timers.set(timer, RUN_TIMEOUT, "timeout", self.wall + self.options.timeout)
 
     async def _main(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return await self.fn(*args, **kwargs)
 
-    def _fork(self, event: ev.Forked) -> None:
+    def _go_on(self, event: ev.Forked | ev.Retried) -> None:
+        self.kept.load(event)
         self.run_id, self.nonce = event.run_id, event.nonce
         self._queued = self.options.queue is not None
-        self.errands.renew_children()
+        if isinstance(event, ev.Forked):
+            self.errands.renew_children()
 
     def _reply(self, event: ev.Replied) -> None:
         if event.position in self.hooks.claims:
@@ -214,6 +253,7 @@ class VM:
 
     def _cancel(self, event: ev.CancelDelivered) -> None:
         self.cancel_requested = False
+        self.causes.interrupted(("", event.at))
         self.tick(event.at)
         self._interrupt()
 
@@ -240,7 +280,10 @@ class VM:
     def _check_decision(self, event: Any) -> None:
         key = type(event), event.position
         made = self.unwritten.get(key)
-        if made is None or differences(event, made, self.log_format):
+        differing = ["kind"] if made is None else differences(event, made, self.log_format)
+        if differing == ["arguments"]:
+            self.excuse_arguments(event)
+        elif differing:
             raise self.divergence(event.position, event)
         del self.unwritten[key]
         if isinstance(event, ev.TimerSet):
@@ -268,7 +311,7 @@ class VM:
             self._leftovers_cancelled = True
             for task in self.loop.live_tasks():
                 task.cancel()
-        elif not self.calls.open_calls and not self.errands.open:
+        elif not self.calls.open_calls and not self.errands.open and not self.kept.deliverable:
             self.ending = self._ending_of(root)
         else:
             return False
@@ -276,9 +319,10 @@ class VM:
 
     def _ending_of(self, root: Task) -> ev.Ending:
         if root.cancelled():
+            blame = self.causes.blame(None)
             if not self._timed_out:
-                return ev.Cancelled(self.wall)
-            return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")))
+                return ev.Cancelled(self.wall, blame)
+            return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")), blame)
         if (error := root.exception()) is None:
             if self.log_format > 1 and (forgotten := self.unawaited.error()):
                 return ev.Failed(self.wall, capture(forgotten))
@@ -289,7 +333,7 @@ class VM:
             return ev.Completed(self.wall, self.shrink(data))
         if self.continuation is not None and _only_continues(error):
             return ev.Continued(self.wall, self.shrink(self.continuation), None, [])
-        return ev.Failed(self.wall, self._failure_of(error))
+        return ev.Failed(self.wall, self._failure_of(error), self.causes.blame(error))
 
     def _failure_of(self, error: BaseException) -> Failure:
         """A rebuilt exception has no frames of the step that raised it, so those are put in front."""
@@ -315,7 +359,10 @@ def _ignore(vm: VM, event: ev.Event) -> None:
 _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.Started: VM._start,
     ev.Admitted: VM._begin,
-    ev.Forked: VM._fork,
+    ev.Forked: VM._go_on,
+    ev.Retried: VM._go_on,
+    ev.SetAside: lambda vm, event: setattr(vm.kept, "awaited", event.count),
+    ev.Patched: lambda vm, event: vm.unwritten.pop((ev.Patched, event.position), None),
     ev.Replied: VM._reply,
     ev.CancelDelivered: VM._cancel,
     ev.Woken: VM._wake,

@@ -18,7 +18,8 @@ from forerun.storage.values import to_json
 FORMAT = 1
 _VALUE_FIELDS = {"args", "value", "reason"}
 _JSON_FIELDS = {"request", "schema"}
-_HIDDEN_FIELDS = {"nonce", "data", "screen", "screened"}  # the nonce is what makes tokens unguessable
+# The nonce is what makes tokens unguessable. The rest mean something only to the engine.
+_HIDDEN_FIELDS = {"nonce", "data", "screen", "screened", "kept", "clock", "blame"}
 
 
 def readable(event: msgspec.Struct) -> dict[str, Any]:

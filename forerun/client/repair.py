@@ -1,22 +1,53 @@
-"""Forking and upgrading, each checked first by replaying the log on the new code."""
+"""Retrying, forking and upgrading. Each is planned here from the logs, then stored in one commit."""
 
-from functools import partial
+import hashlib
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from forerun.client.client import Client
+from forerun.actors.home import StoreAccess
+from forerun.client.client import Client, check_flag
 from forerun.client.operations import Operation, new_run_id, outside_workflow
 from forerun.storage import by_workflow, forking, limits, queries, repair
-from forerun.storage.errors import Divergence, InvalidInput, RunConflict
-from forerun.storage.events import AnyEvent
-from forerun.storage.store import get_blob
-from forerun.workflows.definition import Definition
-from forerun.workflows.replay import check_replay
+from forerun.storage import events as ev
+from forerun.storage.errors import (
+    DefinitionError,
+    Divergence,
+    InvalidInput,
+    RepairRefused,
+    RunConflict,
+    RunEnded,
+    RunStalled,
+)
+from forerun.storage.forking import Plan
+from forerun.storage.repair import Code, Restart
+from forerun.storage.rows import RunRow
+from forerun.storage.salvage import StandIn
+from forerun.storage.store import Store, get_blob
+from forerun.storage.stretches import live_indexes
+from forerun.workflows.definition import Body, Definition, body_of, defined
+from forerun.workflows.replay import Fit, check_replay
 
 if TYPE_CHECKING:
     from forerun.client.workflow import Workflow
 
-_UPGRADE_TRIES = 5
+_TRIES = 5
 _PAGE = 500
+_STEPS_NAMED = 10
+_UNHAPPY = ("failed", "cancelled")
+
+
+def retry(client: Client | None, run_id: str, force: bool) -> Operation[None]:
+    client = outside_workflow(client)
+    check_flag(force, "force")
+
+    def attempt() -> bool:
+        restarts = check_retry(client, run_id, force)
+        return not restarts or client.access.call(repair.retry, restarts, force)
+
+    yield from _until_stored(attempt, f"the run {run_id!r} keeps changing while its log is read. Try again")
+    yield client.start
 
 
 def fork(
@@ -25,55 +56,281 @@ def fork(
     from_step: str | None,
     workflow: "Workflow[Any, Any] | None",
     id: str | None,
+    force: bool,
 ) -> Operation[str]:
     client = outside_workflow(client)
     run_id = new_run_id() if id is None else limits.check_name(id, "a run's id")
+    check_flag(force, "force")
     if from_step is not None:
         limits.check_name(from_step, "a step's id")
-    code = None if workflow is None else (yield from _stored_code(client, workflow))
-    kept = yield partial(_plan_fork, client, source, from_step, workflow)
-    yield partial(client.access.call, repair.fork, source, run_id, kept, code)
+    target = None if workflow is None else (yield from _Target.stored(client, workflow))
+    restarts = yield partial(plan_fork, client, source, run_id, from_step, target, force)
+    yield partial(client.access.call, repair.fork, restarts, force)
     yield client.start
     return run_id
 
 
 def fork_failed(
-    client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None
+    client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None, force: bool = False
 ) -> Operation[list[str]]:
     client = outside_workflow(client)
+    check_flag(force, "force")
     sources: list[str] = yield partial(_unforked_failures, client, workflow.references, limit)
-    for source in sources:  # so that one that doesn't fit changes nothing
-        yield partial(_plan_fork, client, source, None, workflow)
+    for source in sources:  # so that one that is refused changes nothing
+        yield partial(plan_fork, client, source, "", None, _Target(client, workflow), force)
     forks = []
     for source in sources:
-        forks.append((yield from fork(client, source, None, workflow, None)))
+        # A run that calls its own workflow may have been forked with its parent just now.
+        if not (yield partial(client.access.call, queries.get_run, source)).forked_to:
+            forks.append((yield from fork(client, source, None, workflow, None, force)))
     return forks
 
 
-def upgrade(client: Client | None, run_id: str, workflow: "Workflow[Any, Any]") -> Operation[None]:
+def upgrade(
+    client: Client | None, run_id: str, workflow: "Workflow[Any, Any]", check_arguments: bool
+) -> Operation[None]:
     client = outside_workflow(client)
-    code = yield from _stored_code(client, workflow)
-    for _ in range(_UPGRADE_TRIES):
-        if (yield partial(_try_upgrade, client, run_id, workflow, code)):
+    check_flag(check_arguments, "check_arguments")
+    target = yield from _Target.stored(client, workflow)
+
+    def attempt() -> bool:
+        return client.access.call(repair.upgrade, _plan_upgrade(client, run_id, target, check_arguments))
+
+    yield from _until_stored(
+        attempt, f"the run {run_id!r} keeps moving while its log is checked. Upgrade it once it waits"
+    )
+
+
+def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restart]:
+    """Raises what a retry would, and writes nothing. Returns nothing if the run needs none."""
+    run = client.access.call(queries.get_run, run_id)
+    if run.status not in _UNHAPPY:
+        return []
+    if not force:
+        _check_ancestors(client.access, run)
+    restarts, pending, seen = [], deque([run]), {run.id}
+    while pending:
+        run = pending.popleft()
+        if isinstance(run, StandIn):
+            raise RepairRefused(f"the row of the run {run.id!r} is damaged. Fork it to go on from its log")
+        if run.forked_to and not force:
+            raise _refusal(
+                f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone"
+            )
+        plan = forking.from_failure(_log(client.access, run), in_place=True)
+        children = _unhappy_children(client.access, run, plan, force)
+        restarts.append(Restart(run, plan, run.id))
+        pending += [child for child in children if child.id not in seen]
+        seen.update(child.id for child in children)
+    return restarts
+
+
+def check_upgrade(
+    client: Client, run_id: str, workflow: "Workflow[Any, Any]", check_arguments: bool = True
+) -> None:
+    """Raises what an upgrade would, and writes nothing."""
+    _plan_upgrade(client, run_id, _Target(client, workflow), check_arguments)
+
+
+class _Target:
+    """The code that runs are to move to."""
+
+    def __init__(self, client: Client, workflow: "Workflow[Any, Any]") -> None:
+        if not isinstance(workflow, Definition):
+            raise InvalidInput(f"{workflow!r} is not a workflow")
+        self._client, self._workflow = client, workflow
+        self.reference = workflow.reference
+        self.snapshot = client.code_of(workflow.fn)
+        self.environment = ""
+
+    @classmethod
+    def stored(cls, client: Client, workflow: "Workflow[Any, Any]") -> Operation["_Target"]:
+        target = cls(client, workflow)
+        yield partial(client.store_code, target.snapshot)
+        target.environment = yield client.transport.announce
+        return target
+
+    def check(
+        self, run_id: str, reference: str, events: list[ev.AnyEvent], old: int, check_arguments: bool = True
+    ) -> tuple[Code, Fit]:
+        name = reference.partition(":")[2]
+        try:
+            fit = check_replay(
+                self._body(reference), events, self._fetch, check_arguments=check_arguments, old_events=old
+            )
+        except Divergence as error:
+            raise Divergence(f"the log of the run {run_id!r} doesn't replay on {name}: {error}") from None
+        leeway = None if fit.leeway == ev.Leeway() else fit.leeway
+        return Code(reference, self.snapshot.version, self.environment, leeway, fit.hooks), fit
+
+    def _fetch(self, key: str) -> bytes:
+        return self._client.access.call(get_blob, key)
+
+    def _body(self, reference: str) -> Body:
+        if reference == self.reference:
+            return self._workflow.fn
+        try:
+            return defined.get(reference) or body_of(reference)
+        except (DefinitionError, ImportError) as error:
+            raise Divergence(f"this code has no workflow {reference}: {error}") from None
+
+
+def _reference_of(child: RunRow, started: str | None, parent: RunRow, parent_code: Code) -> str:
+    """The new code's name for a child's workflow. A replay that has started the child knows best."""
+    module, _, name = child.workflow.partition(":")
+    moved_along = module == parent.workflow.partition(":")[0]
+    return started or (f"{parent_code.workflow.partition(':')[0]}:{name}" if moved_along else child.workflow)
+
+
+def _plan_upgrade(
+    client: Client, run_id: str, target: _Target, check_arguments: bool
+) -> list[tuple[RunRow, Code]]:
+    access = client.access
+    run = access.call(queries.get_run, run_id)
+    if run.outcome:
+        raise RunEnded(f"the run {run_id!r} has ended: it is {run.status}. Fork it instead")
+    moves, pending = [], deque([(run, target.reference)])
+    while pending:
+        run, reference = pending.popleft()
+        if isinstance(run, StandIn):
+            raise RunStalled(f"the run {run.id!r} can't be upgraded: {run.detail}")
+        seen = run.length if run.held else max(run.seen, run.base)
+        events = access.call(queries.events_between, run.id, run.base, seen)
+        old = len(events)
+        if seen < run.length:
+            events += access.call(queries.events_between, run.id, seen, run.length)
+        code, fit = target.check(run.id, reference, events, old, check_arguments)
+        moves.append((run, code))
+        for child in access.call(_unfinished_children, run.id) if run.has_children else ():
+            pending.append((child, _reference_of(child, fit.children.get(child.id), run, code)))
+    return moves
+
+
+def _unfinished_children(store: Store, run_id: str) -> list[RunRow]:
+    # With IS NULL, PostgreSQL might walk the index of all open runs.
+    return store.rows(RunRow, "parent = ? AND coalesce(ended_at, -1) < 0 ORDER BY number", run_id)
+
+
+def plan_fork(
+    client: Client, source: str, run_id: str, from_step: str | None, target: _Target | None, force: bool
+) -> list[Restart]:
+    access = client.access
+    run = access.call(queries.get_run, source)
+    if from_step is None and not force:
+        _check_ancestors(access, run)
+    restarts: list[Restart] = []
+    pending: deque[tuple[RunRow, str, str | None, str]] = deque()
+    pending.append((run, run_id, None, target.reference if target else ""))
+    forks = {source: run_id}
+    while pending:
+        run, fork_id, parent, reference = pending.popleft()
+        if from_step is None:
+            # New code may be the fix for an error of the workflow's own.
+            may_guess = force or target is None or target.snapshot.version == run.version
+            plan = forking.from_failure(_log(access, run), in_place=False, may_guess=may_guess)
+        else:
+            plan = forking.from_step(_log(access, run), from_step)
+        children = [each for each in _unhappy_children(access, run, plan, force) if each.id not in forks]
+        for child in children:
+            forks[child.id] = hashlib.blake2b(f"{run_id}/{child.id}".encode(), digest_size=16).hexdigest()
+        plan.redirect({id: forks[id] for id in plan.awaited if id in forks})
+        restarts.append(restart := Restart(run, plan, fork_id, parent))
+        if target is None:
+            pending += [(child, forks[child.id], fork_id, "") for child in children]
+            continue
+        marker = ev.Forked(0.0, fork_id, b"", run.id, plan.kept, plan.clock, restart.leeway(force))
+        restart.code, fit = target.check(run.id, reference, [*plan.events, marker], _old_events(plan))
+        plan.redirect(dict.fromkeys(fit.replaced))
+        for child in children:
+            if (id := forks[child.id]) not in fit.replaced:
+                pending.append(
+                    (child, id, fork_id, _reference_of(child, fit.children.get(id), run, restart.code))
+                )
+    return restarts
+
+
+def _old_events(plan: Plan) -> int:
+    """What the old code did after the last event that a fork replays is undone, so a patch is on there."""
+    if any(keep.role == "result" and keep.position for keep in plan.kept):
+        return len(plan.events) + 1
+    live = list(live_indexes(plan.events))
+    written = [at for at in live if isinstance(plan.events[at], ev.StepEvent | ev.Decision | ev.TimerFired)]
+    return max(written, default=0)
+
+
+def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, force: bool) -> list[RunRow]:
+    """Those that are to be repaired with their parent. Raises unless the plan is safe or forced."""
+    if not force:
+        _check_plan(run.id, plan)
+    family = {each.run_id for each in plan.events if isinstance(each, ev.Started | ev.Forked)}
+    children = []
+    for id, is_child in plan.awaited.items():
+        found = access.call(Store.rows, RunRow, "id = ?", id)
+        if not found and not force:
+            raise _refusal(
+                f"the run {id!r}, which {run.id!r} waited for, has been deleted and would start over"
+            )
+        if not found:
+            plan.redirect({id: None})
+        elif is_child or found[0].parent in family:
+            if found[0].status in _UNHAPPY:
+                children += found
+            elif found[0].cancelling and not found[0].outcome and run.outcome:
+                raise RepairRefused(f"the child {id!r} is still being cancelled. Wait for it, or kill it")
+    return children
+
+
+def _check_plan(run_id: str, plan: Plan) -> None:
+    if plan.followers:
+        raise _refusal(
+            f"after the run {run_id!r} went wrong, its code went on to {_listed(plan.followers)}. "
+            "That has happened, and stays so if what failed now succeeds"
+        )
+    if plan.in_doubt:
+        raise _refusal(
+            f"the run {run_id!r} lost track of {_listed(plan.in_doubt)}, "
+            "which must run at most once and may have had its effect"
+        )
+
+
+def _check_ancestors(access: StoreAccess, run: RunRow) -> None:
+    """A child's failure may have been made up for by its parent."""
+    while run.parent and (parents := access.call(Store.rows, RunRow, "id = ?", run.parent)):
+        (parent,) = parents
+        if parent.status not in _UNHAPPY:
             return
-    raise RunConflict(f"the run {run_id!r} keeps moving while its log is checked. Upgrade it once it waits")
+        awaited, followers = _stakes(access, parent.id, parent.base, parent.length, parent.created_at)
+        if run.id not in awaited:
+            return
+        _check_plan(parent.id, Plan([], followers=followers))
+        run = parent
 
 
-def _stored_code(client: Client, workflow: "Workflow[Any, Any]") -> Operation[repair.Code]:
-    if not isinstance(workflow, Definition):
-        raise InvalidInput(f"{workflow!r} is not a workflow")
-    code = client.code_of(workflow.fn)
-    yield partial(client.store_code, code)
-    return workflow.reference, code.version
+@lru_cache(maxsize=8)
+def _stakes(access: StoreAccess, run_id: str, base: int, length: int, _: float) -> tuple[set[str], list[str]]:
+    """Cached, since a bulk retry asks about one parent for each of its children."""
+    plan = forking.from_failure(access.call(queries.events_between, run_id, base, length), in_place=True)
+    return set(plan.awaited), plan.followers
 
 
-def _plan_fork(
-    client: Client, source: str, from_step: str | None, workflow: "Workflow[Any, Any] | None"
-) -> list[AnyEvent]:
-    kept = forking.kept_events(client.access.call(queries.history, source), from_step)
-    if workflow is not None:
-        _check(client, source, workflow, kept)
-    return kept
+def _refusal(reason: str) -> RepairRefused:
+    return RepairRefused(f"{reason}. Nothing was changed. To go on all the same, use force")
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _STEPS_NAMED
+    return ", ".join(names[:_STEPS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _log(access: StoreAccess, run: RunRow) -> list[ev.AnyEvent]:
+    return access.call(queries.events_between, run.id, run.base, run.length)
+
+
+def _until_stored(attempt: Callable[[], bool], complaint: str) -> Operation[None]:
+    for _ in range(_TRIES):
+        if (yield attempt):
+            return
+    raise RunConflict(complaint)
 
 
 def _unforked_failures(client: Client, references: tuple[str, ...], limit: int | None) -> list[str]:
@@ -83,21 +340,3 @@ def _unforked_failures(client: Client, references: tuple[str, ...], limit: int |
         found += [run.id for run in page if run.forked_to is None]
         before = page[-1].id
     return found[::-1][:limit]
-
-
-def _try_upgrade(client: Client, run_id: str, workflow: "Workflow[Any, Any]", code: repair.Code) -> bool:
-    run = client.access.call(queries.get_run, run_id)
-    if run.outcome is None:
-        _check(
-            client, run_id, workflow, client.access.call(queries.events_between, run_id, run.base, run.length)
-        )
-    return client.access.call(repair.upgrade, run_id, run.length, code)
-
-
-def _check(client: Client, run_id: str, workflow: "Workflow[Any, Any]", events: list[AnyEvent]) -> None:
-    try:
-        check_replay(workflow.fn, events, lambda key: client.access.call(get_blob, key))
-    except Divergence as error:
-        raise Divergence(
-            f"the log of the run {run_id!r} doesn't replay on {workflow.name}: {error}"
-        ) from None

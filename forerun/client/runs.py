@@ -42,6 +42,7 @@ from forerun.storage.failures import rebuild
 from forerun.storage.rows import RunRow, Shard, Status, slot_of
 from forerun.storage.values import decode, register
 from forerun.workflows.definition import Definition, under_decorators
+from forerun.workflows.loop import current_vm
 from forerun.workflows.retry import Duration
 from forerun.workflows.suspension import Suspension
 
@@ -164,23 +165,36 @@ class Run(Generic[R]):
         return steps_of((yield from read(self._client, queries.history, self.id)))
 
     @Method
+    def retry(self, force: bool = False) -> Operation[None]:
+        """A failed or cancelled run goes on under its own id and keys. Any other run stays as it is.
+
+        Only what failed or never ran is run, also in its children. Unless forced, it raises `RepairRefused`
+        if completed steps followed from the failure, as a compensation does.
+        """
+        yield from repair.retry(self._client, self.id, force)
+
+    @Method
     def fork(
         self,
         from_step: str | None = None,
         *,
         workflow: "Workflow[..., Any] | None" = None,
         id: str | None = None,
+        force: bool = False,
     ) -> Operation["Run[R]"]:
-        """A new run that keeps the results before that step, by default the one that failed."""
+        """A new run that goes on from that step. With none, it keeps and refuses what `retry` does."""
+        workflow = under_decorators(workflow)
         return Run(
-            (yield from repair.fork(self._client, self.id, from_step, under_decorators(workflow), id)),
-            self._home,
+            (yield from repair.fork(self._client, self.id, from_step, workflow, id, force)), self._home
         )
 
     @Method
-    def upgrade(self, workflow: "Workflow[..., Any]") -> Operation[None]:
-        """Moves an unfinished run to that code. If its log doesn't replay there, raises `Divergence`."""
-        yield from repair.upgrade(self._client, self.id, under_decorators(workflow))
+    def upgrade(self, workflow: "Workflow[..., Any]", check_arguments: bool = True) -> Operation[None]:
+        """Moves an unfinished run and its unfinished children to that code, or raises `Divergence`.
+
+        Without `check_arguments`, the code may pass other arguments to steps and children that have ended.
+        """
+        yield from repair.upgrade(self._client, self.id, under_decorators(workflow), check_arguments)
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any] | None"]:
@@ -272,11 +286,18 @@ def result_of(client: Client | None, run_id: str, outcome: rq.Outcome) -> Operat
     if outcome.status == "stalled":
         raise RunStalled(f"the run {run_id!r} is stalled: {outcome.reason}")
     if (failure := outcome.failure) is None:
-        raise RunCancelled(f"the run {run_id!r} was {outcome.reason or 'cancelled'}")
+        raise _explained(outcome, RunCancelled(f"the run {run_id!r} was {outcome.reason or 'cancelled'}"))
     error = RunFailed(f"the run {run_id!r} failed: {failure.kind}: {failure.message}")
     error.cause, error.traceback = rebuild(failure, importing=client is None), failure.traceback
     error.add_note(failure.traceback.rstrip())
-    raise error from error.cause
+    raise _explained(outcome, error, error.cause) from error.cause
+
+
+def _explained(outcome: rq.Outcome, error: Exception, *others: BaseException) -> Exception:
+    """If a workflow ends with one of these errors, a retry must know which of its calls to make again."""
+    if vm := current_vm():
+        vm.causes.explain(outcome, error, *others)
+    return error
 
 
 @function

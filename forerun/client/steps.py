@@ -30,11 +30,18 @@ class StepRecord:
 
 
 def steps_of(history: Iterable[ev.Event]) -> list[StepRecord]:
+    """A step that a repair has run again is one record, with its last outcome and its earlier error."""
     steps: dict[str, StepRecord] = {}
+    displaced: list[StepRecord] = []
     for event in history:
         if isinstance(event, ev.StepEvent):
+            step = steps.get(event.position)
+            # After a repair, another call may have the position of one that was set aside.
+            if step and (step.name != event.name or step.status == "completed"):
+                displaced.append(steps.pop(event.position))
             began = getattr(event, "began", event.at)
             step = steps.setdefault(event.position, StepRecord(event.position, event.name, began))
+            step.ended_at = None
             step.status, step.attempts = _STATUS[type(event)], event.attempt
             step.error = getattr(event, "failure", step.error)
             step.trace += getattr(event, "trace", None) or []
@@ -44,4 +51,4 @@ def steps_of(history: Iterable[ev.Event]) -> list[StepRecord]:
             for step in steps.values():
                 if step.ended_at is None:
                     step.status, step.ended_at = "cancelled", event.at
-    return sorted(steps.values(), key=lambda step: step.started_at)
+    return sorted([*displaced, *steps.values()], key=lambda step: step.started_at)

@@ -9,10 +9,12 @@ from itertools import chain, islice
 from forerun.storage import events as ev
 from forerun.storage import queries
 from forerun.storage.store import Store, get_blob
+from forerun.storage.stretches import in_force
 
 
 class Unread:
     def __init__(self, events: Sequence[ev.AnyEvent]) -> None:
+        events = in_force(events)
         self._read = Counter[str]()
         self._backlogs: dict[str, ev.Backlog] = {}
         self._fresh: dict[str, list[tuple[int, ev.Message]]] = {}

@@ -84,6 +84,9 @@ class RunDetail(RunSummary):
     holder: str | None = Field(description="The name of the run actor that holds it.")
     cancelling: bool
     continued: bool
+    retries: int
+    forked_from: str | None
+    forks: list[RunSummary] = Field(description="The newest 20.")
     streams: dict[str, int] = Field(description="Each stream's number of chunks.")
     engine: Engine | None
     waits: list[Wait]

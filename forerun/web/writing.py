@@ -75,10 +75,17 @@ async def kill(run_id: RunId) -> Reply:
     return _stored()
 
 
+@router.post("/api/runs/{run}/retry", status_code=202, response_model=Stored)
+async def retry(run_id: RunId, force: bool = False) -> Reply:
+    """A failed or cancelled run goes on in place. 409 if completed steps followed from the failure."""
+    await Run[object](run_id).retry.aio(force)
+    return _stored()
+
+
 @router.post("/api/runs/{run}/fork", status_code=201, response_model=RunSummary)
-async def fork(run_id: RunId, from_step: str | None = None) -> Reply:
-    """Makes a new run that keeps the results before that step, by default the one that failed."""
-    made = await Run[object](run_id).fork.aio(from_step)
+async def fork(run_id: RunId, from_step: str | None = None, force: bool = False) -> Reply:
+    """Makes a new run that goes on from that step. With none, it keeps and refuses what a retry does."""
+    made = await Run[object](run_id).fork.aio(from_step, force=force)
     row = await asyncio.to_thread(current().access.call, queries.get_run, made.id)
     return Reply(views.summary(row), 201)
 

@@ -8,6 +8,7 @@ from forerun.storage import queries
 from forerun.storage.checksums import unseal
 from forerun.storage.errors import Divergence
 from forerun.storage.rows import BACKLOG, QueueRow
+from forerun.storage.stretches import in_force
 from forerun.storage.transaction import unpack_row
 from forerun.storage.values import decode
 from forerun.workflows.vm import VM
@@ -30,7 +31,7 @@ class Replay:
 
 def replay(world, log):
     vm = VM(lambda: program.fn, world.shelf)
-    vm.replaying = True
+    vm.replaying, vm.leeway = True, ev.Leeway(forced=True)
     try:
         with vm.loop:
             for event in log.events:
@@ -168,7 +169,7 @@ class Audit:
         steps = {
             (each.position, each.name, each.digest) for each in log.events if isinstance(each, ev.StepEvent)
         }
-        if type(log.run.ending) is ev.Killed or not isinstance(log.events[-1], ev.Ending):
+        if type(log.ending) is ev.Killed or not isinstance(log.events[-1], ev.Ending):
             steps.update(self.replay(log).open_steps)
         for body in self.world.witness.effects.values():
             if body.log is log:
@@ -179,7 +180,7 @@ class Audit:
         """Each is received at most once, in the order of its mailbox, and continuing loses none."""
         received = [sight[1] for sight in sights if sight[0] == "message"]
         mailboxes = defaultdict(list)
-        for event in self._messages_in(log.events):
+        for event in self._messages_in(in_force(log.events)):
             value = decode(self.world.shelf.expand(event.value))
             if event.name != "number" or isinstance(value, int):
                 mailboxes[event.token or event.name].append(value)

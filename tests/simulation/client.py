@@ -176,15 +176,20 @@ class Client:
                 stored = ledger.messages[decode(request.value)] == 1
             case rq.Answer():
                 stored = ledger.answers[run.id, request.suspension_id] == [request.value]
+                stored = stored or (accepted and request.value in ledger.earlier_answers)
                 require(not stored or request.value.isdigit(), f"an invalid answer is stored: {told}")
             case rq.AwaitVerdict():
                 stored = outcome.status == "pending" or request.receipt in run.accepted
             case rq.Cancel():
-                stored = run.ending or run.log.cancel_requested
+                stored = any(log.ending or log.cancel_requested for log in run.logs.values())
             case rq.Kill():
-                stored = run.ending
+                stored = any(log.ending for log in run.logs.values())
             case _:
-                stored = run and (outcome.status in ("ok", "stalled") or _is_result(outcome, run.ending))
+                endings = (
+                    [log.ending for log in run.logs.values()] if run else []
+                )  # a retry may have followed
+                is_result = any(_is_result(outcome, ending) for ending in endings)
+                stored = run and (outcome.status in ("ok", "stalled") or is_result)
         require(bool(stored) == accepted, f"{told}, but the log says otherwise")
 
 

@@ -158,7 +158,11 @@ class Desk(_Line):
         for hold in self.holder.holds.values():
             if hold.broken:
                 reason = hold.broken.detail
-                require(CRASH_LOOP in reason or reason == FAILED_FETCH, f"{hold.run_id} stalled: {reason}")
+                is_upgraded = hold.broken.status == "running"
+                require(
+                    CRASH_LOOP in reason or reason == FAILED_FETCH or is_upgraded,
+                    f"{hold.run_id} stalled: {reason}",
+                )
             elif not hold.pipeline.ahead and not hold._entries:
                 self.host.world.witness.settle(hold)
 

@@ -72,7 +72,7 @@ class TappedDatabase:
 
 @dataclass(eq=False)
 class LogRecord:
-    """One log of a run: from a start to an ending, or to `continue_as_new`."""
+    """One log of a run: from a start to an ending, or to `continue_as_new`. A retry begins another."""
 
     run: "RunRecord"
     events: list = field(default_factory=list)
@@ -81,6 +81,9 @@ class LogRecord:
     views: list = field(default_factory=list)  # of the VMs that have run it
     cancel_requested: bool = False
     cancel_delivered_by: int | None = None
+    ending: ev.Event | None = None
+    aside: int = 0  # how many events of a stretch that a repair set aside are still to come
+    kept: set = field(default_factory=set)  # the name and digest of each completed step in those stretches
 
 
 @dataclass(eq=False)
@@ -92,11 +95,11 @@ class RunRecord:
     results: list = field(default_factory=list)
     token: int = 0  # no holder with a lower one may write
     holders: dict = field(default_factory=dict)  # each claim's host, by its token
-    taken_at: int = 0  # the latest token that an operator has fenced
+    taken_at: int = 0  # the latest token that a retry has fenced
     ending: ev.Event | None = None
     queue: object = None
     admitted: bool = False
-    copied: int = 0  # how many of a fork's entries are its source's
+    copied: int = 0  # up to which entry a fork or a retry has copied an earlier log
     unjudged: dict = field(default_factory=dict)  # the value that was stored with each receipt
     accepted: set = field(default_factory=set)  # receipts
     chunks_seen: int = 0
@@ -117,6 +120,7 @@ class Ledger:
         self.results = set()  # the serial numbers of the executions whose results are committed
         self.messages = Counter()
         self.answers = defaultdict(list)
+        self.earlier_answers = set()
         self.tokens = []
         self.suspensions = []
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
@@ -136,7 +140,11 @@ class Ledger:
 
     def record(self, entries):
         unpacked = [(*entry, ev.unpack_events(entry[3])) for entry in entries]
-        copied = {run_id: seq + 1 for run_id, seq, *_, events in unpacked if type(events[-1]) is ev.Forked}
+        copied = {
+            run_id: seq + 1
+            for run_id, seq, *_, events in unpacked
+            if isinstance(events[-1], ev.Forked | ev.Retried)
+        }
         for run_id, seq, token, data, events in unpacked:
             if run_id not in self.runs or (self.runs[run_id].pruned and not seq):
                 self.runs[run_id] = RunRecord(run_id)
@@ -188,10 +196,21 @@ class Ledger:
         kind, own = type(event), seq >= run.copied
         self._happened[kind.__name__] += 1
         if kind is ev.Started:
-            self.expect(not run.logs or type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
+            if run.logs and not own:
+                self.expect(run.ending and type(run.ending) is not ev.Completed, f"{run.id} needed no retry")
+                run.ending, run.admitted, run.taken_at = None, False, run.token
+            elif run.logs:
+                self.expect(type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
             run.logs[seq], run.queue = LogRecord(run), event.options.queue
         log = run.log
         log.events.append(event)
+        if log.aside:
+            log.aside -= 1
+            if kind is ev.StepCompleted:
+                log.kept.add((event.name, event.digest))
+            return
+        if kind is ev.SetAside:
+            log.aside = event.count
         if own and token:
             self.on_event(log, token, event)
         if kind is ev.StepStarted:
@@ -210,6 +229,8 @@ class Ledger:
             self.tokens.append(event.token)
         elif kind is ev.Suspended:
             self.suspensions.append((run, event.suspension_id))
+            if own:  # A retry may have given up an answer that followed from the failure.
+                self.earlier_answers.update(self.answers.pop((run.id, event.suspension_id), ()))
         elif own:
             self._note_own(run, seq, event)
 
@@ -240,14 +261,14 @@ class Ledger:
             case ev.Requested(request=Send() as send):
                 self._sends[decode(send.value)] += 1  # a fork may repeat its source's
             case ev.Upgraded():
-                run.version, run.taken_at, run.token = event.version, run.token, run.token + 1
+                run.version = event.version
             case ev.Admitted():
                 self.expect(not run.admitted, f"{run.id} was admitted twice")
                 run.admitted = True
                 self._admissions[run.queue].append(event.at)
             case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
                 self.expect(not run.ending, f"{run.id} ended twice")
-                run.ending = event
+                run.ending = run.log.ending = event
                 self.messages.subtract(run.unjudged.values())  # Their senders are refused.
                 run.unjudged.clear()
 

@@ -262,7 +262,7 @@ class _Mind:
         self.see("started", (await program.options(queue=QUEUES.get(queue)).start.aio([plan])).id)
 
     async def _draw(self, label):
-        self.see("drew", fr.random().random(), str(fr.uuid()))
+        self.see("drew", fr.random().random(), str(fr.uuid()), fr.patched("a patch"))
         fr.set_attributes(drawn=str(label))
 
     async def _fail(self):

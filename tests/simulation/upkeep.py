@@ -1,20 +1,23 @@
-"""What an operator does, straight on the store and beside the engine: fork, upgrade, schedule and prune."""
+"""What an operator does, straight on the store and beside the engine: retry, fork, upgrade, schedule, prune."""
 
 from contextlib import suppress
 from datetime import datetime
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from forerun.client import repair as planning
 from forerun.storage import events as ev
-from forerun.storage import forking, pruning, queries, repair, schedules
-from forerun.storage.errors import NotFound, RunEnded, StoreUnavailable
+from forerun.storage import pruning, queries, repair, schedules
+from forerun.storage.errors import NotFound, RepairRefused, StoreUnavailable
+from forerun.storage.requests import Cancel, Kill
 
 from .client import VERSIONS
 from .ledger import require
 from .plans import RUN_IDS
 from .program import program
 
-_CHORES = ("fork", "upgrade", "schedule", "prune")
+_CHORES = ("retry", "fork", "upgrade", "schedule", "prune")
 _SCHEDULE = "tick"
 _RESTS_A_SCHEDULE = 8
 
@@ -26,7 +29,10 @@ class Upkeep:
         self.scheduled = False
         self._left = self.rng.choice((1, 2, 4))
         self._rests = 0
-        self._checked = {}  # the length at which each run's log was checked for an upgrade
+        self._client = SimpleNamespace(
+            access=SimpleNamespace(call=lambda query, *args: query(self.store, *args))
+        )
+        self._checked = {}  # each run's row, as it was when its log was checked for an upgrade
         self._overlap = self.rng.choice(("skip", "allow"))
 
     def do_chore(self):
@@ -34,6 +40,11 @@ class Upkeep:
         runs = [run for run in self.ledger.runs.values() if not run.pruned]
         if self.chores and self._left and runs:
             chore, run = self.rng.choice(self.chores), self.rng.choice(runs)
+            if chore == "retry":
+                run = self.rng.choice([run for run in runs if _is_unhappy(run)] or runs)
+                if not _is_unhappy(run) and self.world.stormy and not all(run.ending for run in runs):
+                    self.world.client.ask(self.rng.choice((Cancel, Kill))(run.id))  # to retry later
+                    return True
             if self.world.tell:
                 self.world.tell(f"    operator: {chore} {run.id}")
             self._left -= 1
@@ -67,26 +78,46 @@ class Upkeep:
             with suppress(StoreUnavailable), self.world.shaky_store():
                 return write(self.store, *args)
 
+    # Every step's arguments depend on all that the code has seen, so few repairs would do without force.
+
+    def _retry(self, run):
+        with suppress(RepairRefused):  # A child is still being cancelled.
+            restarts = planning.check_retry(self._client, run.id, force=True)
+            logs = [len(self.ledger.runs[each.run_id].logs) for each in restarts]
+            for _ in range(self.rng.choice((1, 2))):  # a double click
+                self._insist(repair.retry, restarts, True)
+            for each, before in zip(restarts, logs, strict=True):
+                retried = self.ledger.runs[each.run_id]
+                require(len(retried.logs) == before + 1, f"{retried.id} was not retried just once")
+            self.world.happened["children retried"] += len(restarts) > 1
+
     def _fork(self, source):
         history = queries.history(self.store, source.id)
         steps = [each.position for each in history if isinstance(each, ev.StepEvent)]
-        kept = forking.kept_events(history, self.rng.choice([None, None, *steps[-4:]]))
-        run_id = f"fork{next(self.world.client.numbers)}"
-        code = self.rng.choice((None, (program.reference, VERSIONS[1])))
-        self.ledger.versions[run_id] = code[1] if code else self.ledger.version_of(source)
-        self._insist(repair.fork, source.id, run_id, kept, code)
-        require(self.ledger.runs[run_id].copied, f"{run_id} was not stored")
+        run_id, step = f"fork{next(self.world.client.numbers)}", self.rng.choice([None, None, *steps[-4:]])
+        code = self.rng.choice((None, repair.Code(program.reference, VERSIONS[1], "")))
+        with suppress(RepairRefused):
+            restarts = planning.plan_fork(self._client, source.id, run_id, step, None, force=True)
+            for each in restarts:
+                each.code = code
+                self.ledger.versions[each.run_id] = code.version if code else each.source.version
+            self._insist(repair.fork, restarts, True)
+            require(self.ledger.runs[run_id].copied, f"{run_id} was not stored")
 
     def _upgrade(self, run):
-        length = self._checked.pop(run, len(run.entries))
-        stale, before = length != len(run.entries), len(run.entries)
-        with suppress(RunEnded, StoreUnavailable), self.world.shaky_store():
-            moved = repair.upgrade(self.store, run.id, length, (program.reference, self.rng.choice(VERSIONS)))
+        now = queries.get_run(self.store, run.id)
+        row = self._checked.pop(run, now)
+        if row.outcome:
+            return
+        stale = (row.length, row.forked_to) != (now.length, now.forked_to)
+        code = repair.Code(program.reference, self.rng.choice(VERSIONS), "", row.leeway)
+        with suppress(StoreUnavailable), self.world.shaky_store():
+            moved = repair.upgrade(self.store, [(row, code)])
             require(
-                moved != stale, f"{run.id} was checked at {length} of {before} entries, and moved: {moved}"
+                moved != stale, f"{run.id} was checked at {row.length} of {now.length}, and moved: {moved}"
             )
         if self.rng.random() < 0.3:
-            self._checked[run] = before
+            self._checked[run] = now
 
     def _schedule(self, run):
         if self.scheduled:
@@ -123,3 +154,7 @@ class Upkeep:
                 world.happened["pruned runs"] += 1
                 if run.id in RUN_IDS:
                     world.client.unstarted.append(run.id)  # its id is free again
+
+
+def _is_unhappy(run):
+    return isinstance(run.ending, ev.Failed | ev.Cancelled | ev.Killed)

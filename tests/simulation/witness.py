@@ -159,7 +159,10 @@ class Witness:
 
     def _check_repeat(self, body):
         expect, place, key = self.ledger.expect, (body.log, body.position), body.info.idempotency_key
-        expect(self._keys.setdefault(key, place) == place, f"{body} has another step's key")
+        first = self._keys.setdefault(key, body)
+        is_retry = first.log is not body.log and first.log.run is body.log.run and first.label == body.label
+        expect((first.log, first.position) == place or is_retry, f"{body} has another step's key")
+        expect((body.step.name, body.digest) not in body.log.kept, f"{body} had completed before a repair")
         for earlier in self._executions[place]:
             expect(earlier.info.idempotency_key == key, f"{body} changed its key")
             if runs_at_most_once(body.step):
@@ -176,7 +179,7 @@ class Witness:
         hold, log = body.hold, body.log
         delivered_by = log.cancel_delivered_by
         unheard = log.cancel_requested and (delivered_by is None or hold.token < delivered_by)
-        if unheard or log.run.ending or hold.token < log.run.token:
+        if unheard or log.ending or hold.token < log.run.token:
             late = self._late[hold, body.position.rpartition(".")[0]]
             late[body.position] = self._is_ordinary(body)
             self._happened["steps started too late"] += 1

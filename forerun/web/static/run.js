@@ -58,6 +58,7 @@ const ENDINGS = {
   ],
   kill: ["Kill this run?", "It ends at once. No more of its code runs, not even clean-up.", "Kill run"],
 };
+const REPAIRS = { retry: "Retry", fork: "Fork" };
 
 export function runView(params, scope) {
   const id = params.get("id") ?? "";
@@ -65,41 +66,47 @@ export function runView(params, scope) {
   const [head, ending, waits, streams, values] = ["div", "div", "div.stack", "div.stack", "div.columns"].map(
     (each) => h(each),
   );
-  const [children, allChildren, moreWaits] = [
+  const [forks, children, allChildren, moreWaits] = [
+    h("tbody"),
     h("tbody"),
     h("a", { href: `#/runs${query({ parent: id })}` }),
     h("p.quiet"),
   ];
   const timeline = timelinePanel(() => poke());
   const section = (title, ...parts) => h("section", { hidden: true }, h("h2", title), parts);
-  const [waiting, family, streaming] = [
+  const [forked, waiting, family, streaming] = [
+    section("Forks", runTable(forks)),
     section("Waiting for", waits, moreWaits),
     section(allChildren, runTable(children)),
     section("Streams", streams),
   ];
-  const page = h("div", { hidden: true }, head, ending, waiting, timeline.node, streaming, family, values);
+  const parts = [head, ending, forked, waiting, timeline.node, streaming, family, values];
+  const page = h("div", { hidden: true }, parts);
   let whole = false;
 
-  async function act(action) {
+  async function act(action, force = null) {
     if (ENDINGS[action] && !(await confirm(...ENDINGS[action]))) return;
     try {
-      const made = await post(runPath(id, [action]));
+      const made = await post(runPath(id, [action], { force }));
       toast(`The ${action} request is stored.`);
       if (action === "fork") location.hash = runHash(made.id);
     } catch (error) {
-      toast(error.message);
+      const canForce = error.status === 409 && !force && REPAIRS[action];
+      if (!canForce) toast(error.message);
+      else if (await confirm(`${REPAIRS[action]} all the same?`, capital(error.message), `Force the ${action}`))
+        return act(action, true);
     }
     poke();
   }
   const loadWhole = () => ((whole = true), poke());
 
   function show(run) {
-    const { workflow, status, cancelling, created_at, ended_at, attributes, parent } = run;
+    const { workflow, status, cancelling, created_at, ended_at, attributes, parent, forked_from } = run;
+    const heading = { id, workflow, status, cancelling, created_at, ended_at, attributes, parent, forked_from };
     const urgent = run.waits.toSorted((a, b) => URGENCY.indexOf(a.kind) - URGENCY.indexOf(b.kind));
-    sync(head, [{ id, workflow, status, cancelling, created_at, ended_at, attributes, parent }], (each) =>
-      header(each, act),
-    );
-    sync(ending, ended_at ? [status] : [], () => h("div", outcome(run, act), unreadMessages(run)));
+    sync(head, [heading], (each) => header(each, act));
+    sync(ending, ended_at ? [ended_at] : [], () => h("div", outcome(run, act), unreadMessages(run)));
+    sync(forks, run.forks, runRow);
     sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, poke));
     sync(children, run.children, runRow);
     sync(streams, Object.keys(run.streams), (name) => streamPanel(id, name, run.streams[name], scope.signal));
@@ -109,6 +116,7 @@ export function runView(params, scope) {
     allChildren.textContent = `Children (${count(run.child_count)})`;
     timeline.show(run);
     waiting.hidden = !urgent.length;
+    forked.hidden = !run.forks.length;
     family.hidden = !run.child_count;
     streaming.hidden = !streams.firstChild;
     page.hidden = false;
@@ -127,6 +135,7 @@ function header(run, act) {
     h("span", "started ", when(run.created_at)),
     run.ended_at && h("span", `took ${duration(run.ended_at - run.created_at)}`),
     run.parent && h("span", "child of ", runLink(run.parent)),
+    run.forked_from && h("span", "fork of ", runLink(run.forked_from)),
     Object.entries(run.attributes).map((pair) =>
       h("a.tag", { href: `#/runs${query({ q: pair.join("=") })}` }, pair.join("=")),
     ),
@@ -143,18 +152,15 @@ function header(run, act) {
 }
 
 function outcome(run, act) {
-  if (!run.error)
-    return h(
-      "section",
-      { hidden: run.status === "completed" },
-      h("p.card.wait", `It was ${run.detail || "cancelled"}.`),
-    );
-  const retry = h(
+  if (run.status === "completed") return null;
+  const repairs = h(
     "div.bar",
-    button("Retry as a new run", () => act("fork"), "primary"),
-    h("span.quiet", "Keeps the results before the step that failed."),
+    button("Retry", () => act("retry"), "primary"),
+    button("Fork", () => act("fork")),
+    h("span.quiet", "Each runs only what failed or never ran. A fork is a new run, with new idempotency keys."),
   );
-  return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), retry));
+  if (!run.error) return h("section", h("div.card.wait", h("p", `It was ${run.detail || "cancelled"}.`), repairs));
+  return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), repairs));
 }
 
 function unreadMessages({ unread, unread_count }) {
@@ -209,6 +215,7 @@ function valuesOf(run) {
     ["Code version", run.version],
     ["Queue", run.queue],
     ["Actor", run.holder],
+    ["Retries", run.retries || null],
     ["Log", run.continued ? "continued as new" : null],
   ];
   return [

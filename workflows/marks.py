@@ -1,0 +1,74 @@
+"""A step call's digest, which can tell which argument has changed and doesn't hold any.
+
+It is eight bytes for all the arguments, which alone decide whether two calls are the same. Then come the
+number of positional arguments and two bytes for each of the first few. Format 1 had only the eight.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from zlib import crc32
+
+import msgspec
+
+_WHOLE = 8
+_MARKED = 16
+_split = msgspec.msgpack.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=_WHOLE).digest()
+
+
+def whole(call_digest: bytes) -> bytes:
+    return call_digest[:_WHOLE]
+
+
+def digest_of_call(data: bytes) -> bytes:
+    """`data` is the encoding of `[args, kwargs]`."""
+    result = digest(data)
+    try:
+        args, kwargs = _split(data)
+    except (ValueError, RecursionError):  # a reference to a large value, or a keyword that is no valid text
+        return result
+    result += min(len(args), 255).to_bytes()
+    for each in args[:_MARKED]:
+        result += (crc32(each) & 0xFFFF).to_bytes(2)
+    if kwargs and len(args) < _MARKED:
+        for name, each in list(kwargs.items())[: _MARKED - len(args)]:
+            result += (crc32(each, crc32(name.encode())) & 0xFFFF).to_bytes(2)
+    return result
+
+
+def changed_arguments(logged: bytes, data: bytes, fn: Callable[..., Any] | None) -> str:
+    """Names the arguments in `data` that the logged digest doesn't have. Empty if that can't be told."""
+    made = digest_of_call(data)
+    if min(len(logged), len(made)) <= _WHOLE:
+        return ""
+    args, kwargs = _split(data)
+    old, new = _marks(logged), _marks(made)
+    old_count = logged[_WHOLE]
+    names = [*_positional_names(fn, len(args)), *kwargs]
+    changed = [
+        f"`{name}`"
+        for index, (name, mark) in enumerate(zip(names, new, strict=False))
+        if mark not in (old[:old_count][index : index + 1] if index < len(args) else old[old_count:])
+    ]
+    parts = [f"{', '.join(changed)} {'differs' if len(changed) == 1 else 'differ'}"] if changed else []
+    if len(old) != len(new):
+        parts.append(f"the log has {len(old)} and the code passes {len(new)}")
+    return "; ".join(parts)
+
+
+def _marks(call_digest: bytes) -> list[bytes]:
+    return [call_digest[at : at + 2] for at in range(_WHOLE + 1, len(call_digest), 2)]
+
+
+def _positional_names(fn: Callable[..., Any] | None, count: int) -> list[str]:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):  # It has no signature.
+        parameters = inspect.signature(fn).parameters.values() if fn else ()
+        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [*names[:count], *(f"args[{index}]" for index in range(len(names), count))]
