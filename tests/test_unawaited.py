@@ -160,6 +160,7 @@ async def ends_otherwise(how):
     if how == "fails":
         raise KeyError(how)
     if how == "continues":
+        later.close()
         fr.continue_as_new("second log")
     await fr.hook("never")
     return await later
@@ -187,3 +188,14 @@ def test_frameworks_still_see_coroutine_functions():
     assert all(map(inspect.iscoroutinefunction, [charge.__call__, child.run.aio, fr.sleep, fr.suspend]))
     assert list(inspect.signature(fr.sleep).parameters) == ["until"]
     assert pickle.loads(pickle.dumps(fr.sleep)) is fr.sleep
+
+
+def test_a_call_that_is_forgotten_before_continuing_as_new_fails_the_run():
+    @fr.workflow
+    async def monthly(months: int):
+        if months:
+            charge()
+            await fr.continue_as_new(months - 1)
+
+    with pytest.raises(fr.RunFailed, match=r"charge was called at .* and never awaited"):
+        monthly.run(1)

@@ -323,15 +323,17 @@ class VM:
             if not self._timed_out:
                 return ev.Cancelled(self.wall, blame)
             return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")), blame)
-        if (error := root.exception()) is None:
-            if self.log_format > 1 and (forgotten := self.unawaited.error()):
-                return ev.Failed(self.wall, capture(forgotten))
+        error = root.exception()
+        continues = error is not None and self.continuation is not None and _only_continues(error)
+        if (error is None or continues) and self.log_format > 1 and (forgotten := self.unawaited.error()):
+            return ev.Failed(self.wall, capture(forgotten))
+        if error is None:
             try:
                 data = encode_as(root.result(), "the result of the workflow", self.fn.__qualname__)
             except (UnstorableValue, LimitExceeded) as unstorable:
                 return ev.Failed(self.wall, capture(unstorable))
             return ev.Completed(self.wall, self.shrink(data))
-        if self.continuation is not None and _only_continues(error):
+        if continues and self.continuation is not None:
             return ev.Continued(self.wall, self.shrink(self.continuation), None, [])
         return ev.Failed(self.wall, self._failure_of(error), self.causes.blame(error))
 
