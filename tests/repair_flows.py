@@ -101,8 +101,9 @@ async def chat(folder):
     replies = []
     async for text in fr.hook("say", str):
         if text == "bye":
-            return replies
+            break
         replies.append(await answer(text, "Be breif"))
+    return replies
 
 
 @fr.workflow
@@ -110,7 +111,8 @@ async def corrected_chat(folder):
     replies = []
     async for text in fr.hook("say", str):
         if text == "bye":
-            return replies
+            break
         if fr.patched("moderation"):
             await act(folder, f"moderate-{text}")
         replies.append(await answer(text, "Be brief", tone="warm"))
+    return replies

@@ -213,7 +213,8 @@ async def after_a_gather():
 
 async def after_a_task_that_has_ended():
     task = asyncio.create_task(work("ship"))
-    await asyncio.sleep(1)
+    while not task.done():
+        await asyncio.sleep(1)
     if error := task.exception():
         await work("undo")
         raise error

@@ -1,4 +1,4 @@
-"""What an operator does, straight on the store and beside the engine: retry, fork, upgrade, schedule, prune."""
+"""What an operator does, straight on the store and beside the engine: repair, schedule and prune."""
 
 from contextlib import suppress
 from datetime import datetime
