@@ -178,11 +178,12 @@ class Workflow(Definition, Generic[P, R]):
         return Run(id, client.transport.home)
 
     @Method
-    def fork_failed(self, limit: int | None = None) -> Operation[list[Run[R]]]:
+    def fork_failed(self, limit: int | None = None, *, force: bool = False) -> Operation[list[Run[R]]]:
         """Forks onto this code each failed run of this workflow that has no fork yet, oldest first."""
         check_count(0 if limit is None else limit, "limit", least=0)
         client = outside_workflow(client_for(self._origin))
-        return [Run(id, client.transport.home) for id in (yield from repair.fork_failed(client, self, limit))]
+        forks = yield from repair.fork_failed(client, self, limit, force)
+        return [Run(id, client.transport.home) for id in forks]
 
     def cron(
         self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
