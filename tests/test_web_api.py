@@ -306,3 +306,10 @@ def test_the_command_stores_writes_without_ray(local, tmp_path):
     assert "POST /hooks/... 202" in logged
     unwanted = token, api.headers["authorization"].split()[1], " ray\n", "Traceback"
     assert [word for word in unwanted if word in logged] == []
+
+
+def test_an_ended_run_can_be_deleted(api, local):
+    run = parked(local, cli_flows.listens)
+    assert api.post("/api/runs/r/delete").status_code == 409
+    run.kill()
+    assert [api.post("/api/runs/r/delete").status_code for _ in range(2)] == [200, 404]

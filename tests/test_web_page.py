@@ -195,3 +195,12 @@ def test_a_validator_s_refusal_a_pending_verdict_and_unread_messages(page, monke
     press(page, "Answer")
     expect(page.get_by_text("Its verdict is pending")).to_be_visible()
     expect(page.locator("section", has_text="Unread messages (1)")).to_contain_text("nobody reads this")
+
+
+def test_deleting_an_ended_run(page):
+    cli_flows.twice.options(id="done").run(2)
+    page.goto("/#/run?id=done")
+    press(page, "Delete")
+    press(page, "Delete run")
+    expect(page).to_have_url(re.compile("#/runs$"))
+    assert fr.list_runs() == []

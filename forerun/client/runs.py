@@ -26,7 +26,7 @@ from forerun.client.operations import (
 from forerun.client.sending import Verdict
 from forerun.client.steps import StepRecord, steps_of
 from forerun.client.unread import unread_messages
-from forerun.storage import by_workflow, commands, limits, queries, same_start
+from forerun.storage import by_workflow, commands, erasure, limits, queries, same_start
 from forerun.storage import requests as rq
 from forerun.storage.errors import (
     EngineError,
@@ -146,6 +146,11 @@ class Run(Generic[R]):
     def kill(self) -> Operation[None]:
         """Ends it at once, running no more of its code."""
         yield from ask(self._client, rq.Kill(self.id))
+
+    @Method
+    def delete(self) -> Operation[None]:
+        """Erases it and its descendants for good. Raises `RunConflict` unless all of them have ended."""
+        yield from read(self._client, erasure.delete, self.id)
 
     @Method
     def set_attributes(self, /, **values: str | None) -> Operation[None]:

@@ -75,6 +75,13 @@ async def kill(run_id: RunId) -> Reply:
     return _stored()
 
 
+@router.post("/api/runs/{run}/delete", response_model=Stored)
+async def delete(run_id: RunId) -> Reply:
+    """Erases an ended run and its descendants for good."""
+    await Run[object](run_id).delete.aio()
+    return Reply({"stored": True})
+
+
 @router.post("/api/runs/{run}/retry", status_code=202, response_model=Stored)
 async def retry(run_id: RunId, force: bool = False) -> Reply:
     """A failed or cancelled run goes on in place. 409 if completed steps followed from the failure."""

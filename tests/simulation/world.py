@@ -12,7 +12,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from forerun.actors import remote_runner, watchdog
-from forerun.storage import blobs, queries
+from forerun.storage import blobs, erasure, queries
 from forerun.storage import log as log_module
 from forerun.storage.protocol import Drain, Evict
 from forerun.storage.rows import BACKLOG, Shard
@@ -75,6 +75,7 @@ def simulate(seed, database=memory_database, tell=None):
             (runner, "THREADS", world.rng.choice((4, 1024))),  # A quarter of it clogs an actor.
             # What would need a thread, a thread's stack, or Ray.
             (body_loop, "threading", _NO_THREADS),
+            (erasure, "sleep", lambda seconds: None),
             (watchdog, "_place", lambda stack: "some line"),
             (remote_runner, "ray", SimpleNamespace(cancel=Worker.cancel)),
             (program, "world", world),

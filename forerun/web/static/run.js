@@ -57,6 +57,7 @@ const ENDINGS = {
     "Cancel run",
   ],
   kill: ["Kill this run?", "It ends at once. No more of its code runs, not even clean-up.", "Kill run"],
+  delete: ["Delete this run?", "It is erased for good, and so are its descendants.", "Delete run"],
 };
 const REPAIRS = { retry: "Retry", fork: "Fork" };
 
@@ -88,6 +89,7 @@ export function runView(params, scope) {
     if (ENDINGS[action] && !(await confirm(...ENDINGS[action]))) return;
     try {
       const made = await post(runPath(id, [action], { force }));
+      if (action === "delete") return (toast("The run is deleted."), (location.hash = "#/runs"));
       toast(`The ${action} request is stored.`);
       if (action === "fork") location.hash = runHash(made.id);
     } catch (error) {
@@ -126,10 +128,9 @@ export function runView(params, scope) {
 }
 
 function header(run, act) {
-  const controls = !run.ended_at && [
-    button("Cancel", () => act("cancel")),
-    button("Kill", () => act("kill"), "danger"),
-  ];
+  const controls = run.ended_at
+    ? [button("Delete", () => act("delete"), "danger")]
+    : [button("Cancel", () => act("cancel")), button("Kill", () => act("kill"), "danger")];
   const about = [
     h("span", run.workflow),
     h("span", "started ", when(run.created_at)),
