@@ -220,6 +220,25 @@ class _Planner:
         return not event.receipt or (verdict is not None and not verdict.refusal)
 
 
+class Sequels:
+    """The steps that a run completed after each of its children had failed."""
+
+    def __init__(self, history: History) -> None:
+        self._steps: list[str] = []
+        self._steps_before: dict[str, int] = {}  # by a child's id
+        asked: dict[str, str] = {}
+        for event in history:
+            if isinstance(event, ev.StepCompleted):
+                self._steps.append(_name(event))
+            elif isinstance(event, ev.Requested):
+                asked[event.position] = event.request.run_id
+            elif isinstance(event, ev.Replied) and event.outcome.status in ("failed", "cancelled"):
+                self._steps_before[asked.get(event.position, "")] = len(self._steps)
+
+    def after(self, child_id: str) -> list[str]:
+        return self._steps[self._steps_before.get(child_id, len(self._steps)) :]
+
+
 def _mark(event: ev.AnyEvent) -> ev.Mark | None:
     if isinstance(event, ev.StepOutcome | ev.Replied | ev.TimerFired):
         return event.position, event.at

@@ -136,7 +136,7 @@ def upgrade(store: Store, moves: Sequence[tuple[RunRow, Code]]) -> bool:
 
 def _are_unchanged(tx: Transaction, runs: Sequence[RunRow]) -> bool:
     def state(run: RunRow | None) -> object:
-        return run and (run.created_at, run.length, run.forked_to)
+        return run and (run.created_at, run.length, run.ended_at, run.forked_to)
 
     tx.runs.load(run.id for run in runs)
     return all(state(tx.runs.get(run.id)) == state(run) for run in runs)

@@ -66,3 +66,16 @@ def test_its_unfinished_runs_go_on(old_store, local_on_each_database):
         fr.testing.replay(getattr(flows, run.id), run.history())
     store.transact(lambda tx: lifecycle.fence(tx, tx.run("mid_step")))  # as a new engine's supervisor does
     go_on()
+
+
+@pytest.mark.parametrize("verb", ["cancel", "kill"])
+def test_its_runs_can_be_retried(old_store, local_on_each_database, verb):
+    local = local_on_each_database
+    local.access.open().transact(lambda tx: lifecycle.fence(tx, tx.run("mid_step")))
+    for run in map(fr.get_run, ("typed", "plain", "hooked", "carries", "meddled")):
+        getattr(run, verb)()
+        with pytest.raises(fr.RunCancelled):
+            run.result()
+        run.retry()
+    local.skip()
+    go_on()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import repair_flows as flows
-from harness import PATIENCE, marks, until
+from harness import PATIENCE, holder_pid, kill, marks, until
 
 import forerun as fr
 from forerun import views
@@ -110,6 +110,21 @@ def test_an_at_most_once_step_of_a_killed_run_needs_force(tmp_path):
     (tmp_path / "slow-pay").unlink()
     run.retry(force=True)
     assert run.result(PATIENCE) == "pay"
+
+
+@pytest.mark.parametrize("client", ["engine"], indirect=True)
+def test_an_at_most_once_step_that_crashed_needs_force(client, tmp_path):
+    (tmp_path / "slow-pay").touch()
+    run = flows.pays.options(dedicated=True).start(tmp_path)
+    until(lambda: keys(tmp_path, "pay"))
+    kill(holder_pid(run))
+    with pytest.raises(fr.RunFailed, match="StepCrashed"):
+        run.result(PATIENCE)
+    with pytest.raises(fr.RepairRefused, match="at most once"):
+        run.retry()
+    (tmp_path / "go").touch()
+    run.retry(force=True)
+    assert (run.result(PATIENCE), len(set(keys(tmp_path, "pay")))) == ("pay", 1)
 
 
 def test_an_upgrade_lets_a_body_in_flight_finish(tmp_path):

@@ -449,6 +449,42 @@ def test_a_run_that_has_a_fork_is_not_retried_as_well():
         run.retry()
 
 
+def test_a_child_is_not_retried_behind_the_back_of_a_parent_that_went_on():
+    @fr.workflow
+    async def flow():
+        try:
+            await child.options(id="c")("a")
+        except fr.FatalError:
+            await work("undo")
+
+    broken.add("a")
+    flow.run()
+    with pytest.raises(fr.RepairRefused, match=r"its parent went on to work \(step 2\)"):
+        fr.get_run("c").retry()
+
+
+def test_a_deleted_child_starts_over_only_by_force():
+    async def flow():
+        return await child.options(id="c")("a")
+
+    run = failing(flow, "a")
+    fr.get_run("c").delete()
+    with pytest.raises(fr.RepairRefused, match="deleted"):
+        run.retry()
+    run.retry(force=True)
+    assert (run.result(), done) == (("a0", "a"), ["a0", "a0", "a"])
+
+
+def test_a_retry_goes_on_in_the_last_log_of_a_run_that_has_continued():
+    async def flow(left=2):
+        await work(str(left))
+        if left:
+            fr.continue_as_new(left - 1)
+
+    retried(failing(flow, "1"))
+    assert done == ["2", "1", "0"]
+
+
 def test_a_child_that_was_retried_alone_is_not_retried_again():
     async def flow():
         return await child.options(id="c")("a")

@@ -29,6 +29,7 @@ from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
 from forerun.workflows.hold import Hold
 from forerun.workflows.hooks import Hooks, _Reader
+from forerun.workflows.kept import Kept
 from forerun.workflows.runner import InlineRunner
 
 SEEDS = 500
@@ -160,6 +161,7 @@ BROKEN_RULES = {
     "queue": ("leaked|has room", (queues, "leave", do_nothing)),
     "barrier": ("is a barrier", (Attempts, "_begin", start_at_once)),
     "at most once": ("ran more than once", (Attempts, "recover", do_nothing)),
+    "kept results": ("had completed before a repair", (Kept, "meet_call", lambda *args, **more: None)),
     "continuing": ("lost some", (Hooks, "unread", lambda hooks: [])),
     "backlog": ("lost some", (Carried, "followed_by", lambda carried, newer: carried._rest())),
     "verdict": ("was misjudged", (_Reader, "read", lambda reader, data: decode(data))),

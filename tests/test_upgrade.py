@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 import forerun as fr
 from forerun import views
 from forerun.storage import events as ev
+from forerun.storage import queries
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -40,6 +41,15 @@ def test_children_move_with_their_parent_or_none_does(local):
     run.upgrade(family("new"))
     fr.get_run("child").send("go", 1)
     assert run.result() == (("hello", 1, "new"), "new")
+
+
+def test_runs_that_move_get_the_caller_s_environment(local):
+    run = family("old").start()
+    local.skip()
+    local.transport.environment = "the caller's"
+    run.upgrade(family("new"))
+    for id in (run.id, "child"):
+        assert local.access.call(queries.get_run, id).options.environment == "the caller's"
 
 
 def test_a_fork_takes_a_failed_child_to_the_new_code():

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import cli_flows
 import jsonschema
 import pytest
+import repair_flows
 import web_kit as kit
 from click.testing import CliRunner
 
@@ -178,6 +179,24 @@ def test_replies_are_as_openapi_describes_them(local, api):
         check("get", "/api/runs/{run}/history", run)
     check("post", "/api/runs/{run}/kill", "asks")
     check("post", "/api/runs/{run}/fork", "done")
+
+
+def test_a_retry_is_refused_until_it_is_forced(local, api, tmp_path):
+    (broken := tmp_path / "broken-ship").touch()
+    run = repair_flows.saga.options(id="order").start(tmp_path)
+    local.skip()
+    broken.unlink()
+    for verb in ("retry", "fork"):
+        reply = api.post(f"/api/runs/order/{verb}")
+        assert (reply.status_code, "refund (step 3)" in reply.json()["error"]) == (409, True)
+    fork = api.post("/api/runs/order/fork?force=true").json()["id"]
+    assert api.post("/api/runs/order/retry?force=true").status_code == 202
+    assert run.result() == "shipped"
+    shown = api.get("/api/runs/order").json()
+    assert (shown["retries"], shown["continued"], shown["forks"][0]["id"]) == (1, False, fork)
+    names = [span["name"] for span in shown["timeline"]]
+    assert names == ["act", "act", "refund", "failed with FatalError: it broke", "retried", "act", "act"]
+    assert api.get(f"/api/runs/{fork}").json()["forked_from"] == "order"
 
 
 def test_runs_are_searched_and_paged(local, api):

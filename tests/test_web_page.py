@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import cli_flows
 import pytest
+import repair_flows
 import test_verdicts
 import web_kit as kit
 from playwright.sync_api import expect, sync_playwright
@@ -148,6 +149,22 @@ def test_streams_and_hooks_are_live(page):
     page.get_by_label("Value").fill("the end")
     press(page, "Send")
     expect(page.get_by_label("Stream default")).to_contain_text("the end")
+    expect(status(page)).to_have_text("completed")
+
+
+def test_a_retry_names_a_compensation_before_it_is_forced(page, local, tmp_path):
+    (broken := tmp_path / "broken-ship").touch()
+    run = repair_flows.saga.options(id="order").start(tmp_path)
+    local.skip()
+    broken.unlink()
+    run.fork(id="copy", force=True)
+    page.get_by_role("link", name="order").click()
+    expect(page.locator("section", has_text="Forks")).to_contain_text("copy")
+    press(page, "Retry")
+    expect(page.locator("dialog")).to_contain_text("refund (step 3)")
+    press(page, "Force the retry")
+    expect(page.locator(".timeline")).to_contain_text("retried")
+    assert run.result() == "shipped"
     expect(status(page)).to_have_text("completed")
 
 

@@ -114,7 +114,7 @@ class Causes:
             found[1].errors += errors
 
     def timed_out(self, position: str, mark: Mark) -> None:
-        setback = self._add(position, mark, "")
+        setback = self._add(position, mark, "")  # first, since that may begin the tracing
         self._timeouts.append(setback)
 
     def interrupted(self, mark: Mark) -> None:
@@ -205,11 +205,11 @@ class Causes:
     def _named_by(self, error: BaseException | None) -> list[_Setback]:
         """Those that the error is, holds in a group, or was raised from or while handling."""
         for timeout in {each.task: each for each in self._timeouts}.values():
-            if _is_timeout(ended_with := timeout.task_error()):
-                timeout.errors += filter(None, [ended_with])
+            if (ended_with := timeout.task_error()) is not None and _is_timeout(ended_with):
+                timeout.errors.append(ended_with)
         known = {id(error): each for each in self._setbacks for error in each.errors}
         named: dict[_Setback | None, None] = {}
-        pending, seen = [error or asyncio.CancelledError()], set()
+        pending, seen = [asyncio.CancelledError() if error is None else error], set()
         while pending:
             if id(each := pending.pop()) in seen:
                 continue
@@ -269,7 +269,7 @@ def _site(task: Task | None, name: str) -> int:
     return hash((name, task.spawn_site, *((id(frame.f_code), frame.f_lasti) for frame in _frames(task))))
 
 
-def _is_timeout(error: BaseException | None) -> bool:
+def _is_timeout(error: BaseException) -> bool:
     return type(error) is TimeoutError and isinstance(error.__context__, asyncio.CancelledError)
 
 
@@ -279,14 +279,13 @@ def _held_by(error: BaseException | None) -> set[int]:
     seen: set[int] = set()
     while pending and len(seen) < _OBJECTS_SEARCHED:
         each = pending.pop()
-        if (isinstance(each, _CONTAINERS) or hasattr(type(each), "__dataclass_fields__")) and id(
-            each
-        ) not in seen:
+        is_container = isinstance(each, _CONTAINERS) or hasattr(type(each), "__dataclass_fields__")
+        if is_container and id(each) not in seen:
             seen.add(id(each))
             pending += gc.get_referents(each)
     return seen
 
 
 def _variables(error: BaseException | None) -> Iterator[object]:
-    for frame, _ in walk_tb(error.__traceback__ if error else None):
+    for frame, _ in walk_tb(None if error is None else error.__traceback__):
         yield from frame.f_locals.values()

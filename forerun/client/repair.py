@@ -3,6 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from forerun.storage.errors import (
     DefinitionError,
     Divergence,
     InvalidInput,
+    NotFound,
     RepairRefused,
     RunConflict,
     RunEnded,
     RunStalled,
 )
-from forerun.storage.forking import Plan
+from forerun.storage.forking import Plan, Sequels
 from forerun.storage.repair import Code, Restart
 from forerun.storage.rows import RunRow
 from forerun.storage.salvage import StandIn
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 _TRIES = 5
 _PAGE = 500
-_STEPS_NAMED = 10
+_NAMED = 10
 _UNHAPPY = ("failed", "cancelled")
 
 
@@ -106,22 +108,20 @@ def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restar
     run = client.access.call(queries.get_run, run_id)
     if run.status not in _UNHAPPY:
         return []
-    if not force:
-        _check_ancestors(client.access, run)
+    risks = _risks_above(client.access, run)
     restarts, pending, seen = [], deque([run]), {run.id}
     while pending:
         run = pending.popleft()
         if isinstance(run, StandIn):
             raise RepairRefused(f"the row of the run {run.id!r} is damaged. Fork it to go on from its log")
-        if run.forked_to and not force:
-            raise _refusal(
-                f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone"
-            )
+        if run.forked_to:
+            risks.append(f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone")
         plan = forking.from_failure(_log(client.access, run), in_place=True)
-        children = _unhappy_children(client.access, run, plan, force)
+        children = _unhappy_children(client.access, run, plan, risks)
         restarts.append(Restart(run, plan, run.id))
         pending += [child for child in children if child.id not in seen]
         seen.update(child.id for child in children)
+    _refuse(risks, force)
     return restarts
 
 
@@ -216,8 +216,7 @@ def plan_fork(
 ) -> list[Restart]:
     access = client.access
     run = access.call(queries.get_run, source)
-    if from_step is None and not force:
-        _check_ancestors(access, run)
+    risks = _risks_above(access, run) if from_step is None else []
     restarts: list[Restart] = []
     pending: deque[tuple[RunRow, str, str | None, str]] = deque()
     pending.append((run, run_id, None, target.reference if target else ""))
@@ -230,7 +229,7 @@ def plan_fork(
             plan = forking.from_failure(_log(access, run), in_place=False, may_guess=may_guess)
         else:
             plan = forking.from_step(_log(access, run), from_step)
-        children = [each for each in _unhappy_children(access, run, plan, force) if each.id not in forks]
+        children = [each for each in _unhappy_children(access, run, plan, risks) if each.id not in forks]
         for child in children:
             forks[child.id] = hashlib.blake2b(f"{run_id}/{child.id}".encode(), digest_size=16).hexdigest()
         plan.redirect({id: forks[id] for id in plan.awaited if id in forks})
@@ -246,6 +245,7 @@ def plan_fork(
                 pending.append(
                     (child, id, fork_id, _reference_of(child, fit.children.get(id), run, restart.code))
                 )
+    _refuse(risks, force)
     return restarts
 
 
@@ -258,68 +258,74 @@ def _old_events(plan: Plan) -> int:
     return max(written, default=0)
 
 
-def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, force: bool) -> list[RunRow]:
-    """Those that are to be repaired with their parent. Raises unless the plan is safe or forced."""
-    if not force:
-        _check_plan(run.id, plan)
+def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, risks: list[str]) -> list[RunRow]:
+    """Those that are to be repaired with their parent. Adds what is risky about its plan to `risks`."""
+    if plan.followers:
+        risks.append(_went_on(run, "its code", plan.followers))
+    if plan.in_doubt:
+        risks.append(
+            f"the run {run.id!r} lost track of {_listed(plan.in_doubt)}, "
+            "which must run at most once and may have had its effect"
+        )
     family = {each.run_id for each in plan.events if isinstance(each, ev.Started | ev.Forked)}
     children = []
     for id, is_child in plan.awaited.items():
-        found = access.call(Store.rows, RunRow, "id = ?", id)
-        if not found and not force:
-            raise _refusal(
-                f"the run {id!r}, which {run.id!r} waited for, has been deleted and would start over"
-            )
-        if not found:
+        child = _find(access, id)
+        if child is None:
+            risks.append(f"the run {id!r}, which {run.id!r} waited for, is deleted and would start over")
             plan.redirect({id: None})
-        elif is_child or found[0].parent in family:
-            if found[0].status in _UNHAPPY:
-                children += found
-            elif found[0].cancelling and not found[0].outcome and run.outcome:
+        elif is_child or child.parent in family:
+            if child.status in _UNHAPPY:
+                children.append(child)
+            elif child.cancelling and not child.outcome and run.outcome:
                 raise RepairRefused(f"the child {id!r} is still being cancelled. Wait for it, or kill it")
     return children
 
 
-def _check_plan(run_id: str, plan: Plan) -> None:
-    if plan.followers:
-        raise _refusal(
-            f"after the run {run_id!r} went wrong, its code went on to {_listed(plan.followers)}. "
-            "That has happened, and stays so if what failed now succeeds"
-        )
-    if plan.in_doubt:
-        raise _refusal(
-            f"the run {run_id!r} lost track of {_listed(plan.in_doubt)}, "
-            "which must run at most once and may have had its effect"
-        )
-
-
-def _check_ancestors(access: StoreAccess, run: RunRow) -> None:
+def _risks_above(access: StoreAccess, run: RunRow) -> list[str]:
     """A child's failure may have been made up for by its parent."""
-    while run.parent and (parents := access.call(Store.rows, RunRow, "id = ?", run.parent)):
-        (parent,) = parents
-        if parent.status not in _UNHAPPY:
-            return
-        awaited, followers = _stakes(access, parent.id, parent.base, parent.length, parent.created_at)
-        if run.id not in awaited:
-            return
-        _check_plan(parent.id, Plan([], followers=followers))
+    risks = []
+    while run.parent and run.status in _UNHAPPY and (parent := _find(access, run.parent)):
+        plan, sequels = _parents_view(access, parent.id, parent.base, parent.length, parent.created_at)
+        failed_with_it = parent.status in _UNHAPPY and run.id in plan.awaited
+        if steps := plan.followers if failed_with_it else sequels.after(run.id):
+            risks.append(_went_on(run, "its parent", steps))
+        if not failed_with_it:
+            break
         run = parent
+    return risks
 
 
-@lru_cache(maxsize=8)
-def _stakes(access: StoreAccess, run_id: str, base: int, length: int, _: float) -> tuple[set[str], list[str]]:
+@lru_cache(maxsize=4)
+def _parents_view(access: StoreAccess, id: str, base: int, length: int, _: float) -> tuple[Plan, Sequels]:
     """Cached, since a bulk retry asks about one parent for each of its children."""
-    plan = forking.from_failure(access.call(queries.events_between, run_id, base, length), in_place=True)
-    return set(plan.awaited), plan.followers
+    history = access.call(queries.events_between, id, base, length)
+    plan = forking.from_failure(history, in_place=True)
+    return Plan([], awaited=plan.awaited, followers=plan.followers), Sequels(history)
 
 
-def _refusal(reason: str) -> RepairRefused:
-    return RepairRefused(f"{reason}. Nothing was changed. To go on all the same, use force")
+def _find(access: StoreAccess, run_id: str) -> RunRow | None:
+    with suppress(NotFound):
+        return access.call(queries.get_run, run_id)
+    return None
 
 
-def _listed(names: list[str]) -> str:
-    more = len(names) - _STEPS_NAMED
-    return ", ".join(names[:_STEPS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+def _went_on(run: RunRow, who: str, steps: list[str]) -> str:
+    return f"after the run {run.id!r} went wrong, {who} went on to {_listed(steps)}"
+
+
+def _refuse(risks: list[str], force: bool) -> None:
+    """Names every kind of risk at once, since force overrides them all."""
+    if risks and not force:
+        raise RepairRefused(
+            f"{_listed(risks, '; ')}. Going on might repeat or contradict what has happened, so nothing was "
+            "changed. To go on all the same, use force"
+        )
+
+
+def _listed(names: list[str], separator: str = ", ") -> str:
+    more = len(names) - _NAMED
+    return separator.join(names[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _log(access: StoreAccess, run: RunRow) -> list[ev.AnyEvent]:

@@ -160,7 +160,8 @@ function outcome(run, act) {
     button("Fork", () => act("fork")),
     h("span.quiet", "Each runs only what failed or never ran. A fork is a new run, with new idempotency keys."),
   );
-  if (!run.error) return h("section", h("div.card.wait", h("p", `It was ${run.detail || "cancelled"}.`), repairs));
+  if (!run.error)
+    return h("section", h("div.card.wait", h("p", `It was ${run.detail || "cancelled"}.`), repairs));
   return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), repairs));
 }
 
