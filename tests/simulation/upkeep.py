@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from forerun.actors.home import Home, StoreAccess
 from forerun.client import repair as planning
 from forerun.storage import events as ev
 from forerun.storage import pruning, queries, repair, schedules
@@ -29,9 +30,7 @@ class Upkeep:
         self.scheduled = False
         self._left = self.rng.choice((1, 2, 4))
         self._rests = 0
-        self._client = SimpleNamespace(
-            access=SimpleNamespace(call=lambda query, *args: query(self.store, *args))
-        )
+        self._client = SimpleNamespace(access=StoreAccess(Home("memory:"), self.store))
         self._checked = {}  # each run's row, as it was when its log was checked for an upgrade
         self._overlap = self.rng.choice(("skip", "allow"))
 
