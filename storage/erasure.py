@@ -8,6 +8,7 @@ from typing import Any
 from forerun.storage import queries
 from forerun.storage.database import Database
 from forerun.storage.errors import ForerunError, NotFound, RunConflict
+from forerun.storage.lease import live_lease
 from forerun.storage.rows import RunRow
 from forerun.storage.store import Store
 from forerun.storage.transaction import BEING_DELETED, Transaction
@@ -17,6 +18,7 @@ ROWS_A_COMMIT = 5_000
 BYTES_A_COMMIT = 8 << 20
 # A value that was stored again after its last run had ended may be on its way to another run.
 SETTLE_SECONDS = 5.0
+_LOOKS = 250
 # The columns that tell one run's rows apart, and an expression for a row's size.
 _RUN_TABLES = {
     "log": (("seq",), "length(data)"),
@@ -88,6 +90,7 @@ class Eraser:
     def delete_runs(self, runs: Iterable[RunRow]) -> int:
         deleted = 0
         for batch, is_huge in self._batches(run for run in runs if run.ended_at is not None):
+            self._let_the_engine_notice(batch)
             if is_huge:
                 self._whittle(batch[0])
             deleted += self._store.transact_politely(partial(self._delete_whole, runs=batch))
@@ -105,6 +108,15 @@ class Eraser:
                 deleted += delete_blob(store, name, touched_at)
         self._released.clear()
         return deleted
+
+    def _let_the_engine_notice(self, runs: list[RunRow]) -> None:
+        """It answers those who wait for a run when it sees the end, which others may have written."""
+        ids = [run.id for run in runs if run.due_at is not None]
+        sql = f"SELECT 1 FROM runs WHERE id IN ({','.join('?' * len(ids))}) AND due_at + 0 > 0 LIMIT 1"
+        for _ in range(_LOOKS if ids and live_lease(self._store) else 0):
+            if not self._store.query(sql, ids):
+                return
+            sleep(SETTLE_SECONDS / _LOOKS)
 
     def _batches(self, runs: Iterable[RunRow]) -> Iterator[tuple[list[RunRow], bool]]:
         batch: list[RunRow] = []

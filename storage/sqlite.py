@@ -148,7 +148,7 @@ class Sqlite:
         done = subprocess.run(
             [sys.executable, "-I", "-S", _SCRUB, *map(str, words)], capture_output=True, text=True
         )
-        if done.returncode:
+        if not done.stdout:  # The exit status is lost in a program that ignores SIGCHLD.
             raise StoreUnavailable(
                 f"the store at {self.label} may still hold old copies of what was deleted or rewritten: "
                 f"{done.stderr.strip() or 'the wiping was interrupted'}. Repeat this call to wipe them"

@@ -313,7 +313,8 @@ def test_cancel_and_kill():
 
 def test_fork_and_upgrade():
     assert forerun("fork", "failed", "--id", "again").stdout == "again\n"
-    assert [each["name"] for each in data("show", "again")["timeline"]] == ["double", "forked from failed"]
+    names = [each["name"] for each in data("show", "again")["timeline"]]
+    assert names[:2] == ["double", "jam"] and "forked from failed" in names
     assert [run["workflow"] for run in data("fork", "--failed", "--workflow", f"{FLOWS}:broken")] == [
         "broken"
     ]

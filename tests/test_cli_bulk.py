@@ -2,8 +2,10 @@
 
 import json
 import secrets
-from contextlib import closing
+import sys
+from contextlib import closing, suppress
 
+import cli_flows
 import pytest
 from click.testing import CliRunner
 from store_kit import bytes_on_disk, send, start
@@ -45,7 +47,7 @@ def cancelling(store):
     return [n for n in range(10) if queries.get_run(store, str(n)).cancelling]
 
 
-@pytest.mark.parametrize("name", ["cancel", "delete"])
+@pytest.mark.parametrize("name", ["cancel", "retry", "delete"])
 @pytest.mark.parametrize(
     "words",
     [(), ("--dry-run",), ("-n", "3"), ("--match", ""), ("--workflow", ""), ("1", "--status", "running")],
@@ -75,6 +77,47 @@ def test_delete_names_the_runs_that_refuse_and_erases_the_rest(url):
     forerun("delete", "1", code=3)
     forerun("delete", "5", code=4)
     assert [run["id"] for run in data("ls")] == list("9876543")
+
+
+@pytest.fixture
+def real_runs(tmp_path, monkeypatch):
+    """Runs with logs that their code wrote."""
+    with fr.testing.local() as local:
+        for id in ("failed", "forked"):
+            with suppress(fr.RunFailed):
+                cli_flows.broken.options(id=id).run("paper")
+        fr.get_run("forked").fork(id="fork").kill()
+        cli_flows.listens.options(id="listening").start()
+        cli_flows.naps.options(id="asleep").start()
+        local.skip()
+        local.access.open().query("VACUUM INTO ?", (str(tmp_path / "real.db"),))
+    monkeypatch.setenv("FORERUN_STORE", f"sqlite:///{tmp_path}/real.db")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def test_retry_goes_past_a_refusal_and_leaves_cancelled_runs_alone(real_runs):
+    assert "forerun retry failed" in forerun("show", "failed").stdout
+    for dry_run in (["--dry-run"], []):
+        assert len(data("ls", "--status", "failed")) == 2
+        done = data("retry", "--workflow", "broken", *dry_run, code=4)
+        assert (done["runs"], [each["id"] for each in done["refused"]]) == (["failed"], ["forked"])
+    assert [run["status"] for run in data("ls", "--workflow", "broken")] == ["cancelled", "failed", "running"]
+    assert "Nothing changed" in forerun("retry", "failed").stdout
+    forerun("retry", "forked", code=4)
+    assert "Forks" in forerun("show", "forked").stdout and "Forked from" in forerun("show", "fork").stdout
+    assert data("retry", "forked", "--force")["status"] == "running"
+
+
+def test_upgrade_takes_only_its_own_workflow_unless_told(real_runs):
+    target = f"{cli_flows.__file__}:naps"
+    forerun("upgrade", target, code=2)
+    before = data("show", "asleep")["version"]
+    for dry_run in (["--dry-run"], []):
+        assert data("show", "asleep")["version"] == before
+        assert data("upgrade", target, "--status", "waiting", *dry_run)["runs"] == ["asleep"]
+    assert data("show", "asleep")["version"] != before
+    (refusal,) = data("upgrade", target, "--workflow", "listens", code=4)["refused"]
+    assert refusal["id"] == "listening" and "doesn't replay" in refusal["error"]
 
 
 def test_encrypt_and_then_a_new_key(url, monkeypatch):

@@ -9,9 +9,9 @@ from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
-from store_kit import append, bytes_on_disk, claims, done, post, send, start, step
+from store_kit import append, asks, bytes_on_disk, claims, done, post, send, start, step
 
-from forerun.storage import blobs, erasure, pruning, queries, retention, sqlite
+from forerun.storage import blobs, erasure, lease, pruning, queries, retention, sqlite
 from forerun.storage import events as ev
 from forerun.storage.errors import NotFound, RunConflict, StoreUnavailable
 from forerun.storage.log import Log
@@ -138,6 +138,16 @@ def test_a_value_that_was_stored_again_gets_a_moment_to_reach_its_run(store, mon
     monkeypatch.setattr(erasure, "sleep", lambda _: is_used and store.perform([start("b", again)]))
     erasure.delete(store, "a")
     assert store.query("SELECT count(*) FROM blobs") == [(is_used,)]
+
+
+def test_a_caller_who_waits_hears_of_the_end_before_the_run_goes(store, monkeypatch):
+    log, heard = Log(store), []
+    lease.acquire(store, lease.Lease("engine", lease.Owner("elsewhere", 1, 0.0), private=False), 600)
+    post(log, "client", *asks([start("a", wait=True)]))
+    store.perform([Kill("a")])
+    monkeypatch.setattr(erasure, "sleep", lambda _: heard.extend(post(log, "client", sweep=True)))
+    erasure.delete(store, "a")
+    assert [reply.outcome.status for reply in heard] == ["cancelled"]
 
 
 def family(store):

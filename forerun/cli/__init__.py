@@ -52,6 +52,7 @@ for _command in (
     writing.wake,
     writing.cancel,
     writing.kill,
+    upkeep.retry,
     upkeep.fork,
     upkeep.upgrade,
     routes.routes,

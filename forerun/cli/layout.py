@@ -40,8 +40,12 @@ def detail(run: Json, hints: Hints, whole: bool) -> str:
     if run["unread"]:
         sections.append(_unread(run, None if whole else _LONG))
     if run["error"]:
-        retry = hints.command("fork", run["id"])
-        sections.append(f"Error\n{error(run['error'], '  ')}\n\nTo go on from the failed step: {retry}")
+        sections.append(f"Error\n{error(run['error'], '  ')}")
+    if run["forks"]:
+        sections.append(f"Forks\n{_indented(runs(run['forks']))}")
+    elif run["status"] in ("failed", "cancelled"):
+        fork = hints.command("fork", run["id"], options=("--workflow", "FILE.py:NAME"))
+        sections.append(f"To go on from there: {hints.command('retry', run['id'])}\nWith fixed code: {fork}")
     if waits := run["waits"]:
         shown = [wait(run["id"], each, hints) for each in (waits if whole else waits[:_WAITS_SHOWN])]
         more = [f"{len(waits) - len(shown):,} more, which --all shows"] if len(shown) < len(waits) else []
@@ -101,9 +105,9 @@ def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
     yield "Started", relative(run["created_at"]) + (", and has continued as new" if run["continued"] else "")
     if run["ended_at"]:
         yield "Ended", f"{moment(run['ended_at'])} (after {span(run['ended_at'] - run['created_at'])})"
-    for name in ("parent", "queue", "holder"):
+    for name in ("parent", "forked_from", "retries", "queue", "holder"):
         if run[name]:
-            yield name.title(), line(run[name])
+            yield name.replace("_", " ").capitalize(), line(run[name])
     given = run["arguments"]
     if isinstance(given, dict) and "args" in given:
         named = [f"{line(name)}={value(each, limit)}" for name, each in given["kwargs"].items()]

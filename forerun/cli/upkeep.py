@@ -1,16 +1,55 @@
 """Repair and housekeeping: `retry`, `fork`, `upgrade` and `schedules`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import click
 import msgspec
 
 from forerun import views
+from forerun.cli import bulk
 from forerun.cli.common import Call, command
 from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line, note, table
-from forerun.client.runs import get_run
+from forerun.client import repair
+from forerun.client.runs import Run, get_run
 from forerun.client.schedules import get_schedule, list_schedules
 from forerun.storage import queries
 from forerun.timeline import Json
+
+_UNHAPPY = ("failed", "cancelled")
+_force_option = click.option("--force", is_flag=True, help="Go on although that is refused as unsafe.")
+
+
+@command
+@click.argument("run_id", metavar="[RUN]", required=False)
+@_force_option
+@bulk.with_options()
+def retry(call: Call, run_id: str | None, force: bool, **options: Any) -> None:
+    """Lets failed or cancelled runs go on in place. Completed steps don't run again."""
+    selection = bulk.Selection(run_id, **options)
+
+    def retry_one(id: str) -> None:
+        if selection.dry_run:
+            repair.check_retry(client, id, force)
+        else:
+            Run[Any](id).retry(force=force)
+
+    with call.client() as client:
+        if run_id is not None and selection.is_plain:
+            before = get_run(run_id).status()
+            retry_one(run_id)
+            run = views.summary(client.access.call(queries.get_run, run_id))
+            unchanged = f"Nothing changed: the run {line(run_id)} is {before}."
+            call.print(run, f"Retried {line(run_id)}." if before in _UNHAPPY else unchanged)
+            if not run["ended_at"]:
+                call.warn_if_no_engine(client)
+            return
+        # Someone meant those runs to stop, so filters bring them back only if they ask for them.
+        statuses = _UNHAPPY if run_id is not None or "status" in selection.filters else ("failed",)
+        bulk.change(
+            call, client, selection, bulk.Action("retry", "Retried", statuses, bulk.one_by_one(retry_one))
+        )
 
 
 @command
@@ -24,6 +63,7 @@ from forerun.timeline import Json
     "--failed", is_flag=True, help="In place of RUN: every failed run of --workflow not yet forked."
 )
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="With --failed: only the oldest N.")
+@_force_option
 def fork(
     call: Call,
     run_id: str | None,
@@ -32,6 +72,7 @@ def fork(
     id: str | None,
     failed: bool,
     limit: int | None,
+    force: bool,
 ) -> None:
     """Starts a run that keeps another's earlier results.
 
@@ -39,10 +80,10 @@ def fork(
     """
     with call.client() as client:
         if failed and target and not (run_id or from_step or id):
-            forks = load_workflow(target).fork_failed(limit)
+            forks = load_workflow(target).fork_failed(limit, force=force)
         elif run_id and not (failed or limit):
             workflow = load_workflow(target) if target else None
-            forks = [get_run(run_id).fork(from_step, workflow=workflow, id=id)]
+            forks = [get_run(run_id).fork(from_step, workflow=workflow, id=id, force=force)]
         else:
             usage = "Give RUN, or --failed with --workflow and at most --limit."
             raise click.UsageError(usage, click.get_current_context())
@@ -55,15 +96,37 @@ def fork(
 
 
 @command
-@click.argument("run_id", metavar="RUN")
-@click.argument("target", metavar="FILE.py:NAME")
-def upgrade(call: Call, run_id: str, target: str) -> None:
-    """Moves an unfinished run to other code. Its log must replay there."""
+@click.argument("words", metavar="[RUN] FILE.py:NAME", nargs=-1)
+@click.option(
+    "--no-check-arguments", is_flag=True, help="Keep steps' results although their arguments differ."
+)
+@bulk.with_options()
+def upgrade(call: Call, words: Sequence[str], no_check_arguments: bool, **options: Any) -> None:
+    """Moves unfinished runs and their children to other code. Their logs must replay there.
+
+    Filters take only that workflow's runs, unless --workflow names another.
+    """
+    if len(words) not in (1, 2):
+        raise click.UsageError("Give RUN or filters, and FILE.py:NAME.", click.get_current_context())
+    selection, check = bulk.Selection(words[0] if words[1:] else None, **options), not no_check_arguments
+
+    def upgrade_one(id: str) -> None:
+        if selection.dry_run:
+            repair.check_upgrade(client, id, workflow, check)
+        else:
+            Run[Any](id).upgrade(workflow, check_arguments=check)
+
     with call.client() as client:
-        get_run(run_id).upgrade(load_workflow(target))
-        run = views.summary(client.access.call(queries.get_run, run_id))
-        call.print(run, f"Moved {line(run_id)} to the code version {line(run['version'])}.")
-        call.warn_if_no_engine(client)
+        workflow = load_workflow(words[-1])
+        if selection.is_plain:
+            upgrade_one(get_run(words[0]).id)
+            run = views.summary(client.access.call(queries.get_run, words[0]))
+            call.print(run, f"Moved {line(words[0])} to the code version {line(run['version'])}.")
+            call.warn_if_no_engine(client)
+            return
+        selection.filters.setdefault("workflow", workflow.full_name)
+        action = bulk.Action("upgrade", "Upgraded", bulk.UNFINISHED, bulk.one_by_one(upgrade_one))
+        bulk.change(call, client, selection, action)
 
 
 @command
