@@ -2,7 +2,6 @@
 
 import threading
 
-from forerun.actors import nested_work
 from forerun.actors.home import StoreAccess
 from forerun.storage.blobs import code_key
 from forerun.storage.store import get_blob, put_blob
@@ -31,6 +30,8 @@ class StoreShelf:
 
     def install(self, version: str) -> None:
         if self._version != version:
+            from forerun.actors import nested_work  # It imports Ray, which the testing kit does without.
+
             snapshot.install(self.fetch(code_key(version)))
             nested_work.pass_on(self._access.home.engine, version)
             self._version = version

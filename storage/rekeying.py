@@ -16,15 +16,15 @@ from forerun.storage import schema
 from forerun.storage.blobs import is_digest
 from forerun.storage.checksums import ENCRYPTED
 from forerun.storage.encrypted import Encrypted
+from forerun.storage.erasure import within_bytes
 from forerun.storage.errors import EngineError, StoreError
-from forerun.storage.keyring import KeyRecord, first_record, key_id, with_newest_key
+from forerun.storage.keyring import KeyRecord, first_record, key_id, unlock, with_newest_key
 from forerun.storage.keys import Keys
 from forerun.storage.lease import live_lease
 from forerun.storage.store import Store, open_database
 from forerun.storage.transaction import Transaction
 
 _ROWS_A_COMMIT = 500
-_BYTES_A_COMMIT = 4 << 20
 # Every other table that has a binary column has `state`, and an `id`.
 _DATA_TABLES = {
     "log": ("run_id", "seq"),
@@ -56,12 +56,12 @@ def encrypt(url: str, keys: Keys, report: Callable[[Rekeyed], None] = lambda don
 
 
 def _announce(store: Store, keys: Keys) -> KeyRecord:
-    before = KeyRecord.parse(schema.key_record(store.db))
-    if before and isinstance(store.db, Encrypted):
-        if before.current == store.db.keyring.ids[0]:
+    """Makes the newest key the one that writers use."""
+    if before := KeyRecord.parse(schema.key_record(store.db)):
+        keyring, naming_key = unlock(before, keys, store.db.label)
+        if before.current == keyring.ids[0]:
             return before
-        own = Encrypted(store.db.raw, keys, before)
-        record = with_newest_key(before, own.keyring, own.naming_key)
+        record = with_newest_key(before, keyring, naming_key)
     else:
         record = replace(first_record(keys), partly_plain=True)
     if (lease := live_lease(store)) and record.current not in lease.keys:
@@ -95,7 +95,7 @@ class _Table:
                 done.rewritten, done.damaged = done.rewritten + len(stale) - damaged, done.damaged + damaged
                 report(done)
 
-    def _next_batch(self, after: Sequence[Any]) -> list[tuple[Sequence[Any], bool]]:
+    def _next_batch(self, after: Sequence[Any]) -> list[Sequence[Any]]:
         """The keys of the rows that follow, and whether each has yet to be rewritten."""
         key, label = ",".join(self._key), ENCRYPTED + self._record.current
         where = f"WHERE ({key}) > ({','.join('?' * len(after))})" if after else ""
@@ -104,12 +104,8 @@ class _Table:
             f" FROM {self._name} {where} ORDER BY {key} LIMIT ?"
         )
         limit = 2 if self._name == "blob_parts" else _ROWS_A_COMMIT  # SQLite reads a whole value for substr.
-        batch, total = [], 0
-        for *values, size, is_stale in self._store.query(sql, (label, *after, limit)):
-            batch.append((values, is_stale or not size))
-            if (total := total + size * bool(is_stale)) > _BYTES_A_COMMIT:
-                break
-        return batch
+        rows = self._store.query(sql, (label, *after, limit))
+        return within_bytes([(size, values, is_stale or not size) for *values, size, is_stale in rows])
 
     def _rewrite(self, tx: Transaction, keys: list[Sequence[Any]]) -> int:
         """Returns how many are damaged. A row that another writer changes meanwhile is left to that one."""
