@@ -116,3 +116,13 @@ async def corrected_chat(folder):
             await act(folder, f"moderate-{text}")
         replies.append(await answer(text, "Be brief", tone="warm"))
     return replies
+
+
+@fr.workflow
+async def helper(folder):
+    return [await act(folder, "greet"), await fr.hook("go"), "v1"]
+
+
+@fr.workflow
+async def manager(folder):
+    return [*await helper.options(id=folder.name)(folder), "v1"]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import repair_flows as flows
+import repair_flows_v2 as v2
 from harness import PATIENCE, holder_pid, kill, marks, until
 
 import forerun as fr
@@ -154,3 +155,16 @@ def test_a_new_prompt_argument_and_step_reach_open_conversations(tmp_path):
         assert run.result(PATIENCE) == ["Be breif/plain: a", "Be breif/plain: b", "Be brief/warm: c"]
     assert effects(tmp_path) == ["moderate-c"] * 50
     fr.testing.replay(flows.corrected_chat, runs[1].history())
+
+
+def test_an_upgrade_moves_children_too_or_nothing(tmp_path):
+    run = flows.manager.start(tmp_path)
+    until(lambda: effects(tmp_path))
+    child = fr.get_run(tmp_path.name)
+    until(lambda: child.status() == run.status() == "waiting")
+    with pytest.raises(fr.Divergence, match=rf"{child.id}.*`args\[2\]` differs"):
+        run.upgrade(v2.manager)
+    assert not any(isinstance(each, ev.Upgraded) for each in (*run.history(), *child.history()))
+    run.upgrade(v2.manager, check_arguments=False)
+    child.send("go", 1)
+    assert (run.result(PATIENCE), effects(tmp_path)) == (["greet", 1, "v2", "v2"], ["greet"])
