@@ -297,6 +297,17 @@ def test_a_forced_retry_that_fails_again_compensates_only_once():
     assert done == ["undo"]
 
 
+def test_one_refusal_stops_a_bulk_fork_unless_it_is_forced():
+    flow = fr.workflow(in_finally)
+    for name in ("undo", "ship"):
+        broken.add(name)
+        ended(flow.start())
+    with pytest.raises(fr.RepairRefused):
+        flow.fork_failed()
+    assert len(fr.list_runs()) == 2
+    assert [run.result() for run in flow.fork_failed(force=True)] == [None, None]
+
+
 def test_a_compensation_that_failed_is_what_a_retry_finishes():
     run = failing(in_finally, "ship", "undo")
     run.retry()

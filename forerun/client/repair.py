@@ -73,7 +73,7 @@ def fork(
 
 
 def fork_failed(
-    client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None, force: bool = False
+    client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None, force: bool
 ) -> Operation[list[str]]:
     client = outside_workflow(client)
     check_flag(force, "force")
