@@ -4,7 +4,7 @@ import sys
 
 
 def bare_ray() -> None:
-    from forerun.actors import private_ray
+    from forerun.actors.cluster.private import private_ray
 
     private_ray.start()
     print("ready", flush=True)

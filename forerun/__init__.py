@@ -1,16 +1,13 @@
 """Durable workflows for Python on Ray."""
 
 from forerun import testing
-from forerun.client.client import Client, init, shutdown
 from forerun.client.retention import Pruned, prune
 from forerun.client.runs import Chunk, Run, get_run, list_runs, log_actor, send
 from forerun.client.schedules import Schedule, get_schedule, list_schedules
+from forerun.client.setup import Client, init, shutdown
 from forerun.client.steps import StepRecord
 from forerun.client.workflow import Queue, Workflow, workflow
-from forerun.routes.candidates import Candidate, candidate
-from forerun.routes.definition import route
-from forerun.routes.handle import RouterHandle, router
-from forerun.storage.errors import (
+from forerun.errors import (
     AnswerRefused,
     DefinitionError,
     Divergence,
@@ -40,18 +37,21 @@ from forerun.storage.errors import (
     UnstorableValue,
     WaitTimeout,
 )
-from forerun.storage.tags import Record
-from forerun.workflows.abort import Abort
-from forerun.workflows.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.routes.candidates import Candidate, candidate
+from forerun.routes.handle import RouterHandle, router
+from forerun.routes.route import route
+from forerun.storage.codec.tags import Record
+from forerun.workflows.define.retry import Retry
+from forerun.workflows.define.steps import Step, StepInfo, emit, step, step_info
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
 from forerun.workflows.failover.health import HealthPolicy, HealthState
 from forerun.workflows.failover.verdicts import Classification, Observation
-from forerun.workflows.gate import OutOfBandObservation
-from forerun.workflows.hooks import Hook, hook
-from forerun.workflows.patches import patched
-from forerun.workflows.retry import Retry
-from forerun.workflows.steps import Step, StepInfo, emit, step, step_info
-from forerun.workflows.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
+from forerun.workflows.holder.gate import OutOfBandObservation
+from forerun.workflows.vm.abort import Abort
+from forerun.workflows.vm.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.workflows.vm.hooks import Hook, hook
+from forerun.workflows.vm.patches import patched
+from forerun.workflows.vm.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
 
 __all__ = [
     "Abort",

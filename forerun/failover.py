@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from forerun.workflows.define.retry import Duration, Retry
 from forerun.workflows.failover import classify as _rules
 from forerun.workflows.failover import executor as _executor
 from forerun.workflows.failover import health as _health
@@ -14,7 +15,6 @@ from forerun.workflows.failover.health import Clock, Failure, HealthPolicy, Heal
 from forerun.workflows.failover.retry_after import MAX_RETRY_AFTER
 from forerun.workflows.failover.trace import Attempt, C, Result
 from forerun.workflows.failover.verdicts import Classification, Disposition, Effect, Observation
-from forerun.workflows.retry import Duration, Retry
 
 __all__ = [
     "AfterOutputError",

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from forerun.client.export import plain_value
-from forerun.storage import events as ev
-from forerun.storage import requests as rq
-from forerun.storage.failures import Failure
+from forerun.storage.codec.exceptions import Failure
+from forerun.storage.model import events as ev
+from forerun.storage.model import requests as rq
 
 Json = dict[str, Any]
 

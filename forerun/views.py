@@ -8,16 +8,18 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, get_args
 
-from forerun.client.client import check_count
+from forerun import checks
 from forerun.client.export import plain_value
+from forerun.client.setup import check_count
 from forerun.client.unread import Unread
-from forerun.storage import blobs, browse, by_workflow, limits, queries
-from forerun.storage import events as ev
-from forerun.storage.errors import InvalidInput
-from forerun.storage.lease import live_lease
-from forerun.storage.routes import all_routes
-from forerun.storage.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
-from forerun.storage.store import Store, get_blob
+from forerun.errors import InvalidInput
+from forerun.storage.admin import browse, by_workflow, queries
+from forerun.storage.admin.lease import live_lease
+from forerun.storage.admin.routes import all_routes
+from forerun.storage.codec import blobs
+from forerun.storage.db.store import Store, get_blob
+from forerun.storage.model import events as ev
+from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
 from forerun.timeline import Json, Timeline, error_view
 
 STATUSES: tuple[str, ...] = get_args(Status)
@@ -66,10 +68,10 @@ def search(
     if text and "=" in text:
         name, _, value = text.partition("=")
         text, attributes = None, {**(attributes or {}), name: value}
-    limits.check_attributes(attributes or {})
+    checks.check_attributes(attributes or {})
     for word in (text or None, workflow, parent, before):
         if word is not None:
-            limits.check_name(word, "an id or name to search for")
+            checks.check_name(word, "an id or name to search for")
     rows = by_workflow.find_runs(store, status, workflow, attributes, limit, before, parent=parent, text=text)
     return [summary(row) for row in rows]
 
@@ -98,7 +100,7 @@ def outcome(store: Store, run: RunRow, whole: bool = True) -> Json:
 
 def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = False) -> Json:
     """All about one run. `timeline` has its last `spans` spans, and `waits` is as `waits` gives it."""
-    run = queries.get_run(store, limits.check_name(run_id, "a run's id"))
+    run = queries.get_run(store, checks.check_name(run_id, "a run's id"))
     events = queries.events_between(store, run.id, run.base, run.length)
     timeline = Timeline(events)
     if run.status in PARKED:

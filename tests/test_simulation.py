@@ -13,24 +13,24 @@ from simulation import SimulationFailed, program, simulate
 from simulation.witness import Witness
 from simulation.world import FAULTS
 
-from forerun.actors.remote_runner import RemoteTask
-from forerun.routes.definition import _Method
-from forerun.storage import appends, queues, streams
-from forerun.storage import events as ev
-from forerun.storage.placement import Seat
-from forerun.storage.protocol import Chunk
-from forerun.storage.store import open_store
-from forerun.storage.values import decode
-from forerun.workflows import attempts, gate, runner
-from forerun.workflows.attempts import Attempt, Attempts
-from forerun.workflows.backlog import Carried
-from forerun.workflows.body_loop import BodyLoop
+from forerun.actors.run.remote_runner import RemoteTask
+from forerun.routes.route import _Method
+from forerun.storage.codec.values import decode
+from forerun.storage.db.store import open_store
+from forerun.storage.log import appends, queues, streams
+from forerun.storage.log.placement import Seat
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Chunk
 from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
-from forerun.workflows.hold import Hold
-from forerun.workflows.hooks import Hooks, _Reader
-from forerun.workflows.kept import Kept
-from forerun.workflows.runner import InlineRunner
+from forerun.workflows.holder import attempts, gate, runner
+from forerun.workflows.holder.attempts import Attempt, Attempts
+from forerun.workflows.holder.body_loop import BodyLoop
+from forerun.workflows.holder.hold import Hold
+from forerun.workflows.holder.runner import InlineRunner
+from forerun.workflows.vm.backlog import Carried
+from forerun.workflows.vm.hooks import Hooks, _Reader
+from forerun.workflows.vm.kept import Kept
 
 SEEDS = 500
 RARE = {

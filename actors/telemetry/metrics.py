@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from ray.util import metrics
 
-from forerun.actors.home import StoreAccess
-from forerun.storage.census import runs_by_status
-from forerun.storage.errors import StoreError
+from forerun.actors.cluster.address import StoreAccess
+from forerun.errors import StoreError
+from forerun.storage.admin.census import runs_by_status
 from forerun.workflows.failover.health import HealthState
 
 PERIOD = 2.0  # Ray forgets a gauge that isn't set between two of its reports

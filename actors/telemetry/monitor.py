@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from forerun.actors.home import Home
+from forerun.actors.cluster.address import Home
 from forerun.actors.telemetry.metrics import Meter, Sample
-from forerun.storage.protocol import Park
-from forerun.workflows.attempts import Attempt
-from forerun.workflows.hold import Hold
-from forerun.workflows.holder import Holder, Observer
+from forerun.storage.model.messages import Park
+from forerun.workflows.holder.attempts import Attempt
+from forerun.workflows.holder.hold import Hold
+from forerun.workflows.holder.holder import Holder, Observer
 
 if TYPE_CHECKING:
     from forerun.actors.telemetry.spans import Tracing

@@ -20,12 +20,12 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from forerun.actors.telemetry.callers import carrier, end_span, mark_failed
-from forerun.storage import events as ev
-from forerun.workflows import gate
-from forerun.workflows.attempts import Attempt
+from forerun.storage.model import events as ev
 from forerun.workflows.failover.trace import describe
-from forerun.workflows.hold import Hold
-from forerun.workflows.output import is_repeat
+from forerun.workflows.holder import gate
+from forerun.workflows.holder.attempts import Attempt
+from forerun.workflows.holder.hold import Hold
+from forerun.workflows.vm.output import is_repeat
 
 # The SDK's own 5 s is longer than an idle dedicated actor lives.
 _DEFAULTS = {"OTEL_BSP_SCHEDULE_DELAY": "500", "OTEL_BSP_MAX_QUEUE_SIZE": "16384"}

@@ -44,7 +44,7 @@ def flush_spans(engine: str = "forerun-") -> None:
         return
     import ray
 
-    from forerun.actors import spawn
+    from forerun.actors.cluster import spawn
 
     with suppress(ValueError, ray.exceptions.RayError):
         calls: list[Any] = [

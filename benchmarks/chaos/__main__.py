@@ -13,7 +13,9 @@ from functools import partial
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent)
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # its servers and its process helpers
+sys.path.append(
+    str(Path(__file__).resolve().parents[2] / "tests/support")
+)  # its servers and its process helpers
 
 import chaos_flows as flows
 import faults

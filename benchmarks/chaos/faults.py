@@ -18,7 +18,7 @@ from judge import Effects, Stale
 from postgres import Postgres
 
 import forerun as fr
-from forerun.storage.protocol import Evict
+from forerun.storage.model.messages import Evict
 
 LOG_ACTORS = 2
 PATIENCE = 180.0

@@ -12,8 +12,8 @@ import chaos_flows as flows
 from callers import Receipt
 
 import forerun as fr
-from forerun.storage import events as ev
-from forerun.storage.values import decode
+from forerun.storage.codec.values import decode
+from forerun.storage.model import events as ev
 
 
 class Effect(NamedTuple):

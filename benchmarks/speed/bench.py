@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from timing import figure, repeat, timed
 
 import forerun as fr
-from forerun.actors.home import Home
-from forerun.client.client import current, using
+from forerun.actors.cluster.address import Home
+from forerun.client.setup import current, using
 
 T = TypeVar("T")
 Measure = Callable[[], Awaitable[float]]

@@ -40,7 +40,7 @@ async def _in_turn(runs: int) -> None:
 
 
 async def actor_costs(bench: Bench) -> None:
-    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
     from postgres import Postgres
 
     fr.shutdown()

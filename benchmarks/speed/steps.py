@@ -11,9 +11,9 @@ from systems.on_forerun import Forerun
 from timing import check, timed
 
 import forerun as fr
-from forerun.actors.home import Home
-from forerun.client.client import current, using
-from forerun.storage.keys import chosen_keys
+from forerun.actors.cluster.address import Home
+from forerun.client.setup import current, using
+from forerun.storage.db.keys import chosen_keys
 from speed.bench import LINEAR, Bench, elapsed_ms, ratio, typical
 
 

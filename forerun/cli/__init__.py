@@ -9,7 +9,7 @@ import click
 from forerun.cli import engine, keeping, reading, routes, running, serve, upkeep, writing
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
-from forerun.storage.errors import ForerunError
+from forerun.errors import ForerunError
 
 
 class _Commands(click.Group):

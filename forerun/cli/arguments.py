@@ -11,10 +11,10 @@ from typing import Any
 
 from forerun.cli.inputs import finite, names_a_source, parse_json, read_json
 from forerun.client.workflow import Workflow
-from forerun.storage.errors import InvalidArguments, InvalidInput
-from forerun.storage.long_floats import prints_differently
-from forerun.workflows.annotations import adapter, explain
-from forerun.workflows.definition import parameters_of
+from forerun.errors import InvalidArguments, InvalidInput
+from forerun.storage.codec.long_floats import prints_differently
+from forerun.workflows.define.annotations import adapter, explain
+from forerun.workflows.define.definition import parameters_of
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 

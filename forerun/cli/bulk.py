@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import click
 
-from forerun import views
+from forerun import checks, views
 from forerun.cli import inputs
 from forerun.cli.common import Call, Exit
 from forerun.cli.terminal import line, note
-from forerun.client.client import Client
-from forerun.storage import limits, queries
-from forerun.storage.errors import ForerunError, InvalidInput, StoreUnavailable
-from forerun.storage.store import Store
+from forerun.client.setup import Client
+from forerun.errors import ForerunError, InvalidInput, StoreUnavailable
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 Refusals = dict[str, ForerunError]  # by run
@@ -151,4 +151,4 @@ def change(call: Call, client: Client, selection: Selection, action: Action) -> 
 
 
 def _status_of(store: Store, run_id: str) -> str:
-    return queries.get_run(store, limits.check_name(run_id, "a run's id")).status
+    return queries.get_run(store, checks.check_name(run_id, "a run's id")).status

@@ -12,13 +12,12 @@ from typing import Any
 
 import click
 
-from forerun import views
+from forerun import errors, views
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import note
-from forerun.client.client import Client, init, shutdown
-from forerun.storage import errors
-from forerun.storage.keys import chosen_keys
-from forerun.storage.store import Store, open_store, resolve_url
+from forerun.client.setup import Client, init, shutdown
+from forerun.storage.db.keys import chosen_keys
+from forerun.storage.db.store import Store, open_store, resolve_url
 
 
 class Exit(IntEnum):

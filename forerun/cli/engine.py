@@ -15,11 +15,11 @@ from forerun import views
 from forerun.cli.common import Call, address_option, command
 from forerun.cli.inputs import read_duration, read_json
 from forerun.cli.terminal import line, note
-from forerun.client.client import Client, shutdown
-from forerun.client.connection import Connection
+from forerun.client.setup import Client, shutdown
 from forerun.client.stopping import GRACE_SECONDS
-from forerun.storage.errors import EngineError, InvalidInput, StoreUnavailable
-from forerun.storage.lease import Lease, Owner, live_lease, this_machine
+from forerun.client.transport.connection import Connection
+from forerun.errors import EngineError, InvalidInput, StoreUnavailable
+from forerun.storage.admin.lease import Lease, Owner, live_lease, this_machine
 
 _CHECK_SECONDS = 2.0
 _STOP_SECONDS = 60.0

@@ -11,10 +11,10 @@ from forerun import views
 from forerun.cli import layout
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import line, note, span
-from forerun.storage import events as ev
-from forerun.storage import queries
-from forerun.storage.rows import PARKED
-from forerun.storage.store import Store
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
+from forerun.storage.model import events as ev
+from forerun.storage.model.rows import PARKED
 from forerun.timeline import Json, Timeline
 
 POLL_SECONDS = 0.2

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.storage.errors import InvalidInput
-from forerun.storage.long_floats import LongFloat, is_long
+from forerun.errors import InvalidInput
+from forerun.storage.codec.long_floats import LongFloat, is_long
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 

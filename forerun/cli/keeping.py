@@ -7,15 +7,15 @@ from typing import Any
 import click
 import msgspec
 
-from forerun import views
+from forerun import checks, views
 from forerun.cli import bulk, inputs
 from forerun.cli.common import Call, Exit, command
 from forerun.cli.terminal import line, note
 from forerun.client import retention
-from forerun.storage import erasure, limits, rekeying
-from forerun.storage.errors import InvalidInput, RunConflict
-from forerun.storage.keys import VARIABLE, chosen_keys
-from forerun.storage.store import Store, resolve_url, sqlite_path
+from forerun.errors import InvalidInput, RunConflict
+from forerun.storage.admin import erasure, rekeying
+from forerun.storage.db.keys import VARIABLE, chosen_keys
+from forerun.storage.db.store import Store, resolve_url, sqlite_path
 
 
 @command
@@ -32,7 +32,7 @@ def delete(call: Call, run_id: str | None, **options: Any) -> None:
 
     with call.client() as client:
         if run_id is not None and selection.is_plain:
-            count = client.access.call(erasure.delete, limits.check_name(run_id, "a run's id"))
+            count = client.access.call(erasure.delete, checks.check_name(run_id, "a run's id"))
             descendants = f", and its descendants: {count - 1:,}" if count > 1 else ""
             call.print({"id": run_id, "deleted": count}, f"Deleted {line(run_id)}{descendants}.")
             return

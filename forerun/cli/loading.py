@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from forerun.client.workflow import Workflow
-from forerun.storage.errors import DefinitionError, EngineError, InvalidInput
-from forerun.workflows.definition import under_decorators
+from forerun.errors import DefinitionError, EngineError, InvalidInput
+from forerun.workflows.define.definition import under_decorators
 
 
 def load_workflow(target: str) -> Workflow[Any, Any]:

@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 
 import click
 
-from forerun import views
+from forerun import checks, views
 from forerun.cli import bulk, inputs, layout
 from forerun.cli.common import EXIT_BY_STATUS, Call, command
 from forerun.cli.follow import POLL_SECONDS, Follower
 from forerun.cli.hints import quote
 from forerun.cli.terminal import line, note, relative, status
 from forerun.client import export
-from forerun.storage import limits, queries
-from forerun.storage.errors import NotFound, StoreError
-from forerun.storage.store import Store
+from forerun.errors import NotFound, StoreError
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
 from forerun.timeline import Json
 
 _SPANS_SHOWN = 50
@@ -167,4 +167,4 @@ def inbox(call: Call, limit: int, after: int) -> None:
 
 
 def _checked(run_id: str) -> str:
-    return limits.check_name(run_id, "a run's id")
+    return checks.check_name(run_id, "a run's id")

@@ -16,9 +16,9 @@ from forerun.cli.follow import POLL_SECONDS, Follower, Progress
 from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import block, line, note, value
 from forerun.client.runs import Run
-from forerun.storage import queries
-from forerun.storage.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
-from forerun.storage.store import Store
+from forerun.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
 from forerun.timeline import Json
 
 

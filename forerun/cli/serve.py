@@ -14,8 +14,8 @@ import click
 
 from forerun.cli.common import Call, command
 from forerun.cli.terminal import line, note
-from forerun.client.client import Client
-from forerun.storage.errors import EngineError, ForerunError, InvalidInput
+from forerun.client.setup import Client
+from forerun.errors import EngineError, ForerunError, InvalidInput
 
 _TOKEN_VARIABLE = "FORERUN_SERVE_TOKEN"
 _LINK_SECONDS = 5.0

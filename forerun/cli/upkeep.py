@@ -14,7 +14,7 @@ from forerun.cli.terminal import line, note, table
 from forerun.client import repair
 from forerun.client.runs import Run, get_run
 from forerun.client.schedules import get_schedule, list_schedules
-from forerun.storage import queries
+from forerun.storage.admin import queries
 from forerun.timeline import Json
 
 _UNHAPPY = ("failed", "cancelled")

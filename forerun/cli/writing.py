@@ -13,9 +13,9 @@ from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.operations import accepted
 from forerun.client.runs import Run
-from forerun.storage import queries
-from forerun.storage.requests import Cancel
-from forerun.storage.store import Store
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
+from forerun.storage.model.requests import Cancel
 
 _run_argument = click.argument("run_id", metavar="RUN")
 _CANCELS_A_COMMIT = 200

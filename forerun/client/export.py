@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from forerun.storage import events as ev
-from forerun.storage import queries
-from forerun.storage.blobs import blob_key
-from forerun.storage.errors import InvalidInput
-from forerun.storage.store import Store, get_blob
-from forerun.storage.values import to_json
+from forerun.errors import InvalidInput
+from forerun.storage.admin import queries
+from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.values import to_json
+from forerun.storage.db.store import Store, get_blob
+from forerun.storage.model import events as ev
 
 FORMAT = 1
 _VALUE_FIELDS = {"args", "value", "reason"}

@@ -10,18 +10,18 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
-from forerun.client.client import Client
-from forerun.client.tickets import Doorbell, LoopWaiter, Ticket, Waiter
-from forerun.storage import blobs
-from forerun.storage.errors import DefinitionError, NotFound
-from forerun.storage.failures import rebuild
-from forerun.storage.requests import AnyRequest, Outcome, WorkflowRequest
-from forerun.storage.store import get_blob
-from forerun.workflows.loop import current_vm
-from forerun.workflows.retry import Duration, seconds
-from forerun.workflows.steps import running_step
-from forerun.workflows.unawaited import must_be_awaited
-from forerun.workflows.vm import VM
+from forerun.client.pending import Doorbell, LoopWaiter, Ticket, Waiter
+from forerun.client.setup import Client
+from forerun.errors import DefinitionError, NotFound
+from forerun.storage.codec import blobs
+from forerun.storage.codec.exceptions import rebuild
+from forerun.storage.db.store import get_blob
+from forerun.storage.model.requests import AnyRequest, Outcome, WorkflowRequest
+from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.define.steps import running_step
+from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.unawaited import must_be_awaited
+from forerun.workflows.vm.vm import VM
 
 P = ParamSpec("P")
 T = TypeVar("T")

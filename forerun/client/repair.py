@@ -7,12 +7,11 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from forerun.actors.home import StoreAccess
-from forerun.client.client import Client, check_flag
+from forerun import checks
+from forerun.actors.cluster.address import StoreAccess
 from forerun.client.operations import Operation, new_run_id, outside_workflow
-from forerun.storage import by_workflow, forking, limits, queries, repair
-from forerun.storage import events as ev
-from forerun.storage.errors import (
+from forerun.client.setup import Client, check_flag
+from forerun.errors import (
     DefinitionError,
     Divergence,
     InvalidInput,
@@ -22,14 +21,16 @@ from forerun.storage.errors import (
     RunEnded,
     RunStalled,
 )
-from forerun.storage.forking import Plan, Sequels
-from forerun.storage.repair import Code, Restart
-from forerun.storage.rows import RunRow
-from forerun.storage.salvage import StandIn
-from forerun.storage.store import Store, get_blob
-from forerun.storage.stretches import live_indexes
-from forerun.workflows.definition import Body, Definition, body_of, defined
-from forerun.workflows.replay import Fit, check_replay
+from forerun.storage.admin import by_workflow, forking, queries, repair
+from forerun.storage.admin.forking import Plan, Sequels
+from forerun.storage.admin.repair import Code, Restart
+from forerun.storage.db.salvage import StandIn
+from forerun.storage.db.store import Store, get_blob
+from forerun.storage.model import events as ev
+from forerun.storage.model.rows import RunRow
+from forerun.storage.model.stretches import live_indexes
+from forerun.workflows.define.definition import Body, Definition, body_of, defined
+from forerun.workflows.vm.replay import Fit, check_replay
 
 if TYPE_CHECKING:
     from forerun.client.workflow import Workflow
@@ -61,10 +62,10 @@ def fork(
     force: bool,
 ) -> Operation[str]:
     client = outside_workflow(client)
-    run_id = new_run_id() if id is None else limits.check_name(id, "a run's id")
+    run_id = new_run_id() if id is None else checks.check_name(id, "a run's id")
     check_flag(force, "force")
     if from_step is not None:
-        limits.check_name(from_step, "a step's id")
+        checks.check_name(from_step, "a step's id")
     target = None if workflow is None else (yield from _Target.stored(client, workflow))
     restarts = yield partial(plan_fork, client, source, run_id, from_step, target, force)
     yield partial(client.access.call, repair.fork, restarts, force)

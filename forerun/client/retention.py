@@ -1,10 +1,10 @@
 """Deleting old runs, from Python."""
 
-from forerun.client.client import client_for
 from forerun.client.operations import Operation, function, read
-from forerun.storage import pruning
-from forerun.storage.pruning import Pruned
-from forerun.workflows.retry import Duration, seconds
+from forerun.client.setup import client_for
+from forerun.storage.admin import pruning
+from forerun.storage.admin.pruning import Pruned
+from forerun.workflows.define.retry import Duration, seconds
 
 __all__ = ["Pruned", "prune"]
 

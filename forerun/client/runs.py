@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from msgspec.structs import replace
 
-from forerun.actors.home import Home, log_name
+from forerun import checks
+from forerun.actors.cluster.address import Home, log_name
 from forerun.client import repair, sending
-from forerun.client.client import Client, Origin, check_count, client_for, current, origin_of
 from forerun.client.operations import (
     Asking,
     Call,
@@ -24,11 +24,10 @@ from forerun.client.operations import (
     unshelve,
 )
 from forerun.client.sending import Verdict
+from forerun.client.setup import Client, Origin, check_count, client_for, current, origin_of
 from forerun.client.steps import StepRecord, steps_of
 from forerun.client.unread import unread_messages
-from forerun.storage import by_workflow, commands, erasure, limits, queries, same_start
-from forerun.storage import requests as rq
-from forerun.storage.errors import (
+from forerun.errors import (
     EngineError,
     InvalidInput,
     RunCancelled,
@@ -37,14 +36,17 @@ from forerun.storage.errors import (
     RunStalled,
     WaitTimeout,
 )
-from forerun.storage.events import AnyEvent
-from forerun.storage.failures import rebuild
-from forerun.storage.rows import RunRow, Shard, Status, slot_of
-from forerun.storage.values import decode, register
-from forerun.workflows.definition import Definition, under_decorators
-from forerun.workflows.loop import current_vm
-from forerun.workflows.retry import Duration
-from forerun.workflows.suspension import Suspension
+from forerun.storage.admin import by_workflow, erasure, queries
+from forerun.storage.codec.exceptions import rebuild
+from forerun.storage.codec.values import decode, register
+from forerun.storage.log import commands, same_start
+from forerun.storage.model import requests as rq
+from forerun.storage.model.events import AnyEvent
+from forerun.storage.model.rows import RunRow, Shard, Status, slot_of
+from forerun.workflows.define.definition import Definition, under_decorators
+from forerun.workflows.define.retry import Duration
+from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.suspension import Suspension
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
@@ -96,7 +98,7 @@ class Run(Generic[R]):
 
         Raises `InvalidInput` if an open hook's type refuses it. Returns a verdict, as `answer` does.
         """
-        name = limits.check_name(name, "a hook's name")
+        name = checks.check_name(name, "a hook's name")
         return (yield from sending.send(self._client, self.id, name, "", value, key))
 
     @Method
@@ -154,7 +156,7 @@ class Run(Generic[R]):
 
     @Method
     def set_attributes(self, /, **values: str | None) -> Operation[None]:
-        limits.check_attributes(values)
+        checks.check_attributes(values)
         yield from ask(self._client, rq.SetAttributes(self.id, values))
 
     @Method
@@ -217,7 +219,7 @@ class Run(Generic[R]):
     def stream(self, name: str = "default", start: int = 0, timeout: Duration | None = None) -> "Stream":
         """The stream's chunks, live, until the run ends. `timeout` bounds each wait for the next."""
         check_count(start, "start", least=0)
-        return Stream(self, limits.check_name(name, "a stream's name"), start, timeout)
+        return Stream(self, checks.check_name(name, "a stream's name"), start, timeout)
 
     def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
         if outcomes := (yield Asking(self._client, (request,), deadline)):
@@ -309,13 +311,13 @@ def _explained(outcome: rq.Outcome, error: Exception, *others: BaseException) ->
 def send(token: str, value: Any, key: str | None = None) -> Operation[Verdict]:
     """Sends to the hook that holds `token`, and gives a verdict as `Run.send` does."""
     return (
-        yield from sending.send(client_for(), "", "", limits.check_name(token, "a hook's token"), value, key)
+        yield from sending.send(client_for(), "", "", checks.check_name(token, "a hook's token"), value, key)
     )
 
 
 @function
 def get_run(id: str) -> Operation[Run[Any]]:
-    limits.check_name(id, "a run's id")
+    checks.check_name(id, "a run's id")
     if (client := client_for()) is None:
         return Run(id)
     yield from read(client, queries.get_run, id)
@@ -336,8 +338,8 @@ def list_runs(
     check_count(limit := 2**31 - 1 if limit is None else limit, "limit", least=0)
     if not isinstance(under_decorators(workflow), str | Definition | None):
         raise InvalidInput(f"workflow must be a workflow or its name: got {workflow!r}")
-    before = None if before is None else limits.check_name(before, "before, a run's id,")
-    limits.check_attributes(attributes or {})
+    before = None if before is None else checks.check_name(before, "before, a run's id,")
+    checks.check_attributes(attributes or {})
     if None in (attributes or {}).values():
         raise InvalidInput("an attribute to search for must be a string, not None")
     client, name = outside_workflow(client_for()), getattr(workflow, "references", workflow)
@@ -349,7 +351,7 @@ def list_runs(
 @function
 def log_actor(run_id: str) -> Operation["ActorHandle[Any]"]:
     """The log actor that looks after this run."""
-    limits.check_name(run_id, "a run's id")
+    checks.check_name(run_id, "a run's id")
     home: Home = yield lambda: _engine_home(None, start=True)
     return home.actor(log_name(Shard(0, home.shards).owning(slot_of(run_id))))  # type: ignore[no-any-return]
 

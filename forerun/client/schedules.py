@@ -6,12 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec
 from zoneinfo import ZoneInfo
 
-from forerun.actors.home import Home
-from forerun.client.client import client_for
+from forerun.actors.cluster.address import Home
+from forerun.checks import check_name
 from forerun.client.operations import Call, Method, Operation, function, outside_workflow, read, read_or
-from forerun.storage import schedules
-from forerun.storage.limits import check_name
-from forerun.storage.schedules import Overlap, ScheduleRow
+from forerun.client.setup import client_for
+from forerun.storage.log import schedules
+from forerun.storage.log.schedules import Overlap, ScheduleRow
 
 if TYPE_CHECKING:
     from forerun.client.workflow import Workflow

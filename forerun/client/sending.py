@@ -1,4 +1,4 @@
-"""Sends messages and answers, and finds out whether they are accepted. See `storage/verdicts.py`."""
+"""Sends messages and answers, and finds out whether they are accepted. See `storage/log/verdicts.py`."""
 
 import asyncio
 import os
@@ -9,18 +9,21 @@ from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
-from forerun.client.client import Client
+from forerun import checks
 from forerun.client.operations import Asking, Operation, accepted, ask, read, shelve
-from forerun.storage import decimals, limits, long_floats, queries, verdicts
-from forerun.storage import requests as rq
-from forerun.storage.blobs import blob_key
-from forerun.storage.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded
-from forerun.storage.events import Screen
-from forerun.storage.schemas import canonical_json
-from forerun.storage.values import encode, to_json
-from forerun.workflows import judging, screens
-from forerun.workflows.loop import current_vm
-from forerun.workflows.steps import running_step
+from forerun.client.setup import Client
+from forerun.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded
+from forerun.storage.admin import queries
+from forerun.storage.codec import decimals, long_floats
+from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.json_schema import canonical_json
+from forerun.storage.codec.values import encode, to_json
+from forerun.storage.log import verdicts
+from forerun.storage.model import requests as rq
+from forerun.storage.model.events import Screen
+from forerun.workflows.define.steps import running_step
+from forerun.workflows.vm import judging, screens
+from forerun.workflows.vm.loop import current_vm
 
 Verdict = Literal["accepted", "pending"]
 Write = TypeVar("Write", rq.Send, rq.Answer)
@@ -46,7 +49,7 @@ def fresh_key() -> str:
 def send(
     client: Client | None, run_id: str, name: str, token: str, value: Any, key: str | None
 ) -> Operation[Verdict]:
-    key = fresh_key() if key is None else limits.check_name(key, "a message's key")
+    key = fresh_key() if key is None else checks.check_name(key, "a message's key")
     data = encode(value)
     request = rq.Send(run_id, name, token, (yield from shelve(client, data)), key)
     return (yield from _deliver(client, request, name, partial(_screen_message, data)))
@@ -54,12 +57,12 @@ def send(
 
 def answer(client: Client | None, run_id: str, suspension_id: str, value: Any) -> Operation[Verdict]:
     try:
-        limits.check_name(suspension_id, "a suspension's id")
-        data = canonical_json(value, "an answer", limits.SUSPENSION_BYTES, models=True)
+        checks.check_name(suspension_id, "a suspension's id")
+        data = canonical_json(value, "an answer", checks.SUSPENSION_BYTES, models=True)
         if long_floats.is_in(value) and (
             schema := (yield from read(client, queries.suspension_schema, run_id, suspension_id))
         ):
-            data = canonical_json(decimals.quote(schema, value), "an answer", limits.SUSPENSION_BYTES)
+            data = canonical_json(decimals.quote(schema, value), "an answer", checks.SUSPENSION_BYTES)
     except InvalidInput as error:
         raise (AnswerTooLarge if isinstance(error, LimitExceeded) else AnswerRefused)(str(error)) from None
     request = rq.Answer(run_id, suspension_id, data)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from forerun.storage import events as ev
-from forerun.storage.failures import Failure
+from forerun.storage.codec.exceptions import Failure
+from forerun.storage.model import events as ev
 
 StepStatus = Literal["running", "retrying", "completed", "failed", "cancelled"]
 _STATUS: dict[type, StepStatus] = {

@@ -6,10 +6,10 @@ from functools import partial
 from heapq import merge
 from itertools import chain, islice
 
-from forerun.storage import events as ev
-from forerun.storage import queries
-from forerun.storage.store import Store, get_blob
-from forerun.storage.stretches import in_force
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store, get_blob
+from forerun.storage.model import events as ev
+from forerun.storage.model.stretches import in_force
 
 
 class Unread:

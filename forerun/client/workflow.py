@@ -10,9 +10,9 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from forerun import checks
 from forerun.actors.telemetry.callers import carrier
 from forerun.client import repair
-from forerun.client.client import Client, Origin, check_count, check_flag, client_for
 from forerun.client.operations import (
     Asking,
     Call,
@@ -26,23 +26,24 @@ from forerun.client.operations import (
 )
 from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
-from forerun.storage import limits, queries
-from forerun.storage.by_workflow import full_name
-from forerun.storage.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
-from forerun.storage.queue_limits import LIFTED
-from forerun.storage.requests import Options, QueueLimits, Start
-from forerun.storage.schedules import Overlap
-from forerun.workflows import snapshot
-from forerun.workflows.calls import encode_as
-from forerun.workflows.definition import Definition, define, parameters_of, references_of
-from forerun.workflows.loop import current_vm
-from forerun.workflows.retry import Duration, seconds
-from forerun.workflows.snapshot import Snapshot
-from forerun.workflows.steps import ray_needs
-from forerun.workflows.unawaited import must_be_awaited
+from forerun.client.setup import Client, Origin, check_count, check_flag, client_for
+from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
+from forerun.storage.admin import queries
+from forerun.storage.admin.by_workflow import full_name
+from forerun.storage.log.schedules import Overlap
+from forerun.storage.model.queue_limits import LIFTED
+from forerun.storage.model.requests import Options, QueueLimits, Start
+from forerun.workflows.code import snapshot
+from forerun.workflows.code.snapshot import Snapshot
+from forerun.workflows.define.definition import Definition, define, parameters_of, references_of
+from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.define.steps import ray_needs
+from forerun.workflows.vm.calls import encode_as
+from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.unawaited import must_be_awaited
 
 if TYPE_CHECKING:
-    from forerun.client.travel import Parcel
+    from forerun.client.pickling.workflows import Parcel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,7 +65,7 @@ class Queue:
         self.limits()
 
     def limits(self) -> QueueLimits:
-        limits.check_name(self.name, "a queue's name")
+        checks.check_name(self.name, "a queue's name")
         return QueueLimits(self.name, self._concurrency(), self._rate())
 
     def _concurrency(self) -> int | None:
@@ -121,9 +122,9 @@ class Workflow(Definition, Generic[P, R]):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from forerun.client import travel
+        from forerun.client.pickling import workflows
 
-        return travel.unpack, (self._parcel(), self._choices)
+        return workflows.unpack, (self._parcel(), self._choices)
 
     def options(self, **choices: Unpack[Choices]) -> "Workflow[P, R]":
         """A copy with these options. Asking for Ray resources makes a run dedicated."""
@@ -132,8 +133,8 @@ class Workflow(Definition, Generic[P, R]):
                 f"{unknown.pop()!r} is no option. There are {', '.join(Choices.__annotations__)}"
             )
         if (id := choices.get("id")) is not None:
-            limits.check_name(id, "a run's id")
-        limits.check_attributes(choices.get("attributes") or {})
+            checks.check_name(id, "a run's id")
+        checks.check_attributes(choices.get("attributes") or {})
         other = copy(self)
         other._choices = {**self._choices, **choices}
         other._options = _options(other._choices)
@@ -167,7 +168,7 @@ class Workflow(Definition, Generic[P, R]):
 
     @Method
     def get(self, id: str) -> Operation[Run[R]]:
-        limits.check_name(id, "a run's id")
+        checks.check_name(id, "a run's id")
         if (client := client_for(self._origin)) is None:
             return Run(id)
         run = yield from read(client, queries.get_run, id)
@@ -217,9 +218,9 @@ class Workflow(Definition, Generic[P, R]):
         return full_name(self.references[0])
 
     def _parcel(self) -> "Parcel":
-        from forerun.client import travel
+        from forerun.client.pickling import workflows
 
-        return travel.pack(self)
+        return workflows.pack(self)
 
     def _check(self, args: Any, kwargs: Any) -> list[Any]:
         return parameters_of(self.fn).check(args, kwargs)

@@ -3,12 +3,12 @@
 import asyncio
 from typing import NamedTuple
 
-from forerun.routes import places
-from forerun.routes.places import Place
+from forerun.client.pickling.routes import code_of
+from forerun.errors import DefinitionError, InvalidInput
+from forerun.routes.backends import choice
+from forerun.routes.backends.choice import Place
 from forerun.routes.plan import Plan
-from forerun.routes.shipping import code_of
-from forerun.storage.errors import DefinitionError, InvalidInput
-from forerun.workflows import snapshot
+from forerun.workflows.code import snapshot
 from forerun.workflows.failover.caller import Caller
 from forerun.workflows.failover.classify import attach
 from forerun.workflows.failover.link import Link
@@ -30,7 +30,7 @@ class Bindings:
 
     def current(self) -> Binding | None:
         binding = self._made.get(asyncio.get_running_loop())
-        return binding if binding and binding.situation == places.situation() else None
+        return binding if binding and binding.situation == choice.situation() else None
 
     async def make(self) -> Binding:
         loop = asyncio.get_running_loop()
@@ -47,11 +47,11 @@ class Bindings:
 
     async def _bind(self) -> Binding:
         plan = self._plan
-        if not places.is_local(places.situation()[0]):
+        if not choice.is_local(choice.situation()[0]):
             for each in plan.candidates.values():
                 if each.actor_name is None:
                     snapshot.check_guard(code_of(each, plan.classify))
-        place = await asyncio.to_thread(places.find_place)
+        place = await asyncio.to_thread(choice.find_place)
         caller = Caller(
             plan.counts(),
             place.sender(plan),
@@ -61,4 +61,4 @@ class Bindings:
             observe=plan.observe,
             classifier=plan.classify,
         )
-        return Binding(places.situation(), place, caller, place.links(plan))
+        return Binding(choice.situation(), place, caller, place.links(plan))

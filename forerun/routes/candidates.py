@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from forerun.client.client import check_count
-from forerun.storage.errors import DefinitionError
-from forerun.storage.limits import check_name
-from forerun.workflows.retry import Duration, seconds
-from forerun.workflows.snapshot import note_definition
-from forerun.workflows.steps import check_runtime_env, ray_needs
+from forerun.checks import check_name
+from forerun.client.setup import check_count
+from forerun.errors import DefinitionError
+from forerun.workflows.code.snapshot import note_definition
+from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.define.steps import check_runtime_env, ray_needs
 
 P = ParamSpec("P")
 T = TypeVar("T")

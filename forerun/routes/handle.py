@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from forerun.client.client import current
 from forerun.client.operations import Method, Operation
-from forerun.routes.definition import Route
-from forerun.routes.places import find_place
+from forerun.client.setup import current
+from forerun.errors import InvalidInput, NotFound
+from forerun.routes.backends.choice import find_place
 from forerun.routes.plan import Plan
-from forerun.storage.errors import InvalidInput, NotFound
-from forerun.storage.routes import load_route
+from forerun.routes.route import Route
+from forerun.storage.admin.routes import load_route
 from forerun.workflows.failover.health import HealthState
 
 if TYPE_CHECKING:

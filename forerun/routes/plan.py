@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forerun.checks import check_name
+from forerun.errors import DefinitionError, InvalidInput
 from forerun.routes.candidates import Candidate
-from forerun.storage.errors import DefinitionError, InvalidInput
-from forerun.storage.limits import check_name
+from forerun.workflows.define.retry import Retry
 from forerun.workflows.failover.classify import Classifier
 from forerun.workflows.failover.health import HealthPolicy, Observer, Policies, check_rule, policy_of
 from forerun.workflows.failover.router import replicas_of
-from forerun.workflows.retry import Retry
 
 
 @dataclass(frozen=True, eq=False)

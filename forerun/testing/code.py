@@ -4,8 +4,8 @@ import inspect
 import threading
 from contextlib import suppress
 
-from forerun.workflows.definition import Body, Definition, defined, under_decorators
-from forerun.workflows.snapshot import Snapshot, reference
+from forerun.workflows.code.snapshot import Snapshot, reference
+from forerun.workflows.define.definition import Body, Definition, defined, under_decorators
 
 
 class _LocalCode(Snapshot):

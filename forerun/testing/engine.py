@@ -8,25 +8,26 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from forerun.actors.home import Home, StoreAccess
-from forerun.actors.shelf import StoreShelf
-from forerun.client import tickets
-from forerun.client.tickets import LoopWaiter, Ticket
-from forerun.storage import browse, commands, queries
-from forerun.storage.errors import DefinitionError, Divergence, EngineError
-from forerun.storage.log import Commit, Letter, Log
-from forerun.storage.protocol import Ask, Forget, Reply
-from forerun.storage.requests import AnyRequest, Outcome, Start
-from forerun.storage.rows import Pool
-from forerun.storage.sqlite import MEMORY, Sqlite
-from forerun.storage.store import Store
+from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.run.blob_cache import StoreShelf
+from forerun.client import pending
+from forerun.client.pending import LoopWaiter, Ticket
+from forerun.errors import DefinitionError, Divergence, EngineError
+from forerun.storage.admin import browse, queries
+from forerun.storage.db.sqlite import MEMORY, Sqlite
+from forerun.storage.db.store import Store
+from forerun.storage.log import commands
+from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.model.messages import Ask, Forget, Reply
+from forerun.storage.model.requests import AnyRequest, Outcome, Start
+from forerun.storage.model.rows import Pool
 from forerun.testing.code import Versions
 from forerun.testing.mocks import MockingRunner, Mocks
-from forerun.workflows.definition import Body
-from forerun.workflows.hold import Hold
-from forerun.workflows.holder import Holder, Observer
-from forerun.workflows.replay import check_replay
-from forerun.workflows.steps import RunningStep, running_step
+from forerun.workflows.define.definition import Body
+from forerun.workflows.define.steps import RunningStep, running_step
+from forerun.workflows.holder.hold import Hold
+from forerun.workflows.holder.holder import Holder, Observer
+from forerun.workflows.vm.replay import check_replay
 
 _CLIENT = "client"
 _QUIET_SECONDS = 1.0
@@ -163,7 +164,7 @@ class LocalEngine(Observer):
 
     def _fail_all(self, error: Exception) -> None:
         failed, self._tickets = self._tickets, {}
-        tickets.settle((ticket, error) for ticket in failed.values())
+        pending.settle((ticket, error) for ticket in failed.values())
         self._askers.clear()
         while self._skips:
             self._skips.pop()[1].set_exception(error)
@@ -237,7 +238,7 @@ class LocalEngine(Observer):
                 request = ticket.request
                 fault = self.divergences.pop(request.run_id, None) if commands.waits(request) else None
                 outcomes.append((ticket, fault or reply.outcome))
-        tickets.settle(outcomes)
+        pending.settle(outcomes)
 
     def _pass_time(self, due: float) -> None:
         """Jumps at once for a caller who waits. Else the test gets a moment to send something first."""

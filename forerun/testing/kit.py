@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.client import export
-from forerun.client.client import Client, chosen_depth, current, using
+from forerun.client.setup import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
-from forerun.storage.errors import InvalidInput
-from forerun.storage.events import Event, Started
-from forerun.storage.retention import Retention
-from forerun.storage.store import get_blob
-from forerun.workflows.definition import under_decorators
-from forerun.workflows.replay import check_replay
-from forerun.workflows.retry import Duration, seconds
-from forerun.workflows.snapshot import Snapshot
+from forerun.errors import InvalidInput
+from forerun.storage.admin.retention import Retention
+from forerun.storage.db.store import get_blob
+from forerun.storage.model.events import Event, Started
+from forerun.workflows.code.snapshot import Snapshot
+from forerun.workflows.define.definition import under_decorators
+from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.vm.replay import check_replay
 
 if TYPE_CHECKING:
     from forerun.testing.engine import LocalEngine

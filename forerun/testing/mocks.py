@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from forerun.storage.errors import InvalidInput
-from forerun.workflows.body_loop import BodyLoop
-from forerun.workflows.runner import Execution, InlineRunner
-from forerun.workflows.steps import Step, stand_ins
+from forerun.errors import InvalidInput
+from forerun.workflows.define.steps import Step, stand_ins
+from forerun.workflows.holder.body_loop import BodyLoop
+from forerun.workflows.holder.runner import Execution, InlineRunner
 
 Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
 

@@ -8,7 +8,7 @@ from fastapi import FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException as RoutingError
 
-from forerun.storage.errors import ForerunError
+from forerun.errors import ForerunError
 from forerun.web import reading, streams, writing
 from forerun.web.guard import Guard
 from forerun.web.replies import Problem, explain

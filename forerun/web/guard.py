@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forerun.web.replies import problem
-from forerun.workflows.hooks import GENERATED_PREFIX
+from forerun.workflows.vm.hooks import GENERATED_PREFIX
 
 log = logging.getLogger("forerun.web")
 

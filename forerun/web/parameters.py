@@ -6,9 +6,9 @@ from urllib.parse import unquote
 from fastapi import Depends, Header, HTTPException, Path, Query, Request
 from starlette.requests import ClientDisconnect
 
+from forerun.checks import check_name
 from forerun.cli.inputs import parse_json, with_all_digits
-from forerun.storage.errors import InvalidInput
-from forerun.storage.limits import check_name
+from forerun.errors import InvalidInput
 
 # For OpenAPI, as `Payload` reads the body itself.
 JSON_BODY = {"requestBody": {"description": "Any JSON.", "content": {"application/json": {"schema": {}}}}}

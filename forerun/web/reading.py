@@ -8,10 +8,10 @@ from fastapi import APIRouter, Header, Query, Response
 
 from forerun import views
 from forerun.cli.inputs import read_pairs
-from forerun.client.client import current
 from forerun.client.export import export
-from forerun.storage import queries
-from forerun.storage.store import Store
+from forerun.client.setup import current
+from forerun.storage.admin import queries
+from forerun.storage.db.store import Store
 from forerun.web import shapes
 from forerun.web.parameters import Limit, RunId
 from forerun.web.replies import Reply

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from forerun.storage import errors
+from forerun import errors
 
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.NotFound, 404),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import uvicorn
 
-from forerun.storage.errors import InvalidInput
+from forerun.errors import InvalidInput
 from forerun.web.app import make_app
 
 _GRACE_SECONDS = 5

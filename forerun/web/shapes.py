@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from forerun.storage.rows import Status
+from forerun.storage.model.rows import Status
 
 Time = Annotated[float, Field(description="Seconds since the epoch.")]
 Value = Annotated[

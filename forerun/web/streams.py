@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import StreamingResponse
 
+from forerun.checks import check_name
 from forerun.client.runs import Run, get_run
-from forerun.storage.errors import ForerunError, RunStalled, WaitTimeout
-from forerun.storage.limits import check_name
-from forerun.storage.values import encode, to_json
+from forerun.errors import ForerunError, RunStalled, WaitTimeout
+from forerun.storage.codec.values import encode, to_json
 from forerun.web.parameters import RunId, segment
 
 router = APIRouter(prefix="/api", tags=["reading"])

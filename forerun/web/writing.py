@@ -5,16 +5,18 @@ import asyncio
 from fastapi import APIRouter
 
 from forerun import views
+from forerun.checks import check_name
 from forerun.client import runs
-from forerun.client.client import current
 from forerun.client.runs import Run
 from forerun.client.sending import Verdict
-from forerun.storage import blobs, commands, queries
-from forerun.storage.errors import NotFound, RunEnded
-from forerun.storage.limits import check_name
-from forerun.storage.requests import Send
-from forerun.storage.store import Store
-from forerun.storage.values import encode
+from forerun.client.setup import current
+from forerun.errors import NotFound, RunEnded
+from forerun.storage.admin import queries
+from forerun.storage.codec import blobs
+from forerun.storage.codec.values import encode
+from forerun.storage.db.store import Store
+from forerun.storage.log import commands
+from forerun.storage.model.requests import Send
 from forerun.web.parameters import JSON_BODY, Key, Payload, RunId, segment
 from forerun.web.replies import Reply
 from forerun.web.shapes import RunSummary, Stored

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from forerun.storage import events as ev
-from forerun.storage import queries
-from forerun.storage.checksums import unseal
-from forerun.storage.errors import Divergence
-from forerun.storage.rows import BACKLOG, QueueRow
-from forerun.storage.stretches import in_force
-from forerun.storage.transaction import unpack_row
-from forerun.storage.values import decode
-from forerun.workflows.vm import VM
+from forerun.errors import Divergence
+from forerun.storage.admin import queries
+from forerun.storage.codec.values import decode
+from forerun.storage.db.checksums import unseal
+from forerun.storage.db.transaction import unpack_row
+from forerun.storage.model import events as ev
+from forerun.storage.model.rows import BACKLOG, QueueRow
+from forerun.storage.model.stretches import in_force
+from forerun.workflows.vm.vm import VM
 
 from .hosts import CRASH_LOOP, FAILED_FETCH
 from .ledger import Violation, require

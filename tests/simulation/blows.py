@@ -1,6 +1,6 @@
 """The faults that strike between two moves. Those that strike within one ask `World.strikes`."""
 
-from forerun.storage.protocol import Evict
+from forerun.storage.model.messages import Evict
 
 _CRASHES = ("host crash", "log crash", "engine crash", "worker crash", "router restart")
 BLOWS = (

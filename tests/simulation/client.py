@@ -4,13 +4,13 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from forerun.storage import events as ev
-from forerun.storage import requests as rq
-from forerun.storage import verdicts
-from forerun.storage.errors import StoreUnavailable
-from forerun.storage.protocol import Ask
-from forerun.storage.rows import slot_of
-from forerun.storage.values import decode, encode
+from forerun.errors import StoreUnavailable
+from forerun.storage.codec.values import decode, encode
+from forerun.storage.log import verdicts
+from forerun.storage.model import events as ev
+from forerun.storage.model import requests as rq
+from forerun.storage.model.messages import Ask
+from forerun.storage.model.rows import slot_of
 
 from .ledger import require
 from .network import Line

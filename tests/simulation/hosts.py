@@ -3,12 +3,12 @@
 import threading
 from functools import partial
 
-from forerun.actors.hold_loop import HoldLoop, _Line
-from forerun.actors.remote_runner import RemoteRunner
-from forerun.storage.errors import StoreUnavailable
-from forerun.storage.protocol import Capacity, Park
-from forerun.storage.rows import Pool
-from forerun.workflows.holder import Holder, Observer
+from forerun.actors.run.hold_loop import HoldLoop, _Line
+from forerun.actors.run.remote_runner import RemoteRunner
+from forerun.errors import StoreUnavailable
+from forerun.storage.model.messages import Capacity, Park
+from forerun.storage.model.rows import Pool
+from forerun.workflows.holder.holder import Holder, Observer
 
 from .ledger import require
 from .loops import Bodies, Executor, Loop

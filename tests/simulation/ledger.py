@@ -4,11 +4,11 @@ import hashlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from forerun.storage import events as ev
-from forerun.storage.checksums import unseal
-from forerun.storage.errors import StoreUnavailable
-from forerun.storage.requests import Send, Start
-from forerun.storage.values import decode
+from forerun.errors import StoreUnavailable
+from forerun.storage.codec.values import decode
+from forerun.storage.db.checksums import unseal
+from forerun.storage.model import events as ev
+from forerun.storage.model.requests import Send, Start
 
 
 class Violation(Exception):

@@ -6,8 +6,8 @@ import math
 from contextvars import copy_context
 from selectors import SelectSelector
 
-from forerun.workflows import bodies
-from forerun.workflows.body_loop import BodyLoop, current_owner
+from forerun.workflows.holder import bodies
+from forerun.workflows.holder.body_loop import BodyLoop, current_owner
 
 
 class _TakesTurns:

@@ -1,11 +1,11 @@
-"""Log actors and the lines to them, with the sessions that `actors/channel.py` and `log_actor.py` keep."""
+"""Log actors and the lines to them, with the sessions that `channel.py` and `log_actor.py` keep."""
 
 from collections import deque
 
-from forerun.storage.errors import StoreUnavailable
-from forerun.storage.log import Log
-from forerun.storage.protocol import Claim, Evict, Reply
-from forerun.storage.rows import Pool
+from forerun.errors import StoreUnavailable
+from forerun.storage.log.log import Log
+from forerun.storage.model.messages import Claim, Evict, Reply
+from forerun.storage.model.rows import Pool
 
 SUPERVISOR = "supervisor"
 _HUNG_UP = None

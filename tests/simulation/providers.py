@@ -3,12 +3,12 @@
 import asyncio
 
 from forerun.routes.bindings import Binding
+from forerun.workflows.define.retry import Retry
 from forerun.workflows.failover.board import Board
 from forerun.workflows.failover.caller import Caller
 from forerun.workflows.failover.errors import ProviderError
 from forerun.workflows.failover.health import HealthPolicy
 from forerun.workflows.failover.link import Link
-from forerun.workflows.retry import Retry
 
 from .witness import current_body
 

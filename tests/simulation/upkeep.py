@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from forerun.actors.home import Home, StoreAccess
+from forerun.actors.cluster.address import Home, StoreAccess
 from forerun.client import repair as planning
-from forerun.storage import events as ev
-from forerun.storage import pruning, queries, repair, schedules
-from forerun.storage.errors import NotFound, RepairRefused, StoreUnavailable
-from forerun.storage.requests import Cancel, Kill
+from forerun.errors import NotFound, RepairRefused, StoreUnavailable
+from forerun.storage.admin import pruning, queries, repair
+from forerun.storage.log import schedules
+from forerun.storage.model import events as ev
+from forerun.storage.model.requests import Cancel, Kill
 
 from .client import VERSIONS
 from .ledger import require

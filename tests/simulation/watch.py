@@ -2,10 +2,10 @@
 
 import math
 
-from forerun.actors.home import Settings
-from forerun.actors.members import Member
-from forerun.actors.watchdog import Blockage, Watchdog
-from forerun.storage.protocol import Drain
+from forerun.actors.cluster.address import Settings
+from forerun.actors.run.watchdog import Blockage, Watchdog
+from forerun.actors.supervisor.heartbeats import Member
+from forerun.storage.model.messages import Drain
 
 _INTERVAL = 1.0
 _SETTINGS = Settings(stuck_after=2 * _INTERVAL)

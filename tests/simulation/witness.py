@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from forerun.storage import events as ev
-from forerun.storage.values import decode
+from forerun.storage.codec.values import decode
+from forerun.storage.model import events as ev
 
 DEFAULT_DEPTH = 2
 # `BodyLoop` takes no notice of a block until it has lasted 0.05 s.

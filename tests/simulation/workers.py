@@ -7,12 +7,12 @@ from functools import partial
 
 from ray.exceptions import TaskCancelledError, WorkerCrashedError
 
-from forerun.actors.step_mail import AbortedHere, Emitted, Ending, News
-from forerun.actors.step_worker import QUIET_SECONDS
-from forerun.storage.failures import capture
-from forerun.workflows.abort import Abort
-from forerun.workflows.bodies import Body, Phase
-from forerun.workflows.steps import running_step
+from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News
+from forerun.actors.run.step_worker import QUIET_SECONDS
+from forerun.storage.codec.exceptions import capture
+from forerun.workflows.define.steps import running_step
+from forerun.workflows.holder.bodies import Body, Phase
+from forerun.workflows.vm.abort import Abort
 
 from .loops import Executor, Loop
 

@@ -11,14 +11,16 @@ from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
-from forerun.actors import remote_runner, watchdog
-from forerun.storage import blobs, erasure, queries
-from forerun.storage import log as log_module
-from forerun.storage.protocol import Drain, Evict
-from forerun.storage.rows import BACKLOG, Shard
-from forerun.storage.sqlite import MEMORY, Sqlite
-from forerun.storage.store import Store, get_blob, put_blob
-from forerun.workflows import attempts, backlog, bodies, body_loop, pipeline, runner
+from forerun.actors.run import remote_runner, watchdog
+from forerun.storage.admin import erasure, queries
+from forerun.storage.codec import blobs
+from forerun.storage.db.sqlite import MEMORY, Sqlite
+from forerun.storage.db.store import Store, get_blob, put_blob
+from forerun.storage.log import log as log_module
+from forerun.storage.model.messages import Drain, Evict
+from forerun.storage.model.rows import BACKLOG, Shard
+from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner
+from forerun.workflows.vm import backlog
 
 from . import program
 from .audit import Audit

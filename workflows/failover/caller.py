@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from contextlib import aclosing
 from operator import attrgetter
 
+from forerun.workflows.define.retry import Duration, Retry
 from forerun.workflows.failover.classify import Classifier
 from forerun.workflows.failover.executor import MAX_WAIT, Executor, Sleep
 from forerun.workflows.failover.health import AVAILABLE, Availability, Clock, Observer, observation_of
@@ -15,7 +16,6 @@ from forerun.workflows.failover.router import DECISION_TTL, Decision, Outcome, R
 from forerun.workflows.failover.streams import MAX_HELD, F
 from forerun.workflows.failover.trace import R, Result, describe
 from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
-from forerun.workflows.retry import Duration, Retry
 
 Send = Callable[[Report], Awaitable[Decision]]
 _MAX_UNSENT = 256

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from forerun.storage.errors import DefinitionError, RetryableError
+from forerun.errors import DefinitionError, RetryableError
 from forerun.workflows.failover.clients import failure_kind
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError
 from forerun.workflows.failover.refusals import classify_response

@@ -1,8 +1,8 @@
 """The errors of routes."""
 
-from forerun.storage.errors import FatalError, ForerunError, RetryableError
+from forerun.errors import FatalError, ForerunError, RetryableError
+from forerun.workflows.define.retry import Duration
 from forerun.workflows.failover.verdicts import check_labels
-from forerun.workflows.retry import Duration
 
 
 class ProviderError(ForerunError):

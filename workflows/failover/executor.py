@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from dataclasses import replace
 from typing import Any, Generic, Protocol
 
-from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.errors import DefinitionError, InvalidInput
+from forerun.workflows.define.retry import Duration, Retry, seconds
 from forerun.workflows.failover.classify import Classifier, attach, classify
 from forerun.workflows.failover.errors import AfterOutputError, UnavailableError
 from forerun.workflows.failover.health import Availability, Clock, check_rule
@@ -13,7 +14,6 @@ from forerun.workflows.failover.retry_after import MAX_RETRY_AFTER
 from forerun.workflows.failover.streams import MAX_HELD, F, Opening
 from forerun.workflows.failover.trace import Attempt, C, R, Result, describe
 from forerun.workflows.failover.verdicts import Classification, Disposition
-from forerun.workflows.retry import Duration, Retry, seconds
 
 Sleep = Callable[[float], Awaitable[object]]
 MAX_WAIT = 10.0

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from forerun.storage.errors import DefinitionError, InvalidInput
+from forerun.errors import DefinitionError, InvalidInput
+from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.failover.classify import carried, classify
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import SUCCEEDED, Effect, Observation
-from forerun.workflows.retry import Duration, seconds
 
 Clock = Callable[[], float]
 # A route's own reading of an error. None leaves it to the error's classification.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from forerun.storage.errors import DefinitionError, NotFound
+from forerun.errors import DefinitionError, NotFound
+from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.failover.health import Clock, HealthState, HealthTracker, Policies
 from forerun.workflows.failover.verdicts import Effect, Observation
-from forerun.workflows.retry import Duration, seconds
 
 DECISION_TTL = 1.0
 

@@ -11,10 +11,8 @@ from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from forerun.storage.errors import StepError
-from forerun.storage.values import Record
-from forerun.workflows.bodies import BodyExecutor
-from forerun.workflows.calls import encode_as
+from forerun.errors import StepError
+from forerun.storage.codec.values import Record
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.classify import Classifier, classify
 from forerun.workflows.failover.errors import ProviderError
@@ -22,6 +20,8 @@ from forerun.workflows.failover.health import Clock
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import Classification
 from forerun.workflows.failover.wire import Fault, Reply
+from forerun.workflows.holder.bodies import BodyExecutor
+from forerun.workflows.vm.calls import encode_as
 
 ABANDONED_AFTER = 6 * wire.KEEP_EVERY
 BUFFER_FRAMES, _BUFFER_BYTES = 1024, 1 << 20

@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import Generic, TypeVar
 
-from forerun.storage.errors import InvalidInput
+from forerun.errors import InvalidInput
 from forerun.workflows.failover.trace import C, describe
 
 F = TypeVar("F")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from forerun.storage.errors import InvalidInput
-from forerun.workflows.retry import Duration, seconds
+from forerun.errors import InvalidInput
+from forerun.workflows.define.retry import Duration, seconds
 
 
 class Disposition(StrEnum):

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from forerun.storage.errors import UnreadableValue
-from forerun.storage.failures import Failure, capture, rebuild
-from forerun.storage.values import decode
+from forerun.errors import UnreadableValue
+from forerun.storage.codec.exceptions import Failure, capture, rebuild
+from forerun.storage.codec.values import decode
 from forerun.workflows.failover.classify import attach
 from forerun.workflows.failover.verdicts import Classification
 

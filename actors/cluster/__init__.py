@@ -1,0 +1,1 @@
+"""Finding, starting and addressing an engine on a Ray."""

@@ -1,0 +1,1 @@
+"""A local Ray that belongs to one program."""

@@ -1,0 +1,253 @@
+"""The log actor: gathers its peers' mail, commits it in one transaction, and sends what follows."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from forerun.actors.alarm import Alarm
+from forerun.actors.cluster.address import SUPERVISOR, Home, Settings, StoreAccess, log_name
+from forerun.actors.log.channel import Return, unpack_call
+from forerun.actors.log.sessions import Session
+from forerun.actors.log.transports import Send, SocketCarrier, listen_once, this_node
+from forerun.actors.supervisor.liveness import mind
+from forerun.actors.telemetry.metrics import LogMetrics
+from forerun.actors.tuning import calm_collector
+from forerun.errors import StoreError, StoreUnavailable
+from forerun.storage.db import doorbell
+from forerun.storage.db.store import Store, sqlite_path
+from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.model.events import pack
+from forerun.storage.model.messages import Drain, Evict
+from forerun.storage.model.rows import Shard
+from forerun.workflows.vm.loop import resolve
+
+logger = logging.getLogger("forerun")
+
+_TICK_SECONDS = 0.05  # how long a write that went straight to the store may go unnoticed
+_SLOW_TICK_SECONDS = 0.25
+_UNRESPONSIVE_SECONDS = 1.0
+_FORGOTTEN_SECONDS = 120.0
+_NUDGE_SECONDS = 0.25
+_WARNING_SECONDS = 30.0
+
+
+class LogActor:
+    def __init__(self, home: Home, settings: Settings, index: int) -> None:
+        calm_collector()
+        self._home = home
+        self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
+        self._shard = Shard(index, home.shards)
+        self._loop = asyncio.get_running_loop()
+        self._store: Store | None = None
+        self._log: Log | None = None
+        self._access = StoreAccess(home)
+        self._sessions: dict[str, Session] = {}
+        self._letters: list[Letter] = []
+        self._callers: set[str] = set()
+        self._orders: list[asyncio.Future[bool]] = []
+        self._scheduled = self._sweep = False
+        self._alarm = Alarm(self._loop, partial(self._schedule, sweep=True))
+        self._tick_seconds = _TICK_SECONDS
+        self._nudged: dict[str, float] = {}
+        self._actors: dict[str, Any] = {}
+        self._trouble = ""
+        self._quiet_until = 0.0
+        self._commits = self._letters_committed = 0
+        self._metrics = LogMetrics(self._access, counts_runs=index == 0)
+        self._loop.call_soon(self._tick)
+        if index == 0:
+            self._minding = self._loop.create_task(self._mind_supervisor(settings.lease))
+
+    def __repr__(self) -> str:
+        return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
+
+    async def exchange(self, data: bytes) -> bytes:
+        returned: asyncio.Future[bytes] = self._loop.create_future()
+        self._accept(data, partial(resolve, returned))
+        return await returned
+
+    async def offer_socket(self, node: str) -> str | None:
+        """A quicker way to `exchange`, for a peer on this node."""
+
+        def make_end() -> SocketCarrier:
+            end: SocketCarrier = SocketCarrier(lambda data: self._accept(data, end.send), lambda error: None)
+            return end
+
+        return await listen_once(make_end) if self._sockets and node == this_node() else None
+
+    async def order(self, mail: Drain | Evict) -> bool:
+        """For the supervisor. Returns whether it was committed."""
+        self._letters.append((SUPERVISOR, mail))
+        self._orders.append(done := self._loop.create_future())
+        self._schedule()
+        return bool(await done)
+
+    async def notify(self) -> None:
+        """Another log actor has made something in this shard due."""
+        self._schedule(sweep=True)
+
+    async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Uses the store for a process that can't open its file."""
+        return await asyncio.to_thread(self._access.call, fn, *args, **kwargs)
+
+    async def describe(self) -> dict[str, Any]:
+        seats = self._log.placement.seats if self._log else {}
+        return {
+            "shard": self._shard.index,
+            "pid": os.getpid(),
+            "commits": self._commits,
+            "writes": self._letters_committed,
+            "holders": {name: len(seat.runs) for name, seat in seats.items()},
+            "trouble": self._trouble,
+        }
+
+    async def _mind_supervisor(self, lease: float) -> None:
+        while True:
+            with suppress(ValueError):  # it is made after the log actors
+                await mind(self._home.actor(SUPERVISOR), lease)
+            await asyncio.sleep(lease / 4)
+
+    def _accept(self, data: bytes, reply: Send) -> None:
+        call, now = unpack_call(data), time.monotonic()
+        session = self._sessions.get(call.peer)
+        if session is None or session.id != call.session:
+            if call.number or (session and session.id > call.session):
+                reply(pack(Return(-1)))
+                return
+            self._disconnect(call.peer)
+            session = self._sessions[call.peer] = Session(call.session, now)
+        session.calls.append(reply)
+        session.active_at = now
+        if self._log and (seat := self._log.placement.seats.get(call.peer)):
+            seat.responsive = True
+        if call.mail:
+            self._letters += [(call.peer, mail) for mail in call.mail]
+            self._callers.add(call.peer)
+            self._schedule()
+        else:
+            session.answer(now)
+
+    def _schedule(self, sweep: bool = False) -> None:
+        self._sweep = self._sweep or sweep
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._commit)
+
+    def _open_log(self) -> Log:
+        if self._log is None:
+            self._store = self._store or self._open_store()
+            self._log = Log(self._store, self._shard)
+        return self._log
+
+    def _open_store(self) -> Store:
+        store = self._home.open(create=False)
+        store.rings = False
+        if self._shard.count == 1 and (bell := doorbell.install(store.id)):
+            self._loop.add_reader(bell, self._answer_bell, bell)
+            if sqlite_path(self._home.url):  # so every writer is on this machine, and rings
+                self._tick_seconds = _SLOW_TICK_SECONDS
+        return store
+
+    def _answer_bell(self, bell: socket.socket) -> None:
+        """Any local user can ring, so a ring leads to a write only if something is due."""
+        with suppress(BlockingIOError):
+            bell.recv(1)
+        with suppress(StoreError):  # the next tick meets it too
+            if self._log:
+                self._set_alarm(self._log.next_due())
+
+    def _commit(self) -> None:
+        letters, callers, orders, sweep = self._letters, self._callers, self._orders, self._sweep
+        self._letters, self._callers, self._orders, self._scheduled, self._sweep = [], set(), [], False, False
+        committed = True
+        if letters or sweep:
+            began = time.monotonic()
+            try:
+                commit = self._open_log().commit(letters, sweep)
+                if sweep:
+                    commit.due(self._open_log().next_due())
+            except Exception as error:
+                self._start_over(error)
+                committed = False
+            else:
+                self._metrics.seconds.add(time.monotonic() - began)
+                if letters:
+                    self._metrics.sizes.add(len(letters))
+                self._commits += 1
+                self._letters_committed += len(letters)
+                self._trouble = ""
+                self._follow(commit)
+        now = time.monotonic()
+        for peer in callers:
+            if session := self._sessions.get(peer):
+                session.answer(now)
+        for done in orders:
+            resolve(done, committed)
+
+    def _follow(self, commit: Commit) -> None:
+        now = time.monotonic()
+        # Holders' mail tends to be made last, and they have work to do on it.
+        for peer, mail in reversed(commit.mail.items()):
+            if session := self._sessions.get(peer):
+                session.add(mail)
+                session.answer(now)
+        self._set_alarm(commit.next_due)
+        for index in commit.other_shards:
+            self._signal(log_name(index), "notify")
+        if pools := [pool for pool in commit.short_pools if now > self._nudged.get(pool, 0.0)]:
+            self._nudged = {pool: until for pool, until in self._nudged.items() if until > now}
+            self._nudged.update(dict.fromkeys(pools, now + _NUDGE_SECONDS))
+            self._signal(SUPERVISOR, "grow", pools)
+
+    def _signal(self, name: str, method: str, *args: object) -> None:
+        """Only saves time: each receiver also finds the same thing in the store."""
+        with suppress(ValueError):
+            actor = self._actors.get(name) or self._actors.setdefault(name, self._home.actor(name))
+            getattr(actor, method).remote(*args)
+
+    def _start_over(self, error: Exception) -> None:
+        self._trouble = str(error)
+        if time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_SECONDS
+            logger.warning("%s", error, exc_info=not isinstance(error, StoreError))
+        lasting = isinstance(error, StoreError) and not isinstance(error, StoreUnavailable)
+        for session in self._sessions.values():
+            session.end(Return(-1, error=str(error) or repr(error), lasting=lasting))
+        self._sessions.clear()
+        self._letters = [letter for letter in self._letters if letter[0] == SUPERVISOR]
+        self._log = None
+
+    def _disconnect(self, peer: str) -> None:
+        if session := self._sessions.pop(peer, None):
+            session.end(Return(-1))
+            self._letters = [letter for letter in self._letters if letter[0] != peer]
+            if self._log:
+                self._log.disconnect(peer)
+
+    def _set_alarm(self, due: float | None) -> None:
+        if due is not None and due - time.time() < self._tick_seconds:  # a later one is a later tick's
+            self._alarm.set(due)
+
+    def _tick(self) -> None:
+        self._loop.call_later(self._tick_seconds, self._tick)
+        try:
+            log = self._open_log()
+            self._set_alarm(log.next_due())
+        except StoreError as error:
+            self._start_over(error)
+            return
+        now = time.monotonic()
+        for peer, session in list(self._sessions.items()):
+            session.hurry()
+            session.answer(now)
+            silence = 0.0 if session.calls else now - session.active_at
+            if seat := log.placement.seats.get(peer):
+                seat.responsive = silence < _UNRESPONSIVE_SECONDS
+            if silence > _FORGOTTEN_SECONDS:
+                self._disconnect(peer)

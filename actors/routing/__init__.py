@@ -1,0 +1,1 @@
+"""The router and candidate actors, and callers' links to them."""

@@ -1,0 +1,1 @@
+"""The run actor, which drives holders and runs step bodies."""

@@ -1,0 +1,159 @@
+"""Drives a run actor's holders, one for each log actor, on the holders' event loop."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from forerun.actors.alarm import Alarm
+from forerun.actors.cluster.address import Home, StoreAccess, log_name
+from forerun.actors.cluster.environment import Environment
+from forerun.actors.log.channel import Channel
+from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.run.guest_loop import GuestLoop
+from forerun.actors.run.remote_runner import RemoteRunner
+from forerun.actors.telemetry.monitor import Monitor
+from forerun.actors.tuning import PunctualSelector
+from forerun.storage.model.messages import Capacity, FromLog, ToLog
+from forerun.storage.model.rows import Pool
+from forerun.workflows.define import definition
+from forerun.workflows.holder.body_loop import BodyLoop
+from forerun.workflows.holder.hold import Hold
+from forerun.workflows.holder.holder import Holder
+
+SHARED_CAPACITY = 10_000
+_LINGER_WHEN_DEDICATED = 5.0  # a new actor costs more than a short sleep in this one
+_capacity_changes = itertools.count(1)
+
+
+class HoldLoop:
+    def __init__(self, home: Home, environment: Environment, name: str, pool: str, monitor: Monitor) -> None:
+        self.pool = pool
+        self.monitor = monitor
+        self.paused = False  # Its bodies' loop is blocked.
+        bodies = BodyLoop(PunctualSelector())
+        self.loop = GuestLoop(bodies, lambda: self.paused)
+        self.shelf = StoreShelf(StoreAccess(home))
+        self.runner = RemoteRunner(
+            self.loop, bodies, home, environment, name, Pool.named(pool).version, monitor
+        )
+        self.retired = False
+        self.busy_at = time.monotonic()
+        self._scheduled = False
+        self._draining_lock = threading.Lock()
+        self._alarm = Alarm(self.loop, self.schedule)
+        self._lines = [
+            _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
+        ]
+        self.holders = [line.holder for line in self._lines]
+        self.loop.call_soon_threadsafe(self.schedule)
+
+    def hold_of(self, run_id: str) -> Hold | None:
+        return next((hold for line in self._lines if (hold := line.holder.holds.get(run_id))), None)
+
+    def held(self) -> list[str]:
+        return [run_id for line in self._lines for run_id in list(line.holder.holds)]
+
+    def body_of(self, reference: str) -> definition.Body:
+        self.shelf.install(Pool.named(self.pool).version)
+        return definition.body_of(reference)
+
+    def schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            self.loop.call_soon(self._round)
+
+    def pause_until_bodies_move(self) -> None:
+        """Any thread may call it. Meanwhile the actor takes no runs, and gives up those that it can."""
+
+        def resume() -> None:
+            self.paused = False
+            self.runner.inbox.post(self._update_draining)
+
+        if not self.paused:
+            self.paused = True
+            self.runner.inbox.post(self._update_draining)
+            self.runner.executor.inbox.post(resume)
+
+    def retire(self) -> frozenset[str]:
+        """Any thread may call it. Gives up every run that can move, for good, and returns the others."""
+        if Pool.named(self.pool).kind != "shared" and not self.runner.is_clogged:
+            return frozenset(self.held())  # Its one run has no neighbour to get away from.
+        with self._draining_lock:
+            self.retired = True
+            spared = frozenset(run_id for holder in self.holders for run_id in holder.surrender())
+        self.runner.inbox.post(self._update_draining)
+        return spared
+
+    def stop(self) -> None:
+        """Any thread may call it. As `retire`, and no run starts another step here."""
+        self.retired = True
+        for holder in self.holders:
+            holder.stopping = True
+        self.runner.inbox.post(self._update_draining)
+
+    def _update_draining(self) -> None:
+        with self._draining_lock:
+            for holder in self.holders:
+                holder.drain(self.paused or self.retired)
+        self.schedule()
+
+    def _round(self) -> None:
+        """Advances the holds, and sends what they have written."""
+        self._scheduled = False
+        for line in self._lines:
+            if line.holder.advance():
+                self.busy_at = time.monotonic()
+            line.channel.flush()
+            self._alarm.set(line.holder.next_due())
+
+
+class _Line:
+    """A holder as the peer of a channel."""
+
+    def __init__(self, driver: HoldLoop, log: Any, name: str, shards: int) -> None:
+        self._driver = driver
+        self._shared = Pool.named(driver.pool).kind == "shared"
+        self._capacity = self._offered = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
+        self.holder = Holder(
+            driver.runner,
+            driver.shelf,
+            time.time,
+            driver.schedule,
+            observer=driver.monitor,
+            body_of=driver.body_of,
+        )
+        if Pool.named(driver.pool).kind == "run":
+            self.holder.linger = _LINGER_WHEN_DEDICATED
+        self.channel = Channel(driver.loop, log, name, self)
+
+    @property
+    def _room(self) -> int:
+        return 0 if self.holder.draining else self._capacity
+
+    def hello(self) -> list[ToLog]:
+        self._offered = self._room
+        return self.holder.hello(self._driver.pool, self._offered)
+
+    def take(self) -> list[ToLog]:
+        # The capacity goes first, so that a run that is given up doesn't come straight back.
+        mail: list[ToLog] = []
+        if (room := self._room) != self._offered:  # It is read once, since the watchdog can change it.
+            self._offered = room
+            mail.append(Capacity(room, next(_capacity_changes)))
+        return [*mail, *self.holder.take()]
+
+    def expects_mail(self) -> bool:
+        return True
+
+    def preparation(self) -> Callable[[], object] | None:
+        shelf = self._driver.shelf
+        return shelf.save if shelf.unsaved else None
+
+    def receive(self, mail: list[FromLog]) -> None:
+        self.holder.receive(mail)
+        self._driver.schedule()
+
+    def failed(self, error: Exception | None) -> None:
+        """Holds go on as far as their depth allows, and the next session resends their writes."""

@@ -1,0 +1,148 @@
+"""The run actor. Its runs live on a loop of their own, so it can still answer while one of them blocks."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from forerun.actors.cluster import address as homes
+from forerun.actors.cluster.address import Home, Settings
+from forerun.actors.cluster.environment import Environment
+from forerun.actors.run.hold_loop import HoldLoop
+from forerun.actors.run.remote_runner import RemoteTask
+from forerun.actors.run.step_mail import News, Write
+from forerun.actors.run.watchdog import Blockage, Watchdog
+from forerun.actors.telemetry import switch
+from forerun.actors.telemetry.monitor import Monitor
+from forerun.actors.tuning import calm_collector
+from forerun.storage.model.rows import Pool
+from forerun.workflows.vm.output import label_records
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pulse:
+    pool: str
+    pid: int
+    node: str
+    idle_for: float
+    blockage: Blockage | None
+    paused: bool  # A step blocks its loop, so it takes no runs for now.
+    retired: bool
+    cpu_seconds: float
+
+
+class RunActor:
+    def __init__(
+        self, home: Home, settings: Settings, environment: Environment, name: str, pool: str
+    ) -> None:
+        import ray
+
+        environment.enter()
+        homes.here = home
+        calm_collector()
+        self._node = ray.get_runtime_context().get_node_id()
+        label_records(prefix=True)
+        self._monitor = Monitor(home, name, switch.start(settings.otel))
+        self._driver = HoldLoop(home, environment, name, pool, self._monitor)
+        self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
+        self._watchdog = Watchdog(self._driver, settings, self._interval)
+
+    def __repr__(self) -> str:
+        pool = Pool.named(self._driver.pool)
+        whose = f"run {pool.key}" if pool.kind == "run" else f"{pool.kind} runs"
+        return f"Forerun {whose}, code {pool.version[:8]}"
+
+    async def pulse(self, at_once: bool = False) -> Pulse:
+        """The supervisor keeps one of these calls open. Each answer renews the actor's lease."""
+        driver, blockage = self._driver, None
+        if not at_once:
+            await asyncio.sleep(self._interval)
+            blockage = self._watchdog.check()
+            self._monitor.tick(driver.holders)
+            if driver.runner.is_clogged:
+                driver.retire()
+        idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
+        state = blockage, driver.paused, driver.retired
+        return Pulse(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
+
+    async def retire(self) -> None:
+        """Gives up each run as soon as it has no body in flight."""
+        self._driver.retire()
+
+    async def wind_down(self) -> None:
+        """Starts no more steps. Returns once the running ones are committed, and every run is given up."""
+        self._driver.stop()
+        while self._driver.held():
+            await asyncio.sleep(0.005)
+
+    async def describe(self, run_id: str) -> dict[str, Any] | None:
+        """The run's live state, or None if this actor doesn't hold it."""
+        return await self._on_loop(lambda: self._describe(run_id))
+
+    async def runs(self) -> list[str]:
+        return self._driver.held()
+
+    async def holding(self, run_id: str, token: int) -> None:
+        """Shows a hold in the dashboard, as a task. Cancelling it does nothing to the run."""
+        await self._monitor.show(run_id, token)
+
+    async def end_spans(self) -> None:
+        """The engine is about to end."""
+        if tracing := self._monitor.tracing:
+            deadline = time.monotonic() + 1
+            # A caller can hear of a result before the hold hears that it is stored.
+            while time.monotonic() < deadline and any(
+                hold.vm.ending for holder in self._driver.holders for hold in list(holder.holds.values())
+            ):
+                await asyncio.sleep(0.01)
+            with suppress(TimeoutError):  # a run may be blocking that loop
+                await asyncio.wait_for(self._on_loop(tracing.interrupt), 1)
+            await asyncio.to_thread(tracing.flush, switch.FLUSH_SECONDS)
+
+    # Called by the tasks of remote steps.
+
+    async def step_news(self, number: int, known: News) -> News | None:
+        return await self._with_task(number, lambda task: task.news(known))
+
+    async def step_signal(self, number: int, position: str) -> bytes | None:
+        return await self._with_task(number, lambda task: task.signal(position))
+
+    async def step_committed(self, number: int) -> bool | None:
+        return await self._with_task(number, lambda task: task.committed())
+
+    async def step_writes(self, number: int, batch: int, writes: list[Write]) -> None:
+        await self._with_task(number, lambda task: task.writes(batch, writes))
+
+    async def _with_task(self, number: int, fn: Callable[[RemoteTask], Awaitable[T]]) -> T | None:
+        async def call() -> T | None:
+            task = self._driver.runner.remote.get(number)
+            return await fn(task) if task else None
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._driver.loop))
+
+    def _describe(self, run_id: str) -> dict[str, Any] | None:
+        if (hold := self._driver.hold_of(run_id)) is None:
+            return None
+        return {
+            "run_id": run_id,
+            "workflow": hold.claim.workflow,
+            "pid": os.getpid(),
+            "token": hold.token,
+            "alone": hold.alone,
+            "steps": {position: each.call.step.name for position, each in hold.attempts.live.items()},
+            "unconfirmed": hold.pipeline.written - hold.pipeline.confirmed,
+            "ahead": hold.pipeline.ahead,
+            "boundaries": hold.boundaries,
+            "inert_boundaries": hold.inert_boundaries,
+        }
+
+    async def _on_loop(self, fn: Callable[[], T]) -> T:
+        async def call() -> T:
+            return fn()
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._driver.loop))

@@ -1,0 +1,49 @@
+"""What passes between a run actor and the Ray task of one attempt."""
+
+from typing import Any, NamedTuple
+
+from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.environment import Environment
+from forerun.storage.codec.exceptions import Failure
+from forerun.workflows.define.steps import StepInfo
+
+
+class Order(NamedTuple):
+    home: Home
+    environment: Environment
+    holder: str  # the run actor's name
+    number: int  # among that actor's tasks
+    version: str
+    reference: str
+    name: str
+    is_async: bool
+    timed: bool
+    ahead: bool
+    info: StepInfo
+
+
+class Emitted(NamedTuple):
+    stream: str
+    value: bytes
+
+
+class AbortedHere(NamedTuple):
+    position: str
+    reason: bytes
+
+
+# A dict is a change to the run's attributes.
+Write = Emitted | AbortedHere | dict[str, str | None]
+
+
+class News(NamedTuple):
+    cancelling: bool
+    reasons: dict[str, bytes]  # of the attempt's `Abort`s, by position
+
+
+class Ending(NamedTuple):
+    result: bytes | Failure | None  # None if it was cancelled
+    final: bool
+    wait: float | None  # what its error asked for, as with Retry-After
+    trace: Any
+    writes: list[Write]  # those not yet sent

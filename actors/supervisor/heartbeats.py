@@ -1,0 +1,199 @@
+"""The supervisor's watch over one run actor, from its birth until its runs are someone else's."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from forerun.actors.cluster import nodes
+from forerun.actors.cluster.address import Settings
+from forerun.actors.run.run_actor import Pulse
+from forerun.actors.run.watchdog import Blockage
+from forerun.storage.model.messages import Drain, Evict
+from forerun.storage.model.rows import Pool
+
+logger = logging.getLogger("forerun")
+
+_LEASES_BEFORE_A_PULSE = 6
+_IDLE_WHEN_NOT_SHARED = 2.0
+_ROLL_CALL_SECONDS = 0.25
+
+
+def _is_computing(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        before = process.cpu_times()
+        time.sleep(0.5)
+        after = process.cpu_times()
+    except psutil.Error:
+        return False
+    return after.user + after.system - before.user - before.system > 0.02
+
+
+def _end_process(pid: int) -> bool:
+    """Returns once it can't act any more. Ray's own kill returns sooner, and may ask the process first."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if "".join(process.cmdline()).startswith("ray::"):  # Its id may belong to another process by now.
+            process.kill()
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.005)
+    return True
+
+
+class Member:
+    def __init__(
+        self,
+        name: str,
+        actor: Any,
+        pool: str,
+        settings: Settings,
+        order: Callable[[Drain | Evict], Awaitable[None]],
+    ) -> None:
+        self.name = name
+        self.actor = actor
+        self.pool = pool  # empty for an adopted actor that hasn't answered yet
+        self.pulse: Pulse | None = None
+        self.node = ""  # the one that it was sent to, until it says where it is
+        self.draining = self.winding_down = False
+        self.load = 0  # as of the supervisor's last look at the store
+        self.serving_since: float | None = None
+        self.reserves = False  # It asked Ray for resources.
+        self.is_in_the_way = False  # Other runs wait for its place among the engine's actors.
+        self.start_failure = ""
+        self._settings = settings
+        self._order = order
+        self._blamed: str | None = None
+        self._cpu_counted: float | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        shared = Pool.named(self.pool).kind == "shared"
+        limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
+        return self.pulse is not None and self.pulse.idle_for > limit
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.pulse is not None and self.pulse.paused
+
+    @property
+    def awaits_resources(self) -> bool:
+        return self.reserves and self.pulse is None
+
+    def take_cpu_seconds(self) -> float:
+        """What it has used since the last call, leaving out its start."""
+        if self.pulse is None:
+            return 0.0
+        before, self._cpu_counted = self._cpu_counted, self.pulse.cpu_seconds
+        return 0.0 if before is None else self.pulse.cpu_seconds - before
+
+    async def drain(self) -> None:
+        await self._order(Drain(self.name))
+        self.draining = True
+
+    async def retire(self) -> None:
+        await self.drain()
+        if self.load:
+            self.actor.retire.remote()
+
+    async def wind_down(self) -> None:
+        """Returns once it has finished its running steps and given up its runs, or has died."""
+        self.winding_down = True
+        with suppress(RayError):
+            await self.actor.wind_down.remote()
+
+    async def drain_if_dead(self) -> None:
+        try:
+            await asyncio.wait_for(self.actor.pulse.remote(True), _ROLL_CALL_SECONDS)
+        except RayError:
+            await self.drain()
+        except TimeoutError:
+            pass
+
+    async def watch(self) -> Evict:
+        """Returns once the actor is gone, with the order that releases its runs."""
+        eviction = Evict(self.name, strikes=1)
+        try:
+            while pulse := await self._next_pulse():
+                self.pulse, self.pool, self.node = pulse, pulse.pool, pulse.node
+                self.serving_since = self.serving_since or time.monotonic()
+                if pulse.blockage and (ending := await self._judge(pulse.blockage)):
+                    eviction = ending
+                    break
+                if pulse.retired and not self.draining:
+                    await self.drain()
+            if self.pulse:
+                await self._on_its_node(_end_process, self.pulse)
+        except RayError as error:
+            if self.pulse is None and not self.draining:
+                self.start_failure = str(error)
+                await asyncio.sleep(1)
+        ray.kill(self.actor)
+        return eviction
+
+    async def _judge(self, blockage: Blockage) -> Evict | None:
+        """Returns the order that releases its runs, if the actor must end."""
+        run_id, verdict, reason = blockage.run_id, blockage.verdict, blockage.reason
+        holds_others_up = bool(blockage.spared - {run_id}) or self._holds_up_a_pool
+        if verdict == "stall" or (verdict == "isolate" and holds_others_up):
+            logger.warning("run %s: %s. It doesn't stop, so its actor is ended", run_id, reason)
+            return Evict(self.name, 0 if run_id else 1, run_id, verdict, reason)
+        if Pool.named(self.pool).kind != "shared" and not self.draining:
+            await self.drain()  # It could take another run, which the order below would not spare.
+        elif run_id != self._blamed:
+            logger.warning("run %s: %s", run_id, reason)
+            self._blamed = run_id
+            await self._order(Evict(self.name, 0, run_id, "keep", reason, blockage.spared - {run_id}))
+            self.draining = True
+        return None
+
+    @property
+    def _holds_up_a_pool(self) -> bool:
+        return self.is_in_the_way and Pool.named(self.pool).kind == "shared"
+
+    async def _next_pulse(self) -> Pulse | None:
+        """None once its lease has run out."""
+        silent_for = 0.0
+        answer = asyncio.ensure_future(self._ask())
+        try:
+            while not (await asyncio.wait([answer], timeout=self._settings.lease))[0]:
+                if self.pulse is None and not self.load:
+                    continue  # it may be waiting for a node, and it has nothing to lose
+                silent_for += self._settings.lease
+                if self.pulse is None:  # It took a run before its first answer, so it can't be probed.
+                    lost = silent_for > _LEASES_BEFORE_A_PULSE * self._settings.lease
+                elif silent_for > self._settings.hung_after and (self.load > 1 or self._holds_up_a_pool):
+                    lost = True
+                else:  # Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU.
+                    lost = not await self._on_its_node(_is_computing, self.pulse)
+                if lost:
+                    return answer.result() if answer.done() else None
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def _ask(self) -> Pulse:
+        while True:
+            try:
+                pulse: Pulse = await self.actor.pulse.remote(self.pulse is None)
+            except ActorUnavailableError:  # not known to be dead
+                await asyncio.sleep(0.05)
+            else:
+                return pulse
+
+    async def _on_its_node(self, fn: Callable[[int], bool], pulse: Pulse) -> bool:
+        """Calls `fn` with the actor's process id. False if its node can't be reached."""
+        if pulse.node == ray.get_runtime_context().get_node_id():
+            # A task might first need a new worker, and this node's CPUs are the ones that are busy.
+            return await asyncio.to_thread(fn, pulse.pid)
+        task = ray.remote(fn).options(num_cpus=0, max_retries=0, **nodes.on(pulse.node, soft=False))
+        try:
+            return bool(await asyncio.wait_for(task.remote(pulse.pid), max(self._settings.lease, 5)))
+        except (RayError, TimeoutError):
+            return False

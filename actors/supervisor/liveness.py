@@ -1,0 +1,29 @@
+"""Ray restarts an actor that dies. One that is frozen has to be ended first."""
+
+import asyncio
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from forerun.storage.db.sqlite import BUSY_SECONDS
+
+_MISSES_WHILE_STARTING = 6
+
+
+async def mind(actor: Any, lease: float) -> None:
+    """The supervisor minds the log actors, and the first of those minds it."""
+    patience = 2 * max(lease, BUSY_SECONDS)  # a log actor doesn't answer while it waits for the database
+    misses_left = _MISSES_WHILE_STARTING
+    while True:
+        try:
+            await asyncio.wait_for(actor.describe.remote(), patience)
+            misses_left = 1
+        except TimeoutError:
+            misses_left -= 1
+            if not misses_left:
+                ray.kill(actor, no_restart=False)
+                misses_left = _MISSES_WHILE_STARTING
+        except RayError:
+            misses_left = _MISSES_WHILE_STARTING
+        await asyncio.sleep(lease / 4)

@@ -1,0 +1,125 @@
+"""Decides which run actors to start and to retire. It does no I/O.
+
+A process holds one code version, so each version has a pool of its own. The pools of one kind share a
+bound. When that is reached, they take turns: the pool that has waited longest gets the next free place.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from forerun.storage.model.rows import Pool
+
+_ACTORS_A_CPU = {"shared": 3, "alone": 4, "run": 16}
+_STARTING_AT_ONCE = 8  # in one pool
+TURN_SECONDS = 10.0  # A busy actor keeps its place for at least this long.
+
+
+class Actor(Protocol):
+    pool: str
+    load: int  # how many runs it holds
+    draining: bool
+    serving_since: float | None  # None until it has answered
+
+    @property
+    def is_blocked(self) -> bool: ...
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has had no run for as long as an idle actor is kept."""
+
+    @property
+    def awaits_resources(self) -> bool:
+        """If so, it has no process yet, and Ray bounds its kind."""
+
+
+A = TypeVar("A", bound=Actor)
+
+
+@dataclass
+class Plan(Generic[A]):
+    start: list[str] = field(default_factory=list)  # a pool's name for each new actor
+    retire: list[A] = field(default_factory=list)
+    short_kinds: set[str] = field(default_factory=set)  # those with a pool that still has no actor
+
+
+class Pools:
+    def __init__(self, pool_size: int | None) -> None:
+        self._pool_size = pool_size
+        self._unserved: dict[str, None] = {}  # pools that have runs and no actor, longest wait first
+
+    def plan(
+        self, actors: Iterable[A], demand: Mapping[str, int], crowded: Set[str], cpus: int, now: float
+    ) -> Plan[A]:
+        """`demand` counts each pool's runs. `crowded` pools have lately had no idle actor for a run."""
+        by_kind, serving = defaultdict[str, list[A]](list), defaultdict[str, list[A]](list)
+        for actor in actors:
+            if not actor.awaits_resources:
+                by_kind[Pool.named(actor.pool).kind].append(actor)
+            if not actor.draining and not actor.is_blocked:
+                serving[actor.pool].append(actor)
+        unserved = {pool: None for pool, runs in demand.items() if runs and not serving[pool]}
+        self._unserved = {pool: None for pool in self._unserved if pool in unserved} | unserved
+        plan = Plan[A]()
+        for kind, per_cpu in _ACTORS_A_CPU.items():
+            bound = per_cpu * (max(cpus, self._pool_size or 0) if kind == "shared" else cpus)
+            room = bound - len(by_kind[kind])
+            waiting = [pool for pool in self._unserved if Pool.named(pool).kind == kind]
+            first = waiting[: max(room, 0)]
+            plan.start += first
+            if len(first) < len(waiting):
+                plan.short_kinds.add(kind)
+                plan.retire += _making_way(by_kind[kind], len(waiting) - len(first), kind, now)
+                continue
+            room -= len(first)
+            for pool in {*demand, *crowded}:
+                if Pool.named(pool).kind == kind:
+                    wanted = self._growth(pool, serving[pool], demand.get(pool, 0), pool in crowded, cpus)
+                    more = max(min(wanted - (pool in self._unserved), room), 0)
+                    plan.start += [pool] * more
+                    room -= more
+        for pool, members in serving.items():
+            if pool and pool not in plan.start:
+                spare = self._spare(pool, members, demand.get(pool, 0), cpus)
+                plan.retire += [each for each in spare if each not in plan.retire]
+        return plan
+
+    def _limit(self, pool: str, cpus: int) -> int:
+        kind = Pool.named(pool).kind
+        return (
+            (self._pool_size or cpus)
+            if kind == "shared"
+            else 1
+            if kind == "run"
+            else _ACTORS_A_CPU[kind] * cpus
+        )
+
+    def _growth(self, pool: str, members: list[A], runs: int, crowded: bool, cpus: int) -> int:
+        starting = sum(each.serving_since is None for each in members)
+        if crowded and Pool.named(pool).kind == "shared" and not starting:
+            runs = max(runs, len(members) + 1)
+        return min(min(runs, self._limit(pool, cpus)) - len(members), _STARTING_AT_ONCE - starting)
+
+    def _spare(self, pool: str, members: list[A], runs: int, cpus: int) -> list[A]:
+        """A pool is over its limit when an actor that was replaced for blocking has come back."""
+        empty = [each for each in members if not each.load]
+        if not runs and Pool.named(pool).kind == "run":
+            return [each for each in empty if each.is_idle or each.serving_since is None]
+        if (surplus := len(members) - self._limit(pool, cpus)) > 0:
+            return empty[:surplus]
+        return [each for each in empty if each.is_idle] if runs <= len(members) else []
+
+
+def _making_way(actors: list[A], places: int, kind: str, now: float) -> list[A]:
+    """Empty actors go first. A busy one can take long to drain, so half of all keep serving."""
+    leaving = sum(each.draining for each in actors)
+    places -= sum(each.draining and not each.load for each in actors)
+    chosen: list[A] = []
+    for actor in sorted(actors, key=lambda each: (each.load > 0, each.serving_since or 0.0)):
+        if actor.draining or actor.serving_since is None or len(chosen) >= places:
+            continue
+        has_had_its_turn = kind == "shared" and now - actor.serving_since >= TURN_SECONDS
+        if not actor.load or (has_had_its_turn and leaving + len(chosen) < min(places, len(actors) // 2)):
+            chosen.append(actor)
+    return chosen

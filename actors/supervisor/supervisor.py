@@ -1,0 +1,302 @@
+"""The supervisor: keeps the engine's lease, its log actors and its pools. It can be restarted."""
+
+import asyncio
+import logging
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+
+from forerun.actors.cluster import nodes, spawn
+from forerun.actors.cluster.address import SUPERVISOR, Home, Settings, StoreAccess
+from forerun.actors.cluster.environment import Environment, Starter
+from forerun.actors.supervisor.environment_registry import EnvironmentRegistry
+from forerun.actors.supervisor.heartbeats import Member
+from forerun.actors.supervisor.liveness import mind
+from forerun.actors.supervisor.pools import Pools
+from forerun.errors import EngineError, StoreError
+from forerun.storage.admin import environments, queries
+from forerun.storage.admin import lease as leases
+from forerun.storage.admin.lease import Lease, Owner
+from forerun.storage.admin.retention import Retention
+from forerun.storage.codec.exceptions import printable
+from forerun.storage.model.messages import Drain, Evict
+from forerun.storage.model.rows import BACKLOG, Pool
+
+logger = logging.getLogger("forerun")
+
+_TICK_SECONDS = 1.0
+_START_TRIES = 3
+
+
+class Supervisor:
+    def __init__(self, home: Home, settings: Settings, lease: Lease, starter: Starter) -> None:
+        self._home = home
+        self._settings = settings
+        # On a cluster the engine outlives the program that started it, but not this node.
+        self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
+        self._access = StoreAccess(home)
+        self._environments = EnvironmentRegistry(home, self._access, starter, settings.runtime_env)
+        self._in_use: dict[str, Environment] = {}  # by pool
+        self._winding_down = False
+        self._logs = spawn.log_actors(home, settings)
+        self._members: dict[str, Member] = {}
+        self._nodes = nodes.alive()
+        self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
+        self._pools = Pools(settings.pool_size)
+        self._crowded: set[str] = set()
+        self._failed_starts: Counter[str] = Counter()  # in a row, by pool
+        self._wake = asyncio.Event()
+        self._roll_call = asyncio.Lock()
+        self._roll_called_at = 0.0
+        self._tasks: set[asyncio.Task[None]] = set()
+        for name in spawn.actor_names(home):
+            if name.startswith(spawn.RUN_ACTOR):
+                with suppress(ValueError):
+                    self._adopt(name, home.actor(name), "")
+        self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
+        self._start(self._repeat(self._keep_pools, 0))
+        self._start(self._forget_earlier_environments())
+        if settings.retain is not None:
+            self._start(self._prune(Retention(settings.retain)))
+        if not lease.private:
+            self._start(self._repeat(self._watch_nodes, _TICK_SECONDS))
+        for log in self._logs:
+            self._start(mind(log, settings.lease))
+
+    def __repr__(self) -> str:
+        return "Forerun supervisor"
+
+    async def grow(self, pools: list[str]) -> None:
+        """A log actor found no idle holder in these pools."""
+        self._crowded.update(pools)
+        self._wake.set()
+
+    async def describe(self) -> dict[str, Any]:
+        members = {
+            name: {
+                "pool": each.pool,
+                "pid": each.pulse and each.pulse.pid,
+                "node": each.node,
+                "draining": each.draining,
+            }
+            for name, each in self._members.items()
+        }
+        return {"pid": os.getpid(), "run_actors": members, "nodes_wanted": self._growth.wanted}
+
+    async def environment(self, id: str) -> Environment | None:
+        """For a program that makes a candidate's actor."""
+        return await asyncio.to_thread(self._environments.find, id)
+
+    async def wind_down(self, grace: float) -> None:
+        """Has every run actor finish its running steps and give up its runs. No actor starts after this."""
+        self._winding_down = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace if grace < math.inf else None):
+                members = list(self._members.values())
+                await asyncio.gather(*(member.drain() for member in members))
+                loads = await self._store(queries.loads)
+                await asyncio.gather(*(member.wind_down() for member in members if loads.get(member.name)))
+
+    async def stop(self) -> None:
+        """Ends the engine. Its runs go on when another starts."""
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        for name in spawn.actor_names(self._home):
+            if name != SUPERVISOR:
+                spawn.kill(self._home, name)
+        with suppress(StoreError):
+            await self._store(leases.release, self._home.engine)
+        spawn.kill(self._home, SUPERVISOR)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.get_running_loop().create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _store(self, fn: Callable[..., Any], *args: object) -> Any:
+        return await asyncio.to_thread(self._access.call, fn, *args)
+
+    async def _repeat(self, work: Callable[[], Coroutine[Any, Any, None]], pause: float) -> None:
+        while True:
+            try:
+                await work()
+                await asyncio.sleep(pause)
+            except Exception as error:
+                if not isinstance(error, StoreError):  # the log actor reports those
+                    logger.exception("the supervisor failed, and will try again")
+                await asyncio.sleep(_TICK_SECONDS / 2)
+
+    async def _forget_earlier_environments(self) -> None:
+        with suppress(StoreError):  # The next engine tries again.
+            await self._store(environments.forget_earlier, self._home.engine)
+
+    async def _prune(self, retention: Retention) -> None:
+        access, trouble = StoreAccess(self._home), ""  # Its own connection never keeps the lease waiting.
+        while True:
+            try:
+                if await asyncio.to_thread(access.call, retention.run_pass):
+                    continue
+                trouble = ""
+            except Exception as error:
+                if trouble != (trouble := str(error)):
+                    is_a_bug = not isinstance(error, StoreError)
+                    logger.warning("pruning failed, and will be tried again: %s", error, exc_info=is_a_bug)
+            await asyncio.sleep(retention.pause)
+
+    async def _renew_lease(self) -> None:
+        if not await self._store(leases.renew, self._lease):
+            logger.warning("another engine has taken over the store, so this one stops")
+            await self.stop()
+
+    async def _watch_nodes(self) -> None:
+        self._nodes = await asyncio.to_thread(nodes.alive)
+        draining = {node.id for node in self._nodes if node.draining}
+        for member in list(self._members.values()):
+            if member.node in draining and not member.winding_down:
+                await member.drain()
+                self._start(member.wind_down())
+        await asyncio.to_thread(self._environments.keep_packages)
+        # A pool of a fixed size would have no use for another node.
+        if self._settings.add_nodes_after and not self._settings.pool_size:
+            used = sum(member.take_cpu_seconds() for member in self._members.values())
+            self._growth.observe(time.monotonic(), used, self._nodes)
+
+    async def _order(self, mail: Drain | Evict) -> None:
+        async def deliver(log: Any) -> None:
+            while True:
+                with suppress(RayError):
+                    if await log.order.remote(mail):
+                        return
+                await asyncio.sleep(0.1)
+
+        await asyncio.gather(*map(deliver, self._logs))
+
+    def _adopt(self, name: str, actor: Any, pool: str) -> None:
+        async def watch() -> None:
+            try:
+                eviction = await member.watch()
+                if eviction.strikes and (member.load or not member.draining):
+                    await self._call_roll()
+                await self._order(eviction)
+                if member.start_failure and pool:
+                    self._failed_starts[pool] += 1
+                    if self._failed_starts[pool] >= _START_TRIES:
+                        await self._stall(pool, _not_started(member.start_failure))
+            finally:
+                del self._members[name]
+                self._wake.set()
+
+        member = self._members[name] = Member(name, actor, pool, self._settings, self._order)
+        self._start(watch())
+
+    async def _call_roll(self) -> None:
+        """Actors often die together. A run that went from one to the next would be blamed for both."""
+        asked_at = time.monotonic()
+        async with self._roll_call:
+            if self._roll_called_at < asked_at:
+                self._roll_called_at = time.monotonic()
+                serving = [each for each in self._members.values() if each.pulse and not each.draining]
+                await asyncio.gather(*(each.drain_if_dead() for each in serving))
+
+    async def _keep_pools(self) -> None:
+        self._wake.clear()
+        crowded, self._crowded = self._crowded, set()
+        # Only an actor that was drained before the look at the store is sure to have no run on its way.
+        drained = [member for member in self._members.values() if member.draining]
+        for member in drained:
+            await member.drain()  # again, since a log actor that has started over doesn't know
+        loads: dict[str, int] = await self._store(queries.loads)
+        demand: Counter[str] = Counter()
+        for member in self._members.values():
+            member.load = loads.get(member.name, 0)
+            if member.pulse:
+                self._failed_starts.pop(member.pool, None)
+            demand[member.pool] += 0 if member.draining or member.is_blocked else member.load
+        for holder, count in loads.items():
+            if holder.startswith(BACKLOG):
+                demand[holder.removeprefix(BACKLOG)] += count
+            elif holder not in self._members:
+                await self._order(Evict(holder))
+        for member in drained:
+            if not member.load:
+                ray.kill(member.actor)
+        del demand[""]  # An adopted actor's pool is unknown until it answers.
+        cpus = max(int(sum(node.cpus for node in self._nodes if not node.draining)), 1)
+        found = await self._find_environments([pool for pool, runs in demand.items() if runs] + [*crowded])
+        demand = Counter({pool: runs for pool, runs in demand.items() if pool in found})
+        crowded &= found.keys()
+        members = list(self._members.values())
+        plan = self._pools.plan(members, demand, crowded, cpus, time.monotonic())
+        for member in members:
+            member.is_in_the_way = Pool.named(member.pool).kind in plan.short_kinds
+        for member in plan.retire:
+            await member.retire()
+        for pool in plan.start:
+            await self._add(pool, found[pool])
+        with suppress(TimeoutError):
+            pause = _TICK_SECONDS / 10 if plan.short_kinds else _TICK_SECONDS
+            await asyncio.wait_for(self._wake.wait(), pause)
+
+    async def _find_environments(self, pools: list[str]) -> dict[str, Environment]:
+        """Leaves out the pools whose environment can't be had."""
+        found = {}
+        for pool in pools:
+            try:
+                environment = self._in_use.get(pool) or await asyncio.to_thread(
+                    self._environments.for_pool, pool
+                )
+            except EngineError as error:
+                await self._stall(pool, str(error))
+            else:
+                if environment:
+                    found[pool] = environment
+        self._in_use = found
+        return found
+
+    async def _add(self, name: str, environment: Environment) -> None:
+        pool, label, needs = Pool.named(name), "", dict[str, float]()
+        if pool.kind == "run":
+            run = await self._store(queries.get_run, pool.key)
+            label, needs = f"{run.name}-{run.id}", run.options.resources or {}
+        peers = [each for each in self._members.values() if each.pool == name or pool.kind != "shared"]
+        node = nodes.emptiest(self._nodes, (each.node for each in peers if not each.draining))
+        if self._winding_down:
+            return
+        try:
+            started = spawn.run_actor(
+                self._home, self._settings, environment, name, label, needs, self._lease.private, node
+            )
+        except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
+            await self._stall(name, _not_started(str(error)))
+            return
+        self._adopt(*started, name)
+        member = self._members[started[0]]
+        member.node, member.reserves = node, bool(needs)
+        have = ray.cluster_resources()
+        if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
+            reason = printable(f"it waits for a node with {', '.join(lacking)}")
+            logger.warning("run %s: %s", pool.key, reason)
+            await self._order(Evict(BACKLOG + name, 0, pool.key, "keep", reason))
+
+    async def _stall(self, pool: str, reason: str) -> None:
+        """Stalls the runs that wait for an actor in this pool."""
+        self._failed_starts.pop(pool, None)
+        await self._order(Evict(BACKLOG + pool, verdict="stall", reason=reason))
+
+
+def _not_started(error: str) -> str:
+    return printable(f"its run actor could not start: {error.strip()[-4000:]}")
+
+
+def _raylet_pid() -> int:
+    import psutil
+
+    parents = psutil.Process().parents()
+    return next((each.pid for each in parents if each.name() == "raylet"), os.getpid())

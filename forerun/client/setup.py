@@ -1,0 +1,318 @@
+"""Which store a program uses, and with what defaults."""
+
+import asyncio
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from forerun.actors.cluster import address as homes
+from forerun.actors.cluster import ray_settings
+from forerun.actors.cluster.address import Home, Settings, StoreAccess
+from forerun.actors.cluster.launcher import Launcher
+from forerun.actors.cluster.private import private_ray
+from forerun.client.pending import Doorbell, Ticket
+from forerun.client.stopping import GRACE_SECONDS
+from forerun.client.transport.connection import Connection
+from forerun.errors import EngineError, InvalidInput, NotFound
+from forerun.storage.admin.lease import live_lease
+from forerun.storage.codec.blobs import code_key
+from forerun.storage.db.keys import chosen_keys
+from forerun.storage.db.store import put_blob, resolve_url
+from forerun.workflows.code import snapshot
+from forerun.workflows.code.snapshot import Snapshot
+from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.define.steps import check_runtime_env
+from forerun.workflows.vm.loop import current_vm
+
+_CODE_FRESH_SECONDS = 600.0  # stored again this often, so that pruning never takes code that is in use
+
+
+class Transport(Protocol):
+    @property
+    def home(self) -> Home: ...
+
+    def submit(self, new: Sequence[Ticket]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def forget(self, abandoned: Sequence[Ticket]) -> None: ...
+
+    def ensure_engine(self, start: bool = True) -> bool: ...
+
+    @property
+    def environment(self) -> str | None:
+        """The id of the environment that a run which starts now gets, or None before `announce`."""
+
+    def announce(self) -> str:
+        """Makes this program's environment known to the engine, and returns its id."""
+
+    def stop_engine(self, grace: float) -> None: ...
+
+    def wind_down(self, grace: float, exiting: bool) -> None:
+        """If the engine ends with this client, lets its running steps finish."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A program's store and settings, which its workflows and run handles take along to Ray tasks."""
+
+    home: Home
+    settings: Settings = field(default_factory=Settings)
+    may_start: bool = True
+    run_ahead: int | None = None
+    dedicated: bool = False
+
+
+class Client:
+    """What `init` returns."""
+
+    def __init__(
+        self, access: StoreAccess, transport: Transport, run_ahead: int | None = None, dedicated: bool = False
+    ) -> None:
+        self.access = access
+        self.transport = transport
+        self.run_ahead = run_ahead
+        self.dedicated = dedicated
+        self.settings = Settings()
+        self.may_start = True
+        self._code_stored_at: dict[str, float] = {}
+        self._doorbells: dict[asyncio.AbstractEventLoop, Doorbell] = {}
+
+    def start(self) -> None:
+        """Starts an engine now if the store has no live one, which resumes every unfinished run."""
+        self.transport.ensure_engine()
+
+    def stop(self, grace: Duration = GRACE_SECONDS) -> None:
+        """Ends the store's engine, also on a cluster. Running steps get `grace` to finish."""
+        self.transport.stop_engine(seconds(grace, "grace"))
+
+    @property
+    def dashboard_url(self) -> str | None:
+        """The address of the Ray dashboard that shows the engine. Starts one if none is live."""
+        self.start()
+        lease = self.access.call(live_lease)
+        return lease.dashboard if lease else None
+
+    def code_of(self, fn: Callable[..., Any]) -> Snapshot:
+        code = snapshot.capture(fn)
+        snapshot.check_guard(code)
+        return as_stored(code, self.access.home)
+
+    def has_stored(self, code: Snapshot) -> bool:
+        return time.monotonic() < self._code_stored_at.get(code.version, -1e9) + _CODE_FRESH_SECONDS
+
+    def store_code(self, code: Snapshot) -> None:
+        if not self.has_stored(code):
+            self.store_blob(code_key(code.version), code.data)
+            self._code_stored_at[code.version] = time.monotonic()
+
+    def store_blob(self, key: str, data: bytes) -> None:
+        self.access.create()
+        self.access.call(put_blob, key, data)
+
+    def doorbell(self, loop: asyncio.AbstractEventLoop) -> Doorbell:
+        if (doorbell := self._doorbells.get(loop)) is None:
+            for closed in [each for each in list(self._doorbells) if each.is_closed()]:
+                self._doorbells.pop(closed, None)
+            doorbell = self._doorbells[loop] = Doorbell(loop)
+        return doorbell
+
+    def before_result(self) -> None:
+        private_ray.flush_output()
+
+    def close(self) -> None:
+        self.transport.close()
+        self.access.close()
+
+
+_lock = threading.RLock()
+_default: Client | None = None
+_default_asked: object = None
+_others: dict[str, Client] = {}
+
+
+def init(
+    store: str | None = None,
+    *,
+    address: str | None = None,
+    run_ahead: int | None = None,
+    dedicated: bool = False,
+    dashboard: bool = True,
+    start_engine: bool = True,
+    pool_size: int | None = None,
+    log_actors: int | None = None,
+    idle_after: Duration = Settings.idle_after,
+    stuck_after: Duration = Settings.stuck_after,
+    lease: Duration = Settings.lease,
+    add_nodes_after: Duration | None = Settings.add_nodes_after,
+    busy_share: float = Settings.busy_share,
+    runtime_env: dict[str, Any] | None = None,
+    key: str | Sequence[str] | None = None,
+    retain: Duration | None = None,
+) -> Client:
+    """Chooses the store and the Ray. The engine starts when a run is first started or waited for.
+
+    With `key`, or else `FORERUN_KEY`, a new store is encrypted and an encrypted one is opened. With `retain`,
+    an engine that this program starts deletes every run of the store that ended longer ago than that.
+    """
+    global _default, _default_asked
+    run_ahead = chosen_depth(run_ahead)
+    for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
+        check_count(1 if value is None else value, name)
+    for name, flag in (("dedicated", dedicated), ("dashboard", dashboard), ("start_engine", start_engine)):
+        check_flag(flag, name)
+    if not isinstance(address, str | None):
+        raise InvalidInput(f"address must be a string, such as 'auto' or 'HOST:PORT': got {address!r}")
+    if not isinstance(busy_share, int | float) or not 0 < busy_share < 1:
+        raise InvalidInput(f"busy_share must be a number between 0 and 1: got {busy_share!r}")
+    check_runtime_env(runtime_env)
+    times = seconds(idle_after, "idle_after"), seconds(stuck_after, "stuck_after"), seconds(lease, "lease")
+    if min(times[1:]) < 0.1:
+        raise InvalidInput("stuck_after and lease must be at least 0.1 s")
+    patience = None if add_nodes_after is None else max(seconds(add_nodes_after, "add_nodes_after"), 1.0)
+    kept_for = None if retain is None else seconds(retain, "retain")
+    settings = Settings(pool_size, *times, log_actors, runtime_env, patience, float(busy_share), kept_for)
+    inside = homes.here if homes.here and store in (None, homes.here.url) else None
+    if not (home := inside or _chosen_home(store, key)):
+        raise EngineError(
+            "a Ray task, actor or job has no default store. Set FORERUN_STORE or call init(store=...), "
+            "or hand the task a workflow or a run, which brings its program's store along"
+        )
+    asked = home.url, home.keys, address, run_ahead, dedicated, dashboard, start_engine, settings
+    with _lock:
+        if _default is not None:
+            if _default_asked not in (None, asked):  # None: the testing kit stands in
+                raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
+            return _default
+        origin = Origin(home, settings, bool(start_engine), run_ahead, bool(dedicated))
+        client = _connect(origin, address, bool(dashboard))
+        if home.is_reachable:
+            with suppress(NotFound):
+                client.access.open(create=False)  # a store that can't be used is refused now
+        _default, _default_asked = client, asked
+        return client
+
+
+def shutdown(grace: Duration = GRACE_SECONDS) -> None:
+    """Ends a private Ray and its engine. Unfinished runs go on when an engine next starts.
+
+    No new step starts, and those that are running get `grace` to finish and be committed.
+    """
+    global _default
+    patience = seconds(grace, "grace")
+    with _lock:
+        clients = [*_others.values()]
+        if _default and _default_asked is not None:  # the testing kit closes its own
+            clients.append(_default)
+            _default = None
+        _others.clear()
+    with ExitStack() as closing:
+        for client in clients:
+            closing.callback(client.close)  # This happens after a Ctrl-C too.
+        for client in clients:
+            client.transport.wind_down(patience, exiting=False)
+
+
+def current(origin: Origin | Home | None = None) -> Client:
+    """The client for a handle's store, or the program's own."""
+    home = origin.home if isinstance(origin, Origin) else origin
+    if (client := _default) and (home is None or home.url == client.access.home.url):
+        return client
+    with _lock:
+        if home is None:
+            return _default or init()
+        if home.url not in _others:
+            _others[home.url] = _connect(origin if isinstance(origin, Origin) else Origin(home))
+        return _others[home.url]
+
+
+def client_for(origin: Origin | Home | None = None) -> Client | None:
+    """None in a workflow, whose requests go through its own pipeline."""
+    return None if current_vm() else current(origin)
+
+
+def origin_of(home: Home | None = None) -> Origin | None:
+    """For a handle's store, or the program's own. Sets nothing up, since `init` may still follow."""
+    own = home is None or (_default is not None and home.url == _default.access.home.url)
+    if client := _default if home is None or own else _others.get(home.url):
+        home = client.transport.home
+        return Origin(home, client.settings, client.may_start, client.run_ahead, client.dedicated)
+    home = home or homes.here or _chosen_home(None)
+    return Origin(home) if home else None
+
+
+@contextmanager
+def using(client: Client) -> Iterator[None]:
+    """Makes another client the program's own for a while."""
+    global _default, _default_asked
+    with _lock:
+        before, _default, _default_asked = (_default, _default_asked), client, None
+    try:
+        yield
+    finally:
+        _default, _default_asked = before
+
+
+def as_stored(code: Snapshot, home: Home) -> Snapshot:
+    """The code under the version that it has in that store."""
+    return replace(code, version=home.keys.disguise(code.version)) if home.keys else code
+
+
+def check_count(value: object, what: str, least: int = 1) -> None:
+    if type(value) is not int or not least <= value < 2**31:
+        raise InvalidInput(f"{what} must be a whole number from {least}: got {value!r}")
+
+
+def chosen_depth(run_ahead: int | None) -> int | None:
+    """The argument, or else the deployment's `FORERUN_RUN_AHEAD`."""
+    if run_ahead is not None:
+        check_count(run_ahead, "run_ahead", least=0)
+    elif text := os.environ.get("FORERUN_RUN_AHEAD", "").strip():
+        check_count(int(text) if text.isdecimal() else text, "FORERUN_RUN_AHEAD", least=0)
+        return int(text)
+    return run_ahead
+
+
+def check_flag(value: object, what: str) -> None:
+    if value not in (True, False):
+        raise InvalidInput(f"{what} must be True or False: got {value!r}")
+
+
+def _chosen_home(store: str | None, key: str | Sequence[str] | None = None) -> Home | None:
+    if homes.is_rays_child() and not (store or os.environ.get("FORERUN_STORE")):
+        return None
+    return Home(resolve_url(store), keys=chosen_keys(key))
+
+
+def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
+    if homes.is_rays_child() and homes.has_joined_ray():
+        ray_settings.forbid_auto_start()
+    access = StoreAccess(origin.home)
+    inside = homes.here is not None and homes.here.url == origin.home.url
+    may_start = origin.may_start and not inside
+    connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start, inside)
+    client = Client(access, connection, origin.run_ahead, origin.dedicated)
+    client.settings, client.may_start = origin.settings, may_start
+    return client
+
+
+def _forget_in_child() -> None:
+    """A forked child has none of its parent's threads, and must not end its engine."""
+    global _lock, _default
+    _inherited.extend([_default, *_others.values()])  # closing an inherited SQLite connection is unsafe
+    _lock = threading.RLock()
+    _others.clear()
+    if parent := _default:
+        _default = _connect(Origin(parent.access.home, Settings(), False, parent.run_ahead, parent.dedicated))
+
+
+_inherited: list[Client | None] = []
+atexit.register(shutdown)
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,1 @@
+"""The ways in which a client's requests reach a log."""

@@ -1,0 +1,155 @@
+"""Routes without Ray: candidates are plain objects that share one event loop of this process."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Generator
+from concurrent.futures import Future
+from contextvars import Context
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from forerun.actors.cluster.address import StoreAccess
+from forerun.actors.telemetry.callers import current_span
+from forerun.errors import EngineError
+from forerun.routes.backends.choice import Place
+from forerun.routes.candidates import Candidate
+from forerun.routes.plan import Plan
+from forerun.storage.admin.routes import load_route, save_route
+from forerun.workflows.failover.board import Board
+from forerun.workflows.failover.caller import Send
+from forerun.workflows.failover.link import Link, Refusal, ServiceLink
+from forerun.workflows.failover.router import Decision, Report
+from forerun.workflows.failover.service import Service, texts_in
+
+if TYPE_CHECKING:
+    from forerun.testing.engine import LocalEngine
+
+logger = logging.getLogger("forerun")
+
+_ELSEWHERE = "the store's engine is on a Ray that this program has not joined"
+
+
+class _InProcess(Place):
+    def __init__(self, access: StoreAccess, loop: asyncio.AbstractEventLoop, why: str) -> None:
+        self._access, self._loop, self._why = access, loop, why
+        self._boards: dict[str, Board] = {}
+        # Weak, since a step may define its route anew at each call. So no service may refer to its plan.
+        self._services: WeakKeyDictionary[Plan, dict[str, Service]] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def links(self, plan: Plan) -> dict[str, Link]:
+        return {key: self._link(plan, key, each) for key, each in plan.replicas()}
+
+    def sender(self, plan: Plan) -> Send:
+        async def send(report: Report) -> Decision:
+            with self._lock:
+                decision = self._board(plan.name).report(plan.policies(), report)
+                self._save(plan.name)
+            return decision._replace(ttl=0.0)  # asking costs nothing here, so a reset shows at once
+
+        return send
+
+    def router(self, route: str) -> Any:
+        raise EngineError(f"the router's actor can't be reached: {self._why}")
+
+    def _board(self, route: str) -> Board:
+        if route not in self._boards:
+            self._boards[route] = Board(self._access.call(load_route, route), self.now)
+        return self._boards[route]
+
+    def _save(self, route: str) -> None:
+        """Only an engine writes a route's health."""
+
+    def _can_host(self, candidate: Candidate[Any]) -> bool:
+        return candidate.actor_name is None
+
+    def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
+        if not self._can_host(each):
+            return Refusal(f"{key} needs Ray, and {self._why}", None)
+        cls: Any = each.cls
+        classifier, secrets = plan.classify, texts_in([each.args, each.kwargs])
+        service = Service(key, lambda: (cls(*each.args, **each.kwargs), classifier), self.now, secrets)
+        with self._lock:
+            service = self._services.setdefault(plan, {}).setdefault(key, service)
+        return _LoopLink(key, plan.timeout, service, self._loop)
+
+
+class Local(_InProcess):
+    """In `testing.local()`, on its loop and clock."""
+
+    def __init__(self, engine: "LocalEngine") -> None:
+        super().__init__(engine.access, engine.loop, "testing.local() has no Ray")
+        self._engine = engine
+        self.mocks = engine.mocks
+
+    def now(self) -> float:
+        return self._engine.now()
+
+    async def sleep(self, seconds: float) -> None:
+        until = self.now() + seconds
+        await asyncio.sleep(0)
+        self._engine.skipped += max(until - self.now(), 0.0)
+
+    def reset(self, route: str, key: str) -> None:
+        with self._lock:
+            self._board(route).reset(key)
+            self._save(route)
+
+    def _save(self, route: str) -> None:
+        self._access.call(save_route, route, self._boards[route].router.export())
+
+
+class Beside(_InProcess):
+    """Beside another program's engine. Health starts from what that engine saved, and stays here."""
+
+    def __init__(self, access: StoreAccess) -> None:
+        logger.warning("%s, so candidates run in this process, except those that need Ray", _ELSEWHERE)
+        super().__init__(access, asyncio.new_event_loop(), _ELSEWHERE)
+        threading.Thread(target=self._loop.run_forever, name="forerun-candidates", daemon=True).start()
+
+    def reset(self, route: str, key: str) -> None:
+        raise EngineError(f"the route's health can't be reset: {_ELSEWHERE}")
+
+    def _can_host(self, candidate: Candidate[Any]) -> bool:
+        # A second copy of a model would take a GPU that Ray has given to the first.
+        return (
+            super()._can_host(candidate) and not any(candidate.needs.values()) and not candidate.runtime_env
+        )
+
+
+class _LoopLink(ServiceLink):
+    def __init__(
+        self, label: str, timeout: float | None, service: Service, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        super().__init__(label, timeout)
+        self._service, self._loop = service, loop
+
+    def send(self, name: str, message: bytes) -> Awaitable[bytes]:
+        if self._loop.is_closed():
+            raise EngineError("the testing.local() block has ended")
+        return _Sent(
+            _candidates_context().run(
+                asyncio.run_coroutine_threadsafe, self._service.serve(message), self._loop
+            )
+        )
+
+
+def _candidates_context() -> Context:
+    """As in an actor, a candidate sees nothing of the step that calls it but its span."""
+    blank = Context()
+    if span := current_span():
+        from opentelemetry import context, trace
+
+        blank.run(context.attach, trace.set_span_in_context(span, context.Context()))
+    return blank
+
+
+class _Sent:
+    """Like a Ray call, it goes on when its waiter is cancelled."""
+
+    def __init__(self, future: Future[bytes]) -> None:
+        self._future = future
+
+    def __await__(self) -> Generator[Any, None, bytes]:
+        return asyncio.shield(asyncio.wrap_future(self._future)).__await__()

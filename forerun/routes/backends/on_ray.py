@@ -1,0 +1,75 @@
+"""Routes on the engine's Ray."""
+
+from dataclasses import replace
+from typing import Any
+
+from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.routing.candidate_actor import Blueprint
+from forerun.actors.routing.candidate_links import ActorLink, NamedLink
+from forerun.actors.routing.router_actor import RouterLink, ask_router, router_actor
+from forerun.client.pickling import routes
+from forerun.client.setup import as_stored
+from forerun.routes.backends.choice import Place
+from forerun.routes.candidates import Candidate
+from forerun.routes.plan import Plan
+from forerun.workflows.code import snapshot
+from forerun.workflows.failover.caller import Send
+from forerun.workflows.failover.health import HealthPolicy
+from forerun.workflows.failover.link import Link
+from forerun.workflows.vm.calls import encode_as
+
+
+class OnRay(Place):
+    """`environment` is the id of the caller's, which its candidates get."""
+
+    def __init__(self, home: Home, access: StoreAccess, environment: str) -> None:
+        self._home, self._access, self._environment = home, access, environment
+
+    def links(self, plan: Plan) -> dict[str, Link]:
+        return {key: self._link(plan, key, each) for key, each in plan.replicas()}
+
+    def sender(self, plan: Plan) -> Send:
+        link = RouterLink(self._home, plan.name)
+        _policies(plan)  # one that can't be sent is refused now
+        return lambda report: link.report(_policies(plan), report)
+
+    def reset(self, route: str, key: str) -> None:
+        ask_router(self._home, route, "reset", key)
+
+    def router(self, route: str) -> Any:
+        ask_router(self._home, route, "health")
+        return router_actor(self._home, route)
+
+    def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
+        if each.actor_name is not None:
+            return NamedLink(each.actor_name, each.namespace, plan.timeout)
+        code = as_stored(routes.code_of(each, plan.classify), self._home)
+        blueprint = Blueprint(
+            plan.name,
+            key,
+            code.version,
+            snapshot.reference(each.cls),
+            encode_as([list(each.args), each.kwargs], "the constructor's arguments of the candidate", key),
+            routes.for_candidate(plan.classify),
+            routes.name_of(plan.classify),
+            each.needs,
+            each.runtime_env,
+            each.idle_after,
+            self._environment,
+        )
+        return ActorLink(
+            self._home,
+            self._access,
+            blueprint,
+            code.data,
+            timeout=plan.timeout,
+            start_timeout=each.start_timeout,
+            is_last=key.partition("#")[0] == [*plan.candidates][-1],
+        )
+
+
+def _policies(plan: Plan) -> dict[str, HealthPolicy]:
+    return {
+        key: replace(policy, backoff=routes.for_router(policy.backoff)) if policy.backoff else policy
+        for key, policy in plan.policies().items()
+    }

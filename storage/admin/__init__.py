@@ -1,0 +1,1 @@
+"""Reading, repairing and pruning a store. None of it needs an engine."""

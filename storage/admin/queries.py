@@ -1,0 +1,101 @@
+"""Reading the store. Nothing here takes a lock or needs an engine."""
+
+from forerun.errors import NotFound, StoreError
+from forerun.storage.db.checksums import read_sealed
+from forerun.storage.db.store import Store
+from forerun.storage.db.transaction import BEING_DELETED
+from forerun.storage.log import streams
+from forerun.storage.model.events import AnyEvent, unpack_events
+from forerun.storage.model.messages import Chunk, unpack_chunks
+from forerun.storage.model.rows import RunRow, StreamRow, SuspensionRow
+
+_CHUNK_ROWS_A_READ = 8
+
+
+def get_run(store: Store, run_id: str) -> RunRow:
+    return with_all_streams(store, _run_row(store, run_id))
+
+
+def with_all_streams(store: Store, run: RunRow) -> RunRow:
+    if streams.is_full(run):
+        rows = store.rows(StreamRow, "run_id = ?", run.id)
+        run.streams.update(sorted((row.name, row.length) for row in rows))
+    return run
+
+
+def _run_row(store: Store, run_id: str) -> RunRow:
+    for run in store.rows(RunRow, "id = ?", run_id):
+        if run.ended_at != BEING_DELETED:
+            return run
+    raise NotFound(f"there is no run {run_id!r}")
+
+
+def history(store: Store, run_id: str) -> list[AnyEvent]:
+    """The events of the run's current log."""
+    run = _run_row(store, run_id)
+    return events_between(store, run_id, run.base, run.length)
+
+
+def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:
+    events = []
+    for seq, entry in entries_between(store, run_id, start, stop).items():
+        if entry is None:
+            raise StoreError(f"the store is corrupt: entry {seq} of the log of {run_id!r} is damaged")
+        events += entry
+    return events
+
+
+def entries_between(store: Store, run_id: str, start: int, stop: int) -> dict[int, list[AnyEvent] | None]:
+    """In order, by number. A damaged one is None."""
+    sql = "SELECT seq, data FROM log WHERE run_id = ? AND seq >= ? AND seq < ? ORDER BY seq"
+    return {seq: read_sealed(unpack_events, data) for seq, data in store.query(sql, (run_id, start, stop))}
+
+
+def attributes(store: Store, run_id: str) -> dict[str, str]:
+    _run_row(store, run_id)
+    return dict(store.query("SELECT name, value FROM attributes WHERE run_id = ? ORDER BY name", (run_id,)))
+
+
+def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:
+    return store.rows(
+        SuspensionRow, "run_id = ? AND status = ? ORDER BY number LIMIT ?", run_id, "open", limit
+    )
+
+
+def suspension_schema(store: Store, run_id: str, suspension_id: str) -> bytes:
+    """Empty if the run has no such suspension."""
+    rows = store.rows(SuspensionRow, "id = ?", SuspensionRow.key(run_id, suspension_id))
+    return rows[0].wait.schema if rows else b""
+
+
+def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
+    """Some of the stream's chunks, the first of which has the index `start`."""
+    sql = "SELECT stop, data FROM chunks WHERE run_id = ? AND stream = ? AND stop > ? ORDER BY stop LIMIT ?"
+    found: list[Chunk] = []
+    for stop, data in store.query(sql, (run_id, stream, start, _CHUNK_ROWS_A_READ)):
+        some, index = read_sealed(unpack_chunks, data), start + len(found)
+        if some is None or stop - len(some) > index:
+            if found:  # The reader gets what is sound first, and meets the damage at its next read.
+                break
+            raise StoreError(
+                f"the store is corrupt: the stream {stream!r} of {run_id!r} is damaged at chunk {index}"
+            )
+        found += some[index - stop :]
+    return found
+
+
+def loads(store: Store) -> dict[str, int]:
+    """How many runs each holder has, and how many wait for each pool."""
+    sql = "SELECT holder, count(*) FROM runs WHERE ended_at IS NULL AND status = 'running' GROUP BY holder"
+    return {holder: count for holder, count in store.query(sql) if holder is not None}
+
+
+def next_due(store: Store, slots: tuple[int, int]) -> float | None:
+    """The earliest time at which something in this shard needs attention."""
+    (times,) = store.query(
+        "SELECT (SELECT due_at FROM runs WHERE due_at IS NOT NULL AND slot >= ? AND slot < ?"
+        " ORDER BY due_at LIMIT 1), (SELECT min(due_at) FROM queues WHERE due_at IS NOT NULL),"
+        " (SELECT min(due_at) FROM schedules WHERE due_at IS NOT NULL)",
+        slots,
+    )
+    return min((time for time in times if time is not None), default=None)

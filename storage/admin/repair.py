@@ -1,0 +1,223 @@
+"""Stores retries, forks and upgrades. Each is one transaction, for a run and its children together."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from forerun.errors import RepairRefused, RunConflict
+from forerun.storage.admin.forking import Plan
+from forerun.storage.db.store import Store
+from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import hook_types, lifecycle, queues
+from forerun.storage.log.appends import open_hook
+from forerun.storage.model import events as ev
+from forerun.storage.model.rows import RunRow, SuspensionRow
+from forerun.storage.model.stretches import History, in_force
+
+_EVENTS_AN_ENTRY = 128
+_EARLIER_FORKS = 19
+
+
+class Code(NamedTuple):
+    """The code that a run moves to, and what a check of its log against that code has found."""
+
+    workflow: str
+    version: str
+    environment: str
+    leeway: ev.Leeway | None = None
+    hooks: Sequence[ev.HookOpened] = ()
+
+
+@dataclass
+class Restart:
+    """One run's part in a retry or a fork."""
+
+    source: RunRow  # as it was when its log was read
+    plan: Plan
+    run_id: str
+    parent: str | None = None  # of a fork
+    code: Code | None = None
+    entries: list[bytes] = field(init=False)
+
+    def __post_init__(self) -> None:
+        events = self.plan.events
+        starts = range(0, len(events), _EVENTS_AN_ENTRY)
+        self.entries = [ev.pack(events[at : at + _EVENTS_AN_ENTRY]) for at in starts]
+
+    def leeway(self, force: bool) -> ev.Leeway | None:
+        leeway = self.code.leeway if self.code else self.source.leeway
+        return replace(leeway or ev.Leeway(), forced=True) if force else leeway
+
+
+def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
+    """False, with nothing changed, if any of the runs has changed since its log was read."""
+
+    def work(tx: Transaction) -> bool:
+        if not _are_unchanged(tx, [each.source for each in restarts]):
+            return False
+        for each in restarts:
+            run, plan = tx.run(each.run_id), each.plan
+            lifecycle.fence(tx, run)
+            # A holder reads a log from its start, so the new one begins with a copy, in a new order.
+            run.base, run.retries, run.leeway = run.length, run.retries + 1, each.leeway(force)
+            run.status, run.outcome, run.ended_at, run.strikes, run.tokens = "running", None, None, 0, 0
+            run.has_more_schemas = False
+            _forget_suspensions(tx, run, plan.events)
+            nonces = [event.nonce for event in plan.events if isinstance(event, ev.Started | ev.Forked)]
+            marker = ev.Retried(tx.now, run.id, nonces[-1], plan.kept, plan.clock, run.leeway)
+            if (lost := _begin_again(tx, run, each, marker)) and not force:
+                raise RepairRefused(
+                    f"another run has taken the token of the hook {lost[0]!r} of the run {run.id!r}. "
+                    "With force, it goes on without that token"
+                )
+        return True
+
+    return store.transact(work)
+
+
+def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None:
+    """The first is the run that was asked for, and the others are its descendants."""
+
+    def work(tx: Transaction) -> None:
+        for each in restarts:
+            source, plan = tx.run(each.source.id), each.plan
+            code = each.code or Code(source.workflow, source.version, source.options.environment)
+            described = ev.pack((source.id, each.entries, code.workflow, code.version))
+            digest = hashlib.blake2b(described, digest_size=16).digest()
+            if existing := tx.runs.get(each.run_id):
+                if existing.digest == digest:
+                    continue
+                raise RunConflict(
+                    f"the run {each.run_id!r} exists already, and is not this fork. Choose another id"
+                )
+            options = replace(source.options, environment=code.environment)
+            run = lifecycle.new_run(tx, each.run_id, code.workflow, code.version, digest, options)
+            run.receipts = run.judged = source.receipts  # so that the copied log's mean nothing here
+            run.forked_from, run.leeway = source.id, each.leeway(force)
+            marker = ev.Forked(tx.now, run.id, tx.nonce(), source.id, plan.kept, plan.clock, run.leeway)
+            _begin_again(tx, run, each, marker)
+            if each.parent:
+                run.parent, tx.run(each.parent).has_children = each.parent, True
+            uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (source.id,))
+            tx.blob_uses += [(run.id, key) for (key,) in uses]
+            if attributes := tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source.id,)):
+                tx.attributes[run.id] = dict(attributes)
+            if source.forked_to:
+                source.earlier_forks = [*source.earlier_forks, source.forked_to][-_EARLIER_FORKS:]
+            source.forked_to = run.id
+            tx.runs.put(source)
+
+    store.transact(work)
+
+
+def upgrade(store: Store, moves: Sequence[tuple[RunRow, Code]]) -> bool:
+    """False, with nothing changed, if any of the runs has changed since its log was checked."""
+
+    def work(tx: Transaction) -> bool:
+        if not _are_unchanged(tx, [checked for checked, _ in moves]):
+            return False
+        for checked, code in moves:
+            run = tx.run(checked.id)
+            run.workflow, run.version, run.leeway, run.strikes = code.workflow, code.version, code.leeway, 0
+            run.options = replace(run.options, environment=code.environment)
+            retyped = [hook for hook in code.hooks if _retype(tx, run, hook)]
+            tx.deliver(run, ev.Upgraded(tx.now, code.workflow, code.version, code.leeway, retyped))
+            if run.held:  # Its holder gives it up once it has read that, and its bodies have ended.
+                run.outdated_hold = run.token
+            else:
+                lifecycle.fence(tx, run)
+        return True
+
+    return store.transact(work)
+
+
+def _are_unchanged(tx: Transaction, runs: Sequence[RunRow]) -> bool:
+    def state(run: RunRow | None) -> object:
+        return run and (run.created_at, run.length, run.ended_at, run.forked_to)
+
+    tx.runs.load(run.id for run in runs)
+    return all(state(tx.runs.get(run.id)) == state(run) for run in runs)
+
+
+def _begin_again(tx: Transaction, run: RunRow, restart: Restart, marker: ev.Forked | ev.Retried) -> list[str]:
+    """Returns the names of the open hooks whose tokens stay with other unfinished runs."""
+    for entry in restart.entries:
+        tx.append(run, entry)
+    run.seen = run.length
+    tx.deliver(run, marker)
+    events = in_force([*restart.plan.events, marker])
+    run.cancelling = any(isinstance(event, ev.CancelDelivered) for event in events)
+    _reopen_suspensions(tx, run, events)
+    if run.queue:
+        queues.requeue(tx, run)
+    upgrades = [each for each in restart.plan.events if isinstance(each, ev.Upgraded)]
+    retyped = [
+        *(hook for each in upgrades for hook in each.hooks),
+        *(restart.code.hooks if restart.code else ()),
+    ]
+    hooks = _open_hooks(events, {hook.position: hook for hook in retyped})
+    return [hook.name for hook in hooks if open_hook(tx, run, hook, force=False).failure]
+
+
+def _open_hooks(events: History, retyped: dict[str, ev.HookOpened]) -> list[ev.HookOpened]:
+    hooks: dict[str, ev.HookOpened] = {}
+    for event in events:
+        if isinstance(event, ev.HookOpened):
+            hooks[event.position] = retyped.get(event.position, event)
+        elif isinstance(event, ev.HookClosed | ev.HookTaken) or (
+            isinstance(event, ev.Replied) and event.outcome.failure
+        ):
+            hooks.pop(event.position, None)
+    return list(hooks.values())
+
+
+def _retype(tx: Transaction, run: RunRow, hook: ev.HookOpened) -> bool:
+    """Senders check their messages against what the token's row has."""
+    held = tx.tokens.get(hook.token)
+    if not held or (held.run_id, held.base, held.hook.position) != (run.id, run.base, hook.position):
+        return False
+    if (held.hook.schema, held.hook.screen) == (hook.schema, hook.screen):
+        return False
+    named = hook_types.named(tx, run, hook.name)
+    held.hook = hook
+    tx.tokens.put(held)
+    if named and named.position == hook.position:
+        hook_types.remember(tx, run, hook)
+    return True
+
+
+def _forget_suspensions(tx: Transaction, run: RunRow, events: History) -> None:
+    """The code may open them again, under the same ids."""
+    keys = [
+        SuspensionRow.key(run.id, each.suspension_id) for each in events if isinstance(each, ev.Suspended)
+    ]
+    tx.suspensions.load(keys)
+    for key in keys:
+        tx.suspensions.delete(key)
+
+
+def _reopen_suspensions(tx: Transaction, run: RunRow, events: History) -> None:
+    rows: dict[str, SuspensionRow] = {}
+    for event in events:
+        if isinstance(event, ev.Suspended):
+            rows[event.suspension_id] = SuspensionRow(
+                SuspensionRow.key(run.id, event.suspension_id), run.id, event
+            )
+        elif row := rows.get(getattr(event, "suspension_id", "")):
+            if isinstance(event, ev.Answered) and event.receipt:
+                row.status = "left" if row.status == "left" else "answered"
+                row.unjudged[event.receipt] = event.value
+            elif isinstance(event, ev.Answered):
+                row.status, row.answer = "answered", event.value
+            elif isinstance(event, ev.Judged):
+                row.judge(int(event.position), accepted=not event.refusal)
+            elif isinstance(event, ev.Rejected) and row.status == "answered":
+                row.status, row.answer = "open", None
+            elif isinstance(event, ev.SuspensionLeft):
+                row.status = "left"
+    for row in rows.values():
+        run.open_suspensions += row.status == "open"
+        tx.suspensions.put(row)

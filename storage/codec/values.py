@@ -1,0 +1,419 @@
+"""Turns values into bytes and back. docs/values.md lists the types and specifies the format."""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain
+from operator import is_, length_hint
+from types import NoneType
+from typing import Any
+
+from msgpack import ExtType, Packer, unpackb
+
+from forerun.checks import VALUE_BYTES, value_too_large
+from forerun.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.codec import collector, standard_types, user_types
+from forerun.storage.codec.json_view import to_json
+from forerun.storage.codec.long_floats import LongFloat
+from forerun.storage.codec.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
+
+__all__ = ["Record", "check_size", "decode", "encode", "register", "to_json"]
+
+
+class _Instance:
+    def __init__(self) -> None:
+        self.attribute = None
+
+
+MAX_DEPTH = 100
+_LARGE = 2**16  # From this size on, sparing a copy is worth a slower path, and msgpack's header is bin 32.
+_BULKY = 2**14  # A smaller value has too few containers to keep the collector busy.
+_BATCH_BYTES = 2**20  # A heavier batch is walked, in case it holds buffers.
+_FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
+_BATCH = 1024
+_HUGE = 2**22  # From this size on, bytes are counted exactly and a shared part is rewritten only once.
+_WORTH_KEEPING = 2**12  # A rewritten part of this size is remembered for good, and a smaller one for a while.
+_RECENT_PARTS = 2**16
+_CHEAP_TO_COPY = 2**20  # items
+_UNSIZED = frozenset({NoneType, bool, int, float})
+_SCALARS = _UNSIZED | {str, bytes}
+# Early releases of Python 3.13 show the collector nothing of what is in an object's `__dict__`.
+_PLAIN = _SCALARS | ({list, dict} if gc.get_referents(vars(_Instance())) else {list})
+_CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
+_TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
+_FIRST_LEAF = Tag.BIG_INT.value
+
+_registered_dumps: dict[type, Dump] = {}
+_registered_loads: dict[str, Callable[[Any], Any]] = {}
+
+
+def encode(value: Any) -> bytes:
+    """The stored form of a value. Raises UnstorableValue or LimitExceeded."""
+    writer = _Writer()
+    writer.size, writer.unseen, writer.watched, writer.buffers = 0, 0, _BULKY, False
+    try:
+        data = writer.encode(value)
+    except _TooDeep as deep:
+        raise deep.explain() from None
+    except ForerunError:
+        raise
+    except Exception as error:
+        raise UnstorableValue(f"Can't store this {_name(type(value))}: {error!r}") from error
+    finally:
+        if writer.watched != _BULKY:
+            collector.release(writer)
+    if len(data) > VALUE_BYTES:
+        raise value_too_large(len(data))
+    return data
+
+
+def check_size(value: Any) -> None:
+    """Raises LimitExceeded for an oversized value, ahead of work that would copy each of its shared parts."""
+    if type(value) not in _CONTAINERS:
+        return
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH):
+        count += sum(map(len, level))
+        if count > _CHEAP_TO_COPY:
+            with suppress(UnstorableValue):  # That work may yet turn it into something storable.
+                encode(value)
+            return
+        if not (level := [part for part in gc.get_referents(*level) if type(part) in _CONTAINERS]):
+            return
+
+
+def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> Any:
+    """The value that `encode` was given.
+
+    Without `importing`, a class that isn't loaded gives a Record. Without `keep_digits`, a LongFloat
+    gives a plain float.
+    """
+    standard = _HEADS_THAT_KEEP_DIGITS if keep_digits else _STANDARD_HEADS
+    loads: dict[tuple[int, bytes], _Head] = {}
+
+    def read_head(code: int, detail: bytes) -> _Head:
+        if not detail and code in standard:
+            return standard[code]
+        # Classes are looked up once a call, and no longer: a module may be loaded or replaced in between.
+        if (head := loads.get((code, detail))) is None:
+            head = loads[code, detail] = _Head(_load_for(code, detail, importing))
+        return head
+
+    bulky = len(data) > _BULKY
+    try:
+        if bulky:
+            collector.hold_off(read_head)
+        return unpackb(
+            data, ext_hook=read_head, list_hook=_build, strict_map_key=False, unicode_errors="surrogatepass"
+        )
+    except UnreadableValue:
+        raise
+    except Exception as error:
+        raise UnreadableValue(f"Can't read a stored value: {error!r}") from error
+    finally:
+        if bulky:
+            collector.release(read_head)
+
+
+def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
+    """Lets an engine type and its subclasses travel in values, as whatever `dump` makes of them."""
+    head = Shape("", name, ("value",)).head(Tag.REGISTERED)
+    _registered_dumps[cls] = lambda value: (head, [dump(value)])
+    _registered_loads[name] = load
+    _dump_for.cache_clear()
+
+
+class _Writer:
+    """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
+
+    __slots__ = ("buffers", "large", "recent", "size", "unseen", "watched")
+    size: int  # never more than the encoding's final length
+    unseen: int  # likewise, of the keys and huge integers that a bulk check may have left out of `size`
+    watched: int  # the size at which `grown` is next due, which is zero once the value is huge
+    buffers: bool
+    # Once the value is huge: parts by id and depth. Each entry has the part, its tree and its size.
+    large: dict[tuple[int, int], tuple[Any, Any, int]]
+    recent: dict[tuple[int, int], tuple[Any, Any, int]]
+
+    def encode(self, value: Any) -> bytes:
+        (tree,) = self.items((value,), 0)
+        return self.packing()(tree)
+
+    def items(self, values: Any, depth: int) -> Parts:
+        """Rewrites the contents of a container that is `depth` containers deep, itself included."""
+        tree: Parts = []
+        size = 0
+        for value in values:
+            cls = type(value)
+            if cls is str:
+                size += len(value)
+            elif cls is int:
+                if not -(2**63) <= value < 2**64:
+                    value = self.nested(value, cls, depth)
+            elif cls is bytes:
+                size += len(value)
+                if len(value) >= _LARGE:
+                    value, self.buffers = Buffer(value), True
+            elif cls not in _UNSIZED:
+                value = self.nested(value, cls, depth) if self.watched else self.shared(value, cls, depth)
+            tree.append(value)
+        self.size = size = self.size + size + len(tree)
+        if size > self.watched:
+            self.grown(tree)
+        return tree
+
+    def grown(self, tree: Parts) -> None:
+        """`tree` has the items that were just counted, at a byte for each number and character."""
+        self.check(0)
+        if self.watched == _BULKY:
+            self.watched = _HUGE
+            collector.hold_off(self)
+        if self.size <= _HUGE:
+            return
+        if self.watched:
+            self.watched, self.large, self.recent = 0, {}, {}
+        for part in tree:
+            if type(part) is float:
+                self.size += 8
+            elif type(part) is int and not -32 <= part < 128:
+                self.size += (part.bit_length() + 7) // 8
+            elif type(part) is str and not part.isascii():
+                self.size += len(part.encode(errors="surrogatepass")) - len(part)
+                self.check(0)
+        self.check(0)
+
+    def check(self, more: int) -> None:
+        if self.size + more > VALUE_BYTES:
+            raise value_too_large(self.size + more, "at least ")
+
+    def shared(self, value: Any, cls: type, depth: int) -> Any:
+        """As `nested`. A small value can refer to one part so often that its copies would fill the memory."""
+        key = id(value), depth
+        if known := self.recent.get(key) or self.large.get(key):
+            self.size += known[2]
+            return known[1]
+        before = self.size
+        tree = self.nested(value, cls, depth)
+        if len(self.recent) >= _RECENT_PARTS:
+            self.recent.clear()
+        size = self.size - before
+        (self.large if size >= _WORTH_KEEPING else self.recent)[key] = value, tree, size
+        return tree
+
+    def nested(self, value: Any, cls: type, depth: int) -> Any:
+        head: ExtType | None = None
+        depth += 1
+        if cls is tuple:
+            head, parts = _TUPLE, value
+        elif cls is list:
+            parts = value
+        elif cls is dict:
+            parts = value.values()
+        elif cls is Buffer:
+            self.size += value.view.nbytes
+            self.buffers = True
+            return value
+        elif cls is set or cls is frozenset:
+            head, parts = (Tag.SET if cls is set else Tag.FROZENSET).head, value
+        else:
+            head, parts = _dump_for(cls)(value)
+            if head.code >= _FIRST_LEAF:
+                depth = 0
+        try:
+            if depth > MAX_DEPTH:
+                raise _TooDeep
+            rewrite = self.items if len(parts) <= _FEW else self.many
+            if cls is dict:
+                return self.mapping(value, rewrite(value, depth), rewrite(parts, depth))
+            tree = rewrite(parts, depth)
+        except _TooDeep as deep:
+            deep.path.append(value)
+            raise
+        if head is None:
+            return tree
+        if cls is set or cls is frozenset:
+            unseen = self.unseen
+            tree.sort(key=self.packing())
+            self.unseen = unseen  # the final packing counts them
+        self.size += len(head.data)
+        return [head, *tree]
+
+    def mapping(self, value: dict[Any, Any], keys: Parts, values: Parts) -> Any:
+        if _SCALARS.issuperset(map(type, keys)):
+            unchanged = all(map(is_, values, value.values()))
+            return value if unchanged else dict(zip(keys, values, strict=True))
+        return [_DICT, *(part for pair in zip(keys, values, strict=True) for part in pair)]
+
+    def many(self, values: Any, depth: int) -> Parts:
+        self.check(len(values))
+        values = values if type(values) is list else list(values)
+        tree: Parts = []
+        for start in range(0, len(values), _BATCH):
+            batch = values[start : start + _BATCH]
+            tree += batch if self.is_plain(batch, depth) else self.items(batch, depth)
+            if self.size > self.watched:
+                self.grown([])
+        return tree
+
+    def is_plain(self, level: Sequence[Any], depth: int) -> bool:
+        """Whether these items need no rewriting, judged a level at a time with no loop in Python."""
+        batch, size = level, len(level)
+        dicts: list[dict[Any, Any]] = []
+        for _ in range(min(8, MAX_DEPTH - depth)):
+            kinds = set(map(type, level))
+            if not kinds <= _PLAIN:
+                return False
+            if not kinds <= _UNSIZED:
+                size += sum(map(length_hint, level))
+            if size >= _BATCH_BYTES or self.size + size > VALUE_BYTES:
+                return False
+            if kinds <= _SCALARS:
+                self.size += size
+                if dicts:
+                    self.count_keys(dicts)
+                if not self.watched:
+                    self.size += self.packed_size(batch) - size
+                return True
+            if dict in kinds:
+                dicts += filter(dict.__instancecheck__, level)
+            inside = gc.get_referents(*level)  # the contents of every list and dict, but not all `str` keys
+            if not self.watched and len(inside) > _FEW * len(level) and _repeats(level):
+                return False  # Walking them finds each one only once.
+            level = inside
+        return False
+
+    def packed_size(self, parts: Sequence[Any]) -> int:
+        """Of these plain parts, without the header of an array around them."""
+        unseen = self.unseen
+        size = len(new_packer(default=self.big_int).pack(parts)) - (1 if len(parts) < 16 else 3)
+        self.unseen = unseen
+        return size
+
+    def count_keys(self, dicts: list[dict[Any, Any]]) -> None:
+        longest = max(map(length_hint, set().union(*dicts)), default=0)
+        if longest * self.size > VALUE_BYTES:  # else they can't matter yet, and adding them up is slow
+            self.count_unseen(sum(map(length_hint, chain.from_iterable(dicts))))
+
+    def count_unseen(self, size: int) -> None:
+        self.unseen += size
+        if self.unseen > VALUE_BYTES:
+            raise value_too_large(self.unseen, "at least ")
+
+    def packing(self) -> Callable[[Any], bytes]:
+        """What packs the trees that have been made so far."""
+        if self.buffers:
+            return partial(_pack_around_buffers, self.big_int)
+        return new_packer(default=self.big_int).pack
+
+    def big_int(self, value: int) -> Parts:
+        """A bulk check lets integers of any size through, and the packer hands back those that don't fit."""
+        self.count_unseen(value.bit_length() // 8)
+        head, parts = standard_types.DUMPS[int](value)
+        return [head, *parts]
+
+
+def _repeats(parts: Sequence[Any]) -> bool:
+    return len(set(map(id, parts))) * 2 <= len(parts)
+
+
+def _pack_around_buffers(big_int: Callable[[int], Parts], tree: Any) -> bytes:
+    """Packs a nil in the place of each large buffer, then joins the pieces with the buffers between them."""
+    gaps: list[tuple[int, memoryview]] = []
+
+    def leave_gap(part: Any) -> Any:
+        if type(part) is int:
+            return big_int(part)
+        if part.view.nbytes < _LARGE:
+            return part.view
+        gaps.append((len(packer.getbuffer()), part.view))
+        return None
+
+    packer: Packer = new_packer(default=leave_gap, autoreset=False)
+    packer.pack(tree)
+    packed, start = memoryview(packer.bytes()), 0
+    packer.reset()
+    pieces: list[bytes | memoryview] = []
+    for offset, view in gaps:
+        pieces += packed[start:offset], b"\xc6" + view.nbytes.to_bytes(4), view
+        start = offset + 1
+    gaps.clear()  # The packer is in a cycle with leave_gap, which would keep the buffers alive.
+    return b"".join([*pieces, packed[start:]])
+
+
+@lru_cache(maxsize=4096)
+def _dump_for(cls: type) -> Dump:
+    for base in cls.__mro__:
+        if base in _registered_dumps:
+            return _registered_dumps[base]
+    if cls is Record:
+        return lambda record: (record.__head__, record.__parts__)
+    if issubclass(cls, BaseException):
+        from forerun.storage.codec import exceptions
+
+        return lambda error: (Tag.EXCEPTION.head, exceptions.dump(error))
+    dump = standard_types.DUMPS.get(cls) or standard_types.pydantic_dump(cls)
+    if cls.__module__ == "numpy":
+        from forerun.storage.codec import numpy_types
+
+        dump = numpy_types.dump_for(cls)
+    if not dump and cls is not ExtType:
+        dump = user_types.dump_for(cls)
+    if not dump:
+        raise UnstorableValue(
+            f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model."
+        )
+    return dump
+
+
+class _TooDeep(Exception):
+    def __init__(self) -> None:
+        self.path: list[Any] = []
+
+    def explain(self) -> ForerunError:
+        seen = set()
+        for value in reversed(self.path):
+            if id(value) in seen:
+                return UnstorableValue(f"Can't store a {_name(type(value))} that contains itself.")
+            seen.add(id(value))
+        return LimitExceeded(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+
+
+class _Head:
+    """Marks a decoded array as the parts of something else."""
+
+    __slots__ = ("load",)
+
+    def __init__(self, load: Load) -> None:
+        self.load = load
+
+
+_STANDARD_HEADS = {int(code): _Head(load) for code, load in standard_types.LOADS.items()}
+_HEADS_THAT_KEEP_DIGITS = _STANDARD_HEADS | {int(Tag.LONG_FLOAT): _Head(lambda parts: LongFloat(parts[0]))}
+
+
+def _build(array: Parts) -> Any:
+    if array and type(array[0]) is _Head:
+        return array.pop(0).load(array)
+    return array
+
+
+def _load_for(code: int, detail: bytes, importing: bool) -> Load:
+    if Tag.MODEL <= code <= Tag.ENUM:
+        return user_types.load_for(code, detail, importing)
+    if code == Tag.REGISTERED:
+        load = _registered_loads.get(read_shape(detail).name)
+        return (lambda parts: load(parts[0])) if load else partial(Record, ExtType(code, detail))
+    if code == Tag.EXCEPTION:
+        from forerun.storage.codec import exceptions
+
+        return partial(exceptions.load, importing=importing)
+    if code in (Tag.ARRAY, Tag.OBJECT_ARRAY, Tag.NUMPY_SCALAR):
+        from forerun.storage.codec import numpy_types
+
+        return partial(numpy_types.load, code)
+    raise UnreadableValue(f"A stored value has the tag {code}, which is from a newer release of Forerun.")

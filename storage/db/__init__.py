@@ -1,0 +1,1 @@
+"""Transactions, checksums and encryption, on SQLite or PostgreSQL."""

@@ -1,0 +1,87 @@
+"""What the store needs of a database. All else is shared between SQLite and PostgreSQL."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from forerun.errors import StoreUnavailable
+
+
+class Contended(StoreUnavailable):
+    """Another transaction was in the way, and nothing was stored. The next one runs alone, so try again."""
+
+
+class KeysChanged(Contended):
+    """The store's record of its keys is not the one that this writer knows."""
+
+
+class Database(Protocol):
+    """One connection. SQL has `?` for parameters. Every failure is a `StoreError`.
+
+    Within a transaction a write may be held back, and then fails at a later read or at the commit.
+    """
+
+    label: str  # names the store in messages, without any password
+    types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
+
+    @property
+    def find_bytes(self) -> str | None:
+        """The SQL function that gives the place of its second argument in its first, or 0.
+
+        None if the database can't see into what it stores.
+        """
+
+    @property
+    def incarnation(self) -> object:
+        """Changes when another server takes over, which may lack the last commits of the one before."""
+
+    def begin(self) -> None: ...
+
+    def expect_keys(self, record: str) -> None:
+        """Fails the transaction with `KeysChanged` unless this is the store's record of its keys."""
+
+    def go_alone(self) -> None:
+        """Makes the next transaction wait until no other is open, and keep others out."""
+
+    def commit(self) -> None: ...
+
+    def rollback(self) -> None: ...
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]: ...
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> None: ...
+
+    def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        """Reads the `id` and `state` of these rows, and keeps other writers off them until the commit."""
+
+    def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
+        """As `lock`, for rows that still meet the condition once locked. ORDER BY and LIMIT may follow."""
+
+    def lock_store(self) -> None:
+        """Keeps others who call this waiting until the commit."""
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
+        """With `ignore`, rows that exist already are left as they are."""
+
+    def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        """Each row has the columns' values and then its `id`."""
+
+    def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None: ...
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
+        """The log's `run_id`, `seq`, `token` and `data`, in any order, for each run from start to stop."""
+
+    def table_names(self) -> set[str]: ...
+
+    def prepare(self) -> None:
+        """Sets what lasts beyond the connection. Called once the store is known to be ours or empty."""
+
+    def hide(self, digest: str) -> str:
+        """The name under which a large value is stored."""
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        """Wipes what deleted and rewritten rows have left in the database's files, as far as it can.
+
+        With a `limit` it looks at only so many pages, and returns the `start` of the next call, or 0.
+        """
+
+    def close(self) -> None: ...

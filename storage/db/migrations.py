@@ -1,0 +1,125 @@
+"""The tables, and the format version that guards them."""
+
+import secrets
+
+from forerun.errors import StoreError
+from forerun.storage.db.database import Database
+from forerun.storage.db.keyring import first_record
+from forerun.storage.db.keys import Keys
+
+# Entry N takes a store from format N to N + 1. A released entry never changes.
+MIGRATIONS = [
+    """
+    CREATE TABLE forerun_meta (id TEXT PRIMARY KEY, value TEXT NOT NULL);
+
+    CREATE TABLE runs (
+        number {serial}, id {key} NOT NULL UNIQUE, slot INTEGER NOT NULL, name TEXT NOT NULL,
+        version TEXT NOT NULL, status TEXT NOT NULL, holder TEXT, due_at {real}, ended_at {real},
+        parent TEXT, queue TEXT, priority INTEGER NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX runs_open ON runs (status, holder, number) WHERE ended_at IS NULL;
+    CREATE INDEX runs_unhappy ON runs (status) WHERE status IN ('failed', 'cancelled');
+    CREATE INDEX runs_named ON runs (name, number);
+    CREATE INDEX runs_due ON runs (due_at) WHERE due_at IS NOT NULL;
+    CREATE INDEX runs_children ON runs (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX runs_queued ON runs (queue, priority DESC, number) WHERE status = 'queued';
+
+    CREATE TABLE log (
+        run_id TEXT NOT NULL, seq BIGINT NOT NULL, token BIGINT NOT NULL, data {bytes} NOT NULL,
+        PRIMARY KEY (run_id, seq));
+
+    CREATE TABLE chunks (
+        run_id TEXT NOT NULL, stream TEXT NOT NULL, stop BIGINT NOT NULL, data {bytes} NOT NULL,
+        PRIMARY KEY (run_id, stream, stop));
+
+    CREATE TABLE streams (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX streams_run ON streams (run_id);
+
+    CREATE TABLE watchers (
+        number {serial}, id TEXT NOT NULL UNIQUE, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX watchers_run ON watchers (run_id, number);
+
+    CREATE TABLE attributes (
+        run_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run_id, name));
+    CREATE INDEX attributes_search ON attributes (name, value);
+
+    CREATE TABLE tokens (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX tokens_run ON tokens (run_id);
+
+    CREATE TABLE write_keys (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX write_keys_run ON write_keys (run_id);
+
+    CREATE TABLE suspensions (
+        number {serial}, id TEXT NOT NULL UNIQUE, run_id TEXT NOT NULL, status TEXT NOT NULL,
+        state {bytes} NOT NULL);
+    CREATE INDEX suspensions_run ON suspensions (run_id, status);
+    CREATE INDEX suspensions_open ON suspensions (number) WHERE status = 'open';
+
+    CREATE TABLE queues (id TEXT PRIMARY KEY, due_at {real}, state {bytes} NOT NULL);
+    CREATE INDEX queues_due ON queues (due_at) WHERE due_at IS NOT NULL;
+
+    CREATE TABLE schedules (
+        id TEXT PRIMARY KEY, version TEXT NOT NULL, due_at {real}, state {bytes} NOT NULL);
+    CREATE INDEX schedules_due ON schedules (due_at) WHERE due_at IS NOT NULL;
+
+    CREATE TABLE routes (id TEXT PRIMARY KEY, state {bytes} NOT NULL);
+
+    CREATE TABLE blobs (id TEXT PRIMARY KEY, parts INTEGER NOT NULL, touched_at {real} NOT NULL);
+    CREATE TABLE blob_parts (
+        blob_id TEXT NOT NULL, part INTEGER NOT NULL, data {bytes} NOT NULL, PRIMARY KEY (blob_id, part));
+    CREATE TABLE blob_uses (run_id TEXT NOT NULL, blob_id TEXT NOT NULL, PRIMARY KEY (run_id, blob_id));
+    CREATE INDEX blob_users ON blob_uses (blob_id);
+    """,
+    # Format 2 also has events, fields and values that the release of format 1 would misread.
+    """
+    CREATE TABLE environments (id TEXT PRIMARY KEY, engine TEXT NOT NULL, state {bytes} NOT NULL);
+    """,
+]
+FORMAT = len(MIGRATIONS)
+
+
+def migrate(db: Database, keys: Keys | None = None) -> None:
+    """Creates the tables or brings them up to date. Writes nothing to a store that isn't ours to read.
+
+    A store that is created with `keys` is encrypted.
+    """
+    if _format(db) == FORMAT:
+        return
+    db.prepare()
+    db.begin()
+    try:
+        db.lock_store()
+        found = _format(db)  # another program may have got here first
+        for migration in MIGRATIONS[found:]:
+            for statement in filter(str.strip, migration.format(**db.types).split(";")):
+                db.execute(statement)
+        meta = [("format", ""), ("id", secrets.token_hex(8)), ("engine", "")]
+        meta.append(("keys", first_record(keys).text if keys and not found else ""))
+        if found == 1:  # That release didn't make SQLite wipe what it freed.
+            meta.append(("needs_vacuum", ""))
+        db.insert("forerun_meta", ("id", "value"), meta, ignore=True)
+        db.update("forerun_meta", ("value",), [(str(FORMAT), "format")])
+        db.commit()
+    except BaseException:
+        db.rollback()
+        raise
+
+
+def key_record(db: Database) -> str:
+    """Empty for a plain store."""
+    return next((text for (text,) in db.query("SELECT value FROM forerun_meta WHERE id = 'keys'")), "")
+
+
+def _format(db: Database) -> int:
+    tables = db.table_names()
+    if not tables:
+        return 0
+    ours = "forerun_meta" in tables and db.query("SELECT value FROM forerun_meta WHERE id = 'format'")
+    if not ours or not ours[0][0].isdecimal():
+        raise StoreError(f"{db.label} holds a database that is not a Forerun store")
+    found = int(ours[0][0])
+    if found > FORMAT:
+        raise StoreError(
+            f"the store at {db.label} has format {found}, from a newer Forerun. "
+            f"This one reads up to format {FORMAT}: upgrade it"
+        )
+    return found

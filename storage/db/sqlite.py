@@ -1,0 +1,216 @@
+"""SQLite as the store's database.
+
+Before 3.51.3, SQLite can lose commits if one connection starts the WAL over while another is beginning a
+checkpoint (https://sqlite.org/wal.html#walresetbug). Only a writer starts it over. So automatic checkpoints
+are off, and ours run while we hold the write lock. The checkpoint at close is safe as it is, since SQLite
+makes it only under an exclusive lock that proves that no other connection is open.
+"""
+
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import NotFound, StoreError, StoreUnavailable
+from forerun.storage.db.database import KeysChanged
+
+MEMORY = ":memory:"
+BUSY_SECONDS = 5.0
+WAL_BYTES = 4 << 20  # about the 1,000 pages at which SQLite would checkpoint
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
+_PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
+_DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
+_UNWRITABLE = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM}
+_IDS_A_QUERY = 500
+SCRUB_SECONDS = 10.0  # how long it waits for others' reads and writes
+_SCRUB = str(Path(__file__).with_name("scrub.py"))
+
+
+class Sqlite:
+    find_bytes = "instr"
+    incarnation = None
+
+    def __init__(self, path: str, create: bool = True) -> None:
+        self.label = path
+        self.types = {"serial": "INTEGER PRIMARY KEY", "key": "TEXT", "bytes": "BLOB", "real": "REAL"}
+        if os.path.isdir(path):
+            raise StoreError(f"the store's path {path} is a folder. Name a file in it")
+        if path != MEMORY and not os.path.exists(path):
+            if not create:
+                raise NotFound(f"there is no store at {path}")
+            _create_private(Path(path))
+        try:
+            self._db = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+        try:
+            self.execute("PRAGMA synchronous=FULL")
+            self.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync leaves the data in the drive's cache
+            self.execute("PRAGMA secure_delete=ON")
+            self.execute("PRAGMA wal_autocheckpoint=0")
+            # The file is cut back to this size when it starts over, so a larger one is due a checkpoint.
+            self.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
+            self._file: str = self.query("PRAGMA database_list")[0][2]  # with symbolic links resolved
+        except StoreError:
+            self.close()
+            raise
+
+    def prepare(self) -> None:
+        self.execute("PRAGMA journal_mode=WAL")
+
+    def begin(self) -> None:
+        if self._file and self._wal_bytes() > WAL_BYTES:
+            self._checkpoint()
+        self.execute("BEGIN IMMEDIATE")
+
+    def expect_keys(self, record: str) -> None:
+        if self.query("SELECT 1 FROM forerun_meta WHERE id = 'keys' AND value <> ?", (record,)):
+            raise KeysChanged(f"the keys of the store at {self.label} have changed")
+
+    def go_alone(self) -> None:
+        """Every transaction does."""
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
+    def rollback(self) -> None:
+        try:
+            self._db.rollback()
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
+
+    def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        """Waits for locks itself. SQLite would sleep for many commits, or for a journal mode not at all."""
+        busy_since = None
+        while True:
+            try:
+                return self._db.execute(sql, params).fetchall()
+            except UnicodeEncodeError:
+                # No stored text has a lone surrogate, and NULL matches nothing either.
+                return self.query(sql, [None if _has_surrogate(param) else param for param in params])
+            except sqlite3.Error as error:
+                if str(error).startswith("Could not decode to UTF-8"):
+                    # Damaged text must fail its own checksum, and not the query for its neighbours too.
+                    self._db.text_factory = lambda text: text.decode(errors="replace")
+                    continue
+                busy_since = busy_since or time.monotonic()
+                waited = time.monotonic() - busy_since
+                if _code(error) != sqlite3.SQLITE_BUSY or waited > BUSY_SECONDS:
+                    raise self._explain(error) from None
+            time.sleep(min(_SHORTEST_PAUSE + waited / 8, _LONGEST_PAUSE))
+
+    def execute(self, sql: str, params: Sequence[object] = ()) -> None:
+        self.query(sql, params)
+
+    def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
+        found = []
+        for start in range(0, len(ids), _IDS_A_QUERY):
+            some = ids[start : start + _IDS_A_QUERY]
+            found += self.query(f"SELECT id, state FROM {table} WHERE id IN ({_marks(len(some))})", some)
+        return found
+
+    def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
+        return self.query(f"SELECT id, state FROM {table} WHERE {condition}", params)
+
+    def lock_store(self) -> None:
+        """A transaction has the whole file already."""
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
+        verb = "INSERT OR IGNORE" if ignore else "INSERT"
+        self._many(f"{verb} INTO {table} ({','.join(columns)}) VALUES ({_marks(len(columns))})", rows)
+
+    def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        self._many(f"UPDATE {table} SET {'=?,'.join(columns)}=? WHERE id=?", rows)
+
+    def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
+        self._many(f"DELETE FROM {table} WHERE {'=? AND '.join(columns)}=?", rows)
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
+        sql = "SELECT run_id, seq, token, data FROM log WHERE run_id=? AND seq>=? AND seq<?"
+        return [entry for bounds in ranges for entry in self.query(sql, bounds)]
+
+    def table_names(self) -> set[str]:
+        return {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")}
+
+    def hide(self, digest: str) -> str:
+        return digest
+
+    def scrub(self, start: int = 0, limit: int | None = None) -> int:
+        if not self._file:
+            return 0
+        words = self._file, start or 1, limit or 1 << 32, SCRUB_SECONDS
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", _SCRUB, *map(str, words)], capture_output=True, text=True
+        )
+        if not done.stdout:  # The exit status is lost in a program that ignores SIGCHLD.
+            raise StoreUnavailable(
+                f"the store at {self.label} may still hold old copies of what was deleted or rewritten: "
+                f"{done.stderr.strip() or 'the wiping was interrupted'}. Repeat this call to wipe them"
+            )
+        return int(done.stdout)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _wal_bytes(self) -> int:
+        try:
+            return os.stat(f"{self._file}-wal").st_size
+        except OSError:
+            return 0
+
+    def _checkpoint(self) -> None:
+        """A connection can't checkpoint inside its own transaction, so a second one does it.
+
+        The FULL mode would not do: when it can't get the write lock, it goes on without.
+        """
+        self.execute("BEGIN IMMEDIATE")
+        try:
+            # As with SQLite's own checkpoints, a failure loses nothing, and the next write tries again.
+            with suppress(StoreError, NotFound), closing(Sqlite(self._file, create=False)) as other:
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        finally:
+            self.rollback()
+
+    def _many(self, sql: str, rows: Sequence[Any]) -> None:
+        try:
+            self._db.executemany(sql, rows)
+        except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> StoreError:
+        code = _code(error)
+        if code in _PASSING:
+            return StoreUnavailable(f"the store at {self.label} can't be used for now: {error}")
+        if code in _DAMAGED:
+            return StoreError(f"the store at {self.label} is corrupt or is no SQLite file: {error}")
+        if code in _UNWRITABLE:
+            return StoreError(f"the store at {self.label} can't be written: {error}")
+        return StoreError(f"the store at {self.label} failed: {error}")
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _has_surrogate(value: object) -> bool:
+    return isinstance(value, str) and any("\ud800" <= char <= "\udfff" for char in value)
+
+
+@cache
+def _marks(count: int) -> str:
+    return ",".join("?" * count)
+
+
+def _create_private(path: Path) -> None:
+    # Logs hold users' data. SQLite gives its side files the mode of this one.
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+    except OSError as error:
+        raise StoreError(f"the store at {path} can't be created: {error.strerror}") from None

@@ -1,0 +1,282 @@
+"""One transaction: rows are read in bulk, changed in memory and written in bulk."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, cached_property
+from itertools import compress
+from operator import attrgetter, ne
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from forerun.errors import NotFound, StoreError
+from forerun.storage.codec.blobs import is_digest
+from forerun.storage.db.checksums import read_sealed, seal, unseal
+from forerun.storage.db.database import Database
+from forerun.storage.db.salvage import REPLACEMENTS, StandIn
+from forerun.storage.model.events import Event, pack
+from forerun.storage.model.rows import (
+    PARKED,
+    KeyRow,
+    QueueRow,
+    Row,
+    RunRow,
+    StreamRow,
+    SuspensionRow,
+    TokenRow,
+    WatcherRow,
+)
+
+logger = logging.getLogger("forerun")
+
+R = TypeVar("R", bound=Row)
+OUTSIDE = 0  # the token on entries that no holder wrote
+BEING_DELETED = 0.0  # the `ended_at` of a run whose deletion takes several commits, and has begun
+
+
+@cache
+def _codec(kind: type[Row]) -> tuple[Any, Any]:
+    get = attrgetter(*kind.COLUMNS)
+    return msgspec.msgpack.Decoder(kind).decode, get if len(kind.COLUMNS) > 1 else lambda row: (get(row),)
+
+
+def unpack_row(kind: type[R], state: bytes) -> R:
+    """Raises `StoreError` if the row is damaged. `Rows` and `Store.rows` salvage such a row instead."""
+    if (row := read_sealed(_codec(kind)[0], state)) is None:
+        raise StoreError(f"the store is corrupt: a row of {kind.TABLE} can't be read")
+    return cast(R, row)
+
+
+def read_row(kind: type[R], id: str, state: bytes) -> R | None:
+    """None if it is damaged."""
+    row: R | None = read_sealed(_codec(kind)[0], state)
+    return row if row is not None and row.id == id else None
+
+
+def salvaged(db: Database, kind: type[R], id: str) -> R | None:
+    if kind not in REPLACEMENTS:
+        raise StoreError(f"the store is corrupt: the row {id!r} of {kind.TABLE} can't be read")
+    return cast(R | None, REPLACEMENTS[kind](db, id))
+
+
+def blob_name(db: Database, key: str) -> str:
+    """What the tables call a large value or a code snapshot. Given such a name, it returns it."""
+    return db.hide(key) if is_digest(key) else key
+
+
+class Rows(Generic[R]):
+    """The rows of one table that this transaction has locked."""
+
+    def __init__(self, db: Database, kind: type[R]) -> None:
+        self._db = db
+        self._kind = kind
+        self._columns = _codec(kind)[1]
+        self.loaded: dict[str, R | None] = {}
+        self.damaged: list[tuple[R, dict[str, Any]]] = []  # each salvaged row, with its stored columns
+        self._stored: dict[str, tuple[object, ...]] = {}
+        self._changed: dict[str, R | None] = {}
+        self._flushed: dict[str, bytes] = {}
+
+    def load(self, ids: Iterable[str]) -> None:
+        if wanted := {id: None for id in ids if id not in self.loaded}:
+            self.loaded.update(wanted)
+            for id, state in self._db.lock(self._kind.TABLE, list(wanted)):
+                self._adopt(id, state)
+
+    def get(self, id: str) -> R | None:
+        if id not in self.loaded:
+            self.load((id,))
+        return self.loaded[id]
+
+    def where(self, condition: str, *params: object) -> list[R]:
+        self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
+        self._write()
+        found = self._db.lock_where(self._kind.TABLE, condition, params)
+        return [row for id, state in found if (row := self.loaded.get(id) or self._adopt(id, state))]
+
+    def _adopt(self, id: str, state: bytes) -> R | None:
+        if (row := read_row(self._kind, id, state)) is None:
+            return self._salvage(id)
+        self.loaded[id], self._stored[id] = row, self._columns(row)
+        return row
+
+    def _salvage(self, id: str) -> R | None:
+        table, names = self._kind.TABLE, self._kind.COLUMNS
+        (stored,) = self._db.query(f"SELECT {','.join(names)} FROM {table} WHERE id = ?", (id,))
+        row = self.loaded[id] = salvaged(self._db, self._kind, id)
+        self._stored[id] = stored
+        if row and (not isinstance(row, StandIn) or self._columns(row) != stored):
+            logger.error("the row %r of the store's table %s is damaged", id, table)
+            self.damaged.append((row, dict(zip(names, stored, strict=True))))
+            self.put(row)
+        return row
+
+    def rewrite(self, row: R) -> None:
+        """Saves every column of a row, for one that a query found although its state doesn't match."""
+        self._stored[row.id] = (object(),) * len(self._kind.COLUMNS)
+        self.put(row)
+
+    def put(self, row: R) -> None:
+        """Saves a row as it is at the commit. One that wasn't read first is taken to be new."""
+        self.loaded[row.id] = self._changed[row.id] = row
+
+    def delete(self, id: str) -> None:
+        self.loaded[id] = self._changed[id] = None
+
+    def flush(self) -> None:
+        # A row that was written for a query's sake may have been changed again since.
+        for id, state in self._flushed.items():
+            if (row := self.loaded[id]) and pack(row) != state:
+                self._changed[id] = row
+        self._write()
+
+    def _write(self) -> None:
+        if not self._changed:
+            return
+        new, gone, stand_ins = [], [], list[tuple[object, ...]]()
+        updates: defaultdict[tuple[bool, ...], list[Any]] = defaultdict(list)
+        for id, row in self._changed.items():
+            stored = self._stored.pop(id, None)
+            if row is None:
+                gone.append((id,))
+                continue
+            columns = self._stored[id] = self._columns(row)
+            if stored is None:
+                new.append((seal(pack(row)), *columns, id))
+            elif isinstance(row, StandIn):
+                stand_ins.append((*columns, id))
+            else:  # naming only the columns that differ spares the others' indexes
+                differs = tuple(map(ne, stored, columns))
+                updates[differs].append((seal(pack(row)), *compress(columns, differs), id))
+        self._changed.clear()
+        db, table, names = self._db, self._kind.TABLE, self._kind.COLUMNS
+        if gone:
+            db.delete(table, ("id",), gone)
+        if new:
+            db.insert(table, ("state", *names, "id"), new)
+        if stand_ins:
+            db.update(table, names, stand_ins)
+        for differs, rows in updates.items():
+            db.update(table, ("state", *compress(names, differs)), rows)
+
+
+class Transaction:
+    def __init__(self, db: Database, now: float, nonce: Callable[[], bytes]) -> None:
+        self.db = db
+        self.now = now
+        self.nonce = nonce
+        self._tables: list[Rows[Any]] = []
+        self.runs = self.table(RunRow)
+        self.noticed: dict[str, RunRow] = {}  # runs that their log actor should look at
+        self.stirred_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
+        self.tokenless: list[tuple[str]] = []  # ended runs, whose tokens are free again
+        self.chunks: list[tuple[str, str, int, bytes]] = []
+        self.blob_uses: list[tuple[str, str]] = []
+        self.attributes: dict[str, dict[str, str | None]] = {}  # changes, by run
+        self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
+
+    def table(self, kind: type[R]) -> Rows[R]:
+        rows = Rows(self.db, kind)
+        self._tables.append(rows)
+        return rows
+
+    @cached_property
+    def tokens(self) -> Rows[TokenRow]:
+        return self.table(TokenRow)
+
+    @cached_property
+    def keys(self) -> Rows[KeyRow]:
+        return self.table(KeyRow)
+
+    @cached_property
+    def suspensions(self) -> Rows[SuspensionRow]:
+        return self.table(SuspensionRow)
+
+    @cached_property
+    def queues(self) -> Rows[QueueRow]:
+        return self.table(QueueRow)
+
+    @cached_property
+    def streams(self) -> Rows[StreamRow]:
+        return self.table(StreamRow)
+
+    @cached_property
+    def watchers(self) -> Rows[WatcherRow]:
+        return self.table(WatcherRow)
+
+    def run(self, run_id: str) -> RunRow:
+        run = self.runs.get(run_id)
+        if run is None or run.ended_at == BEING_DELETED:
+            raise NotFound(f"there is no run {run_id!r}")
+        return run
+
+    def append(self, run: RunRow, data: bytes, token: int = OUTSIDE) -> None:
+        self._entries[run.id].append((run.id, run.length, token, data))
+        run.length += 1
+        run.size += len(data)
+        run.updated_at = self.now
+        self.runs.put(run)
+
+    def deliver(self, run: RunRow, *events: Event) -> None:
+        """Appends events from outside, and in the same commit makes the run runnable."""
+        self.append(run, pack(events))
+        self.rouse(run)
+
+    def rouse(self, run: RunRow) -> None:
+        if run.status in PARKED and not isinstance(run, StandIn):
+            run.status, run.detail = "running", ""
+        self.notice(run)
+
+    def notice(self, run: RunRow) -> None:
+        run.due_at = self.now
+        self.noticed[run.id] = run
+        self.runs.put(run)
+
+    def read_logs(self, ranges: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
+        """The token and data of each range's entries, with those that this transaction has added.
+
+        The data is empty for an entry that is missing or damaged.
+        """
+        found: dict[tuple[str, int], tuple[int, bytes]] = {}
+        stored = []
+        for run_id, start, stop in ranges:
+            if fresh := self._entries.get(run_id):
+                stop = min(stop, fresh[0][1])
+                for _, seq, token, data in fresh:
+                    found[run_id, seq] = token, data
+            if start < stop:
+                stored.append((run_id, start, stop))
+        for run_id, seq, token, data in self.db.read_ranges(stored) if stored else ():
+            found[run_id, seq] = token, unseal(data)
+        lost = OUTSIDE, b""
+        return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
+
+    def flush(self) -> None:
+        for rows in self._tables:
+            rows.flush()
+        db = self.db
+        if self._entries:
+            entries = [
+                (id, seq, token, seal(data))
+                for some in self._entries.values()
+                for id, seq, token, data in some
+            ]
+            db.insert("log", ("run_id", "seq", "token", "data"), entries)
+            self._entries.clear()
+        if self.tokenless:
+            db.delete("tokens", ("run_id",), self.tokenless)
+            self.tokenless = []
+        if self.chunks:
+            db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)
+            self.chunks = []
+        if self.blob_uses:
+            uses = [(id, blob_name(db, key)) for id, key in self.blob_uses]
+            db.insert("blob_uses", ("run_id", "blob_id"), uses, ignore=True)
+            self.blob_uses = []
+        if self.attributes:
+            changes = [(id, *each) for id, values in self.attributes.items() for each in values.items()]
+            db.delete("attributes", ("run_id", "name"), [change[:2] for change in changes])
+            kept = [change for change in changes if change[2] is not None]
+            db.insert("attributes", ("run_id", "name", "value"), kept)
+            self.attributes = {}

@@ -1,0 +1,1 @@
+"""The log's state machine: a batch of messages in, one transaction, a batch of messages out."""

@@ -1,0 +1,202 @@
+"""Stores a holder's writes: fenced, once, and together with what they cause."""
+
+from collections.abc import Sequence
+
+from forerun.errors import AnswerRefused, HookConflict, InvalidInput
+from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import commands, hook_types, lifecycle, streams, verdicts, watchers
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Append, Park
+from forerun.storage.model.requests import OK, PENDING, Outcome, Request, refusal
+from forerun.storage.model.rows import STRIKES_TO_ISOLATE, RunRow, SuspensionRow, TokenRow, Watcher
+
+
+def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Request]) -> None:
+    """Reads what a batch will need, in a number of queries that doesn't grow with it."""
+    run_ids = [append.run_id for append in appends]
+    wanted, tokens, suspensions, ending, receipts = list(requests), [], [], [], []
+    for append in appends:
+        for effect in append.effects:
+            if isinstance(effect, ev.Ending):
+                ending.append(append.run_id)
+            elif isinstance(effect, ev.Requested):
+                wanted.append(effect.request)
+            elif isinstance(effect, ev.ChildCancelled):
+                run_ids.append(effect.child_id)
+            elif isinstance(effect, ev.HookOpened | ev.HookClosed):
+                tokens.append(effect.token)
+            elif isinstance(effect, ev.Suspended | ev.SuspensionLeft):
+                suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
+            elif isinstance(effect, ev.Judged):
+                receipts.append(verdicts.row_id(append.run_id, effect.position))
+                if effect.suspension_id:
+                    suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
+    commands.preload(tx, wanted, run_ids)
+    if ending:
+        tx.runs.load([each.run_id for id in ending if (run := tx.runs.get(id)) for each in run.watchers])
+    if tokens:
+        tx.tokens.load(tokens)
+    if suspensions:
+        tx.suspensions.load(suspensions)
+    if receipts:
+        tx.keys.load(receipts)
+
+
+def is_fenced(run: RunRow, append: Append) -> bool:
+    return run.token != append.token
+
+
+def has_unseen_events(run: RunRow, append: Append) -> bool:
+    return run.length > append.known + bool(append.events)
+
+
+def apply(tx: Transaction, append: Append) -> RunRow | None:
+    """Returns the run, or None if the append is refused because its hold is over."""
+    run = tx.runs.get(append.run_id)
+    if run is None or is_fenced(run, append):
+        return None
+    if append.number <= run.appended:
+        return run
+    if not run.held or append.number != run.appended + 1:
+        return None
+    run.appended = append.number
+    tx.runs.put(run)
+    if append.events:
+        tx.append(run, append.events, run.token)
+        run.seen = run.length
+    if append.progress:
+        run.progressed = True
+        run.strikes = STRIKES_TO_ISOLATE if run.alone else 0
+    if append.blobs:
+        tx.blob_uses += [(run.id, key) for key in append.blobs]
+    if append.chunks:
+        streams.add(tx, run, append.chunks)
+    for effect in append.effects:
+        if not run.outcome:  # a run can kill itself
+            _take_effect(tx, run, effect)
+    if append.leave and not run.outcome:
+        _leave(tx, run, append, append.leave)
+    return run
+
+
+def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Continued) -> None:
+    if has_unseen_events(run, append) and not (isinstance(leave, Park) and leave.force):
+        return
+    if isinstance(leave, ev.Continued):
+        lifecycle.continue_as_new(tx, run, leave)
+        return
+    if run.outdated_hold == run.token:  # Whatever stopped the old code, the new code gets its turn.
+        leave = Park("running", "", force=True)
+    run.parked_by, run.seen = "" if leave.force else run.holder or "", run.length
+    run.holder, run.status, run.detail, run.due_at = None, leave.status, leave.detail, leave.wake_at
+    run.updated_at = tx.now
+    if run.progressed:
+        run.strikes = 0
+    if leave.isolate:
+        run.strikes = STRIKES_TO_ISOLATE
+    if leave.status == "stalled":
+        lifecycle.release_senders(tx, run)
+    if leave.status == "running":
+        tx.notice(run)
+
+
+def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
+    match effect:
+        case ev.Completed():
+            lifecycle.end(tx, run, Outcome("completed", effect.value))
+        case ev.Failed():
+            lifecycle.end(tx, run, Outcome("failed", failure=effect.failure))
+        case ev.Cancelled():
+            lifecycle.end(tx, run, Outcome("cancelled"))
+        case ev.Requested():
+            _request(tx, run, effect)
+        case ev.ChildCancelled():
+            if child := tx.runs.get(effect.child_id):
+                _cancel_child(tx, run, child, effect.position)
+        case ev.HookOpened():
+            verdict = open_hook(tx, run, effect, force=effect.claim == "forced")
+            if effect.claim != "generated":
+                tx.deliver(run, ev.Replied(tx.now, effect.position, verdict))
+        case ev.HookClosed():
+            _close_hook(tx, run, effect)
+        case ev.Suspended():
+            tx.suspensions.put(SuspensionRow(SuspensionRow.key(run.id, effect.suspension_id), run.id, effect))
+            run.open_suspensions += 1
+        case ev.SuspensionLeft():
+            _leave_suspension(tx, run, effect.suspension_id)
+        case ev.Rejected():
+            if effect.suspension_id and (row := _suspension(tx, run, effect.suspension_id)):
+                row.status, row.answer = "open", None
+                run.open_suspensions += 1
+                tx.suspensions.put(row)
+        case ev.Judged():
+            _judge(tx, run, effect)
+        case ev.AttributesSet() | ev.StepAttributesSet():
+            lifecycle.set_attributes(tx, run, effect.values)
+
+
+def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
+    watcher = Watcher.at(run, event.position)
+    outcome = commands.perform(tx, event.request, run)
+    if outcome is OK and commands.waits(event.request):
+        lifecycle.watch(tx, tx.run(event.request.run_id), watcher)
+    elif (wait := verdicts.wait_in(outcome)) is None:
+        lifecycle.tell(tx, watcher, outcome)
+    elif not verdicts.watch(tx, wait, watcher):
+        lifecycle.tell(tx, watcher, PENDING)
+
+
+def _judge(tx: Transaction, run: RunRow, event: ev.Judged) -> None:
+    receipt, verdict = int(event.position), OK
+    if event.refusal:
+        verdict = refusal((AnswerRefused if event.suspension_id else InvalidInput)(event.refusal))
+    if event.suspension_id and (row := _suspension(tx, run, event.suspension_id)):
+        run.open_suspensions += row.judge(receipt, accepted=not event.refusal)
+        tx.suspensions.put(row)
+    for watcher, outcome in verdicts.give(tx, run, receipt, verdict):
+        lifecycle.tell(tx, watcher, outcome)
+
+
+def _cancel_child(tx: Transaction, run: RunRow, child: RunRow, position: str) -> None:
+    # If the start was refused, that id is someone else's run.
+    if watchers.has(tx, child, Watcher.at(run, position)):
+        lifecycle.cancel(tx, child)
+
+
+def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) -> Outcome:
+    held = tx.tokens.get(hook.token)
+    if held and (owner := tx.runs.get(held.run_id)) and not owner.outcome:
+        from_earlier_log = held.base != owner.base
+        if not force and not (owner is run and from_earlier_log):
+            return refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
+        owner.tokens -= 1
+        tx.runs.put(owner)
+        if not from_earlier_log:
+            tx.deliver(owner, ev.HookTaken(tx.now, held.hook.position))
+    tx.tokens.put(TokenRow(hook.token, run.id, run.base, hook))
+    run.tokens += 1
+    hook_types.remember(tx, run, hook)
+    return OK
+
+
+def _close_hook(tx: Transaction, run: RunRow, event: ev.HookClosed) -> None:
+    held = tx.tokens.get(event.token)
+    if held and (held.run_id, held.base, held.hook.position) == (run.id, run.base, event.position):
+        tx.tokens.delete(event.token)
+        run.tokens -= 1
+        hook_types.forget(tx, run, event.name)
+
+
+def _suspension(tx: Transaction, run: RunRow, suspension_id: str) -> SuspensionRow | None:
+    return tx.suspensions.get(SuspensionRow.key(run.id, suspension_id))
+
+
+def _leave_suspension(tx: Transaction, run: RunRow, suspension_id: str) -> None:
+    if (row := _suspension(tx, run, suspension_id)) is None:
+        return
+    if row.status == "open":
+        run.open_suspensions -= 1
+    elif row.answer is not None:
+        tx.deliver(run, ev.AnswerUnused(tx.now, suspension_id))
+    row.status = "left"
+    tx.suspensions.put(row)

@@ -1,0 +1,204 @@
+"""How a run begins, changes hands, continues and ends."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from forerun.checks import check_attributes, check_name
+from forerun.errors import InvalidInput
+from forerun.storage.codec.blobs import blob_key
+from forerun.storage.db.migrations import FORMAT
+from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import queues, same_start, verdicts, watchers
+from forerun.storage.model.events import (
+    Cancelled,
+    CancelRequested,
+    Continued,
+    Event,
+    Killed,
+    Replied,
+    Started,
+    pack,
+)
+from forerun.storage.model.messages import Evict
+from forerun.storage.model.requests import OK, Options, Outcome, Start
+from forerun.storage.model.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
+
+
+def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outcome:
+    if run := tx.runs.get(request.run_id):
+        return same_start.check(tx, run, request)
+    _check(request)
+    version, options = request.version, request.options
+    if parent:
+        version, options = parent.version, replace(options, environment=parent.options.environment)
+        if options.run_ahead is None:
+            above = parent.options
+            options = replace(options, run_ahead=above.run_ahead, all_speculative=above.all_speculative)
+        if options.all_dedicated is None and parent.options.all_dedicated:
+            options = replace(options, all_dedicated=True)
+    run = new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
+    if parent:
+        run.parent, parent.has_children = parent.id, True
+    queued = options.queue is not None
+    started = Started(
+        tx.now, run.id, run.workflow, request.args, tx.nonce(), options, queued, request.trace, FORMAT
+    )
+    tx.deliver(run, started)
+    use_value(tx, run, request.args)
+    if request.attributes:
+        set_attributes(tx, run, request.attributes)
+    if queued:
+        queues.enqueue(tx, run)
+    return OK
+
+
+def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
+    # Tokens begin at the time, so that a stale holder of a pruned run can't write to a new one with its id.
+    return RunRow(id, workflow, version, digest, options, tx.now, tx.now, token=int(tx.now * 1e6))
+
+
+def _check(request: Start) -> None:
+    """What a database would refuse only at the commit, where it would fail the whole batch."""
+    check_name(request.run_id, "a run's id")
+    if request.attributes:
+        check_attributes(request.attributes)
+    if request.options.queue:
+        check_name(request.options.queue.name, "a queue's name")
+    if not -(2**31) <= request.options.priority < 2**31:
+        raise InvalidInput("a priority must fit in 32 bits")
+
+
+def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
+    if key := blob_key(data):
+        tx.blob_uses.append((run.id, key))
+
+
+def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:
+    check_attributes(values)
+    if values:
+        tx.attributes.setdefault(run.id, {}).update(values)
+
+
+def fence(tx: Transaction, run: RunRow) -> None:
+    """Takes the run from whoever holds it."""
+    run.token += 1
+    run.holder, run.parked_by, run.appended = None, "", 0
+    tx.notice(run)
+
+
+def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
+    if run.id in order.spared:
+        return
+    if run.outdated_hold == run.token and order.verdict != "keep":  # The fault is of code that it has left.
+        fence(tx, run)
+        return
+    if run.id != order.culprit and (order.culprit or order.verdict != "stall"):
+        run.strikes += order.strikes
+        fence(tx, run)
+        return
+    run.detail = order.reason
+    tx.runs.put(run)
+    if order.verdict == "keep":
+        return
+    if order.culprit:
+        spends_attempt = run.alone and order.verdict == "isolate"
+        run.strikes = STRIKES_TO_ISOLATE + spends_attempt
+    fence(tx, run)
+    if order.verdict == "stall":
+        run.status, run.due_at = "stalled", None
+        release_senders(tx, run)
+
+
+def release_senders(tx: Transaction, run: RunRow) -> None:
+    """Tells the workflows that wait for a verdict of this run, which has stalled, that it is pending."""
+    for watcher, outcome in verdicts.stop_waiting(tx, run):
+        tell(tx, watcher, outcome)
+
+
+def cancel(tx: Transaction, run: RunRow) -> None:
+    # A second request would interrupt the compensation that the first one began.
+    if run.outcome or run.cancelling:
+        return
+    run.cancelling = True
+    if run.status == "queued":
+        tx.append(run, pack([Cancelled(tx.now)]))
+        end(tx, run, Outcome("cancelled"))
+    else:
+        tx.deliver(run, CancelRequested(tx.now))
+
+
+def kill(tx: Transaction, run: RunRow) -> None:
+    if run.outcome:
+        return
+    tx.append(run, pack([Killed(tx.now)]))
+    fence(tx, run)
+    end(tx, run, Outcome("cancelled", reason="killed"))
+    if run.has_children:
+        # With IS NULL, PostgreSQL might walk the index of all open runs.
+        for child in tx.runs.where("parent = ? AND coalesce(ended_at, -1) < 0", run.id):
+            if any(watcher.is_in(run) for watcher in watchers.of(tx, child)):
+                cancel(tx, child)
+
+
+def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
+    assert outcome.status in ("completed", "failed", "cancelled")
+    queues.leave(tx, run)
+    run.status, run.outcome, run.ended_at = outcome.status, outcome, tx.now
+    run.holder, run.detail, run.parked_by = None, "", ""
+    run.typed_hooks, run.hook_schemas = {}, {}
+    if run.tokens:
+        tx.tokenless.append((run.id,))
+    _close_suspensions(tx, run)
+    for watcher in watchers.take(tx, run):
+        tell(tx, watcher, outcome)
+    if run.judged < run.receipts:
+        for watcher, refusal in verdicts.refuse_the_rest(
+            tx, run, f"the run {run.id!r} has ended: it is {run.status}"
+        ):
+            tell(tx, watcher, refusal)
+    tx.notice(run)
+
+
+def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
+    if run.outcome:
+        tell(tx, watcher, run.outcome)
+    else:
+        watchers.add(tx, run, watcher)
+
+
+def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
+    run = tx.runs.get(watcher.run_id)
+    if run and not run.outcome and watcher.is_in(run) and run.base == watcher.base:
+        use_value(tx, run, outcome.value)
+        tx.deliver(run, Replied(tx.now, watcher.position, outcome))
+
+
+def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
+    tx.append(run, pack([event]))
+    _close_suspensions(tx, run)
+    # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.
+    for token in tx.tokens.where("run_id = ?", run.id) if run.tokens else ():
+        if token.run_id == run.id and (token.hook.claim == "generated" or token.base != run.base):
+            tx.tokens.delete(token.id)
+            run.tokens -= 1
+    run.base, run.holder, run.parked_by, run.strikes = run.length, None, "", 0
+    run.typed_hooks, run.hook_schemas, run.leeway, run.retries = {}, {}, None, 0
+    options = replace(run.options, timeout=event.timeout)
+    first: list[Event] = [
+        Started(
+            tx.now, run.id, run.workflow, event.args, tx.nonce(), options, trace=event.trace, format=FORMAT
+        ),
+        *event.unread,
+    ]
+    if run.cancelling:
+        first.append(CancelRequested(tx.now))
+    tx.deliver(run, *first)
+
+
+def _close_suspensions(tx: Transaction, run: RunRow) -> None:
+    if run.open_suspensions:
+        run.open_suspensions = 0
+        for suspension in tx.suspensions.where("run_id = ? AND status = ?", run.id, "open"):
+            suspension.status = "left"
+            tx.suspensions.put(suspension)

@@ -1,0 +1,359 @@
+"""The log's state machine: a batch of mail in, one commit, a batch of mail out.
+
+If `commit` raises, what this object remembers may be untrue. Its driver drops it and ends every session,
+and the peers then say again what they hold and what they wait for.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from forerun.errors import ForerunError, StoreError, StoreUnavailable
+from forerun.storage.admin import queries
+from forerun.storage.codec.exceptions import printable
+from forerun.storage.db.salvage import StandIn
+from forerun.storage.db.store import Store, has_blobs, perform_request
+from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import appends, commands, lifecycle, queues, schedules
+from forerun.storage.log.placement import Placement, Seat
+from forerun.storage.log.waits import Waits
+from forerun.storage.model.messages import (
+    Append,
+    Ask,
+    Capacity,
+    Claim,
+    Confirm,
+    Drain,
+    Evict,
+    Fenced,
+    Forget,
+    FromLog,
+    Hello,
+    Park,
+    Poke,
+    Reply,
+    ToLog,
+)
+from forerun.storage.model.requests import OK, Outcome
+from forerun.storage.model.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
+
+logger = logging.getLogger("forerun")
+
+_RUNS_A_SWEEP = 1000
+_PAGE_BYTES = 4 << 20
+_PAGE_ENTRIES = 2048
+# The holder is given as a range, so that only the index of open runs has this order.
+_HELD_BY = (
+    "ended_at IS NULL AND status = 'running' AND holder BETWEEN ? AND ? AND slot >= ? AND slot < ?"
+    " ORDER BY holder, number LIMIT ?"
+)
+
+Letter = tuple[str, ToLog]
+
+
+@dataclass
+class Commit:
+    """What follows from one commit."""
+
+    mail: defaultdict[str, list[FromLog]] = field(default_factory=lambda: defaultdict(list))
+    other_shards: set[int] = field(default_factory=set)  # those that now have something due
+    short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
+    next_due: float | None = None
+    # Mail whose entries are read at the end, all in one query.
+    unfilled: list[tuple[Claim | Confirm, tuple[str, int, int]]] = field(default_factory=list)
+
+    def due(self, when: float | None) -> None:
+        if when is not None and (self.next_due is None or when < self.next_due):
+            self.next_due = when
+
+
+class _Poisoned(Exception):
+    def __init__(self, index: int, error: Exception) -> None:
+        self.index, self.error = index, error
+
+
+class Log:
+    def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
+        self.store = store
+        self.shard = shard
+        self.placement = Placement()
+        self._waits = Waits()
+        # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
+        self._backlogs: dict[str, None] = {}
+        self._incarnation: object = None
+        # A failover can take back claims. Their tokens, which holders and cached VMs still carry, are all
+        # below the time at which this log began, so none of them is given out again.
+        self._first_token = int(store.clock() * 1e6)
+
+    def next_due(self) -> float | None:
+        """When a sweep is next needed. Other writers can change this at any time."""
+        if any(self.placement.room(pool) for pool in self._backlogs):
+            return 0.0
+        due = queries.next_due(self.store, self.shard.slots)
+        self._check_incarnation()
+        return due
+
+    def disconnect(self, peer: str) -> None:
+        self.placement.leave(peer)
+        self._waits.remove_peer(peer)
+
+    def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
+        """With `sweep`, also takes up what is due: timers, queues and what others wrote to the store."""
+        letters, refusals, bulk = list(letters), list[tuple[str, FromLog]](), True
+        backlogs = self._backlogs
+        self.placement.mark()
+        self._waits.mark()
+
+        def work(tx: Transaction) -> Commit:
+            # A transaction that lost a race is run again.
+            self.placement.undo()
+            self._waits.undo()
+            self._backlogs = dict(backlogs)
+            commit = Commit()
+            for peer, refusal in refusals:
+                commit.mail[peer].append(refusal)
+            self._work(tx, letters, sweep, bulk, commit)
+            self._check_incarnation()
+            return commit
+
+        while True:
+            try:
+                return self.store.transact(work)
+            except _Poisoned as poisoned:
+                if poisoned.index < 0:
+                    bulk = False
+                else:
+                    refusals.append(_set_aside(letters, poisoned.index, poisoned.error))
+
+    def _check_incarnation(self) -> None:
+        """A connection can move to another server with no error. The peers must start over all the same."""
+        now = self.store.db.incarnation
+        if self._incarnation not in (None, now):
+            raise StoreUnavailable(f"the store at {self.store.db.label} has restarted or failed over")
+        self._incarnation = now
+
+    def _work(self, tx: Transaction, letters: list[Letter], sweep: bool, bulk: bool, commit: Commit) -> None:
+        results = self._write(tx, letters, bulk)
+        if sweep:
+            self._sweep(tx, commit)
+        stirred = list(tx.stirred_queues.values())
+        queues.admit(tx)
+        for queue in stirred:
+            commit.due(queue.due_at)
+        for (peer, mail), result in zip(letters, results, strict=True):
+            self._answer(tx, peer, mail, result, commit)
+        for run in list(tx.noticed.values()):
+            self._release_if_lost(run, commit)
+            if isinstance(run, StandIn):
+                lifecycle.release_senders(tx, run)
+        self._serve_backlogs(tx, commit)
+        for run in tx.noticed.values():
+            self._look_at(tx, run, commit)
+        self._fill(tx, commit)
+
+    def _write(self, tx: Transaction, letters: list[Letter], bulk: bool) -> list[Outcome | RunRow | None]:
+        results: list[Outcome | RunRow | None] = []
+        index = -1
+        try:
+            if bulk:
+                writes = [mail for _, mail in letters if type(mail) is Append]
+                appends.preload(tx, writes, [mail.request for _, mail in letters if type(mail) is Ask])
+            for index, (_, mail) in enumerate(letters):  # noqa: B007
+                if type(mail) is Append:
+                    whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
+                    results.append(appends.apply(tx, mail) if whole else None)
+                else:
+                    results.append(perform_request(tx, mail.request) if type(mail) is Ask else None)
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            raise _Poisoned(index, error) from error
+        return results
+
+    def _sweep(self, tx: Transaction, commit: Commit) -> None:
+        due = "due_at <= ? AND slot >= ? AND slot < ? ORDER BY due_at LIMIT ?"
+        for run in tx.runs.where(due, tx.now, *self.shard.slots, _RUNS_A_SWEEP):
+            if run.due_at is not None and run.due_at <= tx.now:
+                tx.rouse(run)
+            else:  # If the column itself is damaged, every sweep would find it again.
+                tx.runs.rewrite(run)
+        if len(tx.noticed) >= _RUNS_A_SWEEP:
+            commit.due(tx.now)
+        queues.stir_due(tx)
+        schedules.fire_due(tx)
+
+    def _answer(
+        self, tx: Transaction, peer: str, mail: ToLog, result: Outcome | RunRow | None, commit: Commit
+    ) -> None:
+        match mail:
+            case Append():
+                assert not isinstance(result, Outcome)
+                self._confirm(tx, peer, mail, result, commit)
+            case Ask():
+                assert isinstance(result, Outcome)
+                outcome: Outcome | None = result
+                if result is OK and commands.waits(mail.request):
+                    outcome = commands.end_of_wait(tx, tx.run(mail.request.run_id), mail.request)
+                if outcome:
+                    commit.mail[peer].append(Reply(mail.ticket, outcome))
+                else:
+                    self._waits.add((peer, mail.ticket), mail.request)
+            case Forget():
+                self._waits.remove((peer, mail.ticket))
+            case Hello():
+                self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
+                self._backlogs[mail.pool] = None
+                for run in self._held_by(tx, peer):
+                    if mail.holds.get(run.id) != run.token:  # its claim never arrived
+                        lifecycle.fence(tx, run)
+            case Capacity() if seat := self.placement.seats.get(peer):
+                seat.change_capacity(mail.runs, mail.number)
+            case Drain():
+                self.placement.drain(mail.holder)
+            case Evict():
+                self._evict(tx, mail)
+
+    def _confirm(
+        self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
+    ) -> None:
+        released = run is None or run.holder != peer or run.token != append.token
+        held = self.placement.holds.get(append.run_id)
+        if held and held[0].name == peer and held[1] == append.token:
+            held[0].unheard.discard(append.run_id)
+            if released:
+                self.placement.release(append.run_id)
+        if run is None or appends.is_fenced(run, append):
+            if (row := tx.runs.get(append.run_id)) and (row.holder, row.token) == (peer, append.token):
+                lifecycle.fence(tx, row)  # The hold rests on writes that a failover has lost.
+            commit.mail[peer].append(Fenced(append.run_id, append.token))
+            return
+        confirm = Confirm(run.id, append.token, append.number, [], run.length, released)
+        commit.mail[peer].append(confirm)
+        if released:
+            commit.due(run.due_at if run.status in PARKED else None)
+        elif not append.events:
+            commit.unfilled.append((confirm, _page(run, append.known)))
+        elif run.length == append.known + 1:
+            confirm.entries = [None]
+        else:
+            commit.unfilled.append((confirm, (run.id, append.known, run.length)))
+        self._end_waits(tx, run, commit)
+
+    def _held_by(self, tx: Transaction, holder: str, limit: int = 1 << 30) -> list[RunRow]:
+        return tx.runs.where(_HELD_BY, holder, holder, *self.shard.slots, limit)
+
+    def _evict(self, tx: Transaction, evict: Evict) -> None:
+        self.placement.drain(evict.holder)
+        for run in self._held_by(tx, evict.holder):
+            lifecycle.evict(tx, run, evict)
+
+    def _release_if_lost(self, run: RunRow, commit: Commit) -> None:
+        held = self.placement.holds.get(run.id)
+        if held and (held[1] != run.token or held[0].name != run.holder):
+            self.placement.release(run.id)
+            commit.mail[held[0].name].append(Fenced(run.id, held[1]))
+
+    def _serve_backlogs(self, tx: Transaction, commit: Commit) -> None:
+        for pool in list(self._backlogs):
+            if not self.placement.has_seats(pool):
+                del self._backlogs[pool]
+            elif room := min(self.placement.room(pool), _RUNS_A_SWEEP):
+                runs = self._held_by(tx, BACKLOG + pool, room)
+                if len(runs) < room:
+                    del self._backlogs[pool]
+                elif room == _RUNS_A_SWEEP:
+                    commit.due(tx.now)
+                for run in runs:
+                    tx.noticed.pop(run.id, None)
+                    self._look_at(tx, run, commit)
+
+    def _look_at(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        if self.shard.count > 1 and (owner := self.shard.owning(run.slot)) != self.shard.index:
+            commit.other_shards.add(owner)
+            return
+        self._end_waits(tx, run, commit)
+        if run.status in PARKED and not isinstance(run, StandIn):
+            return
+        run.due_at = None
+        tx.runs.put(run)
+        if run.status != "running":
+            return
+        if run.held:
+            if run.holder in self.placement.seats:
+                commit.mail[run.holder].append(Poke(run.id, run.length))
+        elif seat := self.placement.choose(pool := run.pool(self.shard), run):
+            self._claim(run, seat, commit)
+        else:
+            run.holder = BACKLOG + pool
+            if self.placement.has_seats(pool):
+                self._backlogs[pool] = None
+            commit.short_pools.add(pool)
+
+    def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
+        start = run.seen if run.parked_by == seat.name else run.base
+        crashed = run.strikes > STRIKES_TO_ISOLATE
+        if not run.alone:
+            run.detail = ""
+        run.token = max(run.token + 1, self._first_token)
+        run.strikes = min(run.strikes, STRIKES_TO_ISOLATE)
+        run.holder, run.appended, run.progressed, run.parked_by = seat.name, 0, False, ""
+        if seat.runs:
+            commit.short_pools.add(seat.pool)
+        self.placement.hold(seat, run.id, run.token)
+        seat.unheard.add(run.id)
+        claim = Claim(
+            run.id, run.token, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
+        )
+        claim.leeway = run.leeway
+        commit.mail[seat.name].append(claim)
+        commit.unfilled.append((claim, _page(run, start)))
+
+    def _fill(self, tx: Transaction, commit: Commit) -> None:
+        if commit.unfilled:
+            pages = tx.read_logs([bounds for _, bounds in commit.unfilled])
+            for (mail, (_, start, _)), page in zip(commit.unfilled, pages, strict=True):
+                mail.entries = [None if token == mail.token else data for token, data in page]
+                if b"" in mail.entries:
+                    self._stall_damaged(tx, mail, start + mail.entries.index(b""), commit)
+
+    def _stall_damaged(self, tx: Transaction, mail: Claim | Confirm, seq: int, commit: Commit) -> None:
+        """Takes back the mail that would have carried a damaged entry, and the hold with it."""
+        run = tx.run(mail.run_id)
+        for letters in commit.mail.values():
+            letters[:] = [Fenced(run.id, mail.token) if each is mail else each for each in letters]
+        if run.token == mail.token and not run.outcome:
+            self.placement.release(run.id)
+            lifecycle.fence(tx, run)
+            run.status, run.due_at = "stalled", None
+            run.detail = f"entry {seq} of its log is damaged or missing in the store"
+            lifecycle.release_senders(tx, run)
+            self._end_waits(tx, run, commit)
+            commit.due(tx.now)  # The holder has room for another run again.
+
+    def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        if waits := self._waits.by_run.get(run.id):
+            for key, request in list(waits.items()):
+                if outcome := commands.end_of_wait(tx, run, request):
+                    commit.mail[key[0]].append(Reply(key[1], outcome))
+                    self._waits.remove(key)
+
+
+def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:
+    """One bad write must not fail its neighbours. It is refused, and if it is a run's own, the run stalls."""
+    peer, mail = letters.pop(index)
+    logger.error("a write could not be stored", exc_info=error)
+    reason = printable(f"a write could not be stored: {error!r}")
+    if isinstance(mail, Ask):
+        refusal = commands.refusal(error if isinstance(error, ForerunError) else StoreError(reason))
+        return peer, Reply(mail.ticket, refusal)
+    assert isinstance(mail, Append)
+    if mail.events:
+        stall = Park("stalled", reason, force=True)
+        letters.append((peer, Append(mail.run_id, mail.token, mail.number, mail.known, leave=stall)))
+    return peer, Fenced(mail.run_id, mail.token)
+
+
+def _page(run: RunRow, start: int) -> tuple[str, int, int]:
+    entries = min(_PAGE_ENTRIES, 1 + _PAGE_BYTES * run.length // run.size)
+    return run.id, start, min(run.length, start + entries)

@@ -1,0 +1,77 @@
+"""Whether a start repeats the one that made the run with its id."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from forerun.errors import RunConflict
+from forerun.storage.codec import tags
+from forerun.storage.codec.blobs import blob_key
+from forerun.storage.db.transaction import BEING_DELETED, Transaction
+from forerun.storage.model.events import Started, unpack_events
+from forerun.storage.model.requests import OK, Outcome, Start, refusal
+from forerun.storage.model.rows import RunRow
+
+_UNORDERED = [tag.head for tag in (tags.Tag.DICT, tags.Tag.COUNTER, tags.Tag.DEFAULT_DICT)]
+
+
+def digest(request: Start) -> bytes:
+    return hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
+
+
+def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
+    """The log is read only if the digests differ, as after an upgrade or with a dict in another order.
+
+    A refusal for other arguments carries the run's own, so that the sender can try `is_reordering`.
+    """
+    if run.ended_at == BEING_DELETED:
+        return refusal(RunConflict(f"the run {run.id!r} is being deleted. Start it again once that is done"))
+    if run.digest == digest(request):
+        return OK
+    (((_, entry),),) = tx.read_logs([(run.id, 0, 1)])
+    first = unpack_events(entry)[0] if entry else None  # pruned, if the run has continued as new
+    if not isinstance(first, Started):
+        first = None
+    original = b""
+    if first and first.run_id != run.id:
+        difference = "as a fork"
+    elif request.workflow not in (run.workflow, first and first.workflow):
+        difference = f"with the workflow {run.workflow}"
+    elif first and first.args == request.args:
+        return OK
+    else:
+        difference = "with other arguments"
+        if first and len(first.args) == len(request.args) and not blob_key(first.args):
+            original = first.args
+    conflict = RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
+    return replace(refusal(conflict), value=original)
+
+
+def is_reordering(one: bytes, other: bytes) -> bool:
+    """Whether two calls' arguments differ only in the order of their dicts. The log actor never asks."""
+    return len(one) == len(other) and _in_order(one) == _in_order(other)
+
+
+def _in_order(data: bytes) -> bytes:
+    """With every dict's keys sorted. A large value is only a reference, which must match as it is."""
+    if blob_key(data):
+        return data
+    return tags.pack(tags.unpack(data, object_pairs_hook=_as_tagged, list_hook=_sort_tagged))
+
+
+def _as_tagged(pairs: Iterable[tuple[Any, Any]]) -> tags.Parts:
+    """Not a dict, since a key that is a huge integer is an array here."""
+    return [tags.Tag.DICT.head, *_sorted_parts(pairs)]
+
+
+def _sorted_parts(pairs: Iterable[tuple[Any, Any]]) -> tags.Parts:
+    return [part for pair in sorted(pairs, key=lambda pair: tags.pack(pair[0])) for part in pair]
+
+
+def _sort_tagged(array: tags.Parts) -> tags.Parts:
+    if array and array[0] in _UNORDERED:
+        start = 2 - len(array) % 2  # a defaultdict has its factory after the head
+        array[start:] = _sorted_parts(zip(array[start::2], array[start + 1 :: 2], strict=True))
+    return array

@@ -1,0 +1,248 @@
+"""Schedules. A tick starts its run in the commit that moves the schedule on, so each starts one run."""
+
+import logging
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from msgspec.structs import replace
+
+from forerun.checks import NAME_BYTES, check_name
+from forerun.errors import InvalidInput, LimitExceeded, NotFound, StoreError
+from forerun.storage.admin.by_workflow import full_name
+from forerun.storage.codec.blobs import blob_key
+from forerun.storage.db.database import Database
+from forerun.storage.db.salvage import REPLACEMENTS, StandIn
+from forerun.storage.db.transaction import Rows, Transaction
+from forerun.storage.log import commands, queues
+from forerun.storage.model.requests import OK, Options, QueueLimits, Start
+from forerun.storage.model.rows import Row
+
+if TYPE_CHECKING:
+    from forerun.storage.db.store import Store
+
+logger = logging.getLogger("forerun")
+
+Overlap = Literal["skip", "allow"]
+_TICK_FORMAT = "@%Y-%m-%dT%H:%M:%SZ"
+_ID_BYTES = NAME_BYTES - len("@2000-01-01T00:00:00Z")
+_CLOCK_CHANGE_SECONDS = 7200
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
+
+class ScheduleRow(Row):
+    TABLE = "schedules"
+    COLUMNS = ("version", "due_at")
+
+    cron: str
+    zone: str
+    overlap: Overlap
+    start: Start
+    due_at: float | None = None  # None while it is paused
+    paused: bool = False
+    last_run: str | None = None
+    skipped: int = 0
+    has_chosen_id: bool = False  # Format 1 didn't record it.
+
+    @property
+    def version(self) -> str:
+        return self.start.version
+
+
+class DamagedSchedule(ScheduleRow, StandIn):
+    """Stays paused until it is stored again or deleted."""
+
+    @classmethod
+    def of(cls, db: Database, id: str) -> "DamagedSchedule":
+        ((version,),) = db.query("SELECT version FROM schedules WHERE id = ?", (id,))
+        return cls(id, "(damaged)", "UTC", "skip", Start("", ":", version, b"", Options()), paused=True)
+
+
+REPLACEMENTS[ScheduleRow] = DamagedSchedule.of
+
+
+def check(id: str, cron: str, zone: str, overlap: str) -> None:
+    from cronsim import CronSimError
+
+    if len(check_name(id, "a schedule's id").encode()) > _ID_BYTES:
+        raise LimitExceeded(f"a schedule's id can have {_ID_BYTES} bytes, since its runs' ids add the time")
+    if overlap not in ("skip", "allow"):
+        raise InvalidInput(f"overlap is 'skip' or 'allow': got {overlap!r}")
+    try:
+        ZoneInfo(check_name(zone, "a time zone"))
+    except (KeyError, ValueError, OSError):
+        raise InvalidInput(f"{zone!r} is no known time zone. Use a name such as 'Europe/Paris'") from None
+    try:
+        next(_ticks(check_name(cron, "a cron expression"), zone, 0.0))
+    except (CronSimError, StopIteration) as error:
+        why = str(error) or "it never matches"
+        raise InvalidInput(f"the cron expression {cron!r} is wrong: {why}") from None
+
+
+def put(store: "Store", new: ScheduleRow, references: Collection[str] = ()) -> None:
+    """A schedule with the same id takes the new code and arguments, and keeps its place in time.
+
+    So does one that has another default id of the workflow with these `references`.
+    """
+
+    def work(tx: Transaction) -> None:
+        schedules = tx.table(ScheduleRow)
+        row = replace(new, due_at=_next_tick(new, tx.now), start=_without_limits(new.start))
+        if queue := new.start.options.queue:
+            queues.set_limits(tx, queue)
+        old = schedules.get(new.id)
+        for twin in _under_other_default_ids(schedules, new.id, references):
+            old = old or twin
+            schedules.delete(twin.id)
+            _drop_values(tx, twin.id)
+        if old and not isinstance(old, StandIn):
+            row.paused, row.last_run, row.skipped = old.paused, old.last_run, old.skipped
+            if old.paused or (old.cron, old.zone) == (new.cron, new.zone):
+                row.due_at = old.due_at
+        _drop_values(tx, new.id)
+        if key := blob_key(new.start.args):
+            tx.blob_uses.append((_as_user(new.id), key))
+        schedules.put(row)
+
+    store.transact(work)
+
+
+def _under_other_default_ids(
+    schedules: Rows[ScheduleRow], id: str, references: Collection[str]
+) -> list[ScheduleRow]:
+    """In format 1 the default id was the function's name alone."""
+    ids = {name for each in references for name in (each.partition(":")[2], full_name(each))} - {id}
+    rows = filter(None, map(schedules.get, sorted(ids)))
+    return [row for row in rows if not row.has_chosen_id and row.start.workflow in references]
+
+
+def _without_limits(start: Start) -> Start:
+    """A tick must not bring back limits that have been changed since the schedule was stored."""
+    queue = start.options.queue
+    return _on_queue(start, QueueLimits(queue.name)) if queue else start
+
+
+def _on_queue(start: Start, limits: QueueLimits) -> Start:
+    return replace(start, options=replace(start.options, queue=limits))
+
+
+def set_paused(store: "Store", id: str, paused: bool) -> None:
+    """Ticks that pass while it is paused never run."""
+
+    def work(tx: Transaction) -> None:
+        row = _existing(schedules := tx.table(ScheduleRow), id)
+        if row.paused != paused:
+            if isinstance(row, StandIn):
+                raise StoreError(f"the row of the schedule {id!r} is damaged. Start the schedule again")
+            row.paused, row.due_at = paused, None if paused else _next_tick(row, tx.now)
+            schedules.put(row)
+
+    store.transact(work)
+
+
+def delete(store: "Store", id: str) -> None:
+    def work(tx: Transaction) -> None:
+        _existing(schedules := tx.table(ScheduleRow), id)
+        schedules.delete(id)
+        _drop_values(tx, id)
+
+    store.transact(work)
+
+
+def get(store: "Store", id: str) -> ScheduleRow:
+    for row in store.rows(ScheduleRow, "id = ?", id):
+        return row
+    raise _unknown(id)
+
+
+def id_for(store: "Store", name: str) -> str:
+    """A schedule's id, or else the name of a function that has the only default id to end with it."""
+    if store.query("SELECT 1 FROM schedules WHERE id = ?", (name,)):
+        return name
+    rows = (get(store, id) for id in ids(store) if id.endswith(f".{name}"))
+    found = [row.id for row in rows if not row.has_chosen_id and row.start.workflow.endswith(f":{name}")]
+    if len(found) > 1:
+        raise NotFound(f"there is no schedule {name!r}. Name one of {', '.join(found)}")
+    if not found:
+        raise _unknown(name)
+    return found[0]
+
+
+def ids(store: "Store") -> list[str]:
+    return [id for (id,) in store.query("SELECT id FROM schedules ORDER BY id")]
+
+
+def fire_due(tx: Transaction) -> None:
+    schedules = tx.table(ScheduleRow)
+    for row in schedules.where("due_at <= ? ORDER BY due_at", tx.now):
+        if row.due_at is None or row.due_at > tx.now:
+            schedules.rewrite(row)
+            continue
+        schedules.put(row)
+        try:
+            tick, row.due_at = _latest_and_next(row, row.due_at, tx.now)
+        except ZoneInfoNotFoundError:  # raising would fail every sweep, and so stop all timers
+            logger.error("the schedule %r is paused: this machine has no time zone %r", row.id, row.zone)
+            row.paused, row.due_at = True, None
+            continue
+        start = row.start
+        if queue := start.options.queue:  # A schedule of format 1 still has limits, for a queue that is gone.
+            start, row.start = _on_queue(start, queues.ensure(tx, queue).limits), _without_limits(start)
+        last = tx.runs.get(row.last_run) if row.last_run else None
+        run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
+        overlaps = row.overlap == "skip" and last is not None and last.outcome is None
+        if not overlaps and commands.perform(tx, replace(start, run_id=run_id)) is OK:
+            row.last_run = run_id
+        else:
+            row.skipped += 1
+
+
+def _ticks(cron: str, zone: str, after: float, reverse: bool = False) -> Iterator[float]:
+    from cronsim import CronSim
+
+    cron = _SHORTHANDS.get(cron, cron)
+    return (
+        tick.timestamp() for tick in CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(zone)), reverse)
+    )
+
+
+def _next_tick(row: ScheduleRow, now: float) -> float | None:
+    return next((tick for tick in _ticks(row.cron, row.zone, now) if tick > now), None)
+
+
+def _latest_and_next(row: ScheduleRow, due: float, now: float) -> tuple[float, float | None]:
+    """Counts forward from a tick, since a time in a repeated hour doesn't say whether its tick has run."""
+    latest = since = due
+    if now - due > _CLOCK_CHANGE_SECONDS:
+        since = max(due, next(_ticks(row.cron, row.zone, now, reverse=True)) - _CLOCK_CHANGE_SECONDS)
+    for tick in _ticks(row.cron, row.zone, since):
+        if tick > now:
+            return latest, tick
+        latest = max(latest, tick)
+    return latest, None
+
+
+def _existing(schedules: Rows[ScheduleRow], id: str) -> ScheduleRow:
+    if (row := schedules.get(id)) is None:
+        raise _unknown(id)
+    return row
+
+
+def _unknown(id: str) -> NotFound:
+    return NotFound(f"there is no schedule {id!r}")
+
+
+def _as_user(id: str) -> str:
+    """Stands where a run's id would, in the record of who uses a large value. No run's id is this long."""
+    return f"{id}:".ljust(NAME_BYTES + 1, "/")
+
+
+def _drop_values(tx: Transaction, id: str) -> None:
+    tx.db.delete("blob_uses", ("run_id",), [(_as_user(id),)])

@@ -1,0 +1,1 @@
+"""The data that is stored and exchanged: events, requests, messages and rows."""

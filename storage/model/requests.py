@@ -1,0 +1,122 @@
+"""What a program, or a workflow, can ask of the store. Requests are also stored in logs."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from forerun.storage.codec.exceptions import Failure, capture
+
+
+class QueueLimits(Struct, array_like=True, frozen=True):
+    name: str
+    concurrency: int | None = None
+    rate: tuple[int, float] | None = None
+
+
+class Options(Struct, frozen=True, omit_defaults=True):
+    """How a run is to be run. Fixed at its start."""
+
+    run_ahead: int | None = None
+    dedicated: bool | None = None
+    all_dedicated: bool | None = None  # the program's default, which children inherit
+    resources: dict[str, float] | None = None
+    timeout: float | None = None
+    queue: QueueLimits | None = None
+    priority: int = 0
+    # The user chose `run_ahead`, and so lets every step start early. Format 1 stored its default there too.
+    all_speculative: bool = False
+    environment: str = ""  # an id from environments.py. Empty stands for the engine's own
+
+
+class Outcome(Struct, array_like=True, frozen=True):
+    """The answer to a request: `ok`, `refused` with a failure, or how an awaited run ended.
+
+    A message or an answer may also get `screen` or `pending`: see verdicts.py.
+    """
+
+    status: Literal["ok", "refused", "completed", "failed", "cancelled", "stalled", "screen", "pending"]
+    value: bytes = b""
+    failure: Failure | None = None
+    reason: str = ""
+
+
+OK = Outcome("ok")
+PENDING = Outcome("pending")
+
+
+def refusal(error: Exception) -> Outcome:
+    return Outcome("refused", failure=capture(error.with_traceback(None)))
+
+
+class Request(Struct, array_like=True, frozen=True, tag=True):
+    """Every request can be sent twice with the effect of once. A class's name is its stored tag."""
+
+    run_id: str
+
+
+class Start(Request, frozen=True):
+    workflow: str  # module:qualname
+    version: str  # empty from a workflow: its children inherit its version
+    args: bytes
+    options: Options
+    attributes: dict[str, str | None] | None = None  # as in `SetAttributes`, None is no value
+    wait: bool = False  # answer with the run's result, and not once it is stored
+    trace: dict[str, str] | None = None
+
+
+class Send(Request, frozen=True):
+    """To the hook `name` of the run, or, with an empty `run_id`, to whichever hook holds `token`."""
+
+    name: str
+    token: str
+    value: bytes
+    key: str
+    screened: bytes | None = None  # the digest of a `Screen` that it passed. None asks the run's code
+
+
+class Answer(Request, frozen=True):
+    suspension_id: str
+    value: bytes  # canonical JSON
+    screened: bytes | None = None  # as in `Send`
+
+
+class Cancel(Request, frozen=True):
+    pass
+
+
+class Kill(Request, frozen=True):
+    pass
+
+
+class Wake(Request, frozen=True):
+    key: str
+
+
+class SetAttributes(Request, frozen=True):
+    values: dict[str, str | None]
+
+
+class AwaitResult(Request, frozen=True):
+    pass
+
+
+class AwaitSuspension(Request, frozen=True):
+    pass
+
+
+class AwaitChunks(Request, frozen=True):
+    """Answered once the stream has a chunk at `start`, or the run has ended."""
+
+    stream: str
+    start: int
+
+
+class AwaitVerdict(Request, frozen=True):
+    """Answered once the run's code has judged a message or an answer, or can't for now."""
+
+    receipt: int
+
+
+WorkflowRequest = Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | AwaitResult
+Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
+AnyRequest = WorkflowRequest | Wait

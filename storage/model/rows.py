@@ -1,0 +1,251 @@
+"""The rows that a transaction changes.
+
+Each is stored whole, in its table's `state` column. `COLUMNS` names what is copied out for queries.
+"""
+
+import zlib
+from typing import ClassVar, Literal, NamedTuple
+
+from msgspec import Struct
+
+from forerun.storage.model.events import HookOpened, Leeway, Suspended
+from forerun.storage.model.requests import Options, Outcome, QueueLimits
+
+Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
+PARKED = ("waiting", "suspended", "stalled")
+SLOTS = 1024
+STRIKES_TO_ISOLATE = 2
+BACKLOG = "?"  # with a pool's name after it, the holder of a run that waits for room in that pool
+
+
+def slot_of(run_id: str) -> int:
+    return zlib.crc32(run_id.encode()) % SLOTS
+
+
+class Shard(Struct, frozen=True):
+    """The share of the runs that one log actor looks after."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def slots(self) -> tuple[int, int]:
+        return -(-self.index * SLOTS // self.count), -(-(self.index + 1) * SLOTS // self.count)
+
+    def owning(self, slot: int) -> int:
+        return slot * self.count // SLOTS
+
+
+class Pool(NamedTuple):
+    """A pool's name, taken apart."""
+
+    version: str
+    kind: str = "shared"  # or "alone", for runs that may be crashing actors, or "run", for a dedicated one
+    key: str = ""  # the shard, or the run's id
+    environment: str = ""
+
+    @classmethod
+    def named(cls, name: str) -> "Pool":
+        code, _, rest = name.partition("/")
+        version, _, environment = code.partition("@")
+        kind, _, key = rest.partition("/")
+        return cls(version, kind or "shared", key, environment)
+
+
+class Row(Struct, omit_defaults=True):
+    TABLE: ClassVar[str]
+    COLUMNS: ClassVar[tuple[str, ...]]
+
+    id: str
+
+
+class Watcher(Struct, array_like=True, frozen=True):
+    """The place in a workflow that awaits another run's result."""
+
+    run_id: str
+    created_at: float  # tells its run from a later one that has the same id, after a prune
+    base: int
+    position: str
+
+    @classmethod
+    def at(cls, run: "RunRow", position: str) -> "Watcher":
+        return cls(run.id, run.created_at, run.base, position)
+
+    def is_in(self, run: "RunRow") -> bool:
+        return self.run_id == run.id and self.created_at == run.created_at
+
+
+class TypedHook(Struct, array_like=True, frozen=True):
+    position: str
+    token: str
+    screen_digest: bytes | None  # format 1 had no screens
+
+
+class RunRow(Row):
+    TABLE = "runs"
+    COLUMNS = (
+        "slot",
+        "name",
+        "version",
+        "status",
+        "holder",
+        "due_at",
+        "ended_at",
+        "parent",
+        "queue",
+        "priority",
+    )
+
+    workflow: str
+    version: str
+    digest: bytes  # of the workflow and the arguments that it was started with
+    options: Options
+    created_at: float
+    updated_at: float
+    status: Status = "running"
+    detail: str = ""  # what it waits for, or why it is stalled
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    due_at: float | None = None  # when its log actor should look at it next
+
+    token: int = 0
+    holder: str | None = None
+    appended: int = 0  # the number of this hold's last append
+    strikes: int = 0
+    progressed: bool = False
+    parked_by: str = ""
+    seen: int = 0  # the length at a holder's last write: feeding those entries again is a replay
+
+    base: int = 0  # the entry at which the current log begins; those before it were continued
+    length: int = 0
+    size: int = 0
+
+    leeway: Leeway | None = None  # for the current log
+
+    cancelling: bool = False
+    parent: str | None = None
+    forked_to: str | None = None  # its latest fork
+    earlier_forks: list[str] = []  # the last few before that one
+    forked_from: str | None = None
+    retries: int = 0  # of the current log
+    outdated_hold: int = 0  # the token of a hold that an upgrade has overtaken
+    watchers: list[Watcher] = []  # the first few: see watchers.py
+    has_slot: bool = False
+    has_children: bool = False
+    tokens: int = 0
+    open_suspensions: int = 0
+    receipts: int = 0  # how many writes were left to its code to judge: see verdicts.py
+    judged: int = 0
+    typed_hooks: dict[str, TypedHook] = {}  # the first few, by name: see hook_types.py
+    hook_schemas: dict[str, bytes] = {}  # what format 1 kept in their place
+    has_more_schemas: bool = False  # than its row keeps
+    streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
+
+    @property
+    def slot(self) -> int:
+        return slot_of(self.id)
+
+    @property
+    def name(self) -> str:
+        return self.workflow.partition(":")[2]
+
+    @property
+    def queue(self) -> str | None:
+        return self.options.queue.name if self.options.queue else None
+
+    @property
+    def priority(self) -> int:
+        return self.options.priority
+
+    @property
+    def held(self) -> bool:
+        return self.holder is not None and not self.holder.startswith(BACKLOG)
+
+    @property
+    def alone(self) -> bool:
+        return self.strikes >= STRIKES_TO_ISOLATE
+
+    def pool(self, shard: Shard) -> str:
+        """The name of the actors that may hold it."""
+        options = self.options
+        code = f"{self.version}@{options.environment}" if options.environment else self.version
+        if options.all_dedicated if options.dedicated is None else options.dedicated:
+            return f"{code}/run/{self.id}"
+        return f"{code}/alone/{shard.index}" if self.alone else code
+
+
+class TokenRow(Row):
+    TABLE = "tokens"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    base: int
+    hook: HookOpened
+
+
+class WatcherRow(Row):
+    TABLE = "watchers"
+    COLUMNS = ("run_id",)
+
+    run_id: str  # the awaited run
+    watcher: Watcher
+
+
+class StreamRow(Row):
+    TABLE = "streams"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    name: str
+    length: int = 0
+
+
+class KeyRow(Row):
+    """Remembers what became of a write, under its idempotency key or under its receipt."""
+
+    TABLE = "write_keys"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    receipt: int = 0  # under a key
+    # The rest are under a receipt, whose row is deleted if the write is accepted.
+    key: str = ""
+    watchers: list[Watcher] = []
+    refusal: Outcome | None = None
+
+
+class SuspensionRow(Row):
+    TABLE = "suspensions"
+    COLUMNS = ("run_id", "status")
+
+    run_id: str
+    wait: Suspended
+    status: Literal["open", "answered", "left"] = "open"
+    answer: bytes | None = None
+    # Answers that await the code's verdict, by receipt. While there is one, the wait counts as answered.
+    unjudged: dict[int, bytes] = {}
+
+    def judge(self, receipt: int, accepted: bool) -> bool:
+        """Returns whether that opens the wait again."""
+        if (value := self.unjudged.pop(receipt, None)) is not None and accepted:
+            self.answer = value
+        reopens = self.status == "answered" and self.answer is None and not self.unjudged
+        if reopens:
+            self.status = "open"
+        return reopens
+
+    @staticmethod
+    def key(run_id: str, suspension_id: str) -> str:
+        """A fork shares suspension ids with its source, so the row's id has the run's too."""
+        return f"{suspension_id}/{run_id}"
+
+
+class QueueRow(Row):
+    TABLE = "queues"
+    COLUMNS = ("due_at",)
+
+    limits: QueueLimits
+    running: int = 0
+    waiting: int = 0
+    admissions: list[tuple[float, int]] = []  # when and how many, within the rate's window
+    due_at: float | None = None

@@ -1,0 +1,39 @@
+"""Reads a log that retries or forks have left stretches in: see `events.SetAside`."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from forerun.storage.model import events as ev
+
+History = Sequence[ev.AnyEvent]
+
+
+def live_indexes(history: History) -> Iterator[int]:
+    """Of the events that a replay follows."""
+    index = 0
+    while index < len(history):
+        yield index
+        event = history[index]
+        index += 1 + (event.count if type(event) is ev.SetAside else 0)
+
+
+def kept_items(history: History) -> Iterator[tuple[int, ev.Keep]]:
+    """What each repair kept, with indexes into the whole history, and the index of its `SetAside`."""
+    start = 0
+    for index in live_indexes(history):
+        event = history[index]
+        if type(event) is ev.SetAside:
+            start = index
+        elif isinstance(event, ev.Forked | ev.Retried):
+            for keep in event.kept:
+                yield start, replace(keep, index=start + 1 + keep.index, asked=start + 1 + keep.asked)
+
+
+def in_force(history: History) -> list[ev.AnyEvent]:
+    """The live events, and in each stretch's place the messages and answers that were kept from it."""
+    heard: dict[int, list[ev.AnyEvent]] = {}
+    for start, keep in kept_items(history):
+        if isinstance(event := history[keep.index], ev.Message | ev.Answered):
+            heard.setdefault(start, []).append(replace(event, receipt=0))
+    return [each for index in live_indexes(history) for each in heard.get(index, [history[index]])]

@@ -1,0 +1,107 @@
+"""What a cluster relies on, checked without one."""
+
+import json
+import pickle
+import re
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+from packaging.requirements import Requirement
+from paths import ROOT
+
+import forerun as fr
+from forerun.actors.cluster import nodes
+from forerun.actors.cluster.nodes import Growth, Node
+from forerun.client import setup as clients
+from forerun.client.pickling import workflows
+
+HEAD, SMALL, LARGE = (
+    Node("head", "a", {"CPU": 0}),
+    Node("small", "b", {"CPU": 2}),
+    Node("large", "c", {"CPU": 6}),
+)
+
+
+@fr.workflow
+async def echo(value: int) -> int:
+    return value
+
+
+def test_cluster_yaml_fits_ray_s_schema_and_is_safe():
+    config = yaml.safe_load(text := (ROOT / "cluster.yaml").read_text())
+    jsonschema.validate(
+        config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
+    )
+    worker = config["available_node_types"]["worker"]
+    assert worker["min_workers"] < worker["max_workers"] <= config["max_workers"]
+    assert config["auth_mode"] == "token"
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert all((ROOT / source).exists() for source in config["file_mounts"].values())
+    (pinned,) = re.findall(r"ray\[default\]==([\d.]+)", text)
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"][0]
+    assert pinned in Requirement(needed).specifier
+
+
+def test_run_actors_fill_nodes_in_proportion_to_their_cpus():
+    taken = []
+    for _ in range(8):
+        taken.append(nodes.emptiest([HEAD, SMALL, LARGE], taken))
+    assert sorted(taken) == ["large"] * 6 + ["small"] * 2
+    assert nodes.emptiest([HEAD], []) == "head"
+
+
+def test_only_lasting_load_asks_for_nodes_and_the_request_is_withdrawn(monkeypatch):
+    groups = []
+    monkeypatch.setattr(ray.util, "placement_group", lambda bundles, _: groups.append(bundles) or bundles)
+    monkeypatch.setattr(ray.util, "remove_placement_group", groups.remove)
+    growth, clock, cluster = Growth(0.6, 10), iter(range(1000)), [HEAD, SMALL, LARGE]
+
+    def asked_after(seconds, cores):
+        for _ in range(seconds):
+            growth.observe(next(clock), cores, cluster)
+        return [len(bundles) for bundles in groups]
+
+    assert asked_after(4, 8) == asked_after(7, 1) == []
+    assert asked_after(10, 7) == asked_after(30, 7) == [3]
+    cluster.append(Node("new", "d", {"CPU": 8}))
+    assert asked_after(1, 7) == asked_after(10, 7) == []
+    assert asked_after(10, 15) == [4]
+    assert asked_after(10, 1) == []
+
+
+def test_ray_s_autoscaler_would_add_a_node_for_that_request():
+    from ray.autoscaler._private.resource_demand_scheduler import ResourceDemandScheduler
+
+    scheduler = ResourceDemandScheduler.__new__(ResourceDemandScheduler)
+    scheduler.node_types = {"worker": {"resources": {"CPU": 8}, "max_workers": 10}}
+    scheduler.max_workers, scheduler.head_node_type = 10, "head"
+    free = [{"CPU": 8}, {"CPU": 8}]
+    added, *_ = scheduler.reserve_and_allocate_spread(
+        [[nodes._SLIVER] * 3], free, {"worker": 2}, lambda *args, **kwargs: (1,)
+    )
+    assert added == {"worker": 1}
+
+
+def test_a_workflow_comes_back_whole_in_its_own_process(local):
+    again = pickle.loads(pickle.dumps(echo.options(id="kept")))
+    assert again.fn is echo.fn
+    run = again.start(3)
+    assert (run.id, pickle.loads(pickle.dumps(run)).result()) == ("kept", 3)
+
+
+def test_pickling_sets_nothing_up_and_a_fault_waits_for_the_start(monkeypatch, tmp_path):
+    @fr.workflow
+    async def hidden() -> None: ...
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(clients, "_default", None)
+    monkeypatch.setattr(clients, "_others", {})
+    visitor = workflows.Visitor(pickle.loads(pickle.dumps(workflows.pack(hidden))))
+    assert clients._default is None
+    with pytest.raises(fr.DefinitionError, match="local to a function"):
+        visitor.start()
+    assert list(tmp_path.iterdir()) == []

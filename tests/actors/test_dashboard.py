@@ -1,0 +1,151 @@
+"""What Ray's state API, logs and metrics endpoint show of an engine."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import harness
+import pytest
+import watched_flows as flows
+from harness import PATIENCE, Program, until
+from paths import ROOT
+from prometheus_client.parser import text_string_to_metric_families
+
+import forerun as fr
+from forerun.actors.telemetry.metrics import CATALOGUE
+
+DOCS = ROOT / "docs"
+
+
+@pytest.fixture(scope="module")
+def engine_settings():
+    return {"pool_size": 1}
+
+
+@pytest.fixture(scope="module")
+def worked(engine, tmp_path_factory):
+    """Moves every metric. Ray reports them only every 10 s, which the other tests fill."""
+    flows.busy.options(id="busy 5%").run()
+    run = flows.slow.start(tmp_path_factory.mktemp("gate") / "never")
+    harness.holder_pid(run)
+    run.kill()
+
+
+@pytest.fixture(scope="module")
+def listed(shared_ray, engine):
+    from ray.util import state
+
+    def ask(kind, **filters):
+        with suppress(OSError, state.exception.RayStateApiException):  # the dashboard starts late
+            wanted = [(name, "=", value) for name, value in filters.items()]
+            return getattr(state, f"list_{kind}")(
+                shared_ray, wanted, raise_on_missing_output=False, detail=True
+            )
+        return []
+
+    return ask
+
+
+def test_actors_have_telling_names(engine, worked, listed):
+    def reprs():
+        found = {
+            each.name: each.repr_name for each in listed("actors", ray_namespace=engine.transport.home.engine)
+        }
+        return all(found.values()) and found
+
+    found = until(reprs)
+    assert found["log-0"] == "Forerun log 1 of 1"
+    assert found["supervisor"] == "Forerun supervisor"
+    assert found["router-llm"] == "Forerun router of llm"
+    assert "Forerun candidate up of llm" in found.values()
+    assert any(name.startswith("runs-") and "shared runs" in text for name, text in found.items())
+
+
+def test_a_long_hold_is_a_task_under_its_workflow_and_id(engine, listed, tmp_path):
+    run = flows.slow.options(id="order-17").start(tmp_path / "go")
+    until(lambda: listed("tasks", name="slow order-17", state="RUNNING"))
+    (tmp_path / "go").touch()
+    run.result(PATIENCE)
+    assert len(until(lambda: listed("tasks", name="slow order-17", state="FINISHED"))) == 1
+
+
+def test_a_step_s_log_line_names_its_run_and_step(shared_ray, worked, listed):
+    import ray
+    from ray.util.state import get_log
+
+    address = ray.get_runtime_context().gcs_address
+    actors = listed("actors", class_name="RunActor", state="ALIVE")
+    text = "".join(part for each in actors for part in get_log(address, actor_id=each.actor_id, suffix="err"))
+    step = fr.get_run("busy 5%").steps()[-1].id
+    assert text.count(f"[run 'busy 5%' step {step}] 100% in in threaded\n") == 1
+
+
+def test_the_agent_leaves_ray_s_usual_port_to_others(shared_ray):
+    import ray
+
+    assert ray.nodes()[0]["DashboardAgentListenPort"] not in (-1, 0, 52365)
+
+
+def test_another_driver_calls_the_router(engine, worked, tmp_path):
+    import ray
+
+    code = f"""
+        import forerun as fr, logging, ray, watched_flows as flows
+        from containment import contained
+
+        with contained():
+            ray.init({ray.get_runtime_context().gcs_address!r}, logging_level=logging.ERROR)
+            fr.init({engine.access.home.url!r})
+            print(ray.get(fr.router(flows.llm).actor().health.remote())["down"].streak)
+    """
+    with Program(tmp_path, harness.script(tmp_path, code), HOME=str(tmp_path.home())) as program:
+        assert program.output() == "1\n"
+
+
+def scrape(engine):
+    import ray
+
+    (node,) = ray.nodes()
+    token = os.environ.get("RAY_AUTH_TOKEN") or (Path.home() / ".ray" / "auth_token").read_text().strip()
+    address = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics"
+    with urlopen(Request(address, headers={"Authorization": f"Bearer {token}"})) as reply:
+        ours = "\n".join(line for line in reply.read().decode().splitlines() if "ray_forerun_" in line)
+        samples = [each for family in text_string_to_metric_families(ours) for each in family.samples]
+        return [each for each in samples if each.labels["engine"] == engine.transport.home.engine]
+
+
+def test_metrics_are_served_under_the_names_that_grafana_and_the_manual_use(engine, worked):
+    def total(name, **labels):
+        named = [each for each in samples if each.name == f"ray_forerun_{name}"]
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
+
+    def complete():
+        samples[:] = scrape(engine)
+        has_all = all(
+            any(each.name.startswith(f"ray_forerun_{name}") for each in samples) for name in CATALOGUE
+        )
+        return has_all and total("runs", status="cancelled") and total("circuit", state="open")
+
+    samples = []
+    until(complete)
+    assert total("runs", status="cancelled") == total("fenced_writes_total") == 1
+    assert total("runs", status="completed") in (1, 2)
+    assert total("steps_total", step="threaded") == total("step_seconds_count", step="threaded") == 1
+    assert total("steps_total", step=r"gr\xf6\xdfe") == 1
+    assert total("drains_total") == 1
+    assert total("inert_boundaries_total") >= 2
+    assert total("circuit", key="down", state="open") == total("circuit", key="up", state="closed") == 1
+
+    labels = {each.name: set(each.labels) for each in samples}
+    panels = json.loads((DOCS / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    for query in queries:
+        grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
+        for name, filters in re.findall(r"(ray_\w+)\{(.*?)\}", query):
+            assert {*grouped, *re.findall(r"(\w+)[=!]", filters)} <= labels[name], query
+    for name in CATALOGUE:
+        assert f"ray_forerun_{name}" in " ".join(queries)
+        assert f"`{name}" in (DOCS / "operations.md").read_text()

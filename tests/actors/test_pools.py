@@ -1,0 +1,74 @@
+"""The engine's run actors stay within their bound, and every pool gets its turn."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from forerun.actors.supervisor.pools import TURN_SECONDS, Pools
+
+CPUS, BOUND = 2, 6
+
+
+@dataclass(eq=False)
+class Actor:
+    pool: str
+    load: int = 0
+    serving_since: float | None = 0.0
+    draining: bool = False
+    is_blocked: bool = False
+    is_idle: bool = False
+    awaits_resources: bool = False
+
+
+def plan(actors, demand, now=0.0, pool_size=None):
+    return Pools(pool_size).plan(actors, demand, set(), CPUS, now)
+
+
+def test_each_pool_gets_one_actor_before_any_gets_two():
+    assert plan([], dict.fromkeys("abcdefgh", 9)).start == list("abcdef")
+    assert Counter(plan([], dict.fromkeys("abcde", 9)).start).keys() == set("abcde")
+    assert plan([], {"a": 9}).start == ["a", "a"]
+    assert plan([], {"a": 9}, pool_size=8).start == ["a"] * 8
+
+
+def test_an_empty_actor_makes_way_at_once_and_a_busy_one_after_its_turn():
+    actors = [Actor(pool, load=1) for pool in "abcdef"]
+    demand = dict.fromkeys("abcdefg", 1)
+    assert plan(actors, demand).retire == []
+    assert plan(actors, demand, TURN_SECONDS).retire == actors[:1]
+    actors[3].load = demand["d"] = 0
+    assert plan(actors, demand, TURN_SECONDS).retire == [actors[3]]
+
+
+def test_a_blocked_actor_is_replaced_and_the_spare_ends_afterwards():
+    blocked, spare = Actor("a", load=1, is_blocked=True), Actor("a")
+    assert plan([blocked], {"a": 1}, pool_size=1).start == ["a"]
+    blocked.is_blocked = False
+    assert plan([blocked, spare], {"a": 1}, pool_size=1).retire == [spare]
+
+
+def test_dedicated_actors_are_bounded_unless_they_wait_for_resources():
+    demand = {f"a/run/{number}": 1 for number in range(100)}
+    assert len(plan([], demand).start) == 16 * CPUS
+    pending = [Actor(pool, serving_since=None, awaits_resources=True) for pool in list(demand)[:50]]
+    assert len(plan(pending, demand).start) == 16 * CPUS
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_endless_pools_take_turns_within_the_bound(seed):
+    dice, pools, actors, served = random.Random(seed), Pools(None), [], set()
+    demand = {f"v{number}": dice.randrange(1, 5) for number in range(dice.randrange(1, 40))}
+    for now in range(600):
+        actors = [each for each in actors if not each.draining or dice.random() < 0.7]
+        for actor in actors:
+            if actor.serving_since is None:
+                actor.serving_since, actor.load = now, 1
+                served.add(actor.pool)
+        decided = pools.plan(actors, demand, set(), CPUS, now)
+        for actor in decided.retire:
+            actor.draining = True
+        actors += [Actor(pool, serving_since=None) for pool in decided.start]
+        assert len(actors) <= BOUND
+    assert served == demand.keys()

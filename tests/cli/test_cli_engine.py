@@ -1,0 +1,101 @@
+"""The commands that run workflows, on real Ray."""
+
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import cli_flows as flows
+import pytest
+from click.testing import CliRunner
+from paths import ROOT
+
+import forerun as fr
+from forerun.cli import main
+
+FLOWS = flows.__file__
+SAGA = ROOT / "examples" / "order_saga.py"
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    fr.shutdown()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def forerun(*words, code=0):
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@contextmanager
+def launched(*words, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+    with subprocess.Popen([sys.executable, "-m", "forerun", *words], text=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def command_in(lines, name):
+    start = f"forerun {name} "
+    return next(shlex.split(line[line.index(start) :])[1:] for line in lines if start in line)
+
+
+def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray):
+    engine = json.loads(forerun("up", "--json").stdout)
+    try:
+        assert not engine["private"]
+        again = forerun("up", "--pool-size", "1")
+        assert ("already" in again.stdout, "keeps its settings" in again.stderr) == (True, True)
+        assert forerun("run", f"{FLOWS}:twice", "21").stdout == "42\n"
+        assert json.loads(forerun("run", f"{FLOWS}:family", "1", "--json").stdout)["result"] == [2, 4]
+        assert forerun("run", f"{FLOWS}:echo", "a\x1b[2Jb").stdout == "a\\x1b[2Jb\n"
+        run_id = forerun("run", f"{FLOWS}:listens", "--detach").stdout.strip()
+        forerun("send", run_id, "it's due", "5")
+        assert json.loads(forerun("show", run_id, "-f", "--json").stdout.splitlines()[-1])["result"] == 5
+        failed = forerun("run", f"{FLOWS}:refuses", code=1)
+        assert (failed.stdout, "ValueError: no" in failed.stderr) == ("", True)
+    finally:
+        assert json.loads(forerun("down", "--json").stdout) == {"stopped": True}
+    assert "No engine" in forerun("down").stdout
+
+
+def test_the_saga_survives_ctrl_c_and_is_approved_from_the_command_line():
+    order = '{"id": "A-17", "item": "piano", "cents": 420000}'
+    with launched("run", f"{SAGA}:place_order", order) as first:
+        answer = command_in(first.stderr, "answer")
+        assert "belongs to the program" in forerun("down", code=5).stderr
+        first.send_signal(signal.SIGINT)
+        farewell = first.stderr.read()
+        assert (first.wait(), first.stdout.read()) == (130, "")
+    assert "Traceback" not in farewell
+    forerun(*answer)
+
+    terminal, its_end = pty.openpty()
+    with launched(*command_in(farewell.splitlines(), "run"), stderr=its_end) as second:
+        assert (second.stdout.read(), second.wait()) == ("shipped\n", 0)
+    shown = os.read(terminal, 1 << 16)
+    os.close(terminal)
+    os.close(its_end)
+    assert b"\x1b[K" in shown
+    assert (b"shipped 'piano'" in shown, b"charged" in shown) == (True, False)
+
+
+def test_up_keeps_a_private_engine_until_down():
+    run_id = forerun("run", f"{FLOWS}:twice", "4", "--detach").stdout.strip()
+    with launched("up") as up:
+        assert f"in process {up.pid}" in up.stdout.readline()
+        assert up.stdout.readline().startswith("Dashboard: http://127.0.0.1:")
+        forerun("show", run_id, "--follow")
+        forerun("down")
+        assert up.wait() == 0
+    run = json.loads(forerun("show", run_id, "--json").stdout)
+    assert (run["result"], run["engine"]) == (8, None)

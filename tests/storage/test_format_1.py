@@ -1,0 +1,82 @@
+"""Unfinished runs that the release of format 1 stored open, replay and go on."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import format_1_flows as flows
+import pytest
+
+import forerun as fr
+from forerun.storage.db import migrations
+from forerun.storage.db.store import open_store
+from forerun.storage.log import lifecycle
+
+TABLES = json.loads((Path(__file__).parent / "golden" / "format-1-runs.json").read_text())
+
+
+@pytest.fixture
+def old_store(store_url, monkeypatch):
+    with monkeypatch.context() as release:
+        release.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
+        release.setattr(migrations, "FORMAT", 1)
+        with closing(open_store(store_url)) as store:
+            store.transact(fill)
+
+
+def fill(tx):
+    for name, table in TABLES.items():
+        kept = [index for index, column in enumerate(table["columns"]) if column != "number"]
+        rows = [tuple(stored(row[index]) for index in kept) for row in table["rows"]]
+        if rows and name != "forerun_meta":
+            tx.db.insert(name, tuple(table["columns"][index] for index in kept), rows)
+
+
+def stored(cell):
+    return bytes.fromhex(cell["hex"]) if isinstance(cell, dict) else cell
+
+
+def go_on():
+    ids = ("typed", "plain", "hooked", "sender", "carries", "meddled", "mid_step")
+    typed, plain, hooked, sender, carries, meddled, mid_step = map(fr.get_run, ids)
+    assert mid_step.result() == 4
+    for run, wrong, right in [(typed, {"value": 3}, {"value": 4}), (plain, "none", "a1")]:
+        wait = run.next_suspension()
+        with pytest.raises(fr.AnswerRefused):
+            run.answer(wait.id, wrong)
+        assert run.answer(wait.id, right) == "accepted"
+    assert (typed.result(), plain.result()) == ([2, 4], ["١٢٣\n", "a1"])
+    for name, right in [("box-0", 4), ("box-19", 8)]:
+        with pytest.raises(fr.InvalidInput, match=r"\$\.value"):
+            hooked.send(name, {"value": 3})
+        hooked.send(name, {"value": right})
+    with pytest.raises(fr.InvalidInput):
+        fr.send("token-1", "wrong")
+    fr.send("token-1", {"value": 6})
+    assert (hooked.result(), hooked.unread()) == ([2, 4, 6, 8], [])
+    for run in (sender, carries, meddled):
+        run.send("go", "done")
+    assert (sender.result(), meddled.result()) == ("done", (["added"] * 2, "done"))
+    assert (carries.result(), carries.unread()) == (list(range(40)), [("mail", 40)])
+
+
+def test_its_unfinished_runs_go_on(old_store, local_on_each_database):
+    store = local_on_each_database.access.open()
+    assert store.query("SELECT value FROM forerun_meta WHERE id = 'format'")[0][0] == str(migrations.FORMAT)
+    for run in fr.list_runs():
+        fr.testing.replay(getattr(flows, run.id), run.history())
+    store.transact(lambda tx: lifecycle.fence(tx, tx.run("mid_step")))  # as a new engine's supervisor does
+    go_on()
+
+
+@pytest.mark.parametrize("verb", ["cancel", "kill"])
+def test_its_runs_can_be_retried(old_store, local_on_each_database, verb):
+    local = local_on_each_database
+    local.access.open().transact(lambda tx: lifecycle.fence(tx, tx.run("mid_step")))
+    for run in map(fr.get_run, ("typed", "plain", "hooked", "carries", "meddled")):
+        getattr(run, verb)()
+        with pytest.raises(fr.RunCancelled):
+            run.result()
+        run.retry()
+    local.skip()
+    go_on()

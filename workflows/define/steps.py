@@ -1,0 +1,228 @@
+"""`@step`, and what a step's body can see of the run that it works for."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import update_wrapper
+from types import MethodType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from forerun.checks import check_name
+from forerun.errors import DefinitionError, InvalidInput
+from forerun.storage.codec.values import encode
+from forerun.workflows.code.snapshot import note_definition
+from forerun.workflows.define.retry import Duration, Retry, seconds
+from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.unawaited import must_be_awaited
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.abort import Abort
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+
+
+class Step(Generic[P, R]):
+    def __init__(
+        self,
+        fn: Callable[P, Any],
+        *,
+        name: str | None = None,
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        barrier: bool = False,
+        speculative: bool = False,
+        remote: dict[str, Any] | None = None,
+    ) -> None:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise DefinitionError(f"a step is a `def` or an `async def` that returns, and {fn!r} is not")
+        if name is None and not hasattr(fn, "__qualname__"):
+            raise DefinitionError(f"a step is logged by its name, and {fn!r} has none. Call it from a `def`")
+        if retry is not None and not isinstance(retry, Retry):
+            raise InvalidInput(f"retry must be a forerun.Retry: got {retry!r}")
+        update_wrapper(self, fn)
+        self.fn: Callable[..., Any] = fn
+        self.name = name or fn.__qualname__
+        self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(inspect.unwrap(fn))
+        self.retry = retry or Retry()
+        self.timeout = None if timeout is None else seconds(timeout, "timeout")
+        if speculative and barrier:
+            raise DefinitionError(f"the step {self.name} can be speculative or a barrier, but not both")
+        # A speculative step is harmless to repeat, so for it `attempts=1` only turns retries off.
+        self.barrier = barrier or (self.retry.attempts == 1 and not speculative)
+        self.speculative = speculative
+        if remote and ("<" in fn.__qualname__ or inspect.ismethod(fn)):
+            raise not_importable(self.name)
+        self.remote = remote  # the options of its Ray task, if it isn't run inline
+
+    @must_be_awaited
+    async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R
+        if vm := current_vm():
+            result = await vm.calls.open(self, args, kwargs)
+        elif stand_in := stand_ins.get(self):
+            result = await stand_in(*args, **kwargs)
+        elif self.is_async:
+            result = await self.fn(*args, **kwargs)
+        else:
+            result = await asyncio.to_thread(self.fn, *args, **kwargs)
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> Callable[Q, Coroutine[Any, Any, R]]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<step {self.name}>"
+
+
+# The testing kit's mocks, for calls from outside a workflow, such as from another step.
+stand_ins: dict[Step[Any, Any], Callable[..., Awaitable[Any]]] = {}
+
+
+def not_importable(name: str) -> DefinitionError:
+    return DefinitionError(
+        f"the step {name} asks for resources or a runtime_env, so it runs in another process, which can't "
+        "import it by that name. Define it as a function at the top level of a module"
+    )
+
+
+class _StepDecorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> Step[P, R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Step[P, R]: ...
+
+
+class _StepOptions(TypedDict, total=False):
+    retry: Retry | None
+    timeout: Duration | None
+    barrier: bool
+    speculative: bool
+    num_cpus: float | None
+    num_gpus: float | None
+    resources: dict[str, float] | None
+    runtime_env: dict[str, Any] | None
+
+
+@overload
+def step(fn: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[_StepOptions]) -> Step[P, R]: ...
+@overload
+def step(fn: Callable[P, R], /, **options: Unpack[_StepOptions]) -> Step[P, R]: ...
+@overload
+def step(**options: Unpack[_StepOptions]) -> _StepDecorator: ...
+def step(
+    fn: Any = None,
+    /,
+    *,
+    retry: Retry | None = None,
+    timeout: Duration | None = None,
+    barrier: bool = False,
+    speculative: bool = False,
+    num_cpus: float | None = None,
+    num_gpus: float | None = None,
+    resources: dict[str, float] | None = None,
+    runtime_env: dict[str, Any] | None = None,
+) -> Any:
+    """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails.
+
+    A `speculative` step is harmless to run and throw away, so it may start before the results that it rests
+    on are committed. A `barrier` starts only once its own start is committed.
+    """
+    check_runtime_env(runtime_env)
+    needs = ray_needs(num_cpus, num_gpus, resources)
+    remote = {"needs": needs, "runtime_env": runtime_env} if needs is not None or runtime_env else None
+
+    def define(fn: Any) -> Step[Any, Any]:
+        note_definition(fn)
+        return Step(fn, retry=retry, timeout=timeout, barrier=barrier, speculative=speculative, remote=remote)
+
+    return define if fn is None else define(fn)
+
+
+def check_runtime_env(runtime_env: object) -> None:
+    if runtime_env is not None and not isinstance(runtime_env, dict):
+        raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
+
+
+def ray_needs(
+    num_cpus: float | None, num_gpus: float | None, resources: dict[str, float] | None
+) -> dict[str, float] | None:
+    """The Ray resources that were asked for, by their names in Ray, or None if none were."""
+    if resources is not None and not isinstance(resources, Mapping):
+        raise InvalidInput(f"resources maps names to amounts: got {resources!r}")
+    asked = {"CPU": num_cpus, "GPU": num_gpus, **(resources or {})}
+    needs = {name: amount for name, amount in asked.items() if amount is not None}
+    for name, amount in needs.items():
+        check_name(name, "a resource's name")
+        is_number = isinstance(amount, int | float) and not isinstance(amount, bool)
+        if not is_number or not amount >= 0 or (amount > 1 and amount % 1):
+            raise InvalidInput(f"{name} must be a whole number, or a fraction below 1: got {amount!r}")
+    return needs or None
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    run_id: str
+    step_id: str
+    attempt: int
+    idempotency_key: str
+
+
+class RunningStep(Protocol):
+    """One attempt, as its body sees it. It may be used from any thread."""
+
+    trace: Any  # plain data that is stored with the outcome
+    final: bool  # if set when the body raises, the step is not retried
+    ahead: bool  # it started before the results that it rests on were committed
+
+    def info(self) -> StepInfo: ...
+
+    def emit(self, stream: str, value: bytes) -> Awaitable[None]: ...
+
+    def set_attributes(self, values: dict[str, str | None]) -> None: ...
+
+    def committed(self) -> "Future[None]":
+        """Done once the results that it rests on are committed. It fails if they never will be."""
+
+    def signal(self, position: str) -> "Abort":
+        """This attempt's view of one of the run's `Abort`s."""
+
+
+running_step: ContextVar[RunningStep | None] = ContextVar("forerun.step", default=None)
+
+
+def require_step(name: str) -> RunningStep:
+    if (running := running_step.get()) is None:
+        raise DefinitionError(f"{name} works only in a step that a workflow has called")
+    return running
+
+
+def step_info() -> StepInfo:
+    return require_step("step_info()").info()
+
+
+async def emit(value: Any, stream: str = "default") -> None:
+    """Appends to the run's durable stream. Waits only while the store is behind."""
+    await require_step("emit()").emit(check_name(stream, "a stream's name"), encode(value))

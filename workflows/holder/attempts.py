@@ -1,0 +1,354 @@
+"""Takes a hold's step calls through their attempts: when each may start, and what its ending means."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, Protocol
+
+from forerun.errors import FatalError, StepCrashed
+from forerun.storage.codec.exceptions import capture
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Chunk
+from forerun.workflows.define.steps import StepInfo
+from forerun.workflows.failover.classify import asked_delay
+from forerun.workflows.vm.arguments import LARGE_BYTES
+from forerun.workflows.vm.calls import Call
+
+if TYPE_CHECKING:
+    from forerun.workflows.holder.hold import Hold
+
+_OUTCOMES_TO_REJOIN = 20
+_START_LOGGED_AFTER = 0.02  # A quicker step saves a commit, since only its outcome is written.
+_BATCH_SECONDS = 0.001
+COPIED_BYTES = 256 << 20  # of the arguments of one run's running bodies
+
+
+class Runner(Protocol):
+    """Runs bodies. It ends each attempt once, later, with `complete`, `fail` or `cancelled`."""
+
+    def start(self, attempt: "Attempt") -> None: ...
+
+    def has_begun(self, attempt: "Attempt") -> bool: ...
+
+    def withdraw(self, attempt: "Attempt") -> bool:
+        """Takes back a body that hasn't begun, and doesn't end its attempt. False if it is too late."""
+
+    def cancel(self, attempt: "Attempt") -> None: ...
+
+
+class Attempt:
+    """One execution of a step's body. Once it has ended, or its hold has, its methods do nothing."""
+
+    __slots__ = ("attempts", "began", "call", "hold", "listens_to", "live", "number", "rests_on", "work")
+
+    def __init__(self, attempts: "Attempts", call: Call) -> None:
+        self.attempts = attempts
+        self.hold = attempts.hold
+        self.call = call
+        self.number = call.failed + 1
+        self.began = attempts.hold.clock()
+        self.rests_on = attempts.hold.pipeline.seen_through  # so many writes hold the results seen so far
+        self.live = True
+        self.listens_to: tuple[str, ...] = ()
+        self.work: Any = None  # the runner's own; None until the runner has it
+
+    @property
+    def ahead(self) -> bool:
+        return self.rests_on > self.hold.pipeline.confirmed
+
+    def info(self) -> StepInfo:
+        hold, position = self.hold, self.call.position
+        return StepInfo(hold.run_id, position, self.number, hold.vm.derive("step", position))
+
+    def complete(self, value: bytes, trace: Any = None) -> None:
+        if self.live:
+            self._end(ev.StepCompleted(*self.head(), self.began, self.hold.vm.shrink(value), trace))
+
+    def fail(
+        self, error: Exception, trace: Any = None, final: bool = False, wait: float | None = None
+    ) -> None:
+        """`wait` is the delay that the error asked for in another process, before it lost its headers."""
+        if not self.live:
+            return
+        pause = None if final else self._pause(error, wait)
+        head, failure = self.head(), capture(error)
+        if pause is None:
+            self._end(ev.StepFailed(*head, self.began, failure, trace))
+        else:
+            self._end(ev.StepRetrying(*head, self.began, failure, head[0] + pause, trace))
+
+    def cancelled(self) -> None:
+        if self.live and self.call.waiter.held_back:
+            self._end(ev.StepCancelled(*self.head()))
+        elif self.live:  # The code didn't ask for it, so the step is left to the run's next hold.
+            self.attempts.close(self)
+            self.hold.stir()
+
+    def emit(self, stream: str, value: bytes) -> None:
+        if self.live:
+            hold = self.hold
+            execution = f"{hold.token}.{self.number}"
+            self.attempts.log_start(self)
+            hold.pipeline.write_chunk(Chunk(stream, hold.vm.shrink(value), self.call.position, execution))
+            hold.stir()
+
+    def set_attributes(self, values: dict[str, str | None]) -> None:
+        if self.live:
+            self.attempts.log_start(self)
+            self.hold.write(ev.StepAttributesSet(self.hold.clock(), values))
+
+    def when_room(self, after_large_value: bool, then: Callable[[], object]) -> None:
+        """A large value waits beside the pipeline, which doesn't weigh it, so those go one at a time."""
+        pipeline = self.hold.pipeline
+        stored_at = pipeline.written if after_large_value else 0
+        self._when(lambda: not pipeline.is_backed_up and pipeline.confirmed >= stored_at, then)
+
+    def when_committed(self, then: Callable[[bool], object]) -> None:
+        """Tells whether the results that it rests on were committed, once that is known."""
+        self._when(lambda: not self.ahead, lambda: then(not self.ahead))
+
+    def listen(self, position: str, on_abort: Callable[[bytes], object]) -> None:
+        """Calls `on_abort` with the reason, if the run's `Abort` at that position is or gets aborted."""
+        if (reason := self.attempts.abort_reason(position)) is not None:
+            on_abort(reason)
+        elif self.live:
+            self.listens_to += (position,)
+            self.attempts.listeners.setdefault(position, {})[self] = on_abort
+
+    def abort(self, position: str, reason: bytes) -> None:
+        if self.live and self.attempts.abort_reason(position) is None:
+            self.hold.write(ev.Aborted(self.hold.clock(), position, reason))
+            self.attempts.spread_abort(position, reason)
+
+    def head(self) -> tuple[float, str, str, bytes, int]:
+        call = self.call
+        return self.hold.clock(), call.position, call.step.name, call.digest, self.number
+
+    def _when(self, condition: Callable[[], bool], then: Callable[[], object]) -> None:
+        if condition() or self.attempts.abandoned:
+            then()
+        else:
+            self.attempts.on_confirm.append(lambda: self._when(condition, then))
+
+    def _end(self, event: ev.StepOutcome | ev.StepRetrying) -> None:
+        self.hold.write(event)
+        self.attempts.ended(self, event)
+
+    def _pause(self, error: Exception, wait: float | None) -> float | None:
+        """How long to rest before the next attempt, or None if there is to be none."""
+        retry = self.call.step.retry
+        if self.number >= retry.attempts or isinstance(error, FatalError) or self.call.waiter.held_back:
+            return None
+        try:
+            pause = retry.pause(self.number, error)
+        except Exception as fault:
+            error.add_note(f"It was not retried, because its retry policy raised {fault!r}")
+            return None
+        return max(pause, wait or asked_delay(error, self.hold.clock()) or 0.0)
+
+
+class Attempts:
+    def __init__(self, hold: "Hold", runner: Runner) -> None:
+        self.hold = hold
+        self._runner = runner
+        self.live: dict[str, Attempt] = {}
+        self.abandoned = False
+        self.on_confirm: list[Callable[[], object]] = []
+        self.listeners: dict[str, dict[Attempt, Callable[[bytes], object]]] = {}  # by an `Abort`'s position
+        self._settled: set[str] = set()  # Their outcome is written, and the code hasn't had it.
+        self._unlogged: dict[Attempt, float] = {}  # when each one's start is due in the log, earliest first
+        self._gated: deque[tuple[int, Attempt]] = deque()  # Each waits until so many writes are confirmed.
+        self._awaiting_memory: dict[str, Call] = {}
+        self._copied_bytes = 0
+        self._latest_ahead: Attempt | None = None
+        self._batch_began = 0.0
+        self._last_effect = 0  # the write that holds the latest outcome of a step that isn't speculative
+        self._floor = self._outcomes = 0
+        self._abort_reasons: dict[str, bytes] = {}
+        self._reasons_of_code = hold.vm.aborts.reasons
+
+    @property
+    def has_proved_itself(self) -> bool:
+        """Whether an isolated run should make room for others that need isolating."""
+        return self._outcomes >= _OUTCOMES_TO_REJOIN
+
+    def abort_reason(self, position: str) -> bytes | None:
+        return self._abort_reasons.get(position) or self._reasons_of_code.get(position)
+
+    def wait_for_writes(self) -> None:
+        """No step starts until all that is written so far is committed."""
+        self._floor = self.hold.pipeline.written
+
+    def recover(self, crashed: bool) -> None:
+        """Deals with the attempts that an earlier holder started and never ended."""
+        for call in list(self.hold.vm.calls.open_calls.values()):
+            if call.started and (crashed or _runs_at_most_once(call)):
+                self._open(call).fail(StepCrashed(f"the process that ran the step {call.step.name} died"))
+
+    def review(self) -> None:
+        """Starts what may start, and cancels what the code has cancelled."""
+        hold, vm = self.hold, self.hold.vm
+        if self._unlogged:
+            self._log_slow_starts(vm.wall)
+        if hold.should_move:
+            self._withdraw_unbegun()
+            if not self.live:
+                return
+        if vm.cancel_requested and not hold.broken:  # Nothing new starts before the code has heard of it.
+            return
+        for position in [] if hold.broken else list(vm.calls.stirred):
+            call = vm.calls.stirred.pop(position)
+            if position in self._settled:
+                continue
+            if call.waiter.held_back:
+                self._cancel(call)
+            elif call.resting or position in self.live:
+                continue
+            elif hold.is_stopping:
+                call.stir()  # It is left to the VM's next hold.
+            else:
+                self._begin(call)
+        gated = self._gated
+        while gated and gated[0][0] <= hold.pipeline.confirmed:
+            if (attempt := gated.popleft()[1]).live:
+                self._launch(attempt)
+
+    def log_start(self, attempt: Attempt) -> None:
+        if self._unlogged.pop(attempt, None) is not None:
+            self.hold.pipeline.write(ev.StepStarted(attempt.began, *attempt.head()[1:]))
+
+    def next_start_due(self) -> float:
+        return next(iter(self._unlogged.values()), math.inf)
+
+    def batch_until(self) -> float:
+        """While a step runs ahead, the results before it wait a moment so that its own can join them."""
+        hold = self.hold
+        if self._latest_ahead is None or self._last_effect > hold.pipeline.sent:
+            return -math.inf
+        # If the clock was set back, that moment would last too long.
+        return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.vm.wall else -math.inf
+
+    def ended(self, attempt: Attempt, event: ev.StepOutcome | ev.StepRetrying) -> None:
+        self.close(attempt)
+        if not self._may_run_ahead(attempt.call):
+            self._last_effect = self.hold.pipeline.written
+        if isinstance(event, ev.StepRetrying):
+            self.hold.vm.calls.retrying(event)
+        else:
+            self._settled.add(event.position)
+
+    def delivered(self, position: str) -> None:
+        self._outcomes += 1
+        self._settled.discard(position)
+
+    def spread_abort(self, position: str, reason: bytes) -> None:
+        self._abort_reasons.setdefault(position, reason)
+        for on_abort in self.listeners.pop(position, {}).values():
+            on_abort(reason)
+
+    def confirmed(self) -> None:
+        waiting, self.on_confirm = self.on_confirm, []
+        for resume in waiting:
+            resume()
+
+    def interrupt(self) -> None:
+        """Cancels the bodies that another hold may repeat."""
+        for attempt in list(self.live.values()):
+            if attempt.work is not None and not _runs_at_most_once(attempt.call):
+                self._runner.cancel(attempt)
+
+    def abandon(self) -> None:
+        self.abandoned = True
+        for attempt in list(self.live.values()):
+            attempt.live = False
+            if attempt.work is not None:
+                self._runner.cancel(attempt)
+        self.live.clear()
+        self.listeners.clear()
+        self._unlogged.clear()
+        self._latest_ahead = None
+        self.confirmed()
+
+    def _may_run_ahead(self, call: Call) -> bool:
+        return call.step.speculative or self.hold.vm.options.all_speculative
+
+    def _open(self, call: Call) -> Attempt:
+        attempt = self.live[call.position] = Attempt(self, call)
+        self._copied_bytes += _copied_bytes(call)
+        return attempt
+
+    def close(self, attempt: Attempt) -> None:
+        attempt.live = False
+        del self.live[attempt.call.position]
+        self._unlogged.pop(attempt, None)
+        for position in attempt.listens_to:
+            self.listeners.get(position, {}).pop(attempt, None)
+        if attempt is self._latest_ahead:
+            self._latest_ahead = None
+        self._copied_bytes -= _copied_bytes(attempt.call)
+        room = COPIED_BYTES - self._copied_bytes
+        # With nothing live the run may move, and its VM must then know of every call that waits.
+        while self._awaiting_memory and (room > 0 or not self.live):
+            call = self._awaiting_memory.pop(next(iter(self._awaiting_memory)))
+            room -= _copied_bytes(call)
+            call.stir()
+
+    def _begin(self, call: Call) -> None:
+        if self._copied_bytes >= COPIED_BYTES and _copied_bytes(call):
+            self._awaiting_memory[call.position] = call
+            return
+        attempt, pipeline = self._open(call), self.hold.pipeline
+        if call.step.barrier or self.hold.alone:
+            pipeline.write(ev.StepStarted(*attempt.head(), at_most_once=_runs_at_most_once(call)))
+            needed = pipeline.written
+        else:
+            needed = self._floor if self._may_run_ahead(call) else max(self._floor, attempt.rests_on)
+        if needed > pipeline.confirmed:
+            self._gated.append((needed, attempt))
+        else:
+            self._launch(attempt)
+
+    def _launch(self, attempt: Attempt) -> None:
+        if not (attempt.call.step.barrier or self.hold.alone):
+            self._unlogged[attempt] = self.hold.vm.wall + _START_LOGGED_AFTER
+        if attempt.ahead:
+            self._latest_ahead, self._batch_began = attempt, self.hold.vm.wall
+        self._runner.start(attempt)
+
+    def _log_slow_starts(self, now: float) -> None:
+        for attempt in list(takewhile(lambda each: self._unlogged[each] <= now, self._unlogged)):
+            self.log_start(attempt)
+
+    def _withdraw_unbegun(self) -> None:
+        """A run that merely should move goes on as usual while it has a body in flight."""
+        waiting = [each for each in self.live.values() if not self._is_in_flight(each)]
+        if len(waiting) == len(self.live) or self.hold.is_stopping:
+            for attempt in waiting:
+                if attempt.work is None or self._runner.withdraw(attempt):
+                    self.close(attempt)
+                    attempt.call.stir()
+
+    def _is_in_flight(self, attempt: Attempt) -> bool:
+        """Once an at-most-once step's start is written, another holder would take it to have crashed."""
+        return _runs_at_most_once(attempt.call) or (
+            attempt.work is not None and self._runner.has_begun(attempt)
+        )
+
+    def _cancel(self, call: Call) -> None:
+        self._awaiting_memory.pop(call.position, None)
+        attempt = self.live.get(call.position) or self._open(call)
+        if attempt.work is None:
+            attempt.cancelled()
+        else:
+            self._runner.cancel(attempt)
+
+
+def _runs_at_most_once(call: Call) -> bool:
+    return call.step.retry.attempts == 1 and not call.step.speculative
+
+
+def _copied_bytes(call: Call) -> int:
+    """A remote step's copy is in another process, and small arguments never wait."""
+    size = call.args.copied_bytes
+    return size if size >= LARGE_BYTES and call.step.remote is None else 0

@@ -1,0 +1,292 @@
+"""One hold on one run: feeds its VM from the log and from its own unconfirmed writes."""
+
+import math
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forerun.errors import ForerunError, StoreUnavailable
+from forerun.storage.codec.exceptions import printable
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Append, Claim, Confirm, Park
+from forerun.storage.model.requests import Start
+from forerun.workflows.holder import gate
+from forerun.workflows.holder.attempts import Attempts
+from forerun.workflows.holder.parking import reason_to_park
+from forerun.workflows.holder.pipeline import Pipeline
+from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.vm import VM
+
+if TYPE_CHECKING:
+    from forerun.workflows.holder.holder import Holder
+
+DEFAULT_DEPTH = 2
+# A broken hold lets its bodies go on for this long. Some end only when the code, which is gone, stops them.
+PATIENCE_SECONDS = 10.0
+
+
+class Interrupted(BaseException):
+    """Raised from another thread in workflow code that never yields. `except Exception` lets it pass."""
+
+
+class _Superseded(Exception):
+    """The run was upgraded during this hold, so this code must decide nothing more for it."""
+
+
+class Hold:
+    def __init__(self, holder: "Holder", claim: Claim, cached: VM | None) -> None:
+        self.holder = holder
+        self.clock: Callable[[], float] = holder.clock
+        self.claim = claim
+        self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
+        self.pipeline = Pipeline(claim.run_id, claim.token)
+        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
+        self.vm.leeway = claim.leeway or self.vm.leeway
+        self.attempts = Attempts(self, holder.runner)
+        self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
+        self.length = claim.length
+        self.caught_up = False
+        self._replays = cached is None and claim.seen > claim.base
+        # The VM is of no more use. What is written is sound, and so are the outcomes of bodies in flight.
+        self.broken: Park | None = None
+        self.interruption = ""  # why another thread has raised `Interrupted` in its code
+        self.harms_neighbours = False
+        self.observation: gate.OutOfBandObservation | None = None
+        self.boundaries = self.inert_boundaries = 0
+        self._entries: list[bytes | None] = claim.entries if self.known == claim.start else []
+        self._confirmed: list[ev.Event] = []
+        self._delivering: set[type] = set()
+        self._ending_written = False
+        self._drained_at = -1
+        self._patient_until = math.inf
+
+    @property
+    def name(self) -> str:
+        return self.claim.workflow.partition(":")[2]
+
+    @property
+    def should_move(self) -> bool:
+        """Whether to give the run up as soon as it has no body in flight."""
+        return self.holder.draining or self.is_stopping or (self.alone and self.attempts.has_proved_itself)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether to start no step at all, and give the run up once those that are running have ended."""
+        return self.holder.stopping or self.broken is not None
+
+    @property
+    def has_work_in_flight(self) -> bool:
+        """Whether a body, or the record of one, would be lost if the run were taken away now."""
+        return bool(self.attempts.live) or self.pipeline.written > self.pipeline.confirmed
+
+    def stir(self) -> None:
+        self.holder.stir(self)
+
+    def write(self, event: ev.Event) -> None:
+        self.pipeline.write(event)
+        self.holder.stir(self)
+
+    def confirm(self, confirm: Confirm) -> None:
+        self._confirmed = self.pipeline.confirm()
+        self._entries = confirm.entries
+        self.length = max(self.length, confirm.length)
+        if self.attempts.on_confirm:
+            self.attempts.confirmed()
+
+    def advance(self) -> None:
+        """Gives the code all that it may have now, and acts on what it decides."""
+        flight, vm = self.pipeline.flight, self.vm
+        if flight and flight.leave:
+            return
+        vm.wall = self.clock()
+        if not self.broken and (self._entries or self.pipeline.inputs):
+            try:
+                self._feed()
+            except (Exception, Interrupted) as error:
+                self._break(error)
+        if self.interruption and not self.broken:  # The code caught it, so its decisions are not to be kept.
+            self._break(Interrupted())
+        if not self.broken and (self.caught_up or self._catch_up()):
+            self._act()
+        elif self.broken:
+            with self.holder.lock:
+                self.attempts.review()
+            if vm.wall >= self._patient_until:
+                self._patient_until = math.inf
+                self.attempts.interrupt()
+
+    def take(self) -> Append | None:
+        """The next append, if one is needed and none is in flight. Call it after `advance`."""
+        pipeline = self.pipeline
+        if pipeline.flight:
+            return None
+        leave = None if self.attempts.live else self.broken or self._leaving()
+        if not (pipeline.unsent or leave or (self.known < self.length and not self.broken)):
+            return None
+        if self.vm.wall < self.attempts.batch_until() and not self.broken:
+            return None
+        append = pipeline.send(self.known, self.holder.append_bytes)
+        if not pipeline.unsent:
+            append.leave = leave
+        if self.vm.blob_keys:
+            append.blobs, self.vm.blob_keys = self.vm.blob_keys, []
+        return append
+
+    def ask_for_news(self) -> Append:
+        """An append with no writes, whose confirmation brings what others have written."""
+        return self.pipeline.send(self.known, room=0)
+
+    def next_due(self) -> float:
+        flight, vm = self.pipeline.flight, self.vm
+        busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
+        if not busy:
+            return self._patient_until if self.attempts.live else math.inf
+        due = min(vm.agenda.first(), self.attempts.next_start_due())
+        return min(due, until) if (until := self.attempts.batch_until()) > vm.wall else due
+
+    def drop(self) -> None:
+        self.attempts.abandon()
+        self.holder.unwind(self.vm)
+
+    def _feed(self) -> None:
+        holder = self.holder
+        try:
+            holder.running = self.run_id, self.vm
+            with self.vm.loop:
+                if self._entries and self.known < self.claim.seen:
+                    with muting_repeats():
+                        self._consume_log()
+                elif self._entries:
+                    self._consume_log()
+                if self.pipeline.inputs:
+                    self._run_ahead()
+        finally:
+            with holder.lock:
+                holder.running = None
+
+    def _consume_log(self) -> None:
+        vm, entries, self._entries = self.vm, self._entries, []
+        for entry in entries:
+            vm.replaying = self.known < self.claim.seen
+            if entry is None:
+                for event in self._confirmed:
+                    self._deliver(event)
+            else:
+                for event in ev.unpack_events(entry):
+                    if type(event) is ev.Upgraded and self.known >= self.claim.length:
+                        raise _Superseded
+                    vm.feed(event)
+            self.known += 1
+        vm.replaying = False
+
+    def _run_ahead(self) -> None:
+        pipeline, vm = self.pipeline, self.vm
+        depth = 0 if self.alone else DEFAULT_DEPTH if vm.options.run_ahead is None else vm.options.run_ahead
+        while pipeline.ahead < min(depth, len(pipeline.inputs)):
+            event = pipeline.inputs[pipeline.ahead]
+            if type(event) is not ev.StepCompleted or vm.calls.open_calls[event.position].step.barrier:
+                return
+            if self._drained_at == pipeline.confirmed:
+                return
+            self.boundaries += 1
+            self.observation = gate.observe(vm, vm.wall)
+            if not self.observation.inert:
+                self._drained_at = pipeline.confirmed
+                self.holder.drains += 1
+                return
+            self.inert_boundaries += 1
+            self.holder.inert_boundaries += 1
+            pipeline.step_ahead()
+            self._deliver(event)
+
+    def _deliver(self, event: ev.Event) -> None:
+        if isinstance(event, ev.StepEvent):
+            self.attempts.delivered(event.position)
+        else:
+            self._delivering.discard(type(event))
+        self.vm.feed(event)
+
+    def _catch_up(self) -> bool:
+        if self.known < self.claim.length:
+            return False
+        self.caught_up = True
+        if self._replays and self.vm.calls.any_started():
+            self._write_decisions()
+            self.attempts.recover(self.claim.crashed)
+        elif self.claim.crashed:
+            reason = "its process died again and again with no step running: look at the workflow's own code"
+            self.broken = Park("stalled", reason, force=True)
+            return False
+        return True
+
+    def _act(self) -> None:
+        vm, pipeline = self.vm, self.pipeline
+        if vm.unwritten:
+            self._write_decisions()
+        if vm.ending:
+            if not self._ending_written and not isinstance(vm.ending, ev.Continued):
+                self._ending_written = True
+                pipeline.write(vm.ending)
+            return
+        if vm.cancel_requested:
+            self._deliver_request(ev.CancelDelivered)
+        if vm.wake_requested:
+            self._deliver_request(ev.Woken)
+        for position in vm.agenda.pop_due(vm.wall) if vm.agenda.times else ():
+            if call := vm.calls.open_calls.get(position):
+                vm.calls.end_rest(call)
+            else:
+                pipeline.write(ev.TimerFired(vm.wall, position))
+        with self.holder.lock:
+            self.attempts.review()
+
+    def _write_decisions(self) -> None:
+        decisions, self.vm.unwritten = self.vm.unwritten, {}
+        for decision in decisions.values():
+            self.pipeline.write(self._traced(decision) if type(decision) is ev.Requested else decision)
+            if isinstance(decision, ev.HookOpened):
+                self.attempts.wait_for_writes()  # a step may hand out its token
+            elif isinstance(decision, ev.AbortRaised):
+                self.attempts.spread_abort(decision.position, decision.reason)
+
+    def _traced(self, asked: ev.Requested) -> ev.Requested:
+        """The context is added on the way to the log, so the code's own decision never has one."""
+        if isinstance(asked.request, Start) and (trace := self.holder.trace_of(self)):
+            return replace(asked, request=replace(asked.request, trace=trace))
+        return asked
+
+    def _deliver_request(self, kind: type[ev.CancelDelivered | ev.Woken]) -> None:
+        if kind not in self._delivering:
+            self._delivering.add(kind)
+            self.pipeline.write(kind(self.vm.wall))
+
+    def _leaving(self) -> Park | ev.Continued | None:
+        vm, pipeline = self.vm, self.pipeline
+        if not self.caught_up or self.known < self.length:
+            return None
+        if isinstance(vm.ending, ev.Continued):
+            trace = (vm.started and vm.started.trace) or self.holder.trace_of(self)
+            return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread(), trace=trace)
+        if vm.ending or len(pipeline.inputs) > pipeline.ahead:
+            return None
+        if not self.should_move:
+            return reason_to_park(vm, self.holder.linger)
+        park = None if vm.calls.stirred else reason_to_park(vm, linger=0)
+        return replace(park or Park("running", ""), isolate=self.harms_neighbours)
+
+    def _break(self, error: BaseException) -> None:
+        self._patient_until = self.clock() + PATIENCE_SECONDS
+        if isinstance(error, _Superseded):
+            self.broken = Park("running", "", force=True)
+            return
+        if isinstance(error, StoreUnavailable):
+            self.broken = Park("waiting", printable(str(error)), self.clock() + 1, force=True)
+            return
+        text = self.interruption or (
+            str(error)
+            if isinstance(error, ForerunError)
+            else "".join(traceback.format_exception(error, limit=-2))
+        )
+        self.broken = Park("stalled", printable(text.strip()[-4000:]), force=True)

@@ -1,0 +1,207 @@
+"""The holder's state machine: mail from one log in, appends out. A driver brings clock and runner."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from forerun.storage.model.events import Continued
+from forerun.storage.model.messages import Append, Claim, Confirm, Fenced, FromLog, Hello, Poke, ToLog
+from forerun.workflows.define import definition
+from forerun.workflows.holder.attempts import Runner
+from forerun.workflows.holder.hold import Hold, Interrupted
+from forerun.workflows.vm.agenda import Agenda
+from forerun.workflows.vm.output import label_records
+from forerun.workflows.vm.vm import VM, Shelf
+
+_APPEND_BYTES = 1 << 20
+_CACHED_VMS = 1000
+_CACHED_BYTES = 256 << 20
+
+
+class Observer:
+    """Hears of holds, for telemetry."""
+
+    def began(self, hold: Hold) -> None: ...
+
+    def ended(self, hold: Hold, fenced: bool) -> None: ...
+
+    def trace_of(self, hold: Hold) -> dict[str, str] | None:
+        """The trace context for the run's children and its continuation."""
+        return None
+
+
+class Holder:
+    def __init__(
+        self,
+        runner: Runner,
+        shelf: Shelf,
+        clock: Callable[[], float],
+        on_work: Callable[[], object],
+        *,
+        linger: float = 0.02,
+        cached_vms: int = _CACHED_VMS,
+        append_bytes: int = _APPEND_BYTES,
+        observer: Observer | None = None,
+        body_of: Callable[[str], definition.Body] = definition.body_of,
+    ) -> None:
+        """`on_work` is called when `advance` has something to do."""
+        self.runner = runner
+        self.shelf = shelf
+        self.clock = clock
+        self.linger = linger
+        self.append_bytes = append_bytes
+        self.body_of = body_of
+        self.holds: dict[str, Hold] = {}
+        self.inert_boundaries = self.drains = 0  # of all its holds so far
+        self.draining = False  # Its runs leave as soon as they have no body in flight.
+        self.stopping = False  # Nor do they start another step meanwhile.
+        # These two are for a watchdog on another thread. While it has the lock, no step starts and
+        # `running`, which is the run whose code has this thread, is not cleared.
+        self.running: tuple[str, VM] | None = None
+        self.lock = threading.Lock()
+        self._on_work = on_work
+        self._observer = observer
+        self._stirred: dict[Hold, None] = {}
+        self._advanced: dict[Hold, None] = {}
+        self._agenda = Agenda()
+        self._cached_vms = cached_vms
+        self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last token, oldest first
+        self._cached_bytes = 0
+        label_records()
+
+    def hello(self, pool: str, capacity: int) -> list[ToLog]:
+        """Opens a session. Anything may have been missed, so every hold asks again."""
+        mail: list[ToLog] = [Hello(pool, capacity, {id: hold.token for id, hold in self.holds.items()})]
+        self.advance()  # so that each has read all that it was sent
+        for hold in self.holds.values():
+            hold.length = hold.known  # A failover may have lost entries that it was told of.
+            mail.append(hold.pipeline.flight or hold.ask_for_news())
+        return mail
+
+    def receive(self, mail: Iterable[FromLog]) -> None:
+        for each in mail:
+            if isinstance(each, Claim):
+                self._claim(each)
+            elif isinstance(each, Confirm | Fenced | Poke) and (hold := self.holds.get(each.run_id)):
+                if isinstance(each, Poke):
+                    hold.length = max(hold.length, each.length)
+                    self.stir(hold)
+                elif each.token != hold.token:
+                    continue
+                elif isinstance(each, Fenced):
+                    self._end(hold, fenced=True)
+                else:
+                    self._confirm(hold, each)
+
+    def stir(self, hold: Hold) -> None:
+        if not self._stirred:
+            self._on_work()
+        self._stirred[hold] = None
+
+    def drain(self, draining: bool = True) -> None:
+        """Begins or stops giving runs up. The driver also tells the log to send none meanwhile."""
+        self.draining = draining
+        for hold in self.holds.values():
+            self.stir(hold)
+
+    def surrender(self) -> list[str]:
+        """Drains, from any thread. Returns the runs that must stay: the rest may be taken away at once."""
+        with self.lock:
+            self.draining = True
+            return [hold.run_id for hold in list(self.holds.values()) if hold.has_work_in_flight]
+
+    def advance(self) -> bool:
+        """Runs every hold to its next boundary. False if none had anything to do."""
+        if self._agenda.times:
+            for run_id in self._agenda.pop_due(self.clock()):
+                self._stirred[self.holds[run_id]] = None
+        stirred, self._stirred = self._stirred, {}
+        for hold in stirred:
+            hold.advance()
+            self._advanced[hold] = None
+            if (due := hold.next_due()) < math.inf:
+                self._agenda.set(hold.run_id, due)
+        return bool(stirred)
+
+    def take(self) -> list[Append]:
+        """What to send now. Call it when the runs can go no further, so that batches are large."""
+        advanced, self._advanced = self._advanced, {}
+        return [append for hold in advanced if hold not in self._stirred and (append := hold.take())]
+
+    def next_due(self) -> float:
+        return self._agenda.first()
+
+    def trace_of(self, hold: Hold) -> dict[str, str] | None:
+        return self._observer.trace_of(hold) if self._observer else None
+
+    def evict(self, run_id: str) -> None:
+        if vm := self._uncache(run_id):
+            self.unwind(vm[0])
+
+    def unwind(self, vm: VM) -> None:
+        """Closes a VM, which runs its code's `finally` blocks."""
+        with suppress(Interrupted):
+            try:
+                self.running = vm.run_id, vm
+                vm.close()
+            finally:
+                with self.lock:
+                    self.running = None
+
+    def close(self) -> None:
+        for hold in list(self.holds.values()):
+            self._end(hold, fenced=True)
+        for run_id in list(self._cache):
+            self.evict(run_id)
+
+    def _claim(self, claim: Claim) -> None:
+        if old := self.holds.get(claim.run_id):
+            if old.token >= claim.token:
+                return
+            self._end(old, fenced=True)
+        cached = self._uncache(claim.run_id)
+        if cached and (cached[1] != claim.token - 1 or claim.start == claim.base):
+            self.unwind(cached[0])
+            cached = None
+        hold = self.holds[claim.run_id] = Hold(self, claim, cached[0] if cached else None)
+        if self._observer:
+            self._observer.began(hold)
+        self.stir(hold)
+
+    def _confirm(self, hold: Hold, confirm: Confirm) -> None:
+        flight = hold.pipeline.flight
+        if flight is None or flight.number != confirm.number:
+            return
+        if confirm.released:
+            hold.pipeline.confirmed = hold.pipeline.sent  # Its flight stays, to tell how the hold ended.
+            parked = flight.leave is not None and not isinstance(flight.leave, Continued) and not hold.broken
+            self._end(hold, fenced=False, keep=parked)
+        else:
+            hold.confirm(confirm)
+            self.stir(hold)
+
+    def _end(self, hold: Hold, fenced: bool, keep: bool = False) -> None:
+        del self.holds[hold.run_id]
+        self._stirred.pop(hold, None)
+        self._advanced.pop(hold, None)
+        self._agenda.discard(hold.run_id)
+        if self._observer:
+            self._observer.ended(hold, fenced)
+        if keep:
+            hold.attempts.abandon()
+            self._keep(hold)
+        else:
+            hold.drop()
+        del hold.attempts.hold  # a cycle, which would keep the VM's memory until a collection
+
+    def _keep(self, hold: Hold) -> None:
+        self._cache[hold.run_id] = hold.vm, hold.token
+        self._cached_bytes += hold.vm.loaded_bytes
+        while len(self._cache) > self._cached_vms or self._cached_bytes > _CACHED_BYTES:
+            self.evict(next(iter(self._cache)))
+
+    def _uncache(self, run_id: str) -> tuple[VM, int] | None:
+        if cached := self._cache.pop(run_id, None):
+            self._cached_bytes -= cached[0].loaded_bytes
+        return cached

@@ -1,0 +1,90 @@
+"""A hold's writes on their way to the log: in order, with one append in flight."""
+
+from collections import deque
+from typing import get_args
+
+from msgspec import Raw
+
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Append, Chunk
+
+_BACKLOG_BYTES = 2 << 20
+CHUNK_OVERHEAD = 64
+_EFFECTS = frozenset(get_args(ev.Effect))
+_PROGRESS = frozenset((ev.StepCompleted, ev.StepFailed))
+# The events that are fed to the code. The rest only record what it has done.
+_INPUTS = frozenset((*get_args(ev.StepOutcome), ev.TimerFired, ev.Aborted, ev.CancelDelivered, ev.Woken))
+
+
+class Pipeline:
+    def __init__(self, run_id: str, token: int) -> None:
+        self._run_id = run_id
+        self._token = token
+        self._appends = 0
+        self.unsent: deque[ev.Event | Chunk] = deque()
+        self.flight: Append | None = None
+        self.inputs: deque[ev.Event] = deque()  # unconfirmed
+        self.ahead = 0  # how many of `inputs` the code has been given already
+        self.written = 0  # events and chunks, as are the next three
+        self.confirmed = 0
+        self.sent = 0
+        self.seen_through = 0  # `written` as of the last input that the code has been given early
+        self._input_ends: deque[int] = deque()  # `written` as of each of `inputs`
+        self._inputs_in_flight = 0
+        self._chunk_bytes = 0
+
+    def write(self, event: ev.Event) -> None:
+        self.unsent.append(event)
+        self.written += 1
+        if type(event) in _INPUTS:
+            self.inputs.append(event)
+            self._input_ends.append(self.written)
+
+    def step_ahead(self) -> None:
+        """The code is given the next input before that is confirmed."""
+        self.seen_through = self._input_ends[self.ahead]
+        self.ahead += 1
+
+    def write_chunk(self, chunk: Chunk) -> None:
+        self.unsent.append(chunk)
+        self.written += 1
+        self._chunk_bytes += len(chunk.value) + CHUNK_OVERHEAD
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._chunk_bytes > _BACKLOG_BYTES
+
+    def send(self, known: int, room: int) -> Append:
+        """Makes the next append, from as many of the unsent writes as fit."""
+        self._appends += 1
+        append = self.flight = Append(self._run_id, self._token, self._appends, known)
+        unsent, packed, size, inputs = self.unsent, [], 0, 0
+        while unsent and size < room:
+            item = unsent.popleft()
+            if isinstance(item, Chunk):
+                append.chunks.append(item)
+                size += (weight := len(item.value) + CHUNK_OVERHEAD)
+                self._chunk_bytes -= weight
+                continue
+            data, kind = ev.pack(item), type(item)
+            packed.append(Raw(data))
+            size += len(data)
+            if kind in _INPUTS:
+                inputs += 1
+                append.progress = append.progress or kind in _PROGRESS
+            elif kind in _EFFECTS:
+                append.effects.append(item)  # type: ignore[arg-type]
+        if packed:
+            append.events = ev.pack(packed)
+        self.sent, self._inputs_in_flight = self.written - len(unsent), inputs
+        return append
+
+    def confirm(self) -> list[ev.Event]:
+        """The append in flight is stored. Returns those of its inputs that the code hasn't had."""
+        stored = [self.inputs.popleft() for _ in range(self._inputs_in_flight)]
+        for _ in stored:
+            self._input_ends.popleft()
+        seen = min(self.ahead, len(stored))
+        self.ahead -= seen
+        self.flight, self.confirmed = None, self.sent
+        return stored[seen:]

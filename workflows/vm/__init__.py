@@ -1,0 +1,1 @@
+"""Runs one workflow's code deterministically: events in, commands out."""

@@ -1,0 +1,150 @@
+"""`Abort`: a signal that a workflow and its steps share."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from forerun.errors import InvalidInput, LimitExceeded, UnstorableValue
+from forerun.storage.codec.blobs import INLINE_BYTES
+from forerun.storage.codec.values import decode, encode, register
+from forerun.storage.model import events as ev
+from forerun.workflows.define.steps import running_step
+from forerun.workflows.vm.loop import Loop, current_vm, logger, resolve
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.vm import VM
+
+
+class Abort:
+    """Made in a workflow, and passed to steps as an argument. Either side can abort it, once."""
+
+    _announce: Callable[[bytes], object]
+
+    def __init__(self) -> None:
+        self._prepare()
+        if vm := current_vm():
+            self.position = vm.loop.next_position()
+            self._announce = partial(vm.aborts.raised, self.position)
+            vm.aborts.add(self)
+
+    @classmethod
+    def view(cls, position: str, announce: Callable[[bytes], object], reason: bytes | None) -> "Abort":
+        """A step's side of the signal. `announce` hears when the step aborts it."""
+        abort = cls.__new__(cls)
+        abort._prepare()
+        abort.position, abort._announce = position, announce
+        if reason is not None:
+            abort.trip(reason)
+        return abort
+
+    def _prepare(self) -> None:
+        self.aborted = False
+        self.reason: Any = None
+        self.position = ""
+        self._announce = lambda reason: None
+        self._callbacks: list[Callable[[Any], object]] = []
+        self._lock = threading.Lock()
+
+    def abort(self, reason: Any = None) -> None:
+        if not self.aborted:
+            data = encode(reason)
+            if len(data) > INLINE_BYTES:
+                raise LimitExceeded(
+                    f"an abort's reason is {len(data)} bytes, and the limit is {INLINE_BYTES}"
+                )
+            self._announce(data)
+            self.trip(data)
+
+    def on_abort(self, callback: Callable[[Any], object]) -> None:
+        """Calls `callback(reason)` when it is aborted, or now if it has been."""
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise InvalidInput(f"on_abort takes a plain `def`: got {callback!r}. A task can await `.wait()`")
+        with self._lock:
+            if not self.aborted:
+                self._callbacks.append(callback)
+                return
+        callback(self.reason)
+
+    async def wait(self) -> Any:
+        """Returns the reason, once it is aborted."""
+        loop = asyncio.get_running_loop()
+        aborted = loop.create_future()
+        schedule: Callable[..., object] = (
+            loop.call_soon if isinstance(loop, Loop) else loop.call_soon_threadsafe
+        )
+
+        def wake(reason: Any) -> None:
+            schedule(resolve, aborted, reason)
+
+        self.on_abort(wake)
+        try:
+            return await aborted
+        finally:
+            with self._lock:
+                if wake in self._callbacks:
+                    self._callbacks.remove(wake)
+
+    def trip(self, reason: bytes) -> None:
+        value = decode(reason, importing=True)
+        with self._lock:
+            if self.aborted:
+                return
+            self.aborted, self.reason = True, value
+            callbacks, self._callbacks = self._callbacks, []
+        for callback in callbacks:
+            try:
+                callback(value)
+            except Exception:
+                logger.exception("a callback of an Abort raised")
+
+
+class Aborts:
+    def __init__(self, vm: "VM") -> None:
+        self._vm = vm
+        self.made: dict[str, Abort] = {}
+        self.reasons: dict[str, bytes] = {}
+
+    @property
+    def open(self) -> int:
+        return len(self.made) - len(self.reasons)
+
+    def add(self, abort: Abort) -> None:
+        self.made[abort.position] = abort
+
+    def raised(self, position: str, reason: bytes) -> None:
+        self.reasons[position] = reason
+        self._vm.decide(ev.AbortRaised(self._vm.wall, position, reason))
+
+    def raised_by_step(self, event: ev.Aborted) -> None:
+        if event.position not in self.made:
+            raise self._vm.divergence(event.position, "an Abort")
+        if event.position not in self.reasons:
+            self.reasons[event.position] = event.reason
+            self._vm.tick(event.at)
+            self._vm.loop.call_soon(self.made[event.position].trip, event.reason, context=Context())
+
+
+def _dump(abort: Abort) -> list[str]:
+    # Its position would mean nothing to another run, or name one of that run's own.
+    vm = current_vm()
+    if not abort.position or not (vm.calls.encoding if vm else running_step.get()):
+        raise UnstorableValue(
+            "only an Abort that was made in a workflow can be passed on, and only to its steps"
+        )
+    return [abort.position]
+
+
+def _load(stored: list[str]) -> Abort:
+    (position,) = stored
+    if (vm := current_vm()) and position in vm.aborts.made:
+        return vm.aborts.made[position]
+    if running := running_step.get():
+        return running.signal(position)
+    return Abort.view("", lambda reason: None, None)
+
+
+register(Abort, "Abort", _dump, _load)

@@ -1,0 +1,96 @@
+"""Carries unread messages from one log to the next, writing each one at most twice in all.
+
+A few are simply copied. More go into pages beside the log, and the next log gets only an `ev.Backlog` for
+each mailbox. New pages join the back list. When the front list is used up, the back one is read whole, and
+what the log leaves of it becomes the new front.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from forerun.storage.model import events as ev
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.vm import VM
+
+Numbered = tuple[int, ev.Message]
+
+_COPIED_MESSAGES, _COPIED_BYTES = 16, 4 << 10
+_PAGE_MESSAGES, _PAGE_BYTES = 128, 64 << 10
+
+
+def is_cheap_to_copy(messages: Sequence[Numbered]) -> bool:
+    return len(messages) <= _COPIED_MESSAGES and sum(len(each.value) for _, each in messages) <= _COPIED_BYTES
+
+
+class Carried:
+    """One mailbox's messages from earlier logs. Only the page that is being read is in memory."""
+
+    def __init__(self, vm: "VM", backlog: ev.Backlog) -> None:
+        self._vm = vm
+        self._left = backlog  # as of the last `load`
+        self._loaded_count = 0
+        self._next_front = ""
+        self.loaded: deque[Numbered] = deque()  # the oldest ones. Its reader takes them from here
+
+    def __len__(self) -> int:
+        return self._left.count - self._taken
+
+    @property
+    def _taken(self) -> int:
+        return self._loaded_count - len(self.loaded)
+
+    def load(self) -> None:
+        """Call it once `loaded` is empty, and not from the run's code, which must not see a store's error."""
+        left = self._left = self._rest()
+        if left.front:
+            page = ev.Page.read(self._vm.shelf.fetch, left.front)
+            self.loaded, self._next_front = deque(page.messages[left.skip :]), page.link
+        else:
+            self.loaded = deque(left.messages(self._vm.shelf.fetch))
+            self._left = replace(left, back="")
+        self._loaded_count = len(self.loaded)
+
+    def followed_by(self, newer: Sequence[Numbered]) -> ev.Backlog:
+        """What the next log gets. It writes pages, and changes nothing here."""
+        rest = self._rest()
+        front, back = rest.front, rest.back
+        if front or back:
+            for messages in _paginate(newer):
+                back = self._keep(ev.Page(messages, back))
+        else:
+            for messages in reversed(list(_paginate([*self.loaded, *newer]))):
+                front = self._keep(ev.Page(messages, front))
+        newest = newer[-1][0] if newer else rest.newest
+        return replace(rest, count=rest.count + len(newer), newest=newest, front=front, back=back)
+
+    def _rest(self) -> ev.Backlog:
+        left = replace(self._left, count=len(self))
+        if not left.front or not self._taken:
+            return left
+        if self.loaded:
+            return replace(left, skip=left.skip + self._taken)
+        return replace(left, front=self._next_front, skip=0)
+
+    def _keep(self, page: ev.Page) -> str:
+        key = hashlib.sha256(data := ev.pack(page)).hexdigest()
+        self._vm.blob_keys.append(key)
+        self._vm.shelf.keep(key, data)
+        return key
+
+
+def _paginate(messages: Sequence[Numbered]) -> Iterator[list[Numbered]]:
+    page: list[Numbered] = []
+    size = 0
+    for each in messages:
+        if page and (len(page) == _PAGE_MESSAGES or size + len(each[1].value) > _PAGE_BYTES):
+            yield page
+            page, size = [], 0
+        page.append(each)
+        size += len(each[1].value)
+    if page:
+        yield page

@@ -1,0 +1,287 @@
+"""Hooks: a run's mailboxes.
+
+A payload is buffered when the log has it, and handed over only at a boundary, oldest first. So where
+in the log it lies makes no difference until some code waits for it.
+"""
+
+import heapq
+import json
+from collections import Counter, deque
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, overload
+
+from forerun.checks import check_name
+from forerun.errors import HookConflict, HookDisposed, InvalidInput
+from forerun.storage.model import events as ev
+from forerun.workflows.define import annotations
+from forerun.workflows.vm import judging, screens
+from forerun.workflows.vm.backlog import Carried, Numbered, is_cheap_to_copy
+from forerun.workflows.vm.loop import Future, Waiter, require_vm, resolve
+from forerun.workflows.vm.sets import stable_within
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.vm import VM
+
+T = TypeVar("T")
+GENERATED_PREFIX = "frh_"
+_NOT_LOADED = 0  # in place of the number of a message that is still on its page
+
+
+class _Reader(NamedTuple):
+    """A hook's type."""
+
+    validator: Any
+    schema: bytes
+    screen: ev.Screen | None
+
+    def read(self, data: bytes, strict: bool = False) -> Any:
+        return judging.read_message(self.validator, self.schema, data, importing=True, screened=not strict)
+
+
+_UNTYPED = _Reader(None, b"", None)
+
+
+@lru_cache(maxsize=1024)
+def _reader_of(checker: Any) -> _Reader:
+    schema = annotations.json_schema(checker)
+    return _Reader(checker, b"" if schema is None else json.dumps(schema).encode(), screens.of_type(checker))
+
+
+@dataclass
+class _Mailbox:
+    items: deque[tuple[int, ev.Message | ev.HookTaken]] = field(default_factory=deque)
+    waiters: dict[Waiter, "Hook[Any]"] = field(default_factory=dict)
+    carried: Carried | None = None  # older than `items`
+
+    def first_number(self) -> int | None:
+        if self.carried:
+            return self.carried.loaded[0][0] if self.carried.loaded else _NOT_LOADED
+        return self.items[0][0] if self.items else None
+
+
+class Hook(Generic[T]):
+    """Receives payloads that are sent to the run under its name, or to its token."""
+
+    def __init__(self, vm: "VM", name: str, type: Any, token: str | None, force: bool) -> None:
+        self._reader = reader = _reader_of(annotations.adapter(type)) if type is not Any else _UNTYPED
+        self.name = name
+        self._vm = vm
+        self._position = vm.loop.next_position()
+        self.token = token or GENERATED_PREFIX + vm.derive("hook", self._position)
+        self._addresses = [f"name:{name}", f"token:{self.token}"]
+        self._waiters: dict[Waiter, None] = {}
+        self._ended: HookDisposed | HookConflict | None = None
+        self._disposed = False
+        self._rejections = 0
+        self._awaiting_verdict: list[Future] = []
+        vm.hooks.open[self._position] = self
+        if reader.screen:
+            vm.hooks.readers[self._position] = reader
+        claim: Any = "generated" if token is None else "forced" if force else "chosen"
+        if token is not None:
+            self._addresses.append(f"taken:{self._position}")
+            vm.hooks.claims[self._position] = self
+        vm.decide(
+            ev.HookOpened(vm.wall, self._position, name, self.token, reader.schema, claim, reader.screen)
+        )
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._receive().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self._receive()
+        except HookDisposed:
+            if self._disposed:
+                raise StopAsyncIteration from None
+            raise
+
+    async def __aenter__(self) -> Self:
+        await self._check()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._vm.continuation is None:  # else the run keeps the token for its next log
+            self.dispose()
+
+    def dispose(self) -> None:
+        """Gives up the token, and ends every wait on this hook."""
+        if self._ended is None:
+            self._disposed = True
+            self._vm.decide(ev.HookClosed(self._vm.wall, self._position, self.name, self.token))
+            self._end(HookDisposed(f"the hook {self.name!r} is disposed"))
+
+    async def _check(self) -> None:
+        if self._position in self._vm.hooks.claims:
+            self._awaiting_verdict.append(verdict := self._vm.loop.create_future())
+            await verdict
+        if self._ended:
+            raise type(self._ended)(*self._ended.args)
+
+    async def _receive(self) -> T:
+        await self._check()
+        waiter: Waiter = self._vm.loop.waiter(lambda: self._vm.hooks.stop_waiting(self, waiter))
+        self._vm.hooks.wait(self, waiter)
+        payload: T = await waiter
+        return payload
+
+    def _end(self, error: HookDisposed | HookConflict) -> None:
+        self._ended = self._ended or error
+        self._vm.hooks.open.pop(self._position, None)
+        for waiter in list(self._waiters):
+            self._vm.hooks.stop_waiting(self, waiter)
+            waiter.set_exception(type(error)(*error.args))
+
+    def _accept(self, waiter: Waiter, message: ev.Message) -> None:
+        vm = self._vm
+        try:
+            payload = self._reader.read(vm.expand(message.value))
+        except judging.Unfit as unfit:
+            self._rejections += 1
+            reason = f"a payload for the hook {self.name!r}: {unfit}"
+            vm.decide(ev.Rejected(vm.wall, f"{self._position}#{self._rejections}", reason))
+            return
+        vm.hooks.stop_waiting(self, waiter)
+        vm.tick(message.at)
+        waiter.set_result(stable_within(payload, self._reader.schema))
+
+
+class Hooks:
+    def __init__(self, vm: "VM") -> None:
+        self._vm = vm
+        self.open: dict[str, Hook[Any]] = {}
+        self.observed: dict[str, Hook[Any]] = {}
+        self.claims: dict[str, Hook[Any]] = {}  # chosen tokens without a verdict yet
+        self.readers: dict[str, _Reader] = {}  # also of closed hooks, as a message may cross a disposal
+        self.deliverable: list[tuple[int, str]] = []  # a heap; some entries are out of date
+        self._mailboxes: dict[str, _Mailbox] = {}  # by address, such as `ev.mailbox_of` gives
+        self._read: Counter[str] = Counter()
+        self._received = 0
+
+    def buffer(self, event: ev.Message | ev.Backlog | ev.HookTaken) -> None:
+        address = f"taken:{event.position}" if isinstance(event, ev.HookTaken) else ev.mailbox_of(event)
+        if isinstance(event, ev.Backlog):
+            self._received = max(self._received, event.newest)
+            self._mailbox(address).carried = Carried(self._vm, event)
+        elif isinstance(event, ev.Message) and event.receipt and not self._give_verdict(event):
+            return
+        else:
+            self._received += 1
+            self._mailbox(address).items.append((self._received, event))
+        self._review(address)
+
+    def _give_verdict(self, message: ev.Message) -> bool:
+        """Its sender is waiting, so it is judged as it arrives, and dropped if it is refused."""
+        vm, refusal = self._vm, ""
+        try:
+            # A fork may have left that hook's opening out, and then its code reads the message as any other.
+            self.readers.get(message.judge, _UNTYPED).read(vm.expand(message.value), message.strict)
+        except judging.Unfit as unfit:
+            refusal = judging.message_refusal(message.name, unfit)
+        vm.decide(ev.Judged(vm.wall, str(message.receipt), refusal))
+        return not refusal
+
+    def judge(self, event: ev.Replied) -> None:
+        hook = self.claims.pop(event.position)
+        if event.outcome.failure:
+            self._vm.causes.failed(event.position, (event.position, event.at), hook.name, event)
+            hook._end(HookConflict(event.outcome.failure.message))
+        self._vm.tick(event.at)
+        for verdict in hook._awaiting_verdict:
+            resolve(verdict)
+
+    def wait(self, hook: Hook[Any], waiter: Waiter) -> None:
+        hook._waiters[waiter] = None
+        self.observed[hook._position] = hook
+        for address in hook._addresses:
+            self._mailbox(address).waiters[waiter] = hook
+            self._review(address)
+
+    def stop_waiting(self, hook: Hook[Any], waiter: Waiter) -> bool:
+        del hook._waiters[waiter]
+        if not hook._waiters:
+            del self.observed[hook._position]
+        for address in hook._addresses:
+            del self._mailboxes[address].waiters[waiter]
+            self._review(address)
+        return False
+
+    def deliver_oldest(self) -> None:
+        number, address = heapq.heappop(self.deliverable)
+        mailbox = self._mailboxes.get(address)
+        if mailbox is None or not mailbox.waiters or mailbox.first_number() != number:
+            return
+        if mailbox.carried and number == _NOT_LOADED:
+            mailbox.carried.load()
+            self._review(address)
+            return
+        _, event = mailbox.carried.loaded.popleft() if mailbox.carried else mailbox.items.popleft()
+        waiter, hook = next(iter(mailbox.waiters.items()))
+        self._review(address)
+        if isinstance(event, ev.Message):
+            self._read[address] += 1
+            self._vm.decide(ev.MessagesRead(self._vm.wall, address, self._read[address]))
+            hook._accept(waiter, event)
+        else:
+            self._vm.tick(event.at)
+            hook._end(HookDisposed(f"another hook took the token of the hook {hook.name!r}"))
+
+    def unread(self) -> list[ev.Message | ev.Backlog]:
+        """What the next log begins with."""
+        items = sorted(item for mailbox in self._mailboxes.values() for item in mailbox.items)
+        held = {hook.token for hook in self.open.values()}
+        fresh = [
+            (number, _for_next_log(each, held)) for number, each in items if isinstance(each, ev.Message)
+        ]
+        copied, paged = (fresh, []) if is_cheap_to_copy(fresh) else ([], fresh)
+        carried = {address: box.carried for address, box in self._mailboxes.items() if box.carried}
+        newer: dict[str, list[Numbered]] = {}
+        for number, message in paged:
+            newer.setdefault(address := ev.mailbox_of(message), []).append((number, message))
+            if address not in carried:
+                empty = ev.Backlog(self._vm.wall, message.name, message.token, 0, 0, "", 0, "")
+                carried[address] = Carried(self._vm, empty)
+        backlogs = [each.followed_by(newer.get(address, ())) for address, each in carried.items()]
+        return [*backlogs, *(message for _, message in copied)]
+
+    def _mailbox(self, address: str) -> _Mailbox:
+        return self._mailboxes.get(address) or self._mailboxes.setdefault(address, _Mailbox())
+
+    def _review(self, address: str) -> None:
+        mailbox = self._mailboxes[address]
+        number = mailbox.first_number()
+        if number is not None and mailbox.waiters:
+            heapq.heappush(self.deliverable, (number, address))
+        elif number is None and not mailbox.waiters:
+            del self._mailboxes[address]
+
+
+def _for_next_log(message: ev.Message, held: set[str]) -> ev.Message:
+    """A generated token ends with its log, so what an open hook has left goes on under the hook's name.
+
+    What a disposed hook has left must not answer a later one. It is kept, only to be shown, under a token
+    that no hook has.
+    """
+    token = message.token
+    if token.startswith(GENERATED_PREFIX):
+        token = "" if token in held else GENERATED_PREFIX
+    return ev.Message(message.at, message.name, token, message.value)
+
+
+@overload
+def hook(name: str, type: type[T], *, token: str | None = None, force: bool = False) -> Hook[T]: ...
+@overload
+def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]: ...
+def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]:
+    """Opens a mailbox. Without `token`, it gets one that nobody can guess."""
+    name = check_name(name, "a hook's name")
+    token = None if token is None else check_name(token, "a hook's token")
+    if token and token.startswith(GENERATED_PREFIX):
+        raise InvalidInput(f"only generated tokens may start with {GENERATED_PREFIX!r}")
+    annotations.check_type(type, "a hook's type must be a type, such as int or a pydantic model")
+    return Hook(require_vm("hook()"), name, type, token, force)

@@ -1,0 +1,109 @@
+"""Reads a message or an answer as what its wait asked for. Senders and the run's code both judge by this.
+
+Pydantic would make 4 of "4", and in its strict mode it would refuse 4.0. So a value whose sender awaits a
+verdict must also have the shape of its type's JSON Schema. An accepted value is read by pydantic alone.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from forerun.errors import UnreadableValue
+from forerun.storage.codec import json_schema
+from forerun.storage.codec.blobs import INLINE_BYTES
+from forerun.storage.codec.decimals import quote_encoded
+from forerun.storage.codec.values import decode, to_json
+
+Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
+
+
+class Unfit(Exception):
+    """Its message lists each path at which the value is wrong."""
+
+
+class Misshapen(Unfit):
+    """The type's JSON Schema refuses it, so no class or validator of the run's can save it."""
+
+
+def read_answer(validator: Any, schema: bytes, data: bytes, screened: bool = False) -> Any:
+    """Without a pydantic validator the JSON Schema is the judge. A `screened` answer has passed it."""
+    if validator is not None:
+        misshapen = [] if screened else json_schema.shape_faults(schema, json.loads(data))
+        return _validate(partial(validator.validate_json, data), lambda: json.loads(data), misshapen)
+    value = json.loads(data)
+    if not screened and (found := json_schema.faults(schema, value)):
+        raise Unfit(found)
+    return value
+
+
+def read_message(validator: Any, schema: bytes, data: bytes, importing: bool, screened: bool = True) -> Any:
+    """Without a pydantic validator, any value that can be read will do."""
+
+    def read() -> Any:
+        quoted = quote_encoded(schema, data)
+        try:
+            value = decode(quoted, importing=importing)
+        except UnreadableValue:  # a class of the sender's own
+            value = decode(quoted)
+        if validator is None:
+            return value
+        try:
+            return validator.validate_python(value, by_name=True)
+        except ValueError:  # strict types accept from JSON what they refuse from Python
+            return validator.validate_json(json.dumps(to_json(quoted, by_alias=True)), by_name=True)
+
+    misshapen = [] if screened else _shape_faults_of_message(schema, data)
+    return _validate(read, partial(to_json, data, by_alias=True), misshapen)
+
+
+def answer_refusal(unfit: Unfit) -> str:
+    return f"the answer doesn't fit the schema: {unfit}"
+
+
+def message_refusal(hook: str, unfit: Unfit) -> str:
+    return f"the payload doesn't fit the type of the hook {hook!r}: {unfit}"
+
+
+def _shape_faults_of_message(schema: bytes, data: bytes) -> list[Fault]:
+    """Pydantic alone judges a large payload, whose JSON form is costly, and one that has no such form."""
+    if not schema or len(data) > INLINE_BYTES:
+        return []
+    found = json_schema.shape_faults(schema, to_json(quote_encoded(schema, data), by_alias=True))
+    return [] if found and json_schema.has_nan_or_infinity(data) else found
+
+
+def _validate(read: Callable[[], Any], as_json: Callable[[], Any], misshapen: list[Fault]) -> Any:
+    refused: list[Fault] = []
+    try:
+        value = read()
+        if not misshapen:
+            return value
+    except Exception as error:  # a validator may raise anything
+        refused = list(_faults(error, as_json))
+    # Where both find fault, pydantic is the more exact: it looks inside a union, and names a missing key.
+    covered = {path[:length] for path, _ in refused for length in range(len(path) + 1)}
+    faults = [fault for fault in misshapen if fault[0] not in covered] + refused
+    raise (Misshapen if misshapen else Unfit)(json_schema.list_faults(faults))
+
+
+def _faults(error: Exception, as_json: Callable[[], Any]) -> Iterator[Fault]:
+    from pydantic_core import ValidationError
+
+    if not isinstance(error, ValidationError):
+        yield (), f"{type(error).__name__}: {error}"
+        return
+    value = as_json()
+    for each in error.errors(include_url=False, include_input=False, include_context=False):
+        yield _path_in(value, each["loc"], each["type"] == "missing"), each["msg"]
+
+
+def _path_in(value: Any, location: tuple[str | int, ...], is_missing: bool) -> tuple[str | int, ...]:
+    """Pydantic's location also names the branches of unions, which are no part of the value."""
+    path = []
+    for key in location[:-1] if is_missing else location:
+        keys = range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+        if isinstance(key, int) == isinstance(value, list) and key in keys:
+            path.append(key)
+            value = value[key]
+    return (*path, *location[-1:]) if is_missing else tuple(path)

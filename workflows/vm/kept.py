@@ -1,0 +1,229 @@
+"""What a repair has kept of the stretch of log that it set aside.
+
+After a retry the code may ask for things in another order than before: a step that runs again holds its
+semaphore for longer. So these results aren't fed to it in the log's order. Each waits until the code makes a
+call like the one that it answered. That depends on the log alone, so a replay hands them out the same way.
+"""
+
+import heapq
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
+
+from forerun.storage.model import events as ev
+from forerun.storage.model.requests import PENDING, Start, WorkflowRequest
+from forerun.workflows.vm.marks import whole
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.calls import Call
+    from forerun.workflows.vm.vm import VM
+
+_ADVICE = (
+    ". Running it again might repeat its effect. To allow that, fork with force, or kill and retry with force"
+)
+
+
+@dataclass(eq=False)
+class _Entry:
+    order: int
+    keep: ev.Keep
+    event: Any  # the outcome
+    asked: Any  # the event that says what was asked for
+    name: str
+    content: Hashable
+    key: str = ""  # what a step's idempotency key derives from
+
+
+class Earlier(NamedTuple):
+    """What the code was told before a repair, where it led to something that was kept."""
+
+    run_id: str
+    nonce: bytes
+    clock: dict[str, float]
+    last_operations: dict[str, int]  # by a task's path
+
+
+class Kept:
+    def __init__(self, vm: "VM") -> None:
+        self._vm = vm
+        self.stretch: list[ev.Event] = []
+        self.awaited = 0  # how many events of the stretch are still to come
+        self.deliverable: list[tuple[int, int, Callable[[], object]]] = []  # a heap
+        self.earlier: list[Earlier] = []
+        self.keys: dict[str, str] = {}  # by position, for steps whose key doesn't derive from it
+        self.replaced: set[str] = set()  # children that the code now starts with other arguments
+        self._by_content: dict[Hashable, dict[_Entry, None]] = {}
+        self._by_position: dict[str, list[_Entry]] = {}  # A position stays when its entries are taken.
+        self._numbers = count()
+
+    def load(self, repair: ev.Retried | ev.Forked) -> None:
+        vm, stretch, self.stretch = self._vm, self.stretch, []
+        if not repair.kept:
+            return
+        earlier = Earlier(vm.run_id, vm.nonce, repair.clock, {})
+        self.earlier.append(earlier)
+        older = {each.content for some in self._by_position.values() for each in some if each.key}
+        for keep in repair.kept:
+            event, order = stretch[keep.index], next(self._numbers)
+            if isinstance(event, ev.Message):
+                self._offer(order, partial(vm.hooks.buffer, replace(event, receipt=0)))
+                continue
+            asked = stretch[keep.asked]
+            entry = _Entry(order, keep, event, asked, *_identity(asked))
+            if keep.role == "again":
+                if entry.content in older:  # It is to keep the key that it had before that earlier retry.
+                    continue
+                entry.key = self._key_at(keep.position, entry.content)
+            self._by_content.setdefault(entry.content, {})[entry] = None
+            self._by_position.setdefault(keep.position, []).append(entry)
+            if keep.role != "follower":
+                _note_operation(earlier.last_operations, keep.position)
+        for call in list(vm.calls.open_calls.values()):
+            self.meet_call(call, is_new=False)
+        for position in list(vm.errands.open):
+            if (ev.Requested, position) in vm.unwritten:
+                self.meet_errand(position)
+        for timer in list(vm.timers.open.values()):
+            self.meet_timer(timer.position, timer.kind)
+        for wait in list(vm.suspensions.open.values()):
+            self.meet_suspension(wait.event)
+        while vm.ending and self.deliverable:  # If it continues as new, the next log gets the messages.
+            self.deliver_oldest()
+
+    def deliver_oldest(self) -> None:
+        heapq.heappop(self.deliverable)[2]()
+
+    def earlier_at(self, position: str) -> Earlier | None:
+        """The code must be told the same as then, or it would ask for kept results with other arguments."""
+        path, _, number = position.rpartition(".")
+        if not number.isdecimal():
+            return None
+        return next((each for each in self.earlier if int(number) <= each.last_operations.get(path, 0)), None)
+
+    def is_reused(self, position: str) -> bool:
+        return position in self._by_position
+
+    # Call these only if there is an `earlier`.
+
+    def meet_call(self, call: "Call", is_new: bool = True) -> None:
+        calls, position = self._vm.calls, call.position
+        content = call.step.name, whole(call.digest)
+        entry = self._take(position, content) or self._take_changed(position, call.step.name)
+        if entry and not entry.key:
+            calls.stirred.pop(position, None)
+            self._offer(entry.order, partial(calls.settle, entry.event, call))
+        elif is_new:
+            self.keys[position] = entry.key if entry else self._key_at(position, content)
+
+    def meet_errand(self, position: str) -> None:
+        errands = self._vm.errands
+        while True:  # After several repairs, each may have sent the wait on to another run.
+            errand = errands.open[position]
+            name, content = _identity_of_request(request := errand.request)
+            entry = self._take(position, content, "" if errand.id_is_derived else request.run_id)
+            if not (entry := entry or self._take_changed(position, name)):
+                return
+            if not entry.keep.run_id:
+                self._offer(entry.order, partial(self._reply, position, entry.event))
+                return
+            errands.adopt(position, entry.keep.run_id)
+
+    def meet_timer(self, position: str, kind: str) -> None:
+        if entry := self._take(position, (kind, position)):
+            self._offer(entry.order, partial(self._fire, position, entry.event.at))
+
+    def meet_suspension(self, wait: ev.Suspended) -> None:
+        if entry := self._take(wait.position, (wait.suspension_id, wait.fingerprint)):
+            self._offer(entry.order, partial(self._answer, wait.position, entry.event))
+
+    def _take(self, position: str, content: Hashable, run_id: str = "") -> _Entry | None:
+        """The entry that was at this position, or else the oldest, among those for the same call."""
+
+        def fits(entry: _Entry) -> bool:
+            return entry.content == content and (not run_id or entry.asked.request.run_id == run_id)
+
+        here = sorted(filter(fits, self._by_position.get(position, ())), key=lambda each: bool(each.key))
+        entry = here[0] if here else next(filter(fits, self._by_content.get(content, ())), None)
+        if entry:
+            self._remove(entry)
+        return entry
+
+    def _take_changed(self, position: str, name: str) -> _Entry | None:
+        """Deals with a call that differs from a kept one only in its arguments."""
+        vm = self._vm
+        for entry in self._by_position.get(position, ()) if name else ():
+            if entry.name != name or entry.keep.role != "result":
+                continue
+            if entry.event.at <= vm.leeway.other_arguments_until:
+                self._remove(entry)
+                return entry
+            if not vm.leeway.forced:
+                error = vm.divergence(position, entry.asked, _ADVICE)
+                self._offer(-1, partial(_throw, error))  # Raised here, the code could catch it.
+            elif entry.keep.run_id:
+                self.replaced.add(entry.keep.run_id)
+        return None
+
+    def _remove(self, entry: _Entry) -> None:
+        self._by_position[entry.keep.position].remove(entry)
+        del self._by_content[entry.content][entry]
+
+    def _key_at(self, position: str, content: Hashable) -> str:
+        """A key that another call has had would make the outside world take this one for a repeat."""
+        return f"{position}/{content}" if self.is_reused(position) else position
+
+    def _offer(self, order: int, deliver: Callable[[], object]) -> None:
+        heapq.heappush(self.deliverable, (order, next(self._numbers), deliver))
+
+    # What is handed over here has happened already, so the code's decision is not logged again.
+
+    def _reply(self, position: str, event: ev.Replied | ev.Requested) -> None:
+        vm = self._vm
+        vm.unwritten.pop((ev.Requested, position), None)
+        vm.unwritten.pop((ev.ChildCancelled, position), None)
+        reply = event if isinstance(event, ev.Replied) else ev.Replied(event.at, event.position, PENDING)
+        vm.errands.reply(reply, position)
+
+    def _fire(self, position: str, at: float) -> None:
+        self._vm.unwritten.pop((ev.TimerSet, position), None)
+        self._vm.timers.fire(position, at)
+
+    def _answer(self, position: str, event: ev.Answered) -> None:
+        if event.suspension_id in self._vm.suspensions.open:
+            self._vm.unwritten.pop((ev.Suspended, position), None)
+            self._vm.suspensions.answer(replace(event, receipt=0))
+
+
+def _identity(asked: ev.Event) -> tuple[str, Hashable]:
+    """A call's name, if it has arguments that may change, and all that makes two calls the same."""
+    if isinstance(asked, ev.StepEvent):
+        return asked.name, (asked.name, whole(asked.digest))
+    if isinstance(asked, ev.Requested):
+        return _identity_of_request(asked.request)
+    if isinstance(asked, ev.TimerSet):
+        return "", (asked.kind, asked.position)
+    assert isinstance(asked, ev.Answered)
+    return "", (asked.suspension_id, asked.fingerprint)
+
+
+def _identity_of_request(request: WorkflowRequest) -> tuple[str, Hashable]:
+    if isinstance(request, Start):
+        name = f":{request.workflow.partition(':')[2]}"
+        return name, (name, request.wait, request.args)
+    return "", ev.pack(request)
+
+
+def _note_operation(last_operations: dict[str, int], position: str) -> None:
+    """Also in the tasks above it, up to the operation that started each."""
+    while position:
+        position, _, number = position.rpartition(".")
+        if number.isdecimal():
+            last_operations[position] = max(last_operations.get(position, 0), int(number))
+
+
+def _throw(error: Exception) -> None:
+    raise error

@@ -1,0 +1,271 @@
+"""A deterministic asyncio event loop. It has real tasks and futures, no I/O, and no clock of its own."""
+
+import asyncio
+import hashlib
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from forerun.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.vm import VM
+
+logger = logging.getLogger("forerun")
+running_loop = asyncio._get_running_loop
+
+_LONGEST_PATH = 100
+_UNWIND_ROUNDS = 100
+# Collecting a task that won't end would run its `finally` blocks inside whatever is running at the time.
+_abandoned: list[object] = []
+
+
+class Future(asyncio.Future[Any]):
+    """Hashes by when it was made and not by address, so that sets of them iterate the same way each time."""
+
+    order: int
+
+    def __hash__(self) -> int:
+        return self.order
+
+
+class Task(asyncio.Task[Any]):
+    order: int
+    path: str
+    operations = 0
+    parent: "Task | None" = None
+    spawn_site = 0  # a hash of the calls that led to its creation, in its parent and further up
+
+    def __hash__(self) -> int:
+        return self.order
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not self.done():
+            cast(Loop, self.get_loop()).vm.unawaited.excuse_held_by(self)
+        return super().cancel(msg)
+
+
+class Waiter(Future):
+    """What a durable operation awaits. Its owner hears of a cancellation at once, and can hold it back."""
+
+    on_cancel: Callable[[], bool]  # returns True to keep the awaiting task waiting until `release`
+    held_back = False
+    message: Any = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        if self.held_back or self.on_cancel():
+            self.held_back, self.message = True, msg
+            return True
+        return super().cancel(msg)
+
+    def release(self) -> None:
+        super().cancel(self.message)
+
+
+class Handle:
+    __slots__ = ("args", "callback", "context")
+
+    def __init__(
+        self, callback: Callable[..., object], args: tuple[Any, ...], context: Context | None
+    ) -> None:
+        self.callback: Callable[..., object] | None = callback
+        self.args = args
+        self.context = copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.callback = None
+
+    def cancelled(self) -> bool:
+        return self.callback is None
+
+
+def _refuse(what: str) -> Any:
+    def refused(*args: object, **kwargs: object) -> NoReturn:
+        raise DefinitionError(f"A workflow can't use {what}, as a replay would differ. Do that in a step.")
+
+    return refused
+
+
+class Loop(asyncio.AbstractEventLoop):
+    def __init__(self, vm: "VM") -> None:
+        self.vm = vm
+        self.made = 0
+        self.ready: deque[Handle] = deque()
+        self.path, self.operations = "c.", 0  # stands in for the task when a plain callback is running
+        self._tasks: list[Task] = []
+        self._generators: list[Any] = []
+        self._tidy_at = 64
+        self._outer: tuple[Any, Any, Any] = (None, None, ())
+
+    def __enter__(self) -> None:
+        loop = running_loop()
+        # From Python 3.14, a thread has one current task for all its loops, so the caller's steps aside.
+        if task := loop and asyncio.current_task(loop):
+            asyncio._leave_task(loop, task)
+        self._outer = loop, task, sys.get_asyncgen_hooks()
+        asyncio._set_running_loop(self)
+        # The outer loop would finalise a dropped generator whenever it liked, outside the workflow.
+        sys.set_asyncgen_hooks(self._generators.append, None)
+
+    def __exit__(self, *exception: object) -> None:
+        (loop, task, hooks), self._outer = self._outer, (None, None, ())
+        asyncio._set_running_loop(loop)
+        sys.set_asyncgen_hooks(*hooks)
+        if task:
+            asyncio._enter_task(loop, task)
+
+    def run_until_idle(self) -> None:
+        ready = self.ready
+        while ready:
+            handle = ready.popleft()
+            if handle.callback is not None:
+                try:
+                    handle.context.run(handle.callback, *handle.args)
+                except SystemExit:
+                    pass  # its task has kept it as its exception
+                except KeyboardInterrupt:
+                    if threading.current_thread() is threading.main_thread():
+                        raise  # elsewhere it is no Ctrl-C, and as above
+                except BaseException as error:  # it must not end the loop that other runs share
+                    self.call_exception_handler({"message": "a callback raised", "exception": error})
+        if len(self._tasks) + len(self._generators) > self._tidy_at:
+            self._tidy()
+
+    def next_position(self) -> str:
+        """The identity of a new operation: its task's path in the spawn tree, and that task's count."""
+        task = asyncio.current_task(self)
+        scope = task if isinstance(task, Task) else self
+        scope.operations += 1
+        return f"{scope.path}{scope.operations}"
+
+    def spawn(self, coro: Any, path: str, **options: Any) -> Task:
+        task = Task.__new__(Task)
+        task.order = self.made = self.made + 1
+        task.path = path
+        asyncio.Task.__init__(task, coro, loop=self, **options)
+        self._tasks.append(task)
+        return task
+
+    def waiter(self, on_cancel: Callable[[], bool]) -> Waiter:
+        waiter = Waiter(loop=self)
+        waiter.order = self.made = self.made + 1
+        waiter.on_cancel = on_cancel
+        return waiter
+
+    def live_tasks(self) -> list[Task]:
+        return [task for task in self._tasks if not task.done()]
+
+    def has_leftovers(self) -> bool:
+        return bool(self._generators or self.live_tasks())
+
+    def unwind(self) -> None:
+        """Ends every task and generator here, while durable operations only ever wait."""
+        for _ in range(_UNWIND_ROUNDS):
+            self._tidy()
+            if not self._tasks:
+                if not (idle := [each for each in self._generators if not each.ag_running]):
+                    break
+                for generator in idle:
+                    self.spawn(_close(generator), "")
+                self.run_until_idle()
+            for task in self._tasks:
+                task.cancel()
+            self.run_until_idle()
+        self._tidy()
+        _abandoned.extend(self._tasks + self._generators)
+
+    def forget_tasks(self) -> None:
+        self._tasks.clear()
+
+    def _tidy(self) -> None:
+        self._tasks = self.live_tasks()
+        self._generators[:] = [each for each in self._generators if each.ag_frame is not None]
+        self._tidy_at = 64 + 2 * (len(self._tasks) + len(self._generators))
+
+    # What asyncio asks of a loop.
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        handle = Handle(callback, args, context)
+        self.ready.append(handle)
+        return handle
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        return self.vm.timers.add(delay, callback, args, context)
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        return self.call_later(when - self.vm.now, callback, *args, context=context)
+
+    def time(self) -> float:
+        return self.vm.now
+
+    def create_future(self) -> Future:
+        future = Future(loop=self)
+        future.order = self.made = self.made + 1
+        return future
+
+    def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **unused: Any) -> Task:
+        position = self.next_position()
+        if len(position) > _LONGEST_PATH:
+            position = "h" + hashlib.blake2b(position.encode(), digest_size=8).hexdigest()
+        task = self.spawn(coro, position + ".", name=name or position, context=context)
+        if isinstance(parent := asyncio.current_task(self), Task):
+            task.parent, task.spawn_site = parent, _site_within(parent)
+        return task
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return running_loop() is self
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.vm.closed and not self.vm.replaying:
+            logger.error("run %s: %s", self.vm.run_id, context["message"], exc_info=context.get("exception"))
+
+    run_in_executor = call_soon_threadsafe = _refuse("threads")
+    getaddrinfo = getnameinfo = create_connection = create_server = _refuse("the network")
+    create_unix_connection = create_datagram_endpoint = sock_connect = _refuse("the network")
+    add_reader = add_writer = connect_read_pipe = connect_write_pipe = _refuse("sockets or pipes")
+    subprocess_exec = subprocess_shell = _refuse("processes")
+    add_signal_handler = _refuse("signals")
+
+
+def _site_within(task: Task) -> int:
+    """Tells one place in the running task's code from another. `causes.py` recognises loops by it."""
+    site, outermost = task.spawn_site, getattr(task.get_coro(), "cr_frame", None)
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        site = hash((site, id(frame.f_code), frame.f_lasti))
+        frame = None if frame is outermost else frame.f_back
+    return site
+
+
+async def _close(generator: Any) -> None:
+    await generator.aclose()
+
+
+def resolve(future: asyncio.Future[Any], value: Any = None) -> None:
+    """Sets a result, unless whoever waited for it has given up."""
+    if not future.done():
+        future.set_result(value)
+
+
+def current_vm() -> "VM | None":
+    loop = running_loop()
+    return loop.vm if type(loop) is Loop else None
+
+
+def require_vm(name: str) -> "VM":
+    if (vm := current_vm()) is None:
+        raise DefinitionError(f"{name} works only in a workflow's own code, not in a step or a program")
+    return vm

@@ -1,0 +1,39 @@
+"""`patched`: lets one piece of code follow an old log, and then do something new."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from forerun.checks import check_name
+from forerun.storage.model.events import Patched
+from forerun.workflows.vm.loop import require_vm
+
+if TYPE_CHECKING:
+    from forerun.workflows.vm.vm import VM
+
+
+class Patches:
+    """A holder reads a log once, from its start, and can't see which code wrote what comes next.
+
+    So the check before an upgrade counts the false answers, and the run's `Leeway` tells holders that number.
+    """
+
+    def __init__(self) -> None:
+        self.is_in_old_stretch = False  # Only a check sets it.
+        self.false_answers = Counter[str]()
+        self._in_force: set[str] = set()
+
+    def answer(self, vm: "VM", name: str) -> bool:
+        if name not in self._in_force:
+            known = vm.leeway.unpatched.get(name)
+            if self.is_in_old_stretch if known is None else self.false_answers[name] < known:
+                self.false_answers[name] += 1
+                return False
+            self._in_force.add(name)
+            vm.decide(Patched(vm.wall, name, self.false_answers[name]))
+        return True
+
+
+def patched(name: str) -> bool:
+    """False while replaying a stretch of log that older code wrote, and true from then on."""
+    vm = require_vm("patched()")
+    return vm.patches.answer(vm, check_name(name, "a patch's name"))

@@ -1,0 +1,84 @@
+"""Checks code against a log, running no step and writing nothing."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, get_args
+
+from msgspec.structs import replace
+
+from forerun.storage.model import events as ev
+from forerun.workflows.define.definition import Body
+from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.vm import VM
+
+_ENDINGS = frozenset(get_args(ev.Ending))
+
+
+class _ReadOnlyShelf:
+    def __init__(self, fetch: Callable[[str], bytes]) -> None:
+        self._fetch = fetch
+
+    def keep(self, key: str, data: bytes) -> None:
+        pass
+
+    def fetch(self, key: str) -> bytes:
+        return self._fetch(key)
+
+
+class Fit(NamedTuple):
+    """What the store must know to move a run to the code that was checked."""
+
+    leeway: ev.Leeway
+    hooks: list[ev.HookOpened]  # the open ones, with the types that this code gives them
+    children: dict[str, str]  # the reference of the workflow that this code starts, by a run's id
+    replaced: set[str]  # kept children that this code starts with other arguments
+
+
+def check_replay(
+    fn: Body,
+    events: Iterable[ev.Event],
+    fetch: Callable[[str], bytes],
+    *,
+    check_arguments: bool = True,
+    old_events: float = math.inf,
+) -> Fit:
+    """Raises `Divergence` unless `fn` makes every decision in the log. It may go on to make more.
+
+    Older code may have acted on the first `old_events`, so a patch that the log doesn't mention is off there.
+    """
+    events = list(events)
+    vm = VM(lambda: fn, _ReadOnlyShelf(fetch))
+    vm.replaying, vm.leeway = True, _leeway(events, check_arguments)
+    hooks: dict[str, ev.HookOpened] = {}
+    try:
+        with muting_repeats(), vm.loop:
+            for index, event in enumerate(events):
+                is_live = not vm.kept.awaited
+                if type(event) is ev.HookOpened and is_live:
+                    made = vm.unwritten.get((ev.HookOpened, event.position))
+                    if isinstance(made, ev.HookOpened):
+                        hooks[event.position] = replace(made, at=event.at)
+                vm.patches.is_in_old_stretch = index < old_events
+                vm.feed(event)
+                if type(event) in _ENDINGS and is_live:
+                    break
+        for position, event in vm.excused.items():
+            if position in vm.calls.open_calls or position in vm.errands.open:
+                raise vm.divergence(
+                    position, event, ". It has not ended, so its arguments must stay the same"
+                )
+        leeway = replace(vm.leeway, unpatched=vm.leeway.unpatched | vm.patches.false_answers)
+        open_hooks = [hook for position, hook in hooks.items() if position in vm.hooks.open]
+        return Fit(leeway, open_hooks, vm.errands.started, vm.kept.replaced)
+    finally:
+        vm.close()
+
+
+def _leeway(events: Sequence[ev.Event], check_arguments: bool) -> ev.Leeway:
+    given = [each.leeway for each in events if isinstance(each, ev.Repair) and each.leeway]
+    times = [each.other_arguments_until for each in given]
+    return ev.Leeway(
+        {each.position: each.false_answers for each in events if type(each) is ev.Patched},
+        max(times if check_arguments else [*times, *(each.at for each in events)], default=0.0),
+        any(each.forced for each in given),
+    )

@@ -1,0 +1,112 @@
+"""Finds the durable calls that a run's code made and never awaited, and which therefore never ran.
+
+Python only warns of these, whenever its garbage collector finds one. Here the VM keeps each call's coroutine
+until it has begun, and looks at what is left when the workflow returns. So a replay reaches the same verdict.
+"""
+
+import asyncio
+import gc
+import linecache
+import sys
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial, update_wrapper
+from inspect import CORO_CREATED, getcoroutinestate
+from types import CellType, CodeType, CoroutineType, MethodType
+from typing import Any, TypeVar, cast
+
+from forerun.errors import DefinitionError
+from forerun.workflows.vm.loop import current_vm
+
+F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
+
+_CALLS_NAMED = 5
+# Where a task may keep the calls that it means to await later.
+_HOLDERS = (list, tuple, set, dict, deque, CellType, partial, asyncio.Queue, Coroutine, Iterator)
+
+
+class _Watched:
+    """Stands for an `async def`, and tells the VM of each call that a workflow makes to it."""
+
+    def __init__(self, fn: Any) -> None:
+        update_wrapper(self, fn)
+        self._fn = fn
+        # With these, `inspect.iscoroutinefunction` is true of it, and frameworks know to await its calls.
+        self.__code__, self.__defaults__, self.__kwdefaults__ = fn.__code__, None, None
+        self.__annotations__ = fn.__annotations__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        coroutine = self._fn(*args, **kwargs)
+        if vm := current_vm():
+            caller = sys._getframe(1)
+            vm.unawaited.add(coroutine, caller.f_code, caller.f_lasti)
+        return coroutine
+
+    def __reduce__(self) -> str:
+        return str(self._fn.__qualname__)
+
+
+def must_be_awaited(fn: F) -> F:
+    """Marks an `async def` whose call a workflow must await or close, or else its run fails."""
+    return cast(F, _Watched(fn))
+
+
+class Unawaited:
+    def __init__(self) -> None:
+        # Each call's coroutine, with the code and the bytecode offset that made it, oldest first.
+        self._calls: list[tuple[Any, CodeType, int]] = []
+        self._excused: set[Any] = set()
+        self._searched: dict[int, object] = {}  # by id, and kept so that no other object gets that id
+
+    def add(self, coroutine: Any, code: CodeType, offset: int) -> None:
+        calls = self._calls
+        while calls and calls[-1][0].cr_frame is None:  # It has finished.
+            calls.pop()
+        calls.append((coroutine, code, offset))
+        if self._searched:
+            self._searched.clear()
+
+    def excuse_held_by(self, task: asyncio.Task[Any]) -> None:
+        """A task that is cancelled didn't forget the calls that it was still going to await."""
+        while self._calls and not self._is_owed(self._calls[-1][0]):
+            self._calls.pop()
+        pending = gc.get_referents(task.get_coro()) if self._calls else []
+        while pending:
+            held = pending.pop()
+            if isinstance(held, _HOLDERS) and id(held) not in self._searched:
+                # Tasks that are cancelled together often share a large list, which is searched once.
+                self._searched[id(held)] = held
+                pending += gc.get_referents(held)
+                if type(held) is CoroutineType and _is_waiting(held):
+                    self._excused.add(held)
+
+    def error(self) -> DefinitionError | None:
+        """What the run fails with, if it ends now."""
+        places = list(dict.fromkeys(_describe(*call) for call in self._calls if self._is_owed(call[0])))
+        if not places:
+            return None
+        advice = "Add `await`, or call `.close()` on a call that isn't wanted"
+        return DefinitionError(f"{'; '.join(places[:_CALLS_NAMED])}. {advice}")
+
+    def close(self) -> None:
+        """Spares the log Python's own warning about each."""
+        for coroutine in filter(_is_waiting, [*self._excused, *(call[0] for call in self._calls)]):
+            coroutine.close()
+
+    def _is_owed(self, coroutine: Any) -> bool:
+        return _is_waiting(coroutine) and coroutine not in self._excused
+
+
+def _is_waiting(coroutine: Any) -> bool:
+    return getcoroutinestate(coroutine) == CORO_CREATED
+
+
+def _describe(coroutine: Any, code: CodeType, offset: int) -> str:
+    line = next(line or 0 for start, end, line in code.co_lines() if start <= offset < end)
+    name = getattr(coroutine.cr_frame.f_locals.get("self"), "name", coroutine.__name__)
+    source = linecache.getline(code.co_filename, line).strip()
+    place = f"{code.co_filename}:{line}" + (f" (`{source}`)" if source else "")
+    return f"{name} was called at {place} and never awaited, so it did not run"
