@@ -1,22 +1,16 @@
-"""Where an engine lives, how it is set up, and how any process reaches its store."""
+"""Where an engine and its store are, and whether this process has joined a Ray."""
 
 import os
 import sys
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
-from forerun.actors.telemetry import switch
-from forerun.errors import StoreError
 from forerun.storage.admin.lease import this_machine
 from forerun.storage.db.keys import Keys
 from forerun.storage.db.store import Store, open_store, sqlite_path
 
-P = ParamSpec("P")
-T = TypeVar("T")
 SUPERVISOR = "supervisor"
 
 
@@ -41,28 +35,9 @@ def log_name(shard: int) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Fixed by whoever starts the engine."""
+class Address:
+    """All that any process needs to find a store, and the actors of its engine."""
 
-    pool_size: int | None = None  # run actors a code version; by default one for each of the cluster's CPUs
-    idle_after: float = 60.0  # an idle run actor is ended after this long
-    stuck_after: float = 5.0  # code that keeps an actor's loop for this long loses its neighbours
-    lease: float = 10.0  # an actor that is silent for this long is replaced
-    log_actors: int | None = None  # on PostgreSQL only
-    runtime_env: dict[str, Any] | None = None
-    add_nodes_after: float | None = 30.0  # of busy CPUs
-    busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
-    retain: float | None = None  # a run is deleted this long after it has ended
-    otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # headers may hold keys
-
-    @property
-    def hung_after(self) -> float:
-        """Code that blocks other runs for this long, 15 minutes by default, is taken to block for good."""
-        return 180 * self.stuck_after
-
-
-@dataclass(frozen=True)
-class Home:
     url: str = field(repr=False)  # may hold a password
     machine: str = field(default_factory=this_machine)  # the one that has a SQLite store's file
     engine: str = ""  # the Ray namespace of the engine's actors, if it is known
@@ -96,47 +71,3 @@ def _let_ray_carry_keys() -> None:
     from ray.util import register_serializer
 
     register_serializer(Keys, serializer=attrgetter("secrets"), deserializer=Keys)
-
-
-# Set in the engine's own processes, so that steps use the store of their run.
-here: Home | None = None
-
-
-class StoreAccess:
-    """Calls functions on the store: directly, or from another node than a SQLite file's, in the log actor."""
-
-    def __init__(self, home: Home, store: Store | None = None) -> None:
-        self.home = home
-        self._store = store
-        self._lock = threading.Lock()
-
-    def open(self, create: bool = True) -> Store:
-        with self._lock:
-            if self._store is None:
-                self._store = self.home.open(create)
-            return self._store
-
-    def call(self, fn: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        if self.home.is_reachable:
-            return fn(self._store or self.open(create=False), *args, **kwargs)
-        if not has_joined_ray():
-            raise StoreError("the store is a file on another machine, and this program is not on its Ray")
-        from forerun.actors.cluster import far_store
-
-        result: T = far_store.call(self.home, fn, args, kwargs)
-        return result
-
-    def create(self) -> None:
-        """Makes the store unless it exists."""
-        if self.home.is_reachable:
-            self.open()
-        elif not self.home.engine:
-            from forerun.actors.cluster import far_store
-
-            far_store.beside_file(self.home, far_store.create)
-
-    def close(self) -> None:
-        with self._lock:
-            if self._store:
-                self._store.close()
-            self._store = None

@@ -83,8 +83,6 @@ class Environment(msgspec.Struct, frozen=True):
         """Makes it this worker's. What the worker's own runtime_env has set stays on top."""
         import ray
 
-        global here
-        here = self
         runtime_env = ray.get_runtime_context().runtime_env
         on_top = _as_bytes(runtime_env.get("env_vars", {}))
 
@@ -104,10 +102,6 @@ class Environment(msgspec.Struct, frozen=True):
             except OSError as error:
                 if self.exclusive:
                     raise EngineError(f"the folder of the program that started it is gone: {error}") from None
-
-
-# Set in the engine's own processes, so that the runs which a step starts have that step's environment.
-here: Environment | None = None
 
 
 class EngineKey:

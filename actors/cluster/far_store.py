@@ -8,52 +8,52 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from forerun.actors.cluster import nodes
-from forerun.actors.cluster.address import Home, log_name
+from forerun.actors.cluster.address import Address, log_name
 from forerun.errors import StoreUnavailable
 from forerun.storage.db.store import Store
 
 
-def call(home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(address: Address, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        log = home.actor(log_name(0)) if home.engine else None
+        log = address.actor(log_name(0)) if address.engine else None
     except ValueError:
         log = None
     if log:
-        return _result(log.call.remote(_with_own_keys, (home, fn, args, kwargs), {}))
-    return beside_file(home, _use, fn, args, kwargs)
+        return _result(log.call.remote(_with_own_keys, (address, fn, args, kwargs), {}))
+    return beside_file(address, _use, fn, args, kwargs)
 
 
 def _with_own_keys(
-    store: Store, home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    store: Store, address: Address, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The log actor's store is open already, and must not let in a caller whose key is wrong."""
-    store.check_keys(home.keys)
+    store.check_keys(address.keys)
     return fn(store, *args, **kwargs)
 
 
-def beside_file(home: Home, fn: Callable[..., Any], *args: object) -> Any:
-    """Returns `fn(home, *args)` from a node that has the file."""
-    host = home.machine.partition("/")[0]
+def beside_file(address: Address, fn: Callable[..., Any], *args: object) -> Any:
+    """Returns `fn(address, *args)` from a node that has the file."""
+    host = address.machine.partition("/")[0]
     for node in nodes.alive():
         if node.host == host:  # containers can share a host name
             there = _if_reachable.options(num_cpus=0, max_retries=0, **nodes.on(node.id, soft=False))
-            for result in _result(there.remote(home, fn, args)):
+            for result in _result(there.remote(address, fn, args)):
                 return result
     raise StoreUnavailable(f"the store is a file on {host}, which is not a live node of this Ray cluster")
 
 
-def create(home: Home) -> None:
-    home.open().close()
+def create(address: Address) -> None:
+    address.open().close()
 
 
-def _use(home: Home, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with closing(home.open(create=False)) as store:
+def _use(address: Address, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with closing(address.open(create=False)) as store:
         return fn(store, *args, **kwargs)
 
 
 @ray.remote
-def _if_reachable(home: Home, fn: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
-    return [fn(home, *args)] if home.is_reachable else []
+def _if_reachable(address: Address, fn: Callable[..., Any], args: tuple[Any, ...]) -> list[Any]:
+    return [fn(address, *args)] if address.is_reachable else []
 
 
 def _result(ref: Any) -> Any:

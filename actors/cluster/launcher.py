@@ -12,10 +12,11 @@ import psutil
 from msgspec import structs
 
 from forerun.actors.cluster import bare_driver, joining, side_thread
-from forerun.actors.cluster.address import SUPERVISOR, Home, Settings, has_joined_ray, log_name
+from forerun.actors.cluster.address import SUPERVISOR, Address, has_joined_ray, log_name
 from forerun.actors.cluster.environment import Environment, Starter, job_runtime_env
 from forerun.actors.cluster.private import private_ray
-from forerun.actors.telemetry.switch import flush_spans
+from forerun.actors.cluster.settings import Settings
+from forerun.actors.telemetry.flush import flush_spans
 from forerun.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.admin import lease as leases
 from forerun.storage.admin.lease import Lease, Owner
@@ -37,17 +38,17 @@ class NeedsCluster(EngineError):
 class Launcher:
     """One program's dealings with Ray."""
 
-    def __init__(self, address: str | None, settings: Settings, dashboard: bool) -> None:
-        address = address or os.environ.get("RAY_ADDRESS")
-        self._asked_for_private = address == _PRIVATE
-        self._address = None if self._asked_for_private else address
+    def __init__(self, ray_address: str | None, settings: Settings, dashboard: bool) -> None:
+        ray_address = ray_address or os.environ.get("RAY_ADDRESS")
+        self._asked_for_private = ray_address == _PRIVATE
+        self._ray_address = None if self._asked_for_private else ray_address
         self._settings = settings
         self._dashboard = dashboard
         self._dashboard_url: str | None = None
         self._private = self._joined = self._abandoned = False
         self._next_name = ""
         self._started: list[tuple[Store, str]] = []
-        self._mortal: Home | None = None  # an engine whose Ray ends with this program
+        self._mortal: Address | None = None  # an engine whose Ray ends with this program
         self.resident = False  # The engine that it starts gives this program's environment to every run.
 
     @cached_property
@@ -57,45 +58,45 @@ class Launcher:
 
     @property
     def has_cluster(self) -> bool:
-        return bool(self._address) or (has_joined_ray() and not self._private)
+        return bool(self._ray_address) or (has_joined_ray() and not self._private)
 
     def drop_dead_ray(self) -> None:
         """Clears the way for a new private Ray, and gives up the old engine's lease."""
         if self._private and private_ray.has_died():
             self.stop()
 
-    def find(self, home: Home, lease: Lease) -> Home | None:
-        """The live engine's home, if its actors are on this program's Ray."""
+    def find(self, address: Address, lease: Lease) -> Address | None:
+        """The live engine's address, if its actors are on this program's Ray."""
         if not has_joined_ray():
-            if lease.private or not self._address:
+            if lease.private or not self._ray_address:
                 return None
             self._join()
-        home = replace(home, engine=lease.engine, shards=lease.shards)
+        address = replace(address, engine=lease.engine, shards=lease.shards)
         try:
-            for index in range(home.shards):
-                home.actor(log_name(index))
+            for index in range(address.shards):
+                address.actor(log_name(index))
         except ValueError:
             return None
-        return home
+        return address
 
-    def is_alive(self, home: Home) -> bool:
+    def is_alive(self, address: Address) -> bool:
         """An engine can't renew its lease while the store is out, and is none the worse for that."""
         if not has_joined_ray():
             return False
         import ray
 
         with suppress(ValueError, ray.exceptions.RayError):
-            return bool(ray.get(home.actor(SUPERVISOR).describe.remote(), timeout=_ANSWER_SECONDS))
+            return bool(ray.get(address.actor(SUPERVISOR).describe.remote(), timeout=_ANSWER_SECONDS))
         return False
 
-    def start_afar(self, home: Home) -> Home | None:
+    def start_afar(self, address: Address) -> Address | None:
         """Starts the engine on the node that has the store's file."""
         from forerun.actors.cluster.far_store import beside_file
 
-        started: Home | None = beside_file(home, _start_here, self._settings, self._starter())
+        started: Address | None = beside_file(address, _start_here, self._settings, self._starter())
         return started
 
-    def start(self, home: Home, store: Store, starter: Starter | None = None) -> Home | None:
+    def start(self, address: Address, store: Store, starter: Starter | None = None) -> Address | None:
         """None if another program was first."""
         self._check_wanted()
         on_cluster = self._is_on_cluster()
@@ -106,7 +107,7 @@ class Launcher:
                 "with `forerun up --address ADDRESS`. To run its steps here, give the address `local`"
             )
         starter = starter or self._starter()
-        if sqlite_path(home.url) and (self._settings.log_actors or 1) != 1:
+        if sqlite_path(address.url) and (self._settings.log_actors or 1) != 1:
             raise InvalidInput("a SQLite store has one log actor. Use PostgreSQL for more")
         # If it is unknown whether the lease was stored, the next try must ask under the same name.
         name = self._next_name = self._next_name or f"forerun-{store.id[:8]}-{secrets.token_hex(4)}"
@@ -124,9 +125,9 @@ class Launcher:
         self._next_name = ""
         try:
             self._started.append((store, name))
-            home = self._spawn(home, store, lease, starter)
-            self._mortal = None if on_cluster else home
-            return home
+            address = self._spawn(address, store, lease, starter)
+            self._mortal = None if on_cluster else address
+            return address
         except BaseException:
             leases.release(store, name)
             raise
@@ -135,26 +136,26 @@ class Launcher:
         """Any thread may call it. A private Ray that is still starting is given up."""
         self._abandoned = True
 
-    def stop_engine(self, home: Home) -> None:
+    def stop_engine(self, address: Address) -> None:
         import ray
 
         from forerun.actors.cluster import spawn
 
-        flush_spans(home.engine)
+        flush_spans(address.engine)
         with suppress(ValueError, ray.exceptions.RayError):  # it ends itself last
-            ray.get(home.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
-        spawn.kill_all(home)  # it may have been frozen or restarting
+            ray.get(address.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
+        spawn.kill_all(address)  # it may have been frozen or restarting
 
     def wind_down(self, grace: float, exiting: bool) -> None:
         """Lets running steps finish, if their engine is on a Ray that this program started."""
-        if (home := self._mortal) is None or private_ray.has_died():
+        if (address := self._mortal) is None or private_ray.has_died():
             return
         try:
-            wind_down(home, grace)
+            wind_down(address, grace)
         finally:
             # The program's own Ray goes on, and must not keep an engine that starts no steps.
             if not (exiting or self._private) and has_joined_ray():
-                self.stop_engine(home)
+                self.stop_engine(address)
 
     def stop(self) -> None:
         """A private Ray ends, and its engine with it. An engine on a cluster goes on."""
@@ -173,33 +174,33 @@ class Launcher:
         return Starter(self.environment, self.resident, owns_ray=not self._is_on_cluster())
 
     def _is_on_cluster(self) -> bool:
-        return bool(self._address) or (self.has_cluster and not _owns_its_ray())
+        return bool(self._ray_address) or (self.has_cluster and not _owns_its_ray())
 
     def _check_wanted(self) -> None:
         if self._abandoned or side_thread.delays_exit():
             raise EngineError("Forerun was shut down")
 
-    def _spawn(self, home: Home, store: Store, lease: Lease, starter: Starter) -> Home:
+    def _spawn(self, address: Address, store: Store, lease: Lease, starter: Starter) -> Address:
         if not has_joined_ray():
             self._join()
         from forerun.actors.cluster import nodes
 
         shards = self._settings.log_actors or 1
-        if not sqlite_path(home.url) and not self._settings.log_actors:
+        if not sqlite_path(address.url) and not self._settings.log_actors:
             shards = min(max(int(nodes.alive()[0].cpus) // 4, 1), _POSTGRES_LOG_ACTORS)
         dashboard = self._dashboard_url if lease.private else joining.dashboard_url()
         lease = structs.replace(lease, shards=shards, dashboard=dashboard)
         leases.renew(store, lease, _START_SECONDS)
-        home = replace(home, engine=lease.engine, shards=shards)
+        address = replace(address, engine=lease.engine, shards=shards)
         if runtime_env := job_runtime_env():
-            bare_driver.call(runtime_env, _make_actors, home, self._settings, lease, starter)
+            bare_driver.call(runtime_env, _make_actors, address, self._settings, lease, starter)
         else:
-            _make_actors(home, self._settings, lease, starter)
-        return home
+            _make_actors(address, self._settings, lease, starter)
+        return address
 
     def _join(self) -> None:
-        if self._address:
-            joining.join(self._address)
+        if self._ray_address:
+            joining.join(self._ray_address)
             self._joined = True
         else:
             self._dashboard_url = private_ray.start(
@@ -208,34 +209,35 @@ class Launcher:
             self._private = True
 
 
-def wind_down(home: Home, grace: float) -> None:
+def wind_down(address: Address, grace: float) -> None:
     """Starts no more steps, and returns once those that are running are committed, or after `grace`."""
     if not grace or not has_joined_ray():
         return
     import ray
 
     with suppress(ValueError, ray.exceptions.RayError):
-        done = home.actor(SUPERVISOR).wind_down.remote(grace)
+        done = address.actor(SUPERVISOR).wind_down.remote(grace)
         if not ray.wait([done], timeout=min(_NOTICE_SECONDS, grace))[0] and grace > _NOTICE_SECONDS:
             logger.warning("Forerun is waiting for running steps to finish. Ctrl-C ends them at once.")
             ray.wait([done], timeout=min(grace - _NOTICE_SECONDS, 1e9))
 
 
-def _make_actors(home: Home, settings: Settings, lease: Lease, starter: Starter) -> None:
+def _make_actors(address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
     import ray
 
     from forerun.actors.cluster import spawn
+    from forerun.actors.log.log_actor import start_log_actors
     from forerun.actors.supervisor.supervisor import Supervisor
 
-    spawn.kill_orphans(home)
-    logs = spawn.log_actors(home, settings)
+    spawn.kill_orphans(address)
+    logs = start_log_actors(address, settings)
     supervisor = spawn.spawn(
-        home, SUPERVISOR, Supervisor, home, settings, lease, starter, **spawn.near_store(home)
+        address, SUPERVISOR, Supervisor, address, settings, lease, starter, **spawn.near_store(address)
     )
     try:
         ray.get([actor.describe.remote() for actor in (*logs, supervisor)], timeout=_START_SECONDS)
     except ray.exceptions.RayError as error:
-        spawn.kill_all(home)
+        spawn.kill_all(address)
         raise EngineError(f"the engine's actors could not start: {error}") from None
 
 
@@ -246,6 +248,6 @@ def _owns_its_ray() -> bool:
     return False
 
 
-def _start_here(home: Home, settings: Settings, starter: Starter) -> Home | None:
-    with closing(home.open()) as store:
-        return Launcher(None, settings, dashboard=False).start(home, store, starter)
+def _start_here(address: Address, settings: Settings, starter: Starter) -> Address | None:
+    with closing(address.open()) as store:
+        return Launcher(None, settings, dashboard=False).start(address, store, starter)

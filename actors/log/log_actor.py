@@ -11,7 +11,10 @@ from functools import partial
 from typing import Any
 
 from forerun.actors.alarm import Alarm
-from forerun.actors.cluster.address import SUPERVISOR, Home, Settings, StoreAccess, log_name
+from forerun.actors.cluster import spawn
+from forerun.actors.cluster.address import SUPERVISOR, Address, log_name
+from forerun.actors.cluster.settings import Settings
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.log.channel import Return, unpack_call
 from forerun.actors.log.sessions import Session
 from forerun.actors.log.transports import Send, SocketCarrier, listen_once, this_node
@@ -38,15 +41,15 @@ _WARNING_SECONDS = 30.0
 
 
 class LogActor:
-    def __init__(self, home: Home, settings: Settings, index: int) -> None:
+    def __init__(self, address: Address, settings: Settings, index: int) -> None:
         calm_collector()
-        self._home = home
+        self._address = address
         self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
-        self._shard = Shard(index, home.shards)
+        self._shard = Shard(index, address.shards)
         self._loop = asyncio.get_running_loop()
         self._store: Store | None = None
         self._log: Log | None = None
-        self._access = StoreAccess(home)
+        self._access = StoreAccess(address)
         self._sessions: dict[str, Session] = {}
         self._letters: list[Letter] = []
         self._callers: set[str] = set()
@@ -110,7 +113,7 @@ class LogActor:
     async def _mind_supervisor(self, lease: float) -> None:
         while True:
             with suppress(ValueError):  # it is made after the log actors
-                await mind(self._home.actor(SUPERVISOR), lease)
+                await mind(self._address.actor(SUPERVISOR), lease)
             await asyncio.sleep(lease / 4)
 
     def _accept(self, data: bytes, reply: Send) -> None:
@@ -146,11 +149,11 @@ class LogActor:
         return self._log
 
     def _open_store(self) -> Store:
-        store = self._home.open(create=False)
+        store = self._address.open(create=False)
         store.rings = False
         if self._shard.count == 1 and (bell := doorbell.install(store.id)):
             self._loop.add_reader(bell, self._answer_bell, bell)
-            if sqlite_path(self._home.url):  # so every writer is on this machine, and rings
+            if sqlite_path(self._address.url):  # so every writer is on this machine, and rings
                 self._tick_seconds = _SLOW_TICK_SECONDS
         return store
 
@@ -208,7 +211,7 @@ class LogActor:
     def _signal(self, name: str, method: str, *args: object) -> None:
         """Only saves time: each receiver also finds the same thing in the store."""
         with suppress(ValueError):
-            actor = self._actors.get(name) or self._actors.setdefault(name, self._home.actor(name))
+            actor = self._actors.get(name) or self._actors.setdefault(name, self._address.actor(name))
             getattr(actor, method).remote(*args)
 
     def _start_over(self, error: Exception) -> None:
@@ -251,3 +254,19 @@ class LogActor:
                 seat.responsive = silence < _UNRESPONSIVE_SECONDS
             if silence > _FORGOTTEN_SECONDS:
                 self._disconnect(peer)
+
+
+def start_log_actors(address: Address, settings: Settings) -> list[Any]:
+    spread = bool(settings.log_actors)  # only on request, since their nodes can never be idle
+    return [
+        spawn.spawn(
+            address,
+            log_name(index),
+            LogActor,
+            address,
+            settings,
+            index,
+            **spawn.near_store(address, index * spread),
+        )
+        for index in range(address.shards)
+    ]

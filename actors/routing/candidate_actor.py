@@ -9,11 +9,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from forerun.actors.cluster import address as homes
-from forerun.actors.cluster import spawn
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster import spawn, worker
+from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
-from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.run import code
 from forerun.actors.telemetry import switch
 from forerun.storage.codec.values import decode
 from forerun.workflows.code import snapshot
@@ -41,27 +40,35 @@ class Blueprint:
     idle_after: float
     environment: str  # the id of its caller's
 
-    def name(self, home: Home) -> str:
-        return f"{spawn.CANDIDATE}{self.route}-{self.key}-{self._digest(home)}"
+    def name(self, address: Address) -> str:
+        return f"{spawn.CANDIDATE}{self.route}-{self.key}-{self._digest(address)}"
 
-    def replaces(self, home: Home, name: str) -> bool:
+    def replaces(self, address: Address, name: str) -> bool:
         """Whether that actor is a replica of this candidate in another version, whatever its count was."""
         candidate, mark, _ = self.key.partition("#")
         found = re.fullmatch(
             re.escape(f"{spawn.CANDIDATE}{self.route}-{candidate}") + r"(?:(#)\d+)?-(\w+)", name
         )
-        return found is not None and found.groups("") != (mark, self._digest(home))
+        return found is not None and found.groups("") != (mark, self._digest(address))
 
-    def _digest(self, home: Home) -> str:
-        code = self.version, self.reference, self.classifier_name, self.environment
-        parts = home.engine, self.route, code, self.arguments, self.needs, self.runtime_env, self.idle_after
+    def _digest(self, address: Address) -> str:
+        source = self.version, self.reference, self.classifier_name, self.environment
+        parts = (
+            address.engine,
+            self.route,
+            source,
+            self.arguments,
+            self.needs,
+            self.runtime_env,
+            self.idle_after,
+        )
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 class CandidateActor:
-    def __init__(self, home: Home, environment: Environment, name: str, blueprint: Blueprint) -> None:
-        environment.enter()
-        homes.here = self._home = home
+    def __init__(self, address: Address, environment: Environment, name: str, blueprint: Blueprint) -> None:
+        self._worker = worker.become(address, environment)
+        self._address = address
         self._name = name
         self._blueprint = blueprint
         self._idle_after = max(blueprint.idle_after, LEAST_IDLE)
@@ -111,7 +118,7 @@ class CandidateActor:
 
     def _build(self) -> tuple[object, Classifier | None]:
         plan = self._blueprint
-        StoreShelf(StoreAccess(self._home)).install(plan.version)
+        code.install(self._worker, plan.version)
         cls = snapshot.resolve(plan.reference)
         args, kwargs = wire.load(plan.arguments)
         return cls(*args, **kwargs), pickle.loads(plan.classifier)
@@ -122,4 +129,4 @@ class CandidateActor:
             if self._service.idle_for() >= self._idle_after:
                 await self.end_spans()  # a call that comes meanwhile is served, and keeps the actor
         self._ending = True
-        spawn.kill(self._home, self._name)
+        spawn.kill(self._address, self._name)

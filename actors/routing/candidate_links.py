@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 
-from forerun.actors.cluster import environment as environments
-from forerun.actors.cluster import nodes, spawn
-from forerun.actors.cluster.address import SUPERVISOR, Home, StoreAccess
-from forerun.actors.cluster.environment import Environment
+from forerun.actors.cluster import nodes, spawn, worker
+from forerun.actors.cluster.address import SUPERVISOR, Address
+from forerun.actors.cluster.environment import Environment, merged
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.routing.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
 from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.callers import carrier
@@ -32,7 +32,7 @@ class ActorLink(ServiceLink):
 
     def __init__(
         self,
-        home: Home,
+        address: Address,
         access: StoreAccess,
         blueprint: Blueprint,
         code: bytes,
@@ -42,8 +42,8 @@ class ActorLink(ServiceLink):
         is_last: bool,
     ) -> None:
         super().__init__(blueprint.key, timeout)
-        self._home, self._access, self._blueprint, self._code = home, access, blueprint, code
-        self._name = blueprint.name(home)
+        self._address, self._access, self._blueprint, self._code = address, access, blueprint, code
+        self._name = blueprint.name(address)
         self._start_timeout, self._is_last = start_timeout, is_last
         self._otel = switch.variables()
         self._actor: Any = None
@@ -125,29 +125,31 @@ class ActorLink(ServiceLink):
 
     def _spawn(self) -> Any:
         """Also asks for an actor that no node can take yet, which is what makes a cluster grow."""
-        home, plan = self._home, self._blueprint
+        address, plan = self._address, self._blueprint
         with suppress(ValueError):
-            return home.actor(self._name)
+            return address.actor(self._name)
         self._access.call(put_blob, code_key(plan.version), self._code)
-        for name in spawn.actor_names(home) if plan.needs else ():
-            if plan.replaces(home, name):
+        for name in spawn.actor_names(address) if plan.needs else ():
+            if plan.replaces(address, name):
                 with suppress(ValueError):
-                    home.actor(name).make_way.remote()
-        environment = environments.here or _environment(home, plan.environment)
-        runtime_env = environments.merged(environment.runtime_env, plan.runtime_env or {})
+                    address.actor(name).make_way.remote()
+        environment = me.environment if (me := worker.current()) else _environment(address, plan.environment)
+        runtime_env = merged(environment.runtime_env, plan.runtime_env or {})
         options = spawn.resource_options(plan.needs) | {"runtime_env": runtime_env or None}
         options |= {"max_restarts": -1, "enable_task_events": True, "scheduling_strategy": "SPREAD"}
-        return spawn.spawn(home, self._name, CandidateActor, home, environment, self._name, plan, **options)
+        return spawn.spawn(
+            address, self._name, CandidateActor, address, environment, self._name, plan, **options
+        )
 
     def _is_gone(self, actor: Any) -> bool:
         try:
-            return bool(self._home.actor(self._name) != actor)
+            return bool(self._address.actor(self._name) != actor)
         except ValueError:
             return True
 
 
-def _environment(home: Home, id: str) -> Environment:
-    found: Environment | None = home.actor(SUPERVISOR).environment.remote(id).future().result()
+def _environment(address: Address, id: str) -> Environment:
+    found: Environment | None = address.actor(SUPERVISOR).environment.remote(id).future().result()
     if found is None:
         raise EngineError("the engine doesn't have this program's environment yet")
     return found

@@ -9,7 +9,8 @@ from typing import Any
 from ray.exceptions import ActorDiedError, RayActorError
 
 from forerun.actors.cluster import spawn
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.telemetry.metrics import publish_circuits
 from forerun.errors import EngineError, StoreError
 from forerun.storage.admin.routes import load_route, save_route
@@ -25,13 +26,13 @@ _START_SECONDS = 30.0
 
 
 class RouterActor:
-    def __init__(self, home: Home, route: str) -> None:
+    def __init__(self, address: Address, route: str) -> None:
         self._route = route
-        self._access = StoreAccess(home)
+        self._access = StoreAccess(address)
         self._board = Board(self._access.call(load_route, route), time.time)
         self._saved = self._board.router.revision
         self._saving: asyncio.Task[None] | None = None
-        circuits = publish_circuits(home.engine, route, self._board.router.health)
+        circuits = publish_circuits(address.engine, route, self._board.router.health)
         self._publishing = asyncio.get_running_loop().create_task(circuits)
 
     def __repr__(self) -> str:
@@ -70,17 +71,17 @@ class RouterActor:
                 await asyncio.sleep(_SAVE_SECONDS)
 
 
-def router_actor(home: Home, route: str) -> Any:
-    return spawn.spawn(home, f"router-{route}", RouterActor, home, route, **spawn.on_head())
+def router_actor(address: Address, route: str) -> Any:
+    return spawn.spawn(address, f"router-{route}", RouterActor, address, route, **spawn.on_head())
 
 
-def ask_router(home: Home, route: str, method: str, *args: object) -> Any:
+def ask_router(address: Address, route: str, method: str, *args: object) -> Any:
     """Blocks, and waits for a router that is starting or restarting."""
     deadline = time.monotonic() + _START_SECONDS
     while True:
         try:
             # Not `ray.get`, which warns in a run actor even on a thread of its own.
-            return getattr(router_actor(home, route), method).remote(*args).future().result(_START_SECONDS)
+            return getattr(router_actor(address, route), method).remote(*args).future().result(_START_SECONDS)
         except (RayActorError, TimeoutError) as error:
             if time.monotonic() > deadline:
                 raise EngineError(f"the router of {route!r} doesn't answer: {error}") from None
@@ -90,8 +91,8 @@ def ask_router(home: Home, route: str, method: str, *args: object) -> Any:
 class RouterLink:
     """Only the first report waits for the router to start, since there is no decision yet to go on with."""
 
-    def __init__(self, home: Home, route: str) -> None:
-        self._home, self._route = home, route
+    def __init__(self, address: Address, route: str) -> None:
+        self._address, self._route = address, route
         self._actor: Any = None
         self._first = True
 
@@ -101,12 +102,12 @@ class RouterLink:
 
     async def _start(self, *args: object) -> Any:
         try:
-            return await asyncio.to_thread(ask_router, self._home, self._route, "report", *args)
+            return await asyncio.to_thread(ask_router, self._address, self._route, "report", *args)
         finally:
             self._first = False
 
     async def _ask(self, *args: object) -> Any:
-        self._actor = self._actor or await asyncio.to_thread(router_actor, self._home, self._route)
+        self._actor = self._actor or await asyncio.to_thread(router_actor, self._address, self._route)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return await self._actor.report.remote(*args)

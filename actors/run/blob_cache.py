@@ -1,11 +1,9 @@
-"""Moves large values and code between a process and the store, off the log actor's path."""
+"""Moves large values between a process and the store, off the log actor's path."""
 
 import threading
 
-from forerun.actors.cluster.address import StoreAccess
-from forerun.storage.codec.blobs import code_key
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.storage.db.store import get_blob, put_blob
-from forerun.workflows.code import snapshot
 
 
 class StoreShelf:
@@ -13,7 +11,6 @@ class StoreShelf:
         self._access = access
         self.unsaved: dict[str, bytes] = {}
         self._saving = threading.Lock()
-        self._version = ""
 
     def keep(self, key: str, data: bytes) -> None:
         self.unsaved[key] = data
@@ -27,11 +24,3 @@ class StoreShelf:
             for key, data in self.unsaved.copy().items():
                 self._access.call(put_blob, key, data)
                 del self.unsaved[key]
-
-    def install(self, version: str) -> None:
-        if self._version != version:
-            from forerun.actors.run import nested_work  # It imports Ray, which the testing kit does without.
-
-            snapshot.install(self.fetch(code_key(version)))
-            nested_work.pass_on(self._access.home.engine, version)
-            self._version = version

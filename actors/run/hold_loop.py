@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from forerun.actors.alarm import Alarm
-from forerun.actors.cluster.address import Home, StoreAccess, log_name
-from forerun.actors.cluster.environment import Environment
+from forerun.actors.cluster.address import log_name
+from forerun.actors.cluster.worker import Worker
 from forerun.actors.log.channel import Channel
+from forerun.actors.run import code
 from forerun.actors.run.blob_cache import StoreShelf
 from forerun.actors.run.guest_loop import GuestLoop
 from forerun.actors.run.remote_runner import RemoteRunner
@@ -28,15 +29,17 @@ _capacity_changes = itertools.count(1)
 
 
 class HoldLoop:
-    def __init__(self, home: Home, environment: Environment, name: str, pool: str, monitor: Monitor) -> None:
+    def __init__(self, worker: Worker, name: str, pool: str, monitor: Monitor) -> None:
+        address, environment = worker.address, worker.environment
+        self._worker = worker
         self.pool = pool
         self.monitor = monitor
         self.paused = False  # Its bodies' loop is blocked.
         bodies = BodyLoop(PunctualSelector())
         self.loop = GuestLoop(bodies, lambda: self.paused)
-        self.shelf = StoreShelf(StoreAccess(home))
+        self.shelf = StoreShelf(worker.access)
         self.runner = RemoteRunner(
-            self.loop, bodies, home, environment, name, Pool.named(pool).version, monitor
+            self.loop, bodies, address, environment, name, Pool.named(pool).version, monitor
         )
         self.retired = False
         self.busy_at = time.monotonic()
@@ -44,7 +47,8 @@ class HoldLoop:
         self._draining_lock = threading.Lock()
         self._alarm = Alarm(self.loop, self.schedule)
         self._lines = [
-            _Line(self, home.actor(log_name(index)), name, home.shards) for index in range(home.shards)
+            _Line(self, address.actor(log_name(index)), name, address.shards)
+            for index in range(address.shards)
         ]
         self.holders = [line.holder for line in self._lines]
         self.loop.call_soon_threadsafe(self.schedule)
@@ -56,7 +60,7 @@ class HoldLoop:
         return [run_id for line in self._lines for run_id in list(line.holder.holds)]
 
     def body_of(self, reference: str) -> definition.Body:
-        self.shelf.install(Pool.named(self.pool).version)
+        code.install(self._worker, Pool.named(self.pool).version)
         return definition.body_of(reference)
 
     def schedule(self) -> None:

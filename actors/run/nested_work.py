@@ -20,7 +20,6 @@ from ray.actor import ActorClass
 from ray.remote_function import RemoteFunction
 from ray.runtime_env import RuntimeEnv
 
-from forerun.actors.cluster import environment as environments
 from forerun.actors.cluster.address import SUPERVISOR, log_name
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
@@ -35,13 +34,12 @@ _variables: dict[str, str] = {}
 _installing = threading.Lock()
 
 
-def pass_on(engine: str, version: str) -> None:
+def pass_on(engine: str, version: str, environment: str) -> None:
     """From now on, what this process submits to Ray gets that code."""
     if _variables:
         return
     hook = os.environ.get(_HOOK, "")
     users = os.environ.get(_USERS_HOOK, "") if hook == _OUR_HOOK else hook
-    environment = environments.here.id if environments.here else ""
     _variables.update({_HOOK: _OUR_HOOK, _CODE: f"{engine} {version} {environment}", _USERS_HOOK: users})
     RemoteFunction._remote = _for_tasks(RemoteFunction._remote)  # type: ignore[method-assign]
     ActorClass._remote = _for_actors(ActorClass._remote)  # type: ignore[method-assign]
@@ -81,7 +79,7 @@ def _install(engine: str, version: str, environment_id: str) -> None:
         raise EngineError("the engine no longer has the environment of the step that made this task or actor")
     environment.enter()
     snapshot.install(ask(log_name(0), "call", get_blob, (code_key(version),), {}))
-    pass_on(engine, version)
+    pass_on(engine, version, environment_id)
 
 
 def _for_tasks(submit: Callable[..., Any]) -> Any:

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, TaskUnschedulableError
 
 from forerun.actors.cluster import nodes
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
 from forerun.actors.cluster.spawn import resource_options
 from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
@@ -156,7 +156,7 @@ class RemoteRunner(InlineRunner):
         self,
         loop: asyncio.AbstractEventLoop,
         body_loop: BodyLoop,
-        home: Home,
+        address: Address,
         environment: Environment,
         holder: str,
         version: str,
@@ -164,7 +164,7 @@ class RemoteRunner(InlineRunner):
     ) -> None:
         super().__init__(loop, body_loop)
         self._monitor, self._tracing = monitor, monitor.tracing
-        self._home, self._environment, self._holder, self._version = home, environment, holder, version
+        self._address, self._environment, self._holder, self._version = address, environment, holder, version
         self.remote: dict[int, RemoteTask] = {}
         self._by_attempt: dict[Attempt, RemoteTask] = {}
         self._numbers = itertools.count()
@@ -238,12 +238,19 @@ class RemoteRunner(InlineRunner):
         raise asyncio.CancelledError
 
     def _submit(self, execution: Execution, number: int, step: Step[Any, Any]) -> Any:
-        home, version, attempt = self._home, self._version, execution.attempt
+        address, version, attempt = self._address, self._version, execution.attempt
         try:
-            reference, function = _prepared(step, f"{home.engine} {version} {self._environment.id}")
+            reference, function = _prepared(step, f"{address.engine} {version} {self._environment.id}")
             what = reference, step.name, step.is_async, step.timeout is not None
             order = Order(
-                home, self._environment, self._holder, number, version, *what, attempt.ahead, attempt.info()
+                address,
+                self._environment,
+                self._holder,
+                number,
+                version,
+                *what,
+                attempt.ahead,
+                attempt.info(),
             )
             trace = (self._tracing.settings, carrier()) if self._tracing else None
             return function.remote(order, attempt.call.args.encoded(), trace)

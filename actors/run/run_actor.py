@@ -2,15 +2,17 @@
 
 import asyncio
 import os
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forerun.actors.cluster import address as homes
-from forerun.actors.cluster.address import Home, Settings
-from forerun.actors.cluster.environment import Environment
+from forerun.actors.cluster import nodes, spawn, worker
+from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.environment import Environment, merged
+from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.hold_loop import HoldLoop
 from forerun.actors.run.remote_runner import RemoteTask
 from forerun.actors.run.step_mail import News, Write
@@ -38,17 +40,16 @@ class Pulse:
 
 class RunActor:
     def __init__(
-        self, home: Home, settings: Settings, environment: Environment, name: str, pool: str
+        self, address: Address, settings: Settings, environment: Environment, name: str, pool: str
     ) -> None:
         import ray
 
-        environment.enter()
-        homes.here = home
+        me = worker.become(address, environment)
         calm_collector()
         self._node = ray.get_runtime_context().get_node_id()
         label_records(prefix=True)
-        self._monitor = Monitor(home, name, switch.start(settings.otel))
-        self._driver = HoldLoop(home, environment, name, pool, self._monitor)
+        self._monitor = Monitor(address, name, switch.start(settings.otel))
+        self._driver = HoldLoop(me, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
@@ -146,3 +147,23 @@ class RunActor:
             return fn()
 
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._driver.loop))
+
+
+def start_run_actor(
+    address: Address,
+    settings: Settings,
+    environment: Environment,
+    pool: str,
+    label: str,
+    needs: dict[str, float],
+    private: bool,
+    node: str,
+) -> tuple[str, Any]:
+    name = f"{spawn.RUN_ACTOR}{label or Pool.named(pool).version[:8]}-{secrets.token_hex(4)}"
+    runtime_env = environment.runtime_env
+    if not private:  # a set of strings must iterate the same way wherever a log is replayed
+        runtime_env = merged(runtime_env, {"env_vars": {"PYTHONHASHSEED": "0"}})
+    options = {**spawn.resource_options(needs), "runtime_env": runtime_env or None}
+    if not needs:
+        options |= nodes.on(node, soft=True)
+    return name, spawn.spawn(address, name, RunActor, address, settings, environment, name, pool, **options)

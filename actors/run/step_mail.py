@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
 from forerun.storage.codec.exceptions import Failure
 from forerun.workflows.define.steps import StepInfo
 
 
 class Order(NamedTuple):
-    home: Home
+    address: Address
     environment: Environment
     holder: str  # the run actor's name
     number: int  # among that actor's tasks

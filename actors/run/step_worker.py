@@ -20,10 +20,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
-from forerun.actors.cluster import address as homes
-from forerun.actors.cluster import environment as environments
-from forerun.actors.cluster.address import Home, StoreAccess
-from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.cluster import worker
+from forerun.actors.cluster.address import Address
+from forerun.actors.run import code
 from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
 from forerun.actors.telemetry import switch
 from forerun.checks import attribute_names_after
@@ -49,8 +48,7 @@ Trace = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, 
 
 
 def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
-    if environments.here is None:
-        order.environment.enter()
+    worker.become(order.address, order.environment)
     tracing = switch.start(trace[0]) if trace else None
     body = _RemoteBody(order, args)
     if tracing and trace:
@@ -76,19 +74,19 @@ def _executor() -> BodyExecutor:
 
 
 @lru_cache(maxsize=1)
-def _install(home: Home, version: str) -> None:
-    homes.here = home
+def _install(version: str) -> None:
+    me = worker.current()
+    assert me is not None
     label_records(prefix=True)
-    access = StoreAccess(home)
     try:
-        StoreShelf(access).install(version)
+        code.install(me, version)
     finally:
-        access.close()
+        me.access.close()  # Few steps use the store, and a cluster can have very many such workers.
 
 
 @lru_cache(maxsize=256)
-def _holder(home: Home, name: str) -> Any:
-    return home.actor(name)
+def _holder(address: Address, name: str) -> Any:
+    return address.actor(name)
 
 
 class _RemoteBody(Body):
@@ -184,7 +182,7 @@ class _RemoteBody(Body):
     def run(self) -> Ending:
         order = self._order
         try:
-            _install(order.home, order.version)
+            _install(order.version)
             found = under_decorators(snapshot.resolve(order.reference), Step)
         except Exception as error:
             self.ended(error)
@@ -255,7 +253,7 @@ class _RemoteBody(Body):
 
         order = self._order
         try:
-            call = getattr(_holder(order.home, order.holder), method).remote(order.number, *args)
+            call = getattr(_holder(order.address, order.holder), method).remote(order.number, *args)
         except ValueError:
             _give_up()
         call.future().add_done_callback(lambda answer: self._chores.put(partial(answered, answer)))

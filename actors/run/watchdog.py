@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal
 
-from forerun.actors.cluster.address import Settings
+from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.hold_loop import HoldLoop
 from forerun.storage.codec.exceptions import printable
 from forerun.workflows.holder.hold import Interrupted

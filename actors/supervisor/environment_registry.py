@@ -6,8 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from forerun.actors.cluster import spawn
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment, Starter
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.errors import EngineError
 from forerun.storage.admin import environments
 from forerun.storage.admin.environments import JOB, job_of
@@ -33,12 +34,12 @@ class EnvironmentRegistry:
 
     def __init__(
         self,
-        home: Home,
+        address: Address,
         access: StoreAccess,
         starter: Starter,
         runtime_env: dict[str, Any] | None,
     ) -> None:
-        self._home, self._access, self._starter = home, access, starter
+        self._address, self._access, self._starter = address, access, starter
         self._runtime_env = runtime_env or {}
         self._jobs: set[str] = set()
         self._packages: dict[str, None] = {}  # the latest last
@@ -50,7 +51,7 @@ class EnvironmentRegistry:
             return replace(own, id=id).on_top_of(self._runtime_env)
         if self._starter.resident and not id.startswith(JOB):
             return None
-        if (sealed := self._access.call(environments.sealed_for, self._home.engine, id)) is None:
+        if (sealed := self._access.call(environments.sealed_for, self._address.engine, id)) is None:
             return None
         found = self._starter.key.open(sealed)
         if self._starter.resident:
@@ -64,7 +65,7 @@ class EnvironmentRegistry:
 
         Raises `EngineError` if its runs can't go on.
         """
-        id, starter, engine = Pool.named(pool).environment, self._starter, self._home.engine
+        id, starter, engine = Pool.named(pool).environment, self._starter, self._address.engine
         if found := self.find(id):
             return found
         successor = "" if starter.resident else starter.environment.id
@@ -80,7 +81,10 @@ class EnvironmentRegistry:
 
     def keep_packages(self) -> None:
         """A run may wait for a month, and then still needs the folder that its job uploaded."""
-        ids = [self._starter.environment.id, *self._access.call(environments.ids_of_jobs, self._home.engine)]
+        ids = [
+            self._starter.environment.id,
+            *self._access.call(environments.ids_of_jobs, self._address.engine),
+        ]
         before = list(self._packages)
         for id in ids:
             if id not in self._jobs and (found := self.find(id)):
@@ -91,7 +95,7 @@ class EnvironmentRegistry:
             return
         self._packages = dict.fromkeys(uris)
         name = _PACKAGES + hashlib.sha256(repr(uris).encode()).hexdigest()[:12]
-        spawn.spawn(self._home, name, PackageKeeper, runtime_env={"py_modules": uris}, **spawn.on_head())
-        for other in spawn.actor_names(self._home):
+        spawn.spawn(self._address, name, PackageKeeper, runtime_env={"py_modules": uris}, **spawn.on_head())
+        for other in spawn.actor_names(self._address):
             if other.startswith(_PACKAGES) and other != name:
-                spawn.kill(self._home, other)
+                spawn.kill(self._address, other)

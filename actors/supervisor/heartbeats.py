@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
 from forerun.actors.cluster import nodes
-from forerun.actors.cluster.address import Settings
+from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.run_actor import Pulse
 from forerun.actors.run.watchdog import Blockage
 from forerun.storage.model.messages import Drain, Evict

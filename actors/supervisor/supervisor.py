@@ -15,8 +15,12 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from forerun.actors.cluster import nodes, spawn
-from forerun.actors.cluster.address import SUPERVISOR, Home, Settings, StoreAccess
+from forerun.actors.cluster.address import SUPERVISOR, Address
 from forerun.actors.cluster.environment import Environment, Starter
+from forerun.actors.cluster.settings import Settings
+from forerun.actors.cluster.store_access import StoreAccess
+from forerun.actors.log.log_actor import start_log_actors
+from forerun.actors.run.run_actor import start_run_actor
 from forerun.actors.supervisor.environment_registry import EnvironmentRegistry
 from forerun.actors.supervisor.heartbeats import Member
 from forerun.actors.supervisor.liveness import mind
@@ -37,16 +41,16 @@ _START_TRIES = 3
 
 
 class Supervisor:
-    def __init__(self, home: Home, settings: Settings, lease: Lease, starter: Starter) -> None:
-        self._home = home
+    def __init__(self, address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
+        self._address = address
         self._settings = settings
         # On a cluster the engine outlives the program that started it, but not this node.
         self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
-        self._access = StoreAccess(home)
-        self._environments = EnvironmentRegistry(home, self._access, starter, settings.runtime_env)
+        self._access = StoreAccess(address)
+        self._environments = EnvironmentRegistry(address, self._access, starter, settings.runtime_env)
         self._in_use: dict[str, Environment] = {}  # by pool
         self._winding_down = False
-        self._logs = spawn.log_actors(home, settings)
+        self._logs = start_log_actors(address, settings)
         self._members: dict[str, Member] = {}
         self._nodes = nodes.alive()
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
@@ -57,10 +61,10 @@ class Supervisor:
         self._roll_call = asyncio.Lock()
         self._roll_called_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
-        for name in spawn.actor_names(home):
+        for name in spawn.actor_names(address):
             if name.startswith(spawn.RUN_ACTOR):
                 with suppress(ValueError):
-                    self._adopt(name, home.actor(name), "")
+                    self._adopt(name, address.actor(name), "")
         self._start(self._repeat(self._renew_lease, leases.LEASE_SECONDS / 5))
         self._start(self._repeat(self._keep_pools, 0))
         self._start(self._forget_earlier_environments())
@@ -109,12 +113,12 @@ class Supervisor:
         """Ends the engine. Its runs go on when another starts."""
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
-        for name in spawn.actor_names(self._home):
+        for name in spawn.actor_names(self._address):
             if name != SUPERVISOR:
-                spawn.kill(self._home, name)
+                spawn.kill(self._address, name)
         with suppress(StoreError):
-            await self._store(leases.release, self._home.engine)
-        spawn.kill(self._home, SUPERVISOR)
+            await self._store(leases.release, self._address.engine)
+        spawn.kill(self._address, SUPERVISOR)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.get_running_loop().create_task(work))
@@ -135,10 +139,10 @@ class Supervisor:
 
     async def _forget_earlier_environments(self) -> None:
         with suppress(StoreError):  # The next engine tries again.
-            await self._store(environments.forget_earlier, self._home.engine)
+            await self._store(environments.forget_earlier, self._address.engine)
 
     async def _prune(self, retention: Retention) -> None:
-        access, trouble = StoreAccess(self._home), ""  # Its own connection never keeps the lease waiting.
+        access, trouble = StoreAccess(self._address), ""  # Its own connection never keeps the lease waiting.
         while True:
             try:
                 if await asyncio.to_thread(access.call, retention.run_pass):
@@ -270,8 +274,8 @@ class Supervisor:
         if self._winding_down:
             return
         try:
-            started = spawn.run_actor(
-                self._home, self._settings, environment, name, label, needs, self._lease.private, node
+            started = start_run_actor(
+                self._address, self._settings, environment, name, label, needs, self._lease.private, node
             )
         except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
             await self._stall(name, _not_started(str(error)))

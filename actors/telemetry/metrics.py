@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ray.util import metrics
 
-from forerun.actors.cluster.address import StoreAccess
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.errors import StoreError
 from forerun.storage.admin.census import runs_by_status
 from forerun.workflows.failover.health import HealthState
@@ -105,7 +105,7 @@ def _plain(tags: dict[str, str]) -> dict[str, str]:
 class LogMetrics:
     def __init__(self, access: StoreAccess, counts_runs: bool) -> None:
         self.seconds, self.sizes = Sample(), Sample()
-        self._meter = Meter(access.home.engine)
+        self._meter = Meter(access.address.engine)
         self._runs: dict[str, int] = {}
         work = [self._publish(), self._count_runs(access)] if counts_runs else [self._publish()]
         self._tasks = [asyncio.get_running_loop().create_task(each) for each in work]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.actors.telemetry.metrics import Meter, Sample
 from forerun.storage.model.messages import Park
 from forerun.workflows.holder.attempts import Attempt
@@ -29,10 +29,10 @@ _TICK_SECONDS = 0.9  # a little under the time between two pulses
 class Monitor(Observer):
     """`tick` and `show` run on the actor's own loop, so they work while a run blocks the holds' loop."""
 
-    def __init__(self, home: Home, actor_name: str, tracing: "Tracing | None") -> None:
+    def __init__(self, address: Address, actor_name: str, tracing: "Tracing | None") -> None:
         self.tracing = tracing
-        self._home, self._actor_name = home, actor_name
-        self._meter = Meter(home.engine)
+        self._address, self._actor_name = address, actor_name
+        self._meter = Meter(address.engine)
         self._steps: dict[str, Sample] = {}
         self._outcomes: Counter[str] = Counter()
         self._ticked_at = 0.0
@@ -94,7 +94,7 @@ class Monitor(Observer):
             self._shown.pop(key).set()
         for key in lasting.keys() - self._shown.keys():
             self._shown[key] = asyncio.Event()
-            self._actor = self._actor or self._home.actor(self._actor_name)
+            self._actor = self._actor or self._address.actor(self._actor_name)
             name = f"{lasting[key].name} {lasting[key].run_id}"
             self._actor.holding.options(name=name, enable_task_events=True).remote(*key)
 

@@ -2,8 +2,7 @@
 
 import logging
 import os
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from forerun.actors.telemetry.spans import Tracing
@@ -36,21 +35,3 @@ def start(settings: dict[str, str]) -> "Tracing | None":
             logger.warning("tracing is off: %s", error)
             _started.append(None)
     return _started[0] if _started else None
-
-
-def flush_spans(engine: str = "forerun-") -> None:
-    """Call before ending the engines whose names begin so. A collector that is down only delays it."""
-    if not variables():
-        return
-    import ray
-
-    from forerun.actors.cluster import spawn
-
-    with suppress(ValueError, ray.exceptions.RayError):
-        calls: list[Any] = [
-            ray.get_actor(each["name"], each["namespace"]).end_spans.remote()
-            for each in spawn.named_actors()
-            if each["namespace"].startswith(engine)
-            and each["name"].startswith((spawn.RUN_ACTOR, spawn.CANDIDATE))
-        ]
-        ray.wait(calls, num_returns=len(calls) or 1, timeout=FLUSH_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from timing import figure, repeat, timed
 
 import forerun as fr
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.client.setup import current, using
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Bench:
 
     async def on_small_store(self, work: Callable[[], Awaitable[T]]) -> T:
         """Works on a second store and engine, so that a large store and a small one can take turns."""
-        with using(current(Home(f"sqlite:///{self.folder / 'small.db'}"))):
+        with using(current(Address(f"sqlite:///{self.folder / 'small.db'}"))):
             return await work()
 
     def size(self, usual: int) -> int:

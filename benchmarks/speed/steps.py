@@ -11,7 +11,7 @@ from systems.on_forerun import Forerun
 from timing import check, timed
 
 import forerun as fr
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.client.setup import current, using
 from forerun.storage.db.keys import chosen_keys
 from speed.bench import LINEAR, Bench, elapsed_ms, ratio, typical
@@ -60,10 +60,10 @@ async def throughput(bench: Bench) -> None:
 
 async def encrypted(bench: Bench) -> None:
     """A second engine has an encrypted store, so that the two can take turns."""
-    home = Home(f"sqlite:///{bench.folder / 'encrypted.db'}", keys=chosen_keys(secrets.token_hex(32)))
+    address = Address(f"sqlite:///{bench.folder / 'encrypted.db'}", keys=chosen_keys(secrets.token_hex(32)))
 
     async def with_a_key() -> float:
-        with using(current(home)):
+        with using(current(address)):
             return await workloads.throughput(Forerun(), 600)
 
     share = await ratio(with_a_key, lambda: workloads.throughput(Forerun(), 600), seconds=10)

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from forerun import checks
-from forerun.actors.cluster.address import StoreAccess
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.client.operations import Operation, new_run_id, outside_workflow
 from forerun.client.setup import Client, check_flag
 from forerun.errors import (

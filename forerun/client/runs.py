@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 from msgspec.structs import replace
 
 from forerun import checks
-from forerun.actors.cluster.address import Home, log_name
+from forerun.actors.cluster.address import Address, log_name
 from forerun.client import repair, sending
 from forerun.client.operations import (
     Asking,
@@ -59,14 +59,14 @@ R = TypeVar("R")
 class Run(Generic[R]):
     """A handle on a run. It can be pickled, stored, and passed to steps, Ray tasks and actors."""
 
-    def __init__(self, id: str, home: Home | None = None) -> None:
+    def __init__(self, id: str, address: Address | None = None) -> None:
         self.id = id
-        self._home = home
+        self._address = address
         self._origin: Origin | None = None  # set if it came from another process
 
     def __getstate__(self) -> dict[str, Any]:
-        origin = self._origin or origin_of(self._home)
-        return {"id": self.id, "_home": origin and origin.home, "_origin": origin}
+        origin = self._origin or origin_of(self._address)
+        return {"id": self.id, "_address": origin and origin.address, "_origin": origin}
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -79,7 +79,7 @@ class Run(Generic[R]):
 
     @property
     def _client(self) -> Client | None:
-        return client_for(self._origin or self._home)
+        return client_for(self._origin or self._address)
 
     @Method
     def status(self) -> Operation[Status]:
@@ -192,7 +192,7 @@ class Run(Generic[R]):
         """A new run that goes on from that step. With none, it keeps and refuses what `retry` does."""
         workflow = under_decorators(workflow)
         return Run(
-            (yield from repair.fork(self._client, self.id, from_step, workflow, id, force)), self._home
+            (yield from repair.fork(self._client, self.id, from_step, workflow, id, force)), self._address
         )
 
     @Method
@@ -208,11 +208,11 @@ class Run(Generic[R]):
         """The Ray actor that holds it, or None if none does."""
         client = outside_workflow(self._client)
         run = yield from read(client, queries.get_run, self.id)
-        if not run.held or run.holder is None or client.access.home.url.startswith("memory:"):
+        if not run.held or run.holder is None or client.access.address.url.startswith("memory:"):
             return None
-        home: Home = yield lambda: _engine_home(self._home, start=False)
+        address: Address = yield lambda: _engine_address(self._address, start=False)
         try:
-            return home.actor(run.holder)  # type: ignore[no-any-return]
+            return address.actor(run.holder)  # type: ignore[no-any-return]
         except ValueError:
             return None
 
@@ -321,7 +321,7 @@ def get_run(id: str) -> Operation[Run[Any]]:
     if (client := client_for()) is None:
         return Run(id)
     yield from read(client, queries.get_run, id)
-    return Run(id, client.transport.home)
+    return Run(id, client.transport.address)
 
 
 @function
@@ -345,21 +345,21 @@ def list_runs(
     client, name = outside_workflow(client_for()), getattr(workflow, "references", workflow)
     none = list[RunRow]()
     rows = yield from read_or(none, client, by_workflow.find_runs, status, name, attributes, limit, before)
-    return [Run(row.id, client.transport.home) for row in rows]
+    return [Run(row.id, client.transport.address) for row in rows]
 
 
 @function
 def log_actor(run_id: str) -> Operation["ActorHandle[Any]"]:
     """The log actor that looks after this run."""
     checks.check_name(run_id, "a run's id")
-    home: Home = yield lambda: _engine_home(None, start=True)
-    return home.actor(log_name(Shard(0, home.shards).owning(slot_of(run_id))))  # type: ignore[no-any-return]
+    address: Address = yield lambda: _engine_address(None, start=True)
+    return address.actor(log_name(Shard(0, address.shards).owning(slot_of(run_id))))  # type: ignore[no-any-return]
 
 
-def _engine_home(home: Home | None, start: bool) -> Home:
-    transport = current(home).transport
+def _engine_address(address: Address | None, start: bool) -> Address:
+    transport = current(address).transport
     if transport.ensure_engine(start=False) or start:
         transport.ensure_engine()
-    if not transport.home.engine:
+    if not transport.address.engine:
         raise EngineError("the engine's actors are not on a Ray that this program has joined")
-    return transport.home
+    return transport.address

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec
 from zoneinfo import ZoneInfo
 
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.checks import check_name
 from forerun.client.operations import Call, Method, Operation, function, outside_workflow, read, read_or
 from forerun.client.setup import client_for
@@ -33,16 +33,16 @@ class ScheduleInfo:
 
 
 class Schedule:
-    def __init__(self, id: str, home: Home | None = None) -> None:
+    def __init__(self, id: str, address: Address | None = None) -> None:
         self.id = id
-        self._home = home
+        self._address = address
 
     def __repr__(self) -> str:
         return f"Schedule({self.id!r})"
 
     @Method
     def describe(self) -> Operation[ScheduleInfo]:
-        row = yield from read(client_for(self._home), schedules.get, self.id)
+        row = yield from read(client_for(self._address), schedules.get, self.id)
         tick = None if row.due_at is None else datetime.fromtimestamp(row.due_at, ZoneInfo(row.zone))
         name = row.start.workflow.partition(":")[2]
         return ScheduleInfo(
@@ -51,17 +51,17 @@ class Schedule:
 
     @Method
     def pause(self) -> Operation[None]:
-        yield from read(client_for(self._home), schedules.set_paused, self.id, True)
+        yield from read(client_for(self._address), schedules.set_paused, self.id, True)
 
     @Method
     def resume(self) -> Operation[None]:
         """Goes on from the next tick. Those that passed meanwhile never run."""
-        yield from read(client_for(self._home), schedules.set_paused, self.id, False)
+        yield from read(client_for(self._address), schedules.set_paused, self.id, False)
 
     @Method
     def delete(self) -> Operation[None]:
         """Runs that it has started go on."""
-        yield from read(client_for(self._home), schedules.delete, self.id)
+        yield from read(client_for(self._address), schedules.delete, self.id)
 
 
 class Cron(Generic[P]):
@@ -86,18 +86,18 @@ class Cron(Generic[P]):
         row = self._row((yield from self._workflow.request(client, args, kwargs)))
         yield from read(client, schedules.put, row, () if row.has_chosen_id else self._workflow.references)
         yield client.start
-        return Schedule(row.id, client.transport.home)
+        return Schedule(row.id, client.transport.address)
 
 
 @function
 def list_schedules() -> Operation[list[Schedule]]:
     client = outside_workflow(client_for())
     ids = yield from read_or(list[str](), client, schedules.ids)
-    return [Schedule(id, client.transport.home) for id in ids]
+    return [Schedule(id, client.transport.address) for id in ids]
 
 
 @function
 def get_schedule(id: str) -> Operation[Schedule]:
     client = outside_workflow(client_for())
     id = yield from read(client, schedules.id_for, check_name(id, "a schedule's id"))
-    return Schedule(id, client.transport.home)
+    return Schedule(id, client.transport.address)

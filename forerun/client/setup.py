@@ -10,11 +10,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from forerun.actors.cluster import address as homes
-from forerun.actors.cluster import ray_settings
-from forerun.actors.cluster.address import Home, Settings, StoreAccess
+from forerun.actors.cluster import ray_settings, worker
+from forerun.actors.cluster.address import Address, has_joined_ray, is_rays_child
 from forerun.actors.cluster.launcher import Launcher
 from forerun.actors.cluster.private import private_ray
+from forerun.actors.cluster.settings import Settings
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.client.pending import Doorbell, Ticket
 from forerun.client.stopping import GRACE_SECONDS
 from forerun.client.transport.connection import Connection
@@ -34,7 +35,7 @@ _CODE_FRESH_SECONDS = 600.0  # stored again this often, so that pruning never ta
 
 class Transport(Protocol):
     @property
-    def home(self) -> Home: ...
+    def address(self) -> Address: ...
 
     def submit(self, new: Sequence[Ticket]) -> None: ...
 
@@ -63,7 +64,7 @@ class Transport(Protocol):
 class Origin:
     """A program's store and settings, which its workflows and run handles take along to Ray tasks."""
 
-    home: Home
+    address: Address
     settings: Settings = field(default_factory=Settings)
     may_start: bool = True
     run_ahead: int | None = None
@@ -103,7 +104,7 @@ class Client:
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
         code = snapshot.capture(fn)
         snapshot.check_guard(code)
-        return as_stored(code, self.access.home)
+        return as_stored(code, self.access.address)
 
     def has_stored(self, code: Snapshot) -> bool:
         return time.monotonic() < self._code_stored_at.get(code.version, -1e9) + _CODE_FRESH_SECONDS
@@ -179,21 +180,30 @@ def init(
     patience = None if add_nodes_after is None else max(seconds(add_nodes_after, "add_nodes_after"), 1.0)
     kept_for = None if retain is None else seconds(retain, "retain")
     settings = Settings(pool_size, *times, log_actors, runtime_env, patience, float(busy_share), kept_for)
-    inside = homes.here if homes.here and store in (None, homes.here.url) else None
-    if not (home := inside or _chosen_home(store, key)):
+    inside = me.address if (me := worker.current()) and store in (None, me.address.url) else None
+    if not (engine_address := inside or _chosen_address(store, key)):
         raise EngineError(
             "a Ray task, actor or job has no default store. Set FORERUN_STORE or call init(store=...), "
             "or hand the task a workflow or a run, which brings its program's store along"
         )
-    asked = home.url, home.keys, address, run_ahead, dedicated, dashboard, start_engine, settings
+    asked = (
+        engine_address.url,
+        engine_address.keys,
+        address,
+        run_ahead,
+        dedicated,
+        dashboard,
+        start_engine,
+        settings,
+    )
     with _lock:
         if _default is not None:
             if _default_asked not in (None, asked):  # None: the testing kit stands in
                 raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
-        origin = Origin(home, settings, bool(start_engine), run_ahead, bool(dedicated))
+        origin = Origin(engine_address, settings, bool(start_engine), run_ahead, bool(dedicated))
         client = _connect(origin, address, bool(dashboard))
-        if home.is_reachable:
+        if engine_address.is_reachable:
             with suppress(NotFound):
                 client.access.open(create=False)  # a store that can't be used is refused now
         _default, _default_asked = client, asked
@@ -220,32 +230,36 @@ def shutdown(grace: Duration = GRACE_SECONDS) -> None:
             client.transport.wind_down(patience, exiting=False)
 
 
-def current(origin: Origin | Home | None = None) -> Client:
+def current(origin: Origin | Address | None = None) -> Client:
     """The client for a handle's store, or the program's own."""
-    home = origin.home if isinstance(origin, Origin) else origin
-    if (client := _default) and (home is None or home.url == client.access.home.url):
+    engine_address = origin.address if isinstance(origin, Origin) else origin
+    if (client := _default) and (engine_address is None or engine_address.url == client.access.address.url):
         return client
     with _lock:
-        if home is None:
+        if engine_address is None:
             return _default or init()
-        if home.url not in _others:
-            _others[home.url] = _connect(origin if isinstance(origin, Origin) else Origin(home))
-        return _others[home.url]
+        if engine_address.url not in _others:
+            _others[engine_address.url] = _connect(
+                origin if isinstance(origin, Origin) else Origin(engine_address)
+            )
+        return _others[engine_address.url]
 
 
-def client_for(origin: Origin | Home | None = None) -> Client | None:
+def client_for(origin: Origin | Address | None = None) -> Client | None:
     """None in a workflow, whose requests go through its own pipeline."""
     return None if current_vm() else current(origin)
 
 
-def origin_of(home: Home | None = None) -> Origin | None:
+def origin_of(engine_address: Address | None = None) -> Origin | None:
     """For a handle's store, or the program's own. Sets nothing up, since `init` may still follow."""
-    own = home is None or (_default is not None and home.url == _default.access.home.url)
-    if client := _default if home is None or own else _others.get(home.url):
-        home = client.transport.home
-        return Origin(home, client.settings, client.may_start, client.run_ahead, client.dedicated)
-    home = home or homes.here or _chosen_home(None)
-    return Origin(home) if home else None
+    own = engine_address is None or (
+        _default is not None and engine_address.url == _default.access.address.url
+    )
+    if client := _default if engine_address is None or own else _others.get(engine_address.url):
+        engine_address = client.transport.address
+        return Origin(engine_address, client.settings, client.may_start, client.run_ahead, client.dedicated)
+    engine_address = engine_address or (me.address if (me := worker.current()) else _chosen_address(None))
+    return Origin(engine_address) if engine_address else None
 
 
 @contextmanager
@@ -260,9 +274,9 @@ def using(client: Client) -> Iterator[None]:
         _default, _default_asked = before
 
 
-def as_stored(code: Snapshot, home: Home) -> Snapshot:
+def as_stored(code: Snapshot, engine_address: Address) -> Snapshot:
     """The code under the version that it has in that store."""
-    return replace(code, version=home.keys.disguise(code.version)) if home.keys else code
+    return replace(code, version=engine_address.keys.disguise(code.version)) if engine_address.keys else code
 
 
 def check_count(value: object, what: str, least: int = 1) -> None:
@@ -285,17 +299,17 @@ def check_flag(value: object, what: str) -> None:
         raise InvalidInput(f"{what} must be True or False: got {value!r}")
 
 
-def _chosen_home(store: str | None, key: str | Sequence[str] | None = None) -> Home | None:
-    if homes.is_rays_child() and not (store or os.environ.get("FORERUN_STORE")):
+def _chosen_address(store: str | None, key: str | Sequence[str] | None = None) -> Address | None:
+    if is_rays_child() and not (store or os.environ.get("FORERUN_STORE")):
         return None
-    return Home(resolve_url(store), keys=chosen_keys(key))
+    return Address(resolve_url(store), keys=chosen_keys(key))
 
 
 def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
-    if homes.is_rays_child() and homes.has_joined_ray():
+    if is_rays_child() and has_joined_ray():
         ray_settings.forbid_auto_start()
-    access = StoreAccess(origin.home)
-    inside = homes.here is not None and homes.here.url == origin.home.url
+    access = StoreAccess(origin.address)
+    inside = (me := worker.current()) is not None and me.address.url == origin.address.url
     may_start = origin.may_start and not inside
     connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start, inside)
     client = Client(access, connection, origin.run_ahead, origin.dedicated)
@@ -310,7 +324,9 @@ def _forget_in_child() -> None:
     _lock = threading.RLock()
     _others.clear()
     if parent := _default:
-        _default = _connect(Origin(parent.access.home, Settings(), False, parent.run_ahead, parent.dedicated))
+        _default = _connect(
+            Origin(parent.access.address, Settings(), False, parent.run_ahead, parent.dedicated)
+        )
 
 
 _inherited: list[Client | None] = []

@@ -164,7 +164,7 @@ class Workflow(Definition, Generic[P, R]):
             requests.append(_traced(client, (yield from self.request(client, tuple(args), {}))))
         for outcome in (yield Asking(client, requests)) if requests else ():
             accepted(outcome)
-        return [Run(request.run_id, client.transport.home if client else None) for request in requests]
+        return [Run(request.run_id, client.transport.address if client else None) for request in requests]
 
     @Method
     def get(self, id: str) -> Operation[Run[R]]:
@@ -176,7 +176,7 @@ class Workflow(Definition, Generic[P, R]):
             raise RunConflict(
                 f"the run {id!r} is of the workflow {full_name(run.workflow)}, not {self.full_name}"
             )
-        return Run(id, client.transport.home)
+        return Run(id, client.transport.address)
 
     @Method
     def fork_failed(self, limit: int | None = None, *, force: bool = False) -> Operation[list[Run[R]]]:
@@ -184,7 +184,7 @@ class Workflow(Definition, Generic[P, R]):
         check_count(0 if limit is None else limit, "limit", least=0)
         client = outside_workflow(client_for(self._origin))
         forks = yield from repair.fork_failed(client, self, limit, force)
-        return [Run(id, client.transport.home) for id in forks]
+        return [Run(id, client.transport.address) for id in forks]
 
     def cron(
         self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
@@ -256,7 +256,7 @@ class Workflow(Definition, Generic[P, R]):
         client = client_for(self._origin)
         request = _traced(client, (yield from self.request(client, args, kwargs)))
         yield from ask_to_start(client, request)
-        return Run(request.run_id, client.transport.home if client else None)
+        return Run(request.run_id, client.transport.address if client else None)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
         client = client_for(self._origin)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.run.blob_cache import StoreShelf
 from forerun.client import pending
 from forerun.client.pending import LoopWaiter, Ticket
@@ -45,9 +46,9 @@ class LocalEngine(Observer):
         self.environment = ""  # Its steps run in the test's own process.
         self.skipped = 0.0
         self.divergences: dict[str, Divergence] = {}
-        self.home = Home(f"memory:{id(self)}")
+        self.address = Address(f"memory:{id(self)}")
         self.store = Store(Sqlite(MEMORY), self.now)
-        self.access = StoreAccess(self.home, self.store)
+        self.access = StoreAccess(self.address, self.store)
         self._loop = asyncio.new_event_loop()
         self._log = Log(self.store)
         self._shelf = StoreShelf(self.access)

@@ -85,7 +85,7 @@ def shop(version):
 @pytest.fixture
 def run_program(engine, tmp_path):
     def run(*args, **env):
-        with Program(tmp_path, *args, FORERUN_STORE=engine.transport.home.url, **env) as program:
+        with Program(tmp_path, *args, FORERUN_STORE=engine.transport.address.url, **env) as program:
             return program.output().strip()
 
     return run

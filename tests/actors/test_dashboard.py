@@ -52,7 +52,8 @@ def listed(shared_ray, engine):
 def test_actors_have_telling_names(engine, worked, listed):
     def reprs():
         found = {
-            each.name: each.repr_name for each in listed("actors", ray_namespace=engine.transport.home.engine)
+            each.name: each.repr_name
+            for each in listed("actors", ray_namespace=engine.transport.address.engine)
         }
         return all(found.values()) and found
 
@@ -98,7 +99,7 @@ def test_another_driver_calls_the_router(engine, worked, tmp_path):
 
         with contained():
             ray.init({ray.get_runtime_context().gcs_address!r}, logging_level=logging.ERROR)
-            fr.init({engine.access.home.url!r})
+            fr.init({engine.access.address.url!r})
             print(ray.get(fr.router(flows.llm).actor().health.remote())["down"].streak)
     """
     with Program(tmp_path, harness.script(tmp_path, code), HOME=str(tmp_path.home())) as program:
@@ -114,7 +115,7 @@ def scrape(engine):
     with urlopen(Request(address, headers={"Authorization": f"Bearer {token}"})) as reply:
         ours = "\n".join(line for line in reply.read().decode().splitlines() if "ray_forerun_" in line)
         samples = [each for family in text_string_to_metric_families(ours) for each in family.samples]
-        return [each for each in samples if each.labels["engine"] == engine.transport.home.engine]
+        return [each for each in samples if each.labels["engine"] == engine.transport.address.engine]
 
 
 def test_metrics_are_served_under_the_names_that_grafana_and_the_manual_use(engine, worked):

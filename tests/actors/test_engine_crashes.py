@@ -179,7 +179,7 @@ def test_a_locked_store_costs_no_attempt_and_no_engine(engine, tmp_path):
     run = flows.chain.start(tmp_path, 30, 10, "once")
     until(lambda: len(marks(tmp_path / "links")) == 11)
     lease, log = engine.access.call(live_lease), fr.log_actor(run.id)
-    with closing(sqlite3.connect(sqlite_path(engine.access.home.url), PATIENCE)) as other:
+    with closing(sqlite3.connect(sqlite_path(engine.access.address.url), PATIENCE)) as other:
         other.execute("BEGIN IMMEDIATE")
         (tmp_path / "go").touch()
         until(lambda: "locked" in harness.describe(log)["trouble"])

@@ -161,7 +161,7 @@ def test_another_driver_reaches_the_actors(engine, tmp_path):
     code = f"""
         import forerun as fr, ray
 
-        fr.init({engine.access.home.url!r}, address={ray.get_runtime_context().gcs_address!r})
+        fr.init({engine.access.address.url!r}, address={ray.get_runtime_context().gcs_address!r})
         run = fr.get_run({run.id!r})
         print(ray.get(run.actor().describe.remote(run.id))["pid"])
         print(ray.get(fr.log_actor(run.id).describe.remote())["pid"])

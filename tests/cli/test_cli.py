@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import forerun as fr
 from forerun import views
-from forerun.actors.cluster.address import Settings
+from forerun.actors.cluster.settings import Settings
 from forerun.cli import common, hints, layout, main, reading, running, terminal
 from forerun.cli.arguments import read_arguments
 from forerun.cli.follow import Follower

@@ -20,7 +20,7 @@ from forerun.actors.cluster import spawn
 
 
 def actors(engine, prefix):
-    return sorted(name for name in spawn.actor_names(engine.transport.home) if name.startswith(prefix))
+    return sorted(name for name in spawn.actor_names(engine.transport.address) if name.startswith(prefix))
 
 
 def pid_of(actor):
@@ -118,7 +118,7 @@ def test_programs_and_workflows_share_actors_and_keys_stay_out_of_the_store(llm,
     asyncio.run(llm.complete("httpx"))
     talk.run([each.url for each in providers], "openai")
     assert len(actors(engine, "candidate-llm-a-")) == 1
-    files = Path(engine.access.home.url.removeprefix("sqlite:///")).parent.iterdir()
+    files = Path(engine.access.address.url.removeprefix("sqlite:///")).parent.iterdir()
     read = "import sys; print(any(b'sk-secret' in open(name, 'rb').read() for name in sys.argv[1:]))"
     # Closing a file in this process would drop its SQLite locks.
     assert subprocess.check_output([sys.executable, "-c", read, *files], text=True) == "False\n"
@@ -129,11 +129,11 @@ def test_calls_are_named_for_the_dashboard(engine):
 
 
 def test_no_run_fails_while_actors_are_killed(engine):
-    stop = Path(engine.access.home.url.removeprefix("sqlite:///")).with_name("stop")
+    stop = Path(engine.access.address.url.removeprefix("sqlite:///")).with_name("stop")
     runs = through_echoes.start_many([(str(stop),)] * 8)
-    home = engine.transport.home
+    address = engine.transport.address
     until(lambda: len(actors(engine, "candidate-echoes-a")) == 2)
-    victims = [home.actor(name) for name in actors(engine, "candidate-echoes-a")]
+    victims = [address.actor(name) for name in actors(engine, "candidate-echoes-a")]
     until(lambda: all(len(run.steps()) > 5 for run in runs))
     victims.append(fr.router(echoes).actor())
     for pid in [pid_of(actor) for actor in victims]:
@@ -173,7 +173,7 @@ def test_a_new_version_takes_an_idle_ones_resources(engine):
         route = fr.route("big", {"a": fr.candidate(Echo, name).options(num_cpus=2, idle_after=600)})
         assert asyncio.run(route.echo(1)) == (name, 1)
     (name,) = actors(engine, "candidate-big")
-    spawn.kill(engine.transport.home, name)
+    spawn.kill(engine.transport.address, name)
 
 
 def test_an_existing_actor_is_a_candidate(engine):
@@ -223,7 +223,7 @@ if __name__ == "__main__":
 
 def test_a_program_beside_a_private_engine_hosts_its_own_candidates(engine, tmp_path):
     (script := tmp_path / "beside.py").write_text(BESIDE)
-    done = subprocess.run([sys.executable, script, engine.access.home.url], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, engine.access.address.url], capture_output=True, text=True)
     assert done.stdout == "here False\n" and "candidates run in this process" in done.stderr
 
 

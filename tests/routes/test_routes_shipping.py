@@ -7,11 +7,11 @@ import pytest
 from route_models import Echo
 
 import forerun as fr
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.client.pickling import routes
 from forerun.routes.backends.on_ray import OnRay
 
-HOME = Home("memory:")
+HOME = Address("memory:")
 
 
 @dataclass

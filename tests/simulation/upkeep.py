@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.client import repair as planning
 from forerun.errors import NotFound, RepairRefused, StoreUnavailable
 from forerun.storage.admin import pruning, queries, repair
@@ -31,7 +32,7 @@ class Upkeep:
         self.scheduled = False
         self._left = self.rng.choice((1, 2, 4))
         self._rests = 0
-        self._client = SimpleNamespace(access=StoreAccess(Home("memory:"), self.store))
+        self._client = SimpleNamespace(access=StoreAccess(Address("memory:"), self.store))
         self._checked = {}  # each run's row, as it was when its log was checked for an upgrade
         self._overlap = self.rng.choice(("skip", "allow"))
 

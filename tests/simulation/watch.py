@@ -2,7 +2,7 @@
 
 import math
 
-from forerun.actors.cluster.address import Settings
+from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.watchdog import Blockage, Watchdog
 from forerun.actors.supervisor.heartbeats import Member
 from forerun.storage.model.messages import Drain

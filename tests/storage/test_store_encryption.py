@@ -11,7 +11,7 @@ import pytest
 from paths import SUPPORT
 from store_kit import append, bytes_on_disk, claims, post, send, start
 
-from forerun.actors.cluster.address import Home
+from forerun.actors.cluster.address import Address
 from forerun.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.admin import erasure, lease, queries, rekeying
 from forerun.storage.admin.routes import load_route, save_route
@@ -117,11 +117,11 @@ def test_a_bad_key_is_refused_and_not_repeated(key):
 def test_only_rays_pickles_carry_a_key(monkeypatch):
     from ray import cloudpickle
 
-    home = Home("sqlite:////store.db", keys=chosen_keys(OLD))
-    assert OLD not in repr(home) and OLD.encode() not in pickle.dumps(home)
-    assert pickle.loads(cloudpickle.dumps(home)) == home
+    address = Address("sqlite:////store.db", keys=chosen_keys(OLD))
+    assert OLD not in repr(address) and OLD.encode() not in pickle.dumps(address)
+    assert pickle.loads(cloudpickle.dumps(address)) == address
     monkeypatch.setenv("FORERUN_KEY", f"{NEW}, {OLD}\n")
-    assert pickle.loads(pickle.dumps(home)).keys == chosen_keys([NEW, OLD])
+    assert pickle.loads(pickle.dumps(address)).keys == chosen_keys([NEW, OLD])
 
 
 @pytest.mark.parametrize("before", [(), (OLD,)])

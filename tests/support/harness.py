@@ -63,11 +63,11 @@ def describe(actor, *args):
 
 
 def engine_actor(client, name):
-    def linked_home():
+    def linked_address():
         client.start()
-        return (home := client.transport.home).engine and home
+        return (address := client.transport.address).engine and address
 
-    return until(linked_home).actor(name)
+    return until(linked_address).actor(name)
 
 
 def log_pid(client):

@@ -7,7 +7,7 @@ from harness import until
 
 def test_a_webhook_reaches_the_engine_of_a_cluster(engine, tmp_path):
     run = kit.talks.options(id="r").start()
-    options = "--store", engine.access.home.url, "--address", ray.get_runtime_context().gcs_address
+    options = "--store", engine.access.address.url, "--address", ray.get_runtime_context().gcs_address
     with kit.command(tmp_path / "log", *options) as (process, api):
         until(lambda: kit.hook_token(engine, "r"))
         assert api.post(f"/hooks/{kit.hook_token(engine, 'r')}", json="three").status_code == 202

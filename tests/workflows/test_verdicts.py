@@ -219,7 +219,7 @@ def test_http_gives_a_validator_s_refusal_its_path(local):
 
 def test_the_store_looks_inside_no_value(no_engine):
     requests = [rq.Answer("schema", no_engine["schema"], b"no JSON"), rq.Send("hook", "in", "", b"\xff", "")]
-    store = open_store(fr.init().access.home.url)
+    store = open_store(fr.init().access.address.url)
     assert [each.status for each in store.perform(requests)] == ["pending"] * 2
     store.close()
     assert isinstance(fr.get_run("schema").history()[-1], ev.Answered)

@@ -18,7 +18,7 @@ from typing import Any
 from forerun.actors.cluster import ray_settings
 from forerun.actors.cluster.private import ray_host
 from forerun.actors.cluster.private.worker_output import WorkerOutput
-from forerun.actors.telemetry.switch import flush_spans
+from forerun.actors.telemetry.flush import flush_spans
 from forerun.errors import EngineError
 
 _lock = threading.RLock()

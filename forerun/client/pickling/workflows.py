@@ -65,7 +65,7 @@ class Visitor(Workflow[..., Any]):
 
     def _code(self, client: Client) -> Snapshot:
         assert self._came_in.code is not None
-        return as_stored(self._came_in.code, client.access.home)
+        return as_stored(self._came_in.code, client.access.address)
 
 
 def pack(workflow: Workflow[..., Any]) -> Parcel:

@@ -5,8 +5,8 @@ import threading
 import time
 from contextlib import suppress
 
-from forerun.actors.cluster.address import StoreAccess
 from forerun.actors.cluster.launcher import Launcher
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.errors import ForerunError
 from forerun.storage.admin import environments
 from forerun.storage.admin.lease import LEASE_SECONDS, Owner, live_lease

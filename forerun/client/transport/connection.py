@@ -14,10 +14,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from forerun.actors.cluster import environment as environments
-from forerun.actors.cluster import side_thread
-from forerun.actors.cluster.address import Home, StoreAccess, has_joined_ray
+from forerun.actors.cluster import side_thread, worker
+from forerun.actors.cluster.address import Address, has_joined_ray
 from forerun.actors.cluster.launcher import Launcher, NeedsCluster, wind_down
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.client import pending
 from forerun.client.pending import Ticket
 from forerun.client.stopping import GRACE_SECONDS, wind_down_on_sigterm
@@ -52,7 +52,7 @@ class Connection:
         self._may_start = may_start
         self._tickets: dict[int, Ticket] = {}
         self._link: RayLink | None = None
-        self._last_home: Home | None = None
+        self._last_address: Address | None = None
         self._engine_lock = threading.Lock()
         self._next_look = self._seen_live_at = 0.0
         self._work = threading.Event()
@@ -66,8 +66,8 @@ class Connection:
             wind_down_on_sigterm(self.wind_down)
 
     @property
-    def home(self) -> Home:
-        return link.home if (link := self._link) else self._access.home
+    def address(self) -> Address:
+        return link.address if (link := self._link) else self._access.address
 
     @property
     def access(self) -> StoreAccess:
@@ -75,7 +75,7 @@ class Connection:
 
     @property
     def environment(self) -> str | None:
-        return environments.here.id if self._inside and environments.here else self._announcer.id
+        return me.environment.id if self._inside and (me := worker.current()) else self._announcer.id
 
     @property
     def has_cluster(self) -> bool:
@@ -135,24 +135,24 @@ class Connection:
         with self._engine_lock:
             if self._link or self._closed:
                 return not self._closed
-            home = self._access.home
+            address = self._access.address
             self._launcher.drop_dead_ray()
             if start:
                 self._access.create()
             if lease := self._access.call(live_lease):
                 if time.monotonic() >= self._next_look and (start or has_joined_ray()):
                     self._next_look = time.monotonic() + _LOOK_AGAIN_SECONDS
-                    self._use(self._launcher.find(home, lease))
+                    self._use(self._launcher.find(address, lease))
                 return True
             if not (start and self._may_start):
                 return False
-            if self._last_home and self._launcher.is_alive(self._last_home):
-                return self._use(self._last_home)
+            if self._last_address and self._launcher.is_alive(self._last_address):
+                return self._use(self._last_address)
             try:
-                if home.is_reachable:
-                    _before_exit(lambda: self._use(self._launcher.start(home, self._access.open())))
+                if address.is_reachable:
+                    _before_exit(lambda: self._use(self._launcher.start(address, self._access.open())))
                 else:
-                    self._use(self._launcher.start_afar(home))
+                    self._use(self._launcher.start_afar(address))
             except NeedsCluster as refusal:
                 if self.refusal is None and not self._launcher.resident:
                     logger.warning("No engine is running, and runs wait for one: %s.", refusal)
@@ -168,11 +168,11 @@ class Connection:
         if (link := self._link) is None:
             raise EngineError("the engine is on a Ray that this program has not joined")
         try:
-            wind_down(link.home, grace)
+            wind_down(link.address, grace)
         finally:  # A Ctrl-C only cuts the grace short.
             self.unlink()
-            self._launcher.stop_engine(link.home)
-            self._access.call(release, link.home.engine)
+            self._launcher.stop_engine(link.address)
+            self._access.call(release, link.address.engine)
 
     def wind_down(self, grace: float, exiting: bool) -> None:
         if self._pid == os.getpid() and not self._closed:
@@ -197,17 +197,17 @@ class Connection:
             self.wind_down(GRACE_SECONDS, exiting=True)
         self.close()
 
-    def _use(self, home: Home | None) -> bool:
-        if home is None or self._closed:
+    def _use(self, address: Address | None) -> bool:
+        if address is None or self._closed:
             return False
         from forerun.client.transport.ray_link import RayLink
 
         try:
-            link = RayLink(self, home)
+            link = RayLink(self, address)
         except ValueError:  # it has just ended
             return False
-        if not home.is_reachable:
-            self._access.home = home  # from now on, reads go through this engine's log actor
+        if not address.is_reachable:
+            self._access.address = address  # from now on, reads go through this engine's log actor
         # Exit hooks run last first, and no call may be open while Ray's own shuts it down.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -215,7 +215,7 @@ class Connection:
             if self._closed:
                 link.close()
                 return False
-            self._link, self._last_home = link, home
+            self._link, self._last_address = link, address
             for ticket in self._tickets.values():
                 link.add(ticket)
             self.flush()

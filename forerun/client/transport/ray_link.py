@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
-from forerun.actors.cluster.address import Home, log_name
+from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
 from forerun.client.pending import Ticket
 from forerun.errors import StoreError
@@ -26,10 +26,10 @@ _BYTES_A_CALL = 4 << 20
 class RayLink:
     """Any thread may call it. Its channels live on a thread of their own."""
 
-    def __init__(self, connection: "Connection", home: Home) -> None:
-        self.home = home
-        logs = [home.actor(log_name(index)) for index in range(home.shards)]
-        self._shard = Shard(0, home.shards)
+    def __init__(self, connection: "Connection", address: Address) -> None:
+        self.address = address
+        logs = [address.actor(log_name(index)) for index in range(address.shards)]
+        self._shard = Shard(0, address.shards)
         self._loop = asyncio.new_event_loop()
         self._changes: deque[tuple[Ticket, bool]] = deque()  # each is added, or forgotten
         self._lines = [_Line(self._loop, connection, log) for log in logs]

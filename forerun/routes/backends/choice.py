@@ -5,13 +5,11 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from forerun.actors.cluster import address as homes
-from forerun.actors.cluster import environment as environments
-from forerun.actors.cluster.address import StoreAccess, has_joined_ray
+from forerun.actors.cluster import worker
+from forerun.actors.cluster.address import has_joined_ray
 from forerun.client.setup import Client, current
 from forerun.routes.plan import Plan
 from forerun.workflows.failover.caller import Send
@@ -49,27 +47,27 @@ _without_ray: WeakKeyDictionary[Client, Place] = WeakKeyDictionary()
 
 def situation() -> tuple[Client | None, str]:
     """Changes whenever `find_place` may. It is quick."""
-    if homes.here:
+    if worker.current():
         return None, ""
     client = current()
-    return client, client.transport.home.engine
+    return client, client.transport.address.engine
 
 
 def is_local(client: Client | None) -> bool:
-    return client is not None and client.access.home.url.startswith("memory:")
+    return client is not None and client.access.address.url.startswith("memory:")
 
 
 def find_place() -> Place:
     """Blocks, and starts an engine if the store has none."""
-    if homes.here and environments.here:
+    if me := worker.current():
         from forerun.routes.backends.on_ray import OnRay
 
-        return OnRay(homes.here, _access_here(), environments.here.id)
+        return OnRay(me.address, me.access, me.environment.id)
     client = current()
     if not is_local(client) and _join(client):
         from forerun.routes.backends.on_ray import OnRay
 
-        return OnRay(client.transport.home, client.access, client.transport.announce())
+        return OnRay(client.transport.address, client.access, client.transport.announce())
     from forerun.routes.backends.in_process import Beside, Local
 
     with _lock:
@@ -83,12 +81,6 @@ def _join(client: Client) -> bool:
     for look in range(_LOOKS):
         time.sleep(1 if look else 0)  # an engine on this Ray may be starting, or its log restarting
         client.transport.ensure_engine()
-        if client.transport.home.engine or not has_joined_ray():
+        if client.transport.address.engine or not has_joined_ray():
             break
-    return bool(client.transport.home.engine)
-
-
-@cache
-def _access_here() -> StoreAccess:
-    assert homes.here is not None
-    return StoreAccess(homes.here)
+    return bool(client.transport.address.engine)

@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from forerun.actors.cluster.address import StoreAccess
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.telemetry.callers import current_span
 from forerun.errors import EngineError
 from forerun.routes.backends.choice import Place

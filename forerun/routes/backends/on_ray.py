@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from forerun.actors.cluster.address import Home, StoreAccess
+from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.routing.candidate_actor import Blueprint
 from forerun.actors.routing.candidate_links import ActorLink, NamedLink
 from forerun.actors.routing.router_actor import RouterLink, ask_router, router_actor
@@ -22,28 +23,28 @@ from forerun.workflows.vm.calls import encode_as
 class OnRay(Place):
     """`environment` is the id of the caller's, which its candidates get."""
 
-    def __init__(self, home: Home, access: StoreAccess, environment: str) -> None:
-        self._home, self._access, self._environment = home, access, environment
+    def __init__(self, address: Address, access: StoreAccess, environment: str) -> None:
+        self._address, self._access, self._environment = address, access, environment
 
     def links(self, plan: Plan) -> dict[str, Link]:
         return {key: self._link(plan, key, each) for key, each in plan.replicas()}
 
     def sender(self, plan: Plan) -> Send:
-        link = RouterLink(self._home, plan.name)
+        link = RouterLink(self._address, plan.name)
         _policies(plan)  # one that can't be sent is refused now
         return lambda report: link.report(_policies(plan), report)
 
     def reset(self, route: str, key: str) -> None:
-        ask_router(self._home, route, "reset", key)
+        ask_router(self._address, route, "reset", key)
 
     def router(self, route: str) -> Any:
-        ask_router(self._home, route, "health")
-        return router_actor(self._home, route)
+        ask_router(self._address, route, "health")
+        return router_actor(self._address, route)
 
     def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
         if each.actor_name is not None:
             return NamedLink(each.actor_name, each.namespace, plan.timeout)
-        code = as_stored(routes.code_of(each, plan.classify), self._home)
+        code = as_stored(routes.code_of(each, plan.classify), self._address)
         blueprint = Blueprint(
             plan.name,
             key,
@@ -58,7 +59,7 @@ class OnRay(Place):
             self._environment,
         )
         return ActorLink(
-            self._home,
+            self._address,
             self._access,
             blueprint,
             code.data,
