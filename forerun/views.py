@@ -17,7 +17,7 @@ from forerun.storage.admin import browse, by_workflow, queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.admin.routes import all_routes
 from forerun.storage.codec import blobs
-from forerun.storage.db.store import Store, get_blob
+from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
 from forerun.timeline import Json, Timeline, error_view

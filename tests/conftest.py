@@ -10,7 +10,7 @@ import pytest
 
 import forerun as fr
 from forerun.actors.cluster.private import private_ray
-from forerun.storage.db.store import open_store
+from forerun.storage.log.store import open_store
 
 # A shell ignores Ctrl-C in a background job, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

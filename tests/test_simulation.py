@@ -16,9 +16,9 @@ from simulation.world import FAULTS
 from forerun.actors.run.remote_runner import RemoteTask
 from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
-from forerun.storage.db.store import open_store
 from forerun.storage.log import appends, queues, streams
 from forerun.storage.log.placement import Seat
+from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk
 from forerun.workflows.failover.caller import _Visit

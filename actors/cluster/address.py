@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.storage.admin.lease import this_machine
 from forerun.storage.db.keys import Keys
-from forerun.storage.db.store import Store, open_store, sqlite_path
+from forerun.storage.log.store import Store, open_store, sqlite_path
 
 SUPERVISOR = "supervisor"
 

@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import Address, log_name
 from forerun.errors import StoreUnavailable
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 
 
 def call(address: Address, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ from forerun.actors.telemetry.flush import flush_spans
 from forerun.errors import EngineError, InvalidInput, StoreError
 from forerun.storage.admin import lease as leases
 from forerun.storage.admin.lease import Lease, Owner
-from forerun.storage.db.store import Store, sqlite_path
+from forerun.storage.log.store import Store, sqlite_path
 
 logger = logging.getLogger("forerun")
 

@@ -9,7 +9,7 @@ import ray
 
 from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import SUPERVISOR, Address
-from forerun.storage.db.store import sqlite_path
+from forerun.storage.log.store import sqlite_path
 
 RUN_ACTOR, CANDIDATE = "runs-", "candidate-"
 _OPEN_CALLS = 20_000  # each peer keeps a call open, and those must never crowd out the rest

@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from forerun.actors.cluster.address import Address, has_joined_ray
 from forerun.errors import StoreError
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")

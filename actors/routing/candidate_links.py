@@ -19,7 +19,7 @@ from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.callers import carrier
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
-from forerun.storage.db.store import put_blob
+from forerun.storage.log.store import put_blob
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.errors import ProviderError
 from forerun.workflows.failover.link import Link, ServiceLink

@@ -3,7 +3,7 @@
 import threading
 
 from forerun.actors.cluster.store_access import StoreAccess
-from forerun.storage.db.store import get_blob, put_blob
+from forerun.storage.log.store import get_blob, put_blob
 
 
 class StoreShelf:

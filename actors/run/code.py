@@ -3,7 +3,7 @@
 from forerun.actors.cluster.worker import Worker
 from forerun.actors.run import nested_work
 from forerun.storage.codec.blobs import code_key
-from forerun.storage.db.store import get_blob
+from forerun.storage.log.store import get_blob
 from forerun.workflows.code import snapshot
 
 _installed: set[str] = set()

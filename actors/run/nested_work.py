@@ -23,7 +23,7 @@ from ray.runtime_env import RuntimeEnv
 from forerun.actors.cluster.address import SUPERVISOR, log_name
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
-from forerun.storage.db.store import get_blob
+from forerun.storage.log.store import get_blob
 from forerun.workflows.code import snapshot
 
 _CODE = "FORERUN_CODE"  # the engine's namespace, the version and the environment's id

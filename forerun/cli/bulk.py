@@ -15,7 +15,7 @@ from forerun.cli.terminal import line, note
 from forerun.client.setup import Client
 from forerun.errors import ForerunError, InvalidInput, StoreUnavailable
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 Refusals = dict[str, ForerunError]  # by run

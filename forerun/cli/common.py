@@ -17,7 +17,7 @@ from forerun.cli.hints import Hints
 from forerun.cli.terminal import note
 from forerun.client.setup import Client, init, shutdown
 from forerun.storage.db.keys import chosen_keys
-from forerun.storage.db.store import Store, open_store, resolve_url
+from forerun.storage.log.store import Store, open_store, resolve_url
 
 
 class Exit(IntEnum):

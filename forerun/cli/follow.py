@@ -12,7 +12,7 @@ from forerun.cli import layout
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import line, note, span
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED
 from forerun.timeline import Json, Timeline

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.cli.terminal import UNSAFE
-from forerun.storage.db.store import sqlite_path
+from forerun.storage.log.store import sqlite_path
 from forerun.timeline import Json
 
 _PASSWORD = re.compile(r"://[^/@]*:.*@|password=", re.DOTALL)

@@ -15,7 +15,7 @@ from forerun.client import retention
 from forerun.errors import InvalidInput, RunConflict
 from forerun.storage.admin import erasure, rekeying
 from forerun.storage.db.keys import VARIABLE, chosen_keys
-from forerun.storage.db.store import Store, resolve_url, sqlite_path
+from forerun.storage.log.store import Store, resolve_url, sqlite_path
 
 
 @command

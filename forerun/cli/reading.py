@@ -18,7 +18,7 @@ from forerun.cli.terminal import line, note, relative, status
 from forerun.client import export
 from forerun.errors import NotFound, StoreError
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.timeline import Json
 
 _SPANS_SHOWN = 50

@@ -18,7 +18,7 @@ from forerun.cli.terminal import block, line, note, value
 from forerun.client.runs import Run
 from forerun.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.timeline import Json
 
 

@@ -14,7 +14,7 @@ from forerun.client import runs
 from forerun.client.operations import accepted
 from forerun.client.runs import Run
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.storage.model.requests import Cancel
 
 _run_argument = click.argument("run_id", metavar="RUN")

@@ -11,8 +11,8 @@ import msgspec
 from forerun.errors import InvalidInput
 from forerun.storage.admin import queries
 from forerun.storage.codec.blobs import blob_key
-from forerun.storage.codec.values import to_json
-from forerun.storage.db.store import Store, get_blob
+from forerun.storage.codec.json_view import to_json
+from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 
 FORMAT = 1

@@ -15,7 +15,7 @@ from forerun.client.setup import Client
 from forerun.errors import DefinitionError, NotFound
 from forerun.storage.codec import blobs
 from forerun.storage.codec.exceptions import rebuild
-from forerun.storage.db.store import get_blob
+from forerun.storage.log.store import get_blob
 from forerun.storage.model.requests import AnyRequest, Outcome, WorkflowRequest
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import running_step

@@ -25,7 +25,7 @@ from forerun.storage.admin import by_workflow, forking, queries, repair
 from forerun.storage.admin.forking import Plan, Sequels
 from forerun.storage.admin.repair import Code, Restart
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.db.store import Store, get_blob
+from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import RunRow
 from forerun.storage.model.stretches import live_indexes

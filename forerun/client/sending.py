@@ -17,7 +17,8 @@ from forerun.storage.admin import queries
 from forerun.storage.codec import decimals, long_floats
 from forerun.storage.codec.blobs import blob_key
 from forerun.storage.codec.json_schema import canonical_json
-from forerun.storage.codec.values import encode, to_json
+from forerun.storage.codec.json_view import to_json
+from forerun.storage.codec.values import encode
 from forerun.storage.log import verdicts
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import Screen

@@ -23,7 +23,7 @@ from forerun.errors import EngineError, InvalidInput, NotFound
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.db.keys import chosen_keys
-from forerun.storage.db.store import put_blob, resolve_url
+from forerun.storage.log.store import put_blob, resolve_url
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.retry import Duration, seconds

@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import chain, islice
 
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store, get_blob
+from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.stretches import in_force
 

@@ -29,10 +29,10 @@ from forerun.client.schedules import Cron
 from forerun.client.setup import Client, Origin, check_count, check_flag, client_for
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
-from forerun.storage.admin.by_workflow import full_name
 from forerun.storage.log.schedules import Overlap
 from forerun.storage.model.queue_limits import LIFTED
 from forerun.storage.model.requests import Options, QueueLimits, Start
+from forerun.storage.model.rows import full_name
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import Definition, define, parameters_of, references_of

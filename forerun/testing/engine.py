@@ -16,9 +16,9 @@ from forerun.client.pending import LoopWaiter, Ticket
 from forerun.errors import DefinitionError, Divergence, EngineError
 from forerun.storage.admin import browse, queries
 from forerun.storage.db.sqlite import MEMORY, Sqlite
-from forerun.storage.db.store import Store
 from forerun.storage.log import commands
 from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.log.store import Store
 from forerun.storage.model.messages import Ask, Forget, Reply
 from forerun.storage.model.requests import AnyRequest, Outcome, Start
 from forerun.storage.model.rows import Pool

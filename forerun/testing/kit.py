@@ -13,7 +13,7 @@ from forerun.client.setup import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
 from forerun.storage.admin.retention import Retention
-from forerun.storage.db.store import get_blob
+from forerun.storage.log.store import get_blob
 from forerun.storage.model.events import Event, Started
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import under_decorators

@@ -11,7 +11,7 @@ from forerun.cli.inputs import read_pairs
 from forerun.client.export import export
 from forerun.client.setup import current
 from forerun.storage.admin import queries
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.web import shapes
 from forerun.web.parameters import Limit, RunId
 from forerun.web.replies import Reply

@@ -10,7 +10,8 @@ from fastapi.responses import StreamingResponse
 from forerun.checks import check_name
 from forerun.client.runs import Run, get_run
 from forerun.errors import ForerunError, RunStalled, WaitTimeout
-from forerun.storage.codec.values import encode, to_json
+from forerun.storage.codec.json_view import to_json
+from forerun.storage.codec.values import encode
 from forerun.web.parameters import RunId, segment
 
 router = APIRouter(prefix="/api", tags=["reading"])

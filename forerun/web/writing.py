@@ -14,8 +14,8 @@ from forerun.errors import NotFound, RunEnded
 from forerun.storage.admin import queries
 from forerun.storage.codec import blobs
 from forerun.storage.codec.values import encode
-from forerun.storage.db.store import Store
 from forerun.storage.log import commands
+from forerun.storage.log.store import Store
 from forerun.storage.model.requests import Send
 from forerun.web.parameters import JSON_BODY, Key, Payload, RunId, segment
 from forerun.web.replies import Reply

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from forerun.errors import NotFound
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow, SuspensionRow
 
 ENDED = ("completed", "failed", "cancelled")

@@ -6,14 +6,10 @@ from itertools import islice
 from pathlib import PurePath
 
 from forerun.storage.admin import browse
-from forerun.storage.db.store import Store
-from forerun.storage.model.rows import RunRow
+from forerun.storage.log.store import Store
+from forerun.storage.model.rows import RunRow, full_name
 
 _PAGE = 500
-
-
-def full_name(reference: str) -> str:
-    return reference.replace(":", ".")
 
 
 def find_runs(

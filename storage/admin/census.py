@@ -1,6 +1,6 @@
 """Counts a store's runs."""
 
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 
 _OPEN = "queued", "running", "waiting", "suspended", "stalled"
 

@@ -8,8 +8,8 @@ from msgspec import field
 from msgspec.structs import replace
 
 from forerun.storage.admin.lease import LEASE_SECONDS, Owner
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import Transaction, read_row
+from forerun.storage.log.store import Store
 from forerun.storage.model.rows import BACKLOG, Pool, Row
 
 JOB = "+"  # In an id, it stands between the digests of a program's variables and of a job's runtime_env.

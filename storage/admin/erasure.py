@@ -9,8 +9,8 @@ from forerun.errors import ForerunError, NotFound, RunConflict
 from forerun.storage.admin import queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.db.database import Database
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import BEING_DELETED, Transaction
+from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow
 
 RUNS_A_COMMIT = 200

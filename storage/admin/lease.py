@@ -9,9 +9,9 @@ import msgspec
 import psutil
 
 from forerun.storage.db.checksums import read_sealed, seal
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import lifecycle
+from forerun.storage.log.store import Store
 
 LEASE_SECONDS = 15.0
 _RELEASED = -math.inf  # as the time of expiry

@@ -10,9 +10,9 @@ from forerun.errors import StoreError
 from forerun.storage.admin.erasure import RUNS_A_COMMIT, Eraser, delete_blob, touched_if_unused
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.db.checksums import read_sealed
-from forerun.storage.db.store import Store, get_blob
 from forerun.storage.db.transaction import Transaction, blob_name
 from forerun.storage.log import queues
+from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model.events import Backlog, Page, unpack_events
 from forerun.storage.model.rows import RunRow
 

@@ -2,9 +2,9 @@
 
 from forerun.errors import NotFound, StoreError
 from forerun.storage.db.checksums import read_sealed
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import BEING_DELETED
 from forerun.storage.log import streams
+from forerun.storage.log.store import Store
 from forerun.storage.model.events import AnyEvent, unpack_events
 from forerun.storage.model.messages import Chunk, unpack_chunks
 from forerun.storage.model.rows import RunRow, StreamRow, SuspensionRow
@@ -88,14 +88,3 @@ def loads(store: Store) -> dict[str, int]:
     """How many runs each holder has, and how many wait for each pool."""
     sql = "SELECT holder, count(*) FROM runs WHERE ended_at IS NULL AND status = 'running' GROUP BY holder"
     return {holder: count for holder, count in store.query(sql) if holder is not None}
-
-
-def next_due(store: Store, slots: tuple[int, int]) -> float | None:
-    """The earliest time at which something in this shard needs attention."""
-    (times,) = store.query(
-        "SELECT (SELECT due_at FROM runs WHERE due_at IS NOT NULL AND slot >= ? AND slot < ?"
-        " ORDER BY due_at LIMIT 1), (SELECT min(due_at) FROM queues WHERE due_at IS NOT NULL),"
-        " (SELECT min(due_at) FROM schedules WHERE due_at IS NOT NULL)",
-        slots,
-    )
-    return min((time for time in times if time is not None), default=None)

@@ -21,8 +21,8 @@ from forerun.storage.db.checksums import ENCRYPTED
 from forerun.storage.db.encrypted import Encrypted
 from forerun.storage.db.keyring import KeyRecord, first_record, key_id, unlock, with_newest_key
 from forerun.storage.db.keys import Keys
-from forerun.storage.db.store import Store, open_database
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.store import Store, open_database
 
 _ROWS_A_COMMIT = 500
 # Every other table that has a binary column has `state`, and an `id`.

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from forerun.errors import RepairRefused, RunConflict
 from forerun.storage.admin.forking import Plan
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import hook_types, lifecycle, queues
 from forerun.storage.log.appends import open_hook
+from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import RunRow, SuspensionRow
 from forerun.storage.model.stretches import History, in_force

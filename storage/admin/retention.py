@@ -5,7 +5,7 @@ from itertools import islice
 
 from forerun.storage.admin import pruning
 from forerun.storage.admin.erasure import RUNS_A_COMMIT, Eraser
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow
 
 _RUNS_A_PASS = 10_000

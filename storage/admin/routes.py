@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from forerun.storage.db.checksums import read_sealed, seal
-from forerun.storage.db.store import Store
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.store import Store
 
 _decode = msgspec.msgpack.Decoder(dict[str, Any]).decode
 

@@ -11,6 +11,7 @@ from msgpack import ExtType
 
 from forerun.errors import UnreadableValue
 from forerun.storage.codec.tags import Parts, Tag, pack, read_shape, unpack
+from forerun.storage.codec.values import decode
 
 _MAX_DECIMAL_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits.
 
@@ -118,8 +119,6 @@ def _fold(items: Parts, shape: list[int]) -> Any:
 
 
 def _array(node: Parts) -> Any:
-    from forerun.storage.codec.values import decode
-
     try:
         array = decode(pack(node))
     except UnreadableValue:  # NumPy isn't installed here.

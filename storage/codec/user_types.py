@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from enum import Enum
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
@@ -48,7 +49,8 @@ def slots(cls: type) -> dict[str, MemberDescriptorType]:
     }
 
 
-def dump_for(cls: Any) -> Dump | None:
+def dump_for(cls: Any, encode: Callable[[Any], bytes]) -> Dump | None:
+    """How to store an instance of the class, if it is one of these kinds. `encode` tries an enum's value."""
     match tag_of(cls):
         case Tag.MODEL:
             return _dump_model
@@ -58,13 +60,11 @@ def dump_for(cls: Any) -> Dump | None:
             head = Shape(*locate(cls), cls._fields).head(Tag.NAMED_TUPLE)
             return lambda value: (head, tuple.__getitem__(value, slice(None)))
         case Tag.ENUM:
-            return partial(_dump_enum, Shape(*locate(cls), ("name", "value")).head(Tag.ENUM))
+            return partial(_dump_enum, encode, Shape(*locate(cls), ("name", "value")).head(Tag.ENUM))
     return None
 
 
-def _dump_enum(head: ExtType, member: Enum) -> tuple[ExtType, Parts]:
-    from forerun.storage.codec.values import encode
-
+def _dump_enum(encode: Callable[[Any], bytes], head: ExtType, member: Enum) -> tuple[ExtType, Parts]:
     value = member._value_
     if type(value) not in (str, int):
         try:

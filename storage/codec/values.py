@@ -13,12 +13,11 @@ from msgpack import ExtType, Packer, unpackb
 
 from forerun.checks import VALUE_BYTES, value_too_large
 from forerun.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
-from forerun.storage.codec import collector, standard_types, user_types
-from forerun.storage.codec.json_view import to_json
+from forerun.storage.codec import collector, exception_state, standard_types, user_types
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
-__all__ = ["Record", "check_size", "decode", "encode", "register", "to_json"]
+__all__ = ["Record", "check_size", "decode", "encode", "register"]
 
 
 class _Instance:
@@ -114,6 +113,9 @@ def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> A
     finally:
         if bulky:
             collector.release(read_head)
+
+
+CODEC = exception_state.Codec(encode, decode)
 
 
 def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
@@ -349,16 +351,14 @@ def _dump_for(cls: type) -> Dump:
     if cls is Record:
         return lambda record: (record.__head__, record.__parts__)
     if issubclass(cls, BaseException):
-        from forerun.storage.codec import exceptions
-
-        return lambda error: (Tag.EXCEPTION.head, exceptions.dump(error))
+        return lambda error: (Tag.EXCEPTION.head, exception_state.dump(CODEC, error))
     dump = standard_types.DUMPS.get(cls) or standard_types.pydantic_dump(cls)
     if cls.__module__ == "numpy":
         from forerun.storage.codec import numpy_types
 
         dump = numpy_types.dump_for(cls)
     if not dump and cls is not ExtType:
-        dump = user_types.dump_for(cls)
+        dump = user_types.dump_for(cls, encode)
     if not dump:
         raise UnstorableValue(
             f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model."
@@ -409,9 +409,7 @@ def _load_for(code: int, detail: bytes, importing: bool) -> Load:
         load = _registered_loads.get(read_shape(detail).name)
         return (lambda parts: load(parts[0])) if load else partial(Record, ExtType(code, detail))
     if code == Tag.EXCEPTION:
-        from forerun.storage.codec import exceptions
-
-        return partial(exceptions.load, importing=importing)
+        return partial(exception_state.load, CODEC, importing=importing)
     if code in (Tag.ARRAY, Tag.OBJECT_ARRAY, Tag.NUMPY_SCALAR):
         from forerun.storage.codec import numpy_types
 

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from forerun.errors import ForerunError, StoreError, StoreUnavailable
-from forerun.storage.admin import queries
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.db.store import Store, has_blobs, perform_request
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import appends, commands, lifecycle, queues, schedules
 from forerun.storage.log.placement import Placement, Seat
+from forerun.storage.log.store import Store, has_blobs, perform_request
 from forerun.storage.log.waits import Waits
 from forerun.storage.model.messages import (
     Append,
@@ -90,7 +89,7 @@ class Log:
         """When a sweep is next needed. Other writers can change this at any time."""
         if any(self.placement.room(pool) for pool in self._backlogs):
             return 0.0
-        due = queries.next_due(self.store, self.shard.slots)
+        due = _earliest_due(self.store, self.shard.slots)
         self._check_incarnation()
         return due
 
@@ -357,3 +356,14 @@ def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str
 def _page(run: RunRow, start: int) -> tuple[str, int, int]:
     entries = min(_PAGE_ENTRIES, 1 + _PAGE_BYTES * run.length // run.size)
     return run.id, start, min(run.length, start + entries)
+
+
+def _earliest_due(store: Store, slots: tuple[int, int]) -> float | None:
+    """The earliest time at which something in this shard needs attention."""
+    (times,) = store.query(
+        "SELECT (SELECT due_at FROM runs WHERE due_at IS NOT NULL AND slot >= ? AND slot < ?"
+        " ORDER BY due_at LIMIT 1), (SELECT min(due_at) FROM queues WHERE due_at IS NOT NULL),"
+        " (SELECT min(due_at) FROM schedules WHERE due_at IS NOT NULL)",
+        slots,
+    )
+    return min((time for time in times if time is not None), default=None)

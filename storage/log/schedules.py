@@ -3,24 +3,21 @@
 import logging
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import replace
 
 from forerun.checks import NAME_BYTES, check_name
 from forerun.errors import InvalidInput, LimitExceeded, NotFound, StoreError
-from forerun.storage.admin.by_workflow import full_name
 from forerun.storage.codec.blobs import blob_key
 from forerun.storage.db.database import Database
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
 from forerun.storage.db.transaction import Rows, Transaction
 from forerun.storage.log import commands, queues
+from forerun.storage.log.store import Store
 from forerun.storage.model.requests import OK, Options, QueueLimits, Start
-from forerun.storage.model.rows import Row
-
-if TYPE_CHECKING:
-    from forerun.storage.db.store import Store
+from forerun.storage.model.rows import Row, full_name
 
 logger = logging.getLogger("forerun")
 
@@ -86,7 +83,7 @@ def check(id: str, cron: str, zone: str, overlap: str) -> None:
         raise InvalidInput(f"the cron expression {cron!r} is wrong: {why}") from None
 
 
-def put(store: "Store", new: ScheduleRow, references: Collection[str] = ()) -> None:
+def put(store: Store, new: ScheduleRow, references: Collection[str] = ()) -> None:
     """A schedule with the same id takes the new code and arguments, and keeps its place in time.
 
     So does one that has another default id of the workflow with these `references`.
@@ -133,7 +130,7 @@ def _on_queue(start: Start, limits: QueueLimits) -> Start:
     return replace(start, options=replace(start.options, queue=limits))
 
 
-def set_paused(store: "Store", id: str, paused: bool) -> None:
+def set_paused(store: Store, id: str, paused: bool) -> None:
     """Ticks that pass while it is paused never run."""
 
     def work(tx: Transaction) -> None:
@@ -147,7 +144,7 @@ def set_paused(store: "Store", id: str, paused: bool) -> None:
     store.transact(work)
 
 
-def delete(store: "Store", id: str) -> None:
+def delete(store: Store, id: str) -> None:
     def work(tx: Transaction) -> None:
         _existing(schedules := tx.table(ScheduleRow), id)
         schedules.delete(id)
@@ -156,13 +153,13 @@ def delete(store: "Store", id: str) -> None:
     store.transact(work)
 
 
-def get(store: "Store", id: str) -> ScheduleRow:
+def get(store: Store, id: str) -> ScheduleRow:
     for row in store.rows(ScheduleRow, "id = ?", id):
         return row
     raise _unknown(id)
 
 
-def id_for(store: "Store", name: str) -> str:
+def id_for(store: Store, name: str) -> str:
     """A schedule's id, or else the name of a function that has the only default id to end with it."""
     if store.query("SELECT 1 FROM schedules WHERE id = ?", (name,)):
         return name
@@ -175,7 +172,7 @@ def id_for(store: "Store", name: str) -> str:
     return found[0]
 
 
-def ids(store: "Store") -> list[str]:
+def ids(store: Store) -> list[str]:
     return [id for (id,) in store.query("SELECT id FROM schedules ORDER BY id")]
 
 

@@ -18,6 +18,11 @@ STRIKES_TO_ISOLATE = 2
 BACKLOG = "?"  # with a pool's name after it, the holder of a run that waits for room in that pool
 
 
+def full_name(reference: str) -> str:
+    """A workflow's `module:qualname` as users write it, with dots alone."""
+    return reference.replace(":", ".")
+
+
 def slot_of(run_id: str) -> int:
     return zlib.crc32(run_id.encode()) % SLOTS
 

@@ -10,7 +10,7 @@ from wheels import install
 import forerun as fr
 from forerun.storage.admin import queries
 from forerun.storage.codec.blobs import code_key
-from forerun.storage.db.store import get_blob
+from forerun.storage.log.store import get_blob
 from forerun.workflows.code import snapshot
 
 FLOWS = """

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import forerun as fr
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.db.checksums import seal
-from forerun.storage.db.store import sqlite_path
+from forerun.storage.log.store import sqlite_path
 
 DEPTH = 2
 KINDS = ("speculative", "plain", "barrier", "once")

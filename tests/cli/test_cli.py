@@ -22,7 +22,7 @@ from forerun.cli import common, hints, layout, main, reading, running, terminal
 from forerun.cli.arguments import read_arguments
 from forerun.cli.follow import Follower
 from forerun.storage.codec.json_schema import faults
-from forerun.storage.db.store import open_store
+from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.timeline import Timeline
 from forerun.workflows.define.annotations import adapter

@@ -14,7 +14,7 @@ import forerun as fr
 from forerun.cli import bulk, main
 from forerun.storage.admin import queries
 from forerun.storage.codec.values import encode
-from forerun.storage.db.store import open_store
+from forerun.storage.log.store import open_store
 from forerun.storage.model.requests import Kill
 
 pytestmark = pytest.mark.subprocess_without_ray

@@ -10,9 +10,9 @@ import pytest
 import forerun as fr
 from forerun.storage.admin import browse
 from forerun.storage.db.sqlite import MEMORY, Sqlite
-from forerun.storage.db.store import Store
 from forerun.storage.log import schedules
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import Store
 from forerun.storage.model.requests import Options, Start
 
 NEW_YORK = ZoneInfo("America/New_York")

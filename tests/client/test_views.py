@@ -10,7 +10,7 @@ from forerun.storage.admin import browse
 from forerun.storage.admin.lease import Lease, Owner, acquire
 from forerun.storage.codec.values import encode
 from forerun.storage.db.sqlite import MEMORY, Sqlite
-from forerun.storage.db.store import Store
+from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Kill, Options, Start
 from forerun.timeline import Timeline

@@ -15,8 +15,8 @@ from forerun.actors.run import remote_runner, watchdog
 from forerun.storage.admin import erasure, queries
 from forerun.storage.codec import blobs
 from forerun.storage.db.sqlite import MEMORY, Sqlite
-from forerun.storage.db.store import Store, get_blob, put_blob
 from forerun.storage.log import log as log_module
+from forerun.storage.log.store import Store, get_blob, put_blob
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import BACKLOG, Shard
 from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner

@@ -9,8 +9,8 @@ import pytest
 
 import forerun as fr
 from forerun.storage.db import migrations
-from forerun.storage.db.store import open_store
 from forerun.storage.log import lifecycle
+from forerun.storage.log.store import open_store
 
 TABLES = json.loads((Path(__file__).parent / "golden" / "format-1-runs.json").read_text())
 

@@ -7,7 +7,7 @@ import pytest
 
 import forerun as fr
 from forerun.storage.admin import erasure
-from forerun.storage.db.store import put_blob
+from forerun.storage.log.store import put_blob
 
 DAY = timedelta(days=1)
 

@@ -9,9 +9,9 @@ from forerun.errors import StoreError
 from forerun.storage.admin import browse, lease, pruning, queries, routes
 from forerun.storage.codec import blobs
 from forerun.storage.db import checksums
-from forerun.storage.db.store import get_blob, put_blob
 from forerun.storage.log import schedules, streams, watchers
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim, Fenced, Hello, Park
 from forerun.storage.model.requests import (

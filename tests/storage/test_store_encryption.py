@@ -20,8 +20,8 @@ from forerun.storage.codec.exceptions import Failure
 from forerun.storage.codec.values import encode
 from forerun.storage.db import keyring
 from forerun.storage.db.keys import chosen_keys
-from forerun.storage.db.store import get_blob, open_database, open_store, put_blob
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import get_blob, open_database, open_store, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk
 

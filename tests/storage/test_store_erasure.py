@@ -16,8 +16,8 @@ from forerun.storage.admin import erasure, lease, pruning, queries, retention
 from forerun.storage.codec import blobs
 from forerun.storage.codec.values import encode
 from forerun.storage.db import sqlite
-from forerun.storage.db.store import get_blob, put_blob
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim
 from forerun.storage.model.requests import Kill, SetAttributes

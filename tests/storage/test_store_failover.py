@@ -9,8 +9,8 @@ from store_kit import append, asks, at_once, claims, done, logged, post, send, s
 from forerun.errors import StoreUnavailable
 from forerun.storage.admin import lease, queries
 from forerun.storage.codec import blobs
-from forerun.storage.db.store import get_blob, put_blob
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Claim, Confirm, Fenced, Hello, Park
 from forerun.storage.model.requests import OK, AwaitResult, Cancel, Wake

@@ -15,9 +15,9 @@ from store_kit import VALUE, append, claims, done, hook, logged, post, send, sta
 from forerun.storage.admin import browse, queries
 from forerun.storage.codec.exceptions import Failure
 from forerun.storage.db.sqlite import MEMORY, Sqlite
-from forerun.storage.db.store import Store, get_blob, put_blob
 from forerun.storage.log import schedules
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import Store, get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
 from forerun.storage.model.messages import Chunk, Hello, Park

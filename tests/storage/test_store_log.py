@@ -11,9 +11,9 @@ from forerun.errors import NotFound, StoreError
 from forerun.storage.admin import browse, lease, queries
 from forerun.storage.codec.values import encode
 from forerun.storage.db.database import Contended
-from forerun.storage.db.store import get_blob, put_blob
 from forerun.storage.log import same_start
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import (
     Append,

@@ -14,7 +14,7 @@ from store_kit import start
 from forerun.errors import InvalidInput, NotFound, StoreError, StoreUnavailable
 from forerun.storage.admin import browse, queries
 from forerun.storage.db import migrations, sqlite
-from forerun.storage.db.store import open_store, resolve_url, sqlite_path
+from forerun.storage.log.store import open_store, resolve_url, sqlite_path
 from forerun.storage.model.requests import OK
 
 
@@ -122,7 +122,7 @@ def test_a_path_that_cannot_be_a_store_is_named(tmp_path):
 UNPRIVILEGED = """
 import os, tempfile
 from forerun.errors import StoreError
-from forerun.storage.db.store import open_store, put_blob
+from forerun.storage.log.store import open_store, put_blob
 if os.geteuid() == 0:  # root may write anything
     os.setuid(65534)
 with tempfile.TemporaryDirectory(dir="/tmp") as folder:

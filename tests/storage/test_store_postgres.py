@@ -19,8 +19,8 @@ from store_kit import VALUE, append, asks, claims, done, hook, logged, post, sen
 from forerun.errors import InvalidInput, StoreError, StoreUnavailable
 from forerun.storage.admin import browse, queries
 from forerun.storage.db import postgres, postgres_wire
-from forerun.storage.db.store import open_store
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim, Evict, Hello
 from forerun.storage.model.requests import OK, Answer, Cancel, Kill, QueueLimits, Wake

@@ -9,8 +9,8 @@ import pytest
 from store_kit import append, at_once, claims, done, hook, logged, post, send, start
 
 from forerun.storage.admin import browse, lease
-from forerun.storage.db.store import open_store
 from forerun.storage.log.log import Log
+from forerun.storage.log.store import open_store
 from forerun.storage.log.watchers import IN_THE_ROW
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Claim, Hello

@@ -30,9 +30,10 @@ from hypothesis import strategies as st
 
 from forerun.checks import VALUE_BYTES
 from forerun.errors import LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.tags import Shape, Tag
-from forerun.storage.codec.values import Record, decode, encode, register, to_json
+from forerun.storage.codec.values import Record, decode, encode, register
 
 T = TypeVar("T")
 

@@ -88,7 +88,7 @@ TRACED = """
 
     from forerun.actors.telemetry.spans import Tracing
     from forerun.storage.log.log import Log
-    from forerun.storage.db.store import open_store
+    from forerun.storage.log.store import open_store
     from forerun.workflows.holder.holder import Holder, Observer
 
     class Traced(Observer):

@@ -17,7 +17,7 @@ from test_snapshot import FLOW, INSTALL, SAVE, Project
 from wheels import extension, install
 
 from forerun.errors import LimitExceeded
-from forerun.storage.db.store import open_store
+from forerun.storage.log.store import open_store
 from forerun.workflows.code import bundles, snapshot
 
 pytestmark = pytest.mark.subprocess_without_ray

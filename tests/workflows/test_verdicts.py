@@ -29,7 +29,7 @@ from forerun.cli import main
 from forerun.client import sending
 from forerun.storage.codec.values import encode
 from forerun.storage.db.sqlite import Sqlite
-from forerun.storage.db.store import open_store
+from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
 from forerun.workflows.define import annotations

@@ -13,7 +13,8 @@ from forerun.errors import UnreadableValue
 from forerun.storage.codec import json_schema
 from forerun.storage.codec.blobs import INLINE_BYTES
 from forerun.storage.codec.decimals import quote_encoded
-from forerun.storage.codec.values import decode, to_json
+from forerun.storage.codec.json_view import to_json
+from forerun.storage.codec.values import decode
 
 Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
 

@@ -25,8 +25,8 @@ from forerun.client.transport.announcer import Announcer
 from forerun.errors import EngineError, NotFound, StoreUnavailable
 from forerun.storage.admin import queries
 from forerun.storage.admin.lease import live_lease, release
-from forerun.storage.db.store import Store
 from forerun.storage.log import commands, verdicts
+from forerun.storage.log.store import Store
 from forerun.storage.model.requests import OK, PENDING, AnyRequest, AwaitVerdict, Outcome, Start
 from forerun.storage.model.rows import KeyRow
 

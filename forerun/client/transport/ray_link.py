@@ -12,7 +12,7 @@ from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
 from forerun.client.pending import Ticket
 from forerun.errors import StoreError
-from forerun.storage.db.store import restore_code
+from forerun.storage.log.store import restore_code
 from forerun.storage.model.messages import Ask, Forget, FromLog, Reply, ToLog
 from forerun.storage.model.rows import Shard, slot_of
 
