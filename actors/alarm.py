@@ -5,20 +5,20 @@ import math
 import time
 from collections.abc import Callable
 
-_LONGEST_SECONDS = 60.0  # the wall clock may be set meanwhile
+_LONGEST_SECONDS = 60.0  # The wall clock may be set during a longer wait.
 
 
 class Alarm:
-    """It may ring early, so its owner must look at what is due and set it again."""
+    """It may fire early, so its owner must look at what is due and set it again."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, ring: Callable[[], object]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, fire: Callable[[], object]) -> None:
         self._loop = loop
-        self._ring = ring
+        self._fire = fire
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
 
     def set(self, due: float) -> None:
-        """Does nothing if it is set to ring sooner."""
+        """Does nothing if it is set to fire sooner."""
         if due < self._due:
             if self._timer:
                 self._timer.cancel()
@@ -27,4 +27,4 @@ class Alarm:
 
     def _go_off(self) -> None:
         self._timer, self._due = None, math.inf
-        self._ring()
+        self._fire()

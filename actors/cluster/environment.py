@@ -37,6 +37,8 @@ _STRETCHING = 10_000  # An id is stored, so guessing a password from it has to b
 
 
 class Environment(msgspec.Struct, frozen=True):
+    """A program's variables, folder and Ray runtime_env, with an id that follows from them."""
+
     id: str
     variables: dict[bytes, bytes]
     folder: bytes

@@ -35,7 +35,7 @@ def beside_file(address: Address, fn: Callable[..., Any], *args: object) -> Any:
     """Returns `fn(address, *args)` from a node that has the file."""
     host = address.machine.partition("/")[0]
     for node in nodes.alive():
-        if node.host == host:  # containers can share a host name
+        if node.host == host:  # Containers can share a host name.
             there = _if_reachable.options(num_cpus=0, max_retries=0, **nodes.on(node.id, soft=False))
             for result in _result(there.remote(address, fn, args)):
                 return result

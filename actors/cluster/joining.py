@@ -10,7 +10,7 @@ from forerun.actors.cluster import ray_settings, side_thread
 from forerun.errors import EngineError
 
 _CONNECT_SECONDS = 5.0
-_OTHER_LOOPBACK = "127.0.0.2"  # only a listener on every interface answers there
+_OTHER_LOOPBACK = "127.0.0.2"  # Only a listener on every interface answers there.
 
 
 def join(address: str, **options: Any) -> None:

@@ -142,9 +142,10 @@ class Launcher:
         from forerun.actors.cluster import spawn
 
         flush_spans(address.engine)
-        with suppress(ValueError, ray.exceptions.RayError):  # it ends itself last
+        # The supervisor kills itself, so this call fails.
+        with suppress(ValueError, ray.exceptions.RayError):
             ray.get(address.actor(SUPERVISOR).stop.remote(), timeout=_ANSWER_SECONDS)
-        spawn.kill_all(address)  # it may have been frozen or restarting
+        spawn.kill_all(address)  # The supervisor may have been frozen or restarting.
 
     def wind_down(self, grace: float, exiting: bool) -> None:
         """Lets running steps finish, if their engine is on a Ray that this program started."""
@@ -162,7 +163,7 @@ class Launcher:
         if self._private:
             private_ray.stop()
             for store, name in self._started:
-                with suppress(StoreError):  # the lease also ends with this process
+                with suppress(StoreError):  # The lease ends with this process in any case.
                     leases.release(store, name)
         elif self._joined:
             sys.modules["ray"].shutdown()

@@ -20,6 +20,8 @@ _SLIVER = {"CPU": 0.001}
 
 @dataclass(frozen=True)
 class Node:
+    """A live node of the Ray cluster."""
+
     id: str
     host: str
     resources: dict[str, float]

@@ -10,16 +10,16 @@ from forerun.actors.telemetry import switch
 class Settings:
     """Fixed by whoever starts the engine."""
 
-    pool_size: int | None = None  # run actors a code version; by default one for each of the cluster's CPUs
-    idle_after: float = 60.0  # an idle run actor is ended after this long
-    stuck_after: float = 5.0  # code that keeps an actor's loop for this long loses its neighbours
-    lease: float = 10.0  # an actor that is silent for this long is replaced
+    pool_size: int | None = None  # The most run actors for one code version. By default, the cluster's CPUs.
+    idle_after: float = 60.0  # An idle run actor is ended after this long.
+    stuck_after: float = 5.0  # An actor whose loop is blocked for this long is retired.
+    silence_limit: float = 10.0  # `init` calls it `lease`. An actor that is silent for this long is replaced
     log_actors: int | None = None  # on PostgreSQL only
     runtime_env: dict[str, Any] | None = None
-    add_nodes_after: float | None = 30.0  # of busy CPUs
-    busy_share: float = 0.6  # of the cluster's CPUs, used by run actors
-    retain: float | None = None  # a run is deleted this long after it has ended
-    otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # headers may hold keys
+    add_nodes_after: float | None = 30.0  # More nodes are asked for once the CPUs have been busy this long.
+    busy_share: float = 0.6  # The CPUs count as busy when run actors use more than this share.
+    retain: float | None = None  # A run is deleted this long after it has ended.
+    otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # Headers may hold keys.
 
     @property
     def hung_after(self) -> float:

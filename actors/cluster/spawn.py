@@ -12,7 +12,7 @@ from forerun.actors.cluster.address import SUPERVISOR, Address
 from forerun.storage.log.store import sqlite_path
 
 RUN_ACTOR, CANDIDATE = "runs-", "candidate-"
-_OPEN_CALLS = 20_000  # each peer keeps a call open, and those must never crowd out the rest
+_OPEN_CALLS = 20_000  # Each peer keeps a call open, and those must never crowd out the rest.
 
 
 @cache
@@ -69,6 +69,6 @@ def kill(address: Address, name: str) -> None:
 
 
 def kill_all(address: Address) -> None:
-    kill(address, SUPERVISOR)  # first, or it would replace the others
+    kill(address, SUPERVISOR)  # The supervisor goes first, or it would replace the others.
     for name in actor_names(address):
         kill(address, name)

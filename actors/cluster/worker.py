@@ -13,6 +13,8 @@ from forerun.actors.cluster.store_access import StoreAccess
 
 @dataclass(frozen=True)
 class Worker:
+    """The engine that this process serves, and the environment that it runs steps in."""
+
     address: Address
     environment: Environment
     access: StoreAccess

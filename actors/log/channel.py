@@ -24,25 +24,31 @@ _CALL_SECONDS = 30.0
 _OPEN_CALLS = 2
 
 
-class Call(Struct, array_like=True):
+class Batch(Struct, array_like=True):
+    """One call to a log actor: the messages that a peer has gathered."""
+
     peer: str
     session: int
     number: int
     mail: list[ToLog]
 
 
-class Return(Struct, array_like=True):
+class BatchReply(Struct, array_like=True):
+    """The answer to a call: the messages that the log has gathered for the peer."""
+
     number: int  # -1 ends the session
     mail: list[FromLog] = []
     error: str = ""
-    lasting: bool = False  # trying again won't help
+    lasting: bool = False  # True if trying again won't help.
 
 
-unpack_call = msgspec.msgpack.Decoder(Call).decode
-_unpack_return = msgspec.msgpack.Decoder(Return).decode
+unpack_batch = msgspec.msgpack.Decoder(Batch).decode
+_unpack_reply = msgspec.msgpack.Decoder(BatchReply).decode
 
 
 class Peer(Protocol):
+    """The holder or client that uses a channel."""
+
     def hello(self) -> list[ToLog]: ...
 
     def take(self) -> list[ToLog]: ...
@@ -68,7 +74,7 @@ class Channel:
         self._name = name
         self._peer = peer
         self._session = self._failures = 0
-        self._carrier: transports.Carrier | None = None
+        self._transport: transports.LogTransport | None = None
         self._closed = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._preparer = ThreadPoolExecutor(1, "forerun-upload")
@@ -79,19 +85,19 @@ class Channel:
     def flush(self) -> None:
         """Sends what the peer has, if there is room for a call."""
         # The call that opens a session goes alone, since Ray may start calls in any order.
-        if self._carrier is None or self._open >= (_OPEN_CALLS if self._next_return else 1):
+        if self._transport is None or self._open >= (_OPEN_CALLS if self._next_return else 1):
             return
         mail = self._peer.take() if self._calls else self._peer.hello()
         if not mail and (self._open or not self._peer.expects_mail()):
             return
         try:
-            data = pack(Call(self._name, self._session, self._calls, mail))
+            data = pack(Batch(self._name, self._session, self._calls, mail))
             self._calls += 1
             self._open += 1
             if prepare := self._peer.preparation():
-                self._start(self._send_after(prepare, self._carrier, data))
+                self._start(self._send_after(prepare, self._transport, data))
             else:
-                self._carrier.send(data)
+                self._transport.send(data)
         except Exception as error:
             self._fail(self._session, error)
 
@@ -111,10 +117,10 @@ class Channel:
         task.add_done_callback(done)
 
     async def _send_after(
-        self, prepare: Callable[[], object], carrier: transports.Carrier, data: bytes
+        self, prepare: Callable[[], object], transport: transports.LogTransport, data: bytes
     ) -> None:
         await self._loop.run_in_executor(self._preparer, prepare)
-        carrier.send(data)
+        transport.send(data)
 
     def _begin_session(self) -> None:
         if not self._closed:
@@ -124,7 +130,7 @@ class Channel:
         await asyncio.sleep(min(0.01 * (2**self._failures - 2), 0.5))
         ends = partial(self._returned, self._session), partial(self._fail, self._session)
         async with asyncio.timeout(_CALL_SECONDS):
-            self._carrier = await transports.connect(self._log, *ends)
+            self._transport = await transports.connect(self._log, *ends)
         self._peer.receive([])
 
     def _end_session(self) -> None:
@@ -133,9 +139,9 @@ class Channel:
         self._early: dict[int, list[FromLog]] = {}
         for task in self._tasks:
             task.cancel()
-        if self._carrier:
-            self._carrier.close()
-        self._carrier = None
+        if self._transport:
+            self._transport.close()
+        self._transport = None
 
     def _check_progress(self, stuck_at: tuple[int, int] | None) -> None:
         """A log actor returns every call within its poll time, so one that stays open is lost."""
@@ -148,7 +154,7 @@ class Channel:
     def _returned(self, session: int, data: bytes) -> None:
         if session != self._session:
             return
-        returned = _unpack_return(data)
+        returned = _unpack_reply(data)
         if returned.number < 0:
             kind = StoreError if returned.lasting else StoreUnavailable
             self._fail(session, kind(returned.error) if returned.error else None)

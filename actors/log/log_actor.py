@@ -15,10 +15,10 @@ from forerun.actors.cluster import spawn
 from forerun.actors.cluster.address import SUPERVISOR, Address, log_name
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
-from forerun.actors.log.channel import Return, unpack_call
+from forerun.actors.log.channel import BatchReply, unpack_batch
 from forerun.actors.log.sessions import Session
-from forerun.actors.log.transports import Send, SocketCarrier, listen_once, this_node
-from forerun.actors.supervisor.liveness import mind
+from forerun.actors.log.transports import Send, SocketTransport, listen_once, this_node
+from forerun.actors.supervisor.liveness import restart_when_frozen
 from forerun.actors.telemetry.metrics import LogMetrics
 from forerun.actors.tuning import calm_collector
 from forerun.errors import StoreError, StoreUnavailable
@@ -36,11 +36,13 @@ _TICK_SECONDS = 0.05  # how long a write that went straight to the store may go 
 _SLOW_TICK_SECONDS = 0.25
 _UNRESPONSIVE_SECONDS = 1.0
 _FORGOTTEN_SECONDS = 120.0
-_NUDGE_SECONDS = 0.25
+_ASK_FOR_GROWTH_EVERY = 0.25
 _WARNING_SECONDS = 30.0
 
 
 class LogActor:
+    """Drives one shard's `Log`: all that arrives during a commit goes into the next one."""
+
     def __init__(self, address: Address, settings: Settings, index: int) -> None:
         calm_collector()
         self._address = address
@@ -57,7 +59,7 @@ class LogActor:
         self._scheduled = self._sweep = False
         self._alarm = Alarm(self._loop, partial(self._schedule, sweep=True))
         self._tick_seconds = _TICK_SECONDS
-        self._nudged: dict[str, float] = {}
+        self._growth_asked_until: dict[str, float] = {}
         self._actors: dict[str, Any] = {}
         self._trouble = ""
         self._quiet_until = 0.0
@@ -65,7 +67,7 @@ class LogActor:
         self._metrics = LogMetrics(self._access, counts_runs=index == 0)
         self._loop.call_soon(self._tick)
         if index == 0:
-            self._minding = self._loop.create_task(self._mind_supervisor(settings.lease))
+            self._watching = self._loop.create_task(self._watch_supervisor(settings.silence_limit))
 
     def __repr__(self) -> str:
         return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
@@ -78,8 +80,10 @@ class LogActor:
     async def offer_socket(self, node: str) -> str | None:
         """A quicker way to `exchange`, for a peer on this node."""
 
-        def make_end() -> SocketCarrier:
-            end: SocketCarrier = SocketCarrier(lambda data: self._accept(data, end.send), lambda error: None)
+        def make_end() -> SocketTransport:
+            end: SocketTransport = SocketTransport(
+                lambda data: self._accept(data, end.send), lambda error: None
+            )
             return end
 
         return await listen_once(make_end) if self._sockets and node == this_node() else None
@@ -110,18 +114,18 @@ class LogActor:
             "trouble": self._trouble,
         }
 
-    async def _mind_supervisor(self, lease: float) -> None:
+    async def _watch_supervisor(self, silence_limit: float) -> None:
         while True:
-            with suppress(ValueError):  # it is made after the log actors
-                await mind(self._address.actor(SUPERVISOR), lease)
-            await asyncio.sleep(lease / 4)
+            with suppress(ValueError):  # The supervisor is made after the log actors.
+                await restart_when_frozen(self._address.actor(SUPERVISOR), silence_limit)
+            await asyncio.sleep(silence_limit / 4)
 
     def _accept(self, data: bytes, reply: Send) -> None:
-        call, now = unpack_call(data), time.monotonic()
+        call, now = unpack_batch(data), time.monotonic()
         session = self._sessions.get(call.peer)
         if session is None or session.id != call.session:
             if call.number or (session and session.id > call.session):
-                reply(pack(Return(-1)))
+                reply(pack(BatchReply(-1)))
                 return
             self._disconnect(call.peer)
             session = self._sessions[call.peer] = Session(call.session, now)
@@ -153,7 +157,8 @@ class LogActor:
         store.rings = False
         if self._shard.count == 1 and (bell := doorbell.install(store.id)):
             self._loop.add_reader(bell, self._answer_bell, bell)
-            if sqlite_path(self._address.url):  # so every writer is on this machine, and rings
+            # Every writer is then on this machine, and can wake this actor.
+            if sqlite_path(self._address.url):
                 self._tick_seconds = _SLOW_TICK_SECONDS
         return store
 
@@ -161,7 +166,7 @@ class LogActor:
         """Any local user can ring, so a ring leads to a write only if something is due."""
         with suppress(BlockingIOError):
             bell.recv(1)
-        with suppress(StoreError):  # the next tick meets it too
+        with suppress(StoreError):  # The next tick meets the same error, and reports it.
             if self._log:
                 self._set_alarm(self._log.next_due())
 
@@ -203,9 +208,11 @@ class LogActor:
         self._set_alarm(commit.next_due)
         for index in commit.other_shards:
             self._signal(log_name(index), "notify")
-        if pools := [pool for pool in commit.short_pools if now > self._nudged.get(pool, 0.0)]:
-            self._nudged = {pool: until for pool, until in self._nudged.items() if until > now}
-            self._nudged.update(dict.fromkeys(pools, now + _NUDGE_SECONDS))
+        if pools := [pool for pool in commit.short_pools if now > self._growth_asked_until.get(pool, 0.0)]:
+            self._growth_asked_until = {
+                pool: until for pool, until in self._growth_asked_until.items() if until > now
+            }
+            self._growth_asked_until.update(dict.fromkeys(pools, now + _ASK_FOR_GROWTH_EVERY))
             self._signal(SUPERVISOR, "grow", pools)
 
     def _signal(self, name: str, method: str, *args: object) -> None:
@@ -221,20 +228,20 @@ class LogActor:
             logger.warning("%s", error, exc_info=not isinstance(error, StoreError))
         lasting = isinstance(error, StoreError) and not isinstance(error, StoreUnavailable)
         for session in self._sessions.values():
-            session.end(Return(-1, error=str(error) or repr(error), lasting=lasting))
+            session.end(BatchReply(-1, error=str(error) or repr(error), lasting=lasting))
         self._sessions.clear()
         self._letters = [letter for letter in self._letters if letter[0] == SUPERVISOR]
         self._log = None
 
     def _disconnect(self, peer: str) -> None:
         if session := self._sessions.pop(peer, None):
-            session.end(Return(-1))
+            session.end(BatchReply(-1))
             self._letters = [letter for letter in self._letters if letter[0] != peer]
             if self._log:
                 self._log.disconnect(peer)
 
     def _set_alarm(self, due: float | None) -> None:
-        if due is not None and due - time.time() < self._tick_seconds:  # a later one is a later tick's
+        if due is not None and due - time.time() < self._tick_seconds:  # Later ticks see to the rest.
             self._alarm.set(due)
 
     def _tick(self) -> None:
@@ -247,7 +254,7 @@ class LogActor:
             return
         now = time.monotonic()
         for peer, session in list(self._sessions.items()):
-            session.hurry()
+            session.stop_deferring()
             session.answer(now)
             silence = 0.0 if session.calls else now - session.active_at
             if seat := log.placement.seats.get(peer):
@@ -257,7 +264,7 @@ class LogActor:
 
 
 def start_log_actors(address: Address, settings: Settings) -> list[Any]:
-    spread = bool(settings.log_actors)  # only on request, since their nodes can never be idle
+    spread = bool(settings.log_actors)  # Only on request, since a node with one is never removed.
     return [
         spawn.spawn(
             address,

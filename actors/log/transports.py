@@ -22,13 +22,17 @@ _READ_BYTES = 256 << 10
 _ACCEPT_SECONDS = 10.0
 
 
-class Carrier(Protocol):
+class LogTransport(Protocol):
+    """Takes a channel's calls to a log actor."""
+
     def send(self, data: bytes) -> None: ...
 
     def close(self) -> None: ...
 
 
-class RayCarrier:
+class RayTransport:
+    """Makes each call a Ray call."""
+
     def __init__(self, log: Any, received: Send, lost: Callable[[Exception], object]) -> None:
         self._log = log
         self._received = received
@@ -43,20 +47,20 @@ class RayCarrier:
         """The log actor returns an open call by itself."""
 
     def _done(self, call: Future[bytes]) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             try:
                 self._loop.call_soon_threadsafe(self._received, call.result())
             except Exception as error:
                 self._loop.call_soon_threadsafe(self._lost, error)
 
 
-class SocketCarrier(asyncio.BufferedProtocol):
+class SocketTransport(asyncio.BufferedProtocol):
     """Either end of a socket. Each message has its length in front."""
 
     def __init__(self, received: Send, lost: Callable[[Exception], object]) -> None:
         self._received = received
         self._lost = lost
-        self._landing = memoryview(bytearray(_READ_BYTES))  # else asyncio allocates this much for each read
+        self._landing = memoryview(bytearray(_READ_BYTES))  # Or asyncio would allocate it for each read.
         self._unread = bytearray()
 
     def send(self, data: bytes) -> None:
@@ -90,18 +94,18 @@ def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-async def connect(log: Any, received: Send, lost: Callable[[Exception], object]) -> Carrier:
+async def connect(log: Any, received: Send, lost: Callable[[Exception], object]) -> LogTransport:
     check_joined()
     if path := await log.offer_socket.remote(this_node()):
-        with suppress(OSError):  # a driver can be on the node and yet be another user, or in a container
+        with suppress(OSError):  # A driver can be on the node and yet be another user, or in a container.
             # Once an offer is withdrawn, anyone can make a folder of that name.
             if os.lstat(os.path.dirname(path)).st_uid == os.geteuid():
                 loop = asyncio.get_running_loop()
-                return (await loop.create_unix_connection(lambda: SocketCarrier(received, lost), path))[1]
-    return RayCarrier(log, received, lost)
+                return (await loop.create_unix_connection(lambda: SocketTransport(received, lost), path))[1]
+    return RayTransport(log, received, lost)
 
 
-async def listen_once(make_end: Callable[[], SocketCarrier]) -> str | None:
+async def listen_once(make_end: Callable[[], SocketTransport]) -> str | None:
     """The path of a socket that accepts one connection, or None if this machine can't make one."""
     loop = asyncio.get_running_loop()
 
@@ -109,7 +113,7 @@ async def listen_once(make_end: Callable[[], SocketCarrier]) -> str | None:
         server.close()
         shutil.rmtree(folder, ignore_errors=True)
 
-    def accept() -> SocketCarrier:
+    def accept() -> SocketTransport:
         timer.cancel()
         loop.call_soon(withdraw)
         return make_end()

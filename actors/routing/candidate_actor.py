@@ -34,7 +34,7 @@ class Blueprint:
     reference: str
     arguments: bytes = field(repr=False)
     classifier: bytes = field(repr=False)
-    classifier_name: str = field(repr=False)  # its pickle differs from process to process
+    classifier_name: str = field(repr=False)  # Its pickle differs from process to process.
     needs: dict[str, float]
     runtime_env: dict[str, Any] | None = field(repr=False)
     idle_after: float
@@ -66,6 +66,8 @@ class Blueprint:
 
 
 class CandidateActor:
+    """Keeps one instance of the user's class, and serves calls to it."""
+
     def __init__(self, address: Address, environment: Environment, name: str, blueprint: Blueprint) -> None:
         self._worker = worker.become(address, environment)
         self._address = address
@@ -87,7 +89,7 @@ class CandidateActor:
         self, message: bytes, otel: dict[str, str] | None = None, span: dict[str, str] | None = None
     ) -> bytes:
         """A traced call brings the `OTEL_*` variables too, since Ray may have restarted this actor."""
-        if self._ending:  # its caller hears of the end, and makes a new actor
+        if self._ending:  # The caller sees this actor die, and makes a new one.
             await asyncio.Event().wait()
         if otel and (tracing := switch.start(otel)):
             tracing.attach(span)
@@ -96,7 +98,7 @@ class CandidateActor:
         )
 
     async def prepare(self, otel: dict[str, str]) -> None:
-        switch.start(otel)  # here its imports count against no try's timeout
+        switch.start(otel)  # Done now, its slow imports count against no call's timeout.
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._construct(), self._loop))
 
     async def end_spans(self) -> None:
@@ -127,6 +129,6 @@ class CandidateActor:
         while self._service.idle_for() < self._idle_after:
             await asyncio.sleep(LEAST_IDLE / 4)
             if self._service.idle_for() >= self._idle_after:
-                await self.end_spans()  # a call that comes meanwhile is served, and keeps the actor
+                await self.end_spans()  # A call that comes meanwhile is served, and keeps the actor.
         self._ending = True
         spawn.kill(self._address, self._name)

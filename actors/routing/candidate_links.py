@@ -16,7 +16,7 @@ from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.routing.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
 from forerun.actors.telemetry import switch
-from forerun.actors.telemetry.callers import carrier
+from forerun.actors.telemetry.callers import trace_headers
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.log.store import put_blob
@@ -58,7 +58,7 @@ class ActorLink(ServiceLink):
     def send(self, name: str, message: bytes) -> Awaitable[bytes]:
         if (method := self._methods.get(name)) is None:
             method = self._methods[name] = self._actor.serve.options(name=f"{self._blueprint.route}.{name}")
-        trace = (self._otel, span) if self._otel and (span := carrier()) else ()
+        trace = (self._otel, span) if self._otel and (span := trace_headers()) else ()
         reply: Awaitable[bytes] = method.remote(message, *trace)
         return reply
 
@@ -193,12 +193,12 @@ class NamedLink(Link):
         except RayTaskError as wrapped:
             error = wrapped.cause
         except RayActorError:
-            self._actor = None  # another may take its name
+            self._actor = None  # Another actor may take over its name.
             raise
         except (TimeoutError, asyncio.CancelledError):
             ray.cancel(task)
             raise
-        raise error from error.__cause__  # an error that the caller is handling must not classify it
+        raise error from error.__cause__  # An error that the caller is handling must not classify it.
 
     def _find(self) -> Any:
         """A run actor's own namespace is that of whichever program started the engine, so it says nothing."""

@@ -26,6 +26,8 @@ _START_SECONDS = 30.0
 
 
 class RouterActor:
+    """Tracks the health of one route's candidates, and saves it in the store."""
+
     def __init__(self, address: Address, route: str) -> None:
         self._route = route
         self._access = StoreAccess(address)

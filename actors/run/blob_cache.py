@@ -6,7 +6,9 @@ from forerun.actors.cluster.store_access import StoreAccess
 from forerun.storage.log.store import get_blob, put_blob
 
 
-class StoreShelf:
+class BlobCache:
+    """Keeps large values in memory until they are saved, which precedes the append that refers to them."""
+
     def __init__(self, access: StoreAccess) -> None:
         self._access = access
         self.unsaved: dict[str, bytes] = {}

@@ -11,7 +11,7 @@ from forerun.actors.cluster.address import log_name
 from forerun.actors.cluster.worker import Worker
 from forerun.actors.log.channel import Channel
 from forerun.actors.run import code
-from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.run.blob_cache import BlobCache
 from forerun.actors.run.guest_loop import GuestLoop
 from forerun.actors.run.remote_runner import RemoteRunner
 from forerun.actors.telemetry.monitor import Monitor
@@ -24,11 +24,13 @@ from forerun.workflows.holder.hold import Hold
 from forerun.workflows.holder.holder import Holder
 
 SHARED_CAPACITY = 10_000
-_LINGER_WHEN_DEDICATED = 5.0  # a new actor costs more than a short sleep in this one
+_LINGER_WHEN_DEDICATED = 5.0  # Starting a new actor costs more than waiting out a short sleep.
 _capacity_changes = itertools.count(1)
 
 
 class HoldLoop:
+    """Gives a run actor's holders their clock, their step runner and their channels to the logs."""
+
     def __init__(self, worker: Worker, name: str, pool: str, monitor: Monitor) -> None:
         address, environment = worker.address, worker.environment
         self._worker = worker
@@ -37,7 +39,7 @@ class HoldLoop:
         self.paused = False  # Its bodies' loop is blocked.
         bodies = BodyLoop(PunctualSelector())
         self.loop = GuestLoop(bodies, lambda: self.paused)
-        self.shelf = StoreShelf(worker.access)
+        self.shelf = BlobCache(worker.access)
         self.runner = RemoteRunner(
             self.loop, bodies, address, environment, name, Pool.named(pool).version, monitor
         )

@@ -14,7 +14,7 @@ from forerun.actors.cluster.environment import Environment
 from forerun.actors.cluster.spawn import resource_options
 from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
 from forerun.actors.run.step_worker import remote_function
-from forerun.actors.telemetry.callers import carrier
+from forerun.actors.telemetry.callers import trace_headers
 from forerun.actors.telemetry.monitor import Monitor
 from forerun.errors import (
     DefinitionError,
@@ -103,14 +103,14 @@ class RemoteTask:
             else:
                 try:
                     self.execution.set_attributes(write)
-                except LimitExceeded as error:  # the task can't count what other steps have set
+                except LimitExceeded as error:  # The task can't count what other steps have set.
                     self.refusal = error
 
     def cancel(self) -> None:
         self.execution.cancelling = True
         if self.ended:
             return
-        if not self.attempt.live:  # the hold is gone, so nobody waits for the body
+        if not self.attempt.live:  # The hold is gone, so nobody waits for the body.
             self._stop()
         elif not self.begun:
             self._cancel_in_ray(force=False)
@@ -126,7 +126,7 @@ class RemoteTask:
         attempt = self.attempt
         if unmet != self.unmet and attempt.live:
             self.unmet = unmet
-            attempt.attempts.log_start(attempt)  # or its first start could follow this one
+            attempt.attempts.log_start(attempt)  # Otherwise the plain start could be logged after this one.
             attempt.hold.write(ev.StepStarted(*attempt.head(), _needs(attempt.call.step) if unmet else None))
 
     def _time_out(self) -> None:
@@ -152,6 +152,8 @@ class RemoteTask:
 
 
 class RemoteRunner(InlineRunner):
+    """An `InlineRunner` that submits a Ray task for each step with resources or a runtime_env."""
+
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
@@ -223,7 +225,7 @@ class RemoteRunner(InlineRunner):
             task.ref = self._submit(task.execution, number, step)
             try:
                 ending: Ending = await asyncio.wrap_future(task.ref.future())
-            except TaskUnschedulableError:  # the autoscaler knows no such node, until it is told of one
+            except TaskUnschedulableError:  # The autoscaler knows no such node, until it is told of one.
                 await asyncio.sleep(_LOOK_SECONDS)
             except RuntimeEnvSetupError as error:
                 raise EngineError(
@@ -252,7 +254,7 @@ class RemoteRunner(InlineRunner):
                 attempt.ahead,
                 attempt.info(),
             )
-            trace = (self._tracing.settings, carrier()) if self._tracing else None
+            trace = (self._tracing.settings, trace_headers()) if self._tracing else None
             return function.remote(order, attempt.call.args.encoded(), trace)
         except DefinitionError:
             execution.final = True
@@ -293,7 +295,7 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
     # Ray reuses a process only for the same runtime_env, so this keeps versions and environments apart.
     environment = dict((step.remote or {})["runtime_env"] or {})
     environment["env_vars"] = {**environment.get("env_vars", {}), "FORERUN_WORKER": workers}
-    needs = _needs(step) or {"CPU": 1}  # with no claim at all, each call at once would start a process
+    needs = _needs(step) or {"CPU": 1}  # Otherwise every concurrent call would start a process.
     options = {"name": step.name, "runtime_env": environment, "enable_task_events": True}
     return reference, remote_function(needs).options(**options, **resource_options(needs))
 
@@ -301,7 +303,7 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
 def _rebuilt(failure: Failure) -> BaseException:
     try:
         error = rebuild(failure, importing=True)
-    except UnreadableValue:  # its class may exist only in the step's runtime_env
+    except UnreadableValue:  # Its class may exist only in the step's runtime_env.
         error = StepError(f"{failure.kind}: {failure.message}")
     innermost = error
     while innermost.__cause__:

@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
+    """What a run actor tells the supervisor about once a second."""
+
     pool: str
     pid: int
     node: str
@@ -39,6 +41,8 @@ class Pulse:
 
 
 class RunActor:
+    """Holds runs of one code version and one environment."""
+
     def __init__(
         self, address: Address, settings: Settings, environment: Environment, name: str, pool: str
     ) -> None:
@@ -50,7 +54,7 @@ class RunActor:
         label_records(prefix=True)
         self._monitor = Monitor(address, name, switch.start(settings.otel))
         self._driver = HoldLoop(me, name, pool, self._monitor)
-        self._interval = min(1.0, settings.stuck_after / 4, settings.lease / 4)
+        self._interval = min(1.0, settings.stuck_after / 4, settings.silence_limit / 4)
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
     def __repr__(self) -> str:
@@ -58,7 +62,7 @@ class RunActor:
         whose = f"run {pool.key}" if pool.kind == "run" else f"{pool.kind} runs"
         return f"Forerun {whose}, code {pool.version[:8]}"
 
-    async def pulse(self, at_once: bool = False) -> Pulse:
+    async def heartbeat(self, at_once: bool = False) -> Heartbeat:
         """The supervisor keeps one of these calls open. Each answer renews the actor's lease."""
         driver, blockage = self._driver, None
         if not at_once:
@@ -69,7 +73,7 @@ class RunActor:
                 driver.retire()
         idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
         state = blockage, driver.paused, driver.retired
-        return Pulse(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
+        return Heartbeat(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
 
     async def retire(self) -> None:
         """Gives up each run as soon as it has no body in flight."""
@@ -101,7 +105,7 @@ class RunActor:
                 hold.vm.ending for holder in self._driver.holders for hold in list(holder.holds.values())
             ):
                 await asyncio.sleep(0.01)
-            with suppress(TimeoutError):  # a run may be blocking that loop
+            with suppress(TimeoutError):  # A run may be blocking that loop.
                 await asyncio.wait_for(self._on_loop(tracing.interrupt), 1)
             await asyncio.to_thread(tracing.flush, switch.FLUSH_SECONDS)
 
@@ -161,7 +165,7 @@ def start_run_actor(
 ) -> tuple[str, Any]:
     name = f"{spawn.RUN_ACTOR}{label or Pool.named(pool).version[:8]}-{secrets.token_hex(4)}"
     runtime_env = environment.runtime_env
-    if not private:  # a set of strings must iterate the same way wherever a log is replayed
+    if not private:  # A set of strings must iterate the same way wherever a log is replayed.
         runtime_env = merged(runtime_env, {"env_vars": {"PYTHONHASHSEED": "0"}})
     options = {**spawn.resource_options(needs), "runtime_env": runtime_env or None}
     if not needs:

@@ -9,10 +9,12 @@ from forerun.workflows.define.steps import StepInfo
 
 
 class Order(NamedTuple):
+    """Tells a task which step to run, and how to reach the run actor."""
+
     address: Address
     environment: Environment
     holder: str  # the run actor's name
-    number: int  # among that actor's tasks
+    number: int  # It tells this task from that actor's others.
     version: str
     reference: str
     name: str
@@ -23,11 +25,15 @@ class Order(NamedTuple):
 
 
 class Emitted(NamedTuple):
+    """A chunk that the body wrote to a stream."""
+
     stream: str
     value: bytes
 
 
 class AbortedHere(NamedTuple):
+    """The body aborted one of the run's `Abort`s."""
+
     position: str
     reason: bytes
 
@@ -37,11 +43,15 @@ Write = Emitted | AbortedHere | dict[str, str | None]
 
 
 class News(NamedTuple):
+    """What the run actor tells a running task."""
+
     cancelling: bool
     reasons: dict[str, bytes]  # of the attempt's `Abort`s, by position
 
 
 class Ending(NamedTuple):
+    """What a task returns."""
+
     result: bytes | Failure | None  # None if it was cancelled
     final: bool
     wait: float | None  # what its error asked for, as with Retry-After

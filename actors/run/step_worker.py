@@ -44,10 +44,10 @@ _OUTBOX_BYTES = 1 << 20
 _WRITE_OVERHEAD = 64
 _FLUSH_SECONDS = 1.0
 
-Trace = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, and the step's span
+SpanContext = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, and the step's span
 
 
-def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
+def run_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
     worker.become(order.address, order.environment)
     tracing = switch.start(trace[0]) if trace else None
     body = _RemoteBody(order, args)
@@ -63,7 +63,7 @@ def run_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
         signal.signal(signal.SIGINT, before)
 
 
-def run_gpu_step(order: Order, args: bytes, trace: Trace | None) -> Ending:
+def run_gpu_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
     """Apart from `run_step`, since Ray keeps `max_calls` by function."""
     return run_step(order, args, trace)
 
@@ -100,14 +100,14 @@ class _RemoteBody(Body):
         self.trace: Any = None
         self.ahead = order.ahead
         self._order = order
-        self._chores: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
+        self._main_thread_calls: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
         self._result: bytes | Failure | None = None
         self._wait: float | None = None
         self._over = False
         self._listening = False
         self._signals: dict[str, Abort] = {}
         self._attribute_names: set[str] = set()
-        self._lock = threading.Lock()  # guards the next three
+        self._lock = threading.Lock()  # It guards the next three fields.
         self._outbox: list[Write] = []
         self._outbox_bytes = 0
         self._on_room: list[Future[None]] = []
@@ -123,7 +123,7 @@ class _RemoteBody(Body):
         if room := self._write(Emitted(stream, value), len(value)):
             await asyncio.wrap_future(room)
         else:
-            await asyncio.sleep(0)  # lets a cancellation in
+            await asyncio.sleep(0)  # This lets a cancellation in.
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
         self._attribute_names = attribute_names_after(self._attribute_names, values)
@@ -157,7 +157,7 @@ class _RemoteBody(Body):
             if self._over:
                 return None
             if not outbox:
-                self._chores.put(self._send)
+                self._main_thread_calls.put(self._send)
             elif isinstance(write, dict) and isinstance(outbox[-1], dict):
                 outbox[-1] = outbox[-1] | write
                 return None
@@ -175,7 +175,7 @@ class _RemoteBody(Body):
             self.final = self.final or isinstance(outcome, FatalError) or is_terminal(outcome)
             self._result, self._wait = capture(outcome), asked_delay(outcome, time.time())
         self._over = True
-        self._chores.put(lambda: None)
+        self._main_thread_calls.put(lambda: None)
 
     # On the main thread.
 
@@ -194,14 +194,14 @@ class _RemoteBody(Body):
         began = time.monotonic()
         while not self._over or self._sending:
             with suppress(Empty):
-                self._chores.get(timeout=_TICK_SECONDS)()
+                self._main_thread_calls.get(timeout=_TICK_SECONDS)()
             if not self._listening and not self._over and time.monotonic() - began > QUIET_SECONDS:
                 self._listen()
         return Ending(self._result, self.final, self._wait, self.trace, self._take())
 
     def interrupt(self) -> None:
         # A signal handler calls this, and so it may take no lock.
-        self._chores.put(partial(_executor().cancel, self))
+        self._main_thread_calls.put(partial(_executor().cancel, self))
 
     def _listen(self, known: News | None = None) -> None:
         self._listening = True
@@ -243,7 +243,7 @@ class _RemoteBody(Body):
         def answered(answer: Future[Any]) -> None:
             try:
                 value = answer.result()
-            except ActorUnavailableError:  # not known to be dead
+            except ActorUnavailableError:  # The actor is unreachable, but not known to be dead.
                 time.sleep(_TICK_SECONDS)
                 self._ask(then, method, *args)
             except RayError:
@@ -256,7 +256,7 @@ class _RemoteBody(Body):
             call = getattr(_holder(order.address, order.holder), method).remote(order.number, *args)
         except ValueError:
             _give_up()
-        call.future().add_done_callback(lambda answer: self._chores.put(partial(answered, answer)))
+        call.future().add_done_callback(lambda answer: self._main_thread_calls.put(partial(answered, answer)))
 
 
 def _give_up() -> None:

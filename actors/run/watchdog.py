@@ -33,6 +33,8 @@ _OURS = str(Path(__file__).parents[2])
 
 @dataclass(frozen=True)
 class Blockage:
+    """A blocked loop, as reported to the supervisor."""
+
     run_id: str  # empty if no run is to blame
     # `stall` and `isolate` need the actor's end, which the supervisor decides on.
     verdict: Literal["keep", "isolate", "stall"]
@@ -40,7 +42,7 @@ class Blockage:
     spared: frozenset[str]  # the runs that can't move yet
 
 
-class _Heartbeat:
+class _LoopProbe:
     """Counts checks and not seconds, so that pausing the whole process blames nobody."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, interval: float) -> None:
@@ -64,11 +66,13 @@ class _Heartbeat:
 
 
 class Watchdog:
+    """The run actor calls `check` before each heartbeat, on Ray's own loop."""
+
     def __init__(self, driver: HoldLoop, settings: Settings, interval: float) -> None:
         self._driver = driver
         self._settings = settings
-        self._bodies = _Heartbeat(driver.runner.body_loop, interval)
-        self._holds = _Heartbeat(driver.loop, interval)
+        self._bodies = _LoopProbe(driver.runner.body_loop, interval)
+        self._holds = _LoopProbe(driver.loop, interval)
 
     def check(self) -> Blockage | None:
         # Workflow code that has the bodies' thread blocks them too, but no step is to blame for that.
@@ -78,16 +82,16 @@ class Watchdog:
         return in_workflow or in_step
 
     def _check_bodies(self) -> Blockage | None:
-        driver, beat, settings = self._driver, self._bodies, self._settings
+        driver, probe, settings = self._driver, self._bodies, self._settings
         driver.pause_until_bodies_move()
         running = driver.runner.body_loop.running
         execution = running[0] if running and isinstance(running[0], Execution) else None
         abandoned = execution is not None and not execution.attempt.live
-        beat.suspect((running, abandoned))
-        if beat.blocked_for < settings.stuck_after:
+        probe.suspect((running, abandoned))
+        if probe.blocked_for < settings.stuck_after:
             return None
         patience = _ABANDONED_FACTOR * settings.stuck_after if abandoned else settings.hung_after
-        verdict: Literal["keep", "isolate"] = "isolate" if beat.suspect_for >= patience else "keep"
+        verdict: Literal["keep", "isolate"] = "isolate" if probe.suspect_for >= patience else "keep"
         place = _place(_stack(driver.runner.body_loop.thread))
         if execution is None:
             return Blockage("", verdict, f"a step blocks its actor's loop at {place}", driver.retire())
@@ -95,7 +99,7 @@ class Watchdog:
         return Blockage(execution.attempt.hold.run_id, verdict, reason, driver.retire())
 
     def _check_workflows(self) -> Blockage | None:
-        driver, beat, settings = self._driver, self._holds, self._settings
+        driver, probe, settings = self._driver, self._holds, self._settings
         holder, running = next(
             ((each, now) for each in driver.holders if (now := each.running)), (None, None)
         )
@@ -106,19 +110,19 @@ class Watchdog:
         if (
             holder is None or running is None or thread is None or not in_code
         ):  # It may be waiting for the store.
-            beat.suspect(object())
+            probe.suspect(object())
             return None
         run_id, vm = running
         calls = getattr(vm, "calls", None)  # The other thread may have closed the VM meanwhile.
-        beat.suspect((vm, calls and calls.count))  # A long replay makes calls, and so is no suspect.
+        probe.suspect((vm, calls and calls.count))  # A long replay makes calls, and so is no suspect.
         patience = settings.stuck_after * (_IMPORT_FACTOR if importing else 1)
-        if beat.suspect_for < patience:
+        if probe.suspect_for < patience:
             return None
         reason = f"its workflow code runs on and on without waiting for anything, at {_place(stack)}"
         spared = driver.retire()
-        if beat.suspect_for < patience * _STALL_FACTOR:
+        if probe.suspect_for < patience * _STALL_FACTOR:
             return Blockage(run_id, "keep", reason, spared)
-        if spared <= {run_id} or beat.suspect_for >= settings.hung_after:
+        if spared <= {run_id} or probe.suspect_for >= settings.hung_after:
             return Blockage(run_id, "stall", reason, spared)
         # Ending the process would crash the other runs' steps, so the code is stopped from within.
         with holder.lock:

@@ -42,7 +42,7 @@ class EnvironmentRegistry:
         self._address, self._access, self._starter = address, access, starter
         self._runtime_env = runtime_env or {}
         self._jobs: set[str] = set()
-        self._packages: dict[str, None] = {}  # the latest last
+        self._packages: dict[str, None] = {}  # Their URIs, oldest first.
 
     def find(self, id: str) -> Environment | None:
         own = self._starter.environment

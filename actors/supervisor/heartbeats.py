@@ -13,16 +13,16 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from forerun.actors.cluster import nodes
 from forerun.actors.cluster.settings import Settings
-from forerun.actors.run.run_actor import Pulse
+from forerun.actors.run.run_actor import Heartbeat
 from forerun.actors.run.watchdog import Blockage
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import Pool
 
 logger = logging.getLogger("forerun")
 
-_LEASES_BEFORE_A_PULSE = 6
+_LIMITS_BEFORE_A_HEARTBEAT = 6
 _IDLE_WHEN_NOT_SHARED = 2.0
-_ROLL_CALL_SECONDS = 0.25
+_PROBE_SECONDS = 0.25
 
 
 def _is_computing(pid: int) -> bool:
@@ -47,22 +47,24 @@ def _end_process(pid: int) -> bool:
     return True
 
 
-class Member:
+class WatchedActor:
+    """The supervisor's record of one run actor."""
+
     def __init__(
         self,
         name: str,
-        actor: Any,
+        handle: Any,
         pool: str,
         settings: Settings,
         order: Callable[[Drain | Evict], Awaitable[None]],
     ) -> None:
         self.name = name
-        self.actor = actor
+        self.handle = handle
         self.pool = pool  # empty for an adopted actor that hasn't answered yet
-        self.pulse: Pulse | None = None
-        self.node = ""  # the one that it was sent to, until it says where it is
+        self.heartbeat: Heartbeat | None = None
+        self.node = ""  # Until its first heartbeat, this is the node that it was sent to.
         self.draining = self.winding_down = False
-        self.load = 0  # as of the supervisor's last look at the store
+        self.load = 0  # How many runs it held at the supervisor's last look at the store.
         self.serving_since: float | None = None
         self.reserves = False  # It asked Ray for resources.
         self.is_in_the_way = False  # Other runs wait for its place among the engine's actors.
@@ -76,22 +78,22 @@ class Member:
     def is_idle(self) -> bool:
         shared = Pool.named(self.pool).kind == "shared"
         limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
-        return self.pulse is not None and self.pulse.idle_for > limit
+        return self.heartbeat is not None and self.heartbeat.idle_for > limit
 
     @property
     def is_blocked(self) -> bool:
-        return self.pulse is not None and self.pulse.paused
+        return self.heartbeat is not None and self.heartbeat.paused
 
     @property
     def awaits_resources(self) -> bool:
-        return self.reserves and self.pulse is None
+        return self.reserves and self.heartbeat is None
 
     def take_cpu_seconds(self) -> float:
         """What it has used since the last call, leaving out its start."""
-        if self.pulse is None:
+        if self.heartbeat is None:
             return 0.0
-        before, self._cpu_counted = self._cpu_counted, self.pulse.cpu_seconds
-        return 0.0 if before is None else self.pulse.cpu_seconds - before
+        before, self._cpu_counted = self._cpu_counted, self.heartbeat.cpu_seconds
+        return 0.0 if before is None else self.heartbeat.cpu_seconds - before
 
     async def drain(self) -> None:
         await self._order(Drain(self.name))
@@ -100,17 +102,17 @@ class Member:
     async def retire(self) -> None:
         await self.drain()
         if self.load:
-            self.actor.retire.remote()
+            self.handle.retire.remote()
 
     async def wind_down(self) -> None:
         """Returns once it has finished its running steps and given up its runs, or has died."""
         self.winding_down = True
         with suppress(RayError):
-            await self.actor.wind_down.remote()
+            await self.handle.wind_down.remote()
 
     async def drain_if_dead(self) -> None:
         try:
-            await asyncio.wait_for(self.actor.pulse.remote(True), _ROLL_CALL_SECONDS)
+            await asyncio.wait_for(self.handle.heartbeat.remote(True), _PROBE_SECONDS)
         except RayError:
             await self.drain()
         except TimeoutError:
@@ -120,21 +122,21 @@ class Member:
         """Returns once the actor is gone, with the order that releases its runs."""
         eviction = Evict(self.name, strikes=1)
         try:
-            while pulse := await self._next_pulse():
-                self.pulse, self.pool, self.node = pulse, pulse.pool, pulse.node
+            while heartbeat := await self._next_heartbeat():
+                self.heartbeat, self.pool, self.node = heartbeat, heartbeat.pool, heartbeat.node
                 self.serving_since = self.serving_since or time.monotonic()
-                if pulse.blockage and (ending := await self._judge(pulse.blockage)):
+                if heartbeat.blockage and (ending := await self._judge(heartbeat.blockage)):
                     eviction = ending
                     break
-                if pulse.retired and not self.draining:
+                if heartbeat.retired and not self.draining:
                     await self.drain()
-            if self.pulse:
-                await self._on_its_node(_end_process, self.pulse)
+            if self.heartbeat:
+                await self._on_its_node(_end_process, self.heartbeat)
         except RayError as error:
-            if self.pulse is None and not self.draining:
+            if self.heartbeat is None and not self.draining:
                 self.start_failure = str(error)
                 await asyncio.sleep(1)
-        ray.kill(self.actor)
+        ray.kill(self.handle)
         return eviction
 
     async def _judge(self, blockage: Blockage) -> Evict | None:
@@ -157,43 +159,45 @@ class Member:
     def _holds_up_a_pool(self) -> bool:
         return self.is_in_the_way and Pool.named(self.pool).kind == "shared"
 
-    async def _next_pulse(self) -> Pulse | None:
+    async def _next_heartbeat(self) -> Heartbeat | None:
         """None once its lease has run out."""
         silent_for = 0.0
         answer = asyncio.ensure_future(self._ask())
         try:
-            while not (await asyncio.wait([answer], timeout=self._settings.lease))[0]:
-                if self.pulse is None and not self.load:
-                    continue  # it may be waiting for a node, and it has nothing to lose
-                silent_for += self._settings.lease
-                if self.pulse is None:  # It took a run before its first answer, so it can't be probed.
-                    lost = silent_for > _LEASES_BEFORE_A_PULSE * self._settings.lease
+            while not (await asyncio.wait([answer], timeout=self._settings.silence_limit))[0]:
+                if self.heartbeat is None and not self.load:
+                    continue  # It may be waiting for a node, and it has nothing to lose.
+                silent_for += self._settings.silence_limit
+                if self.heartbeat is None:  # It took a run before its first answer, so it can't be probed.
+                    lost = silent_for > _LIMITS_BEFORE_A_HEARTBEAT * self._settings.silence_limit
                 elif silent_for > self._settings.hung_after and (self.load > 1 or self._holds_up_a_pool):
                     lost = True
                 else:  # Native code that keeps the GIL silences a healthy actor. A frozen one uses no CPU.
-                    lost = not await self._on_its_node(_is_computing, self.pulse)
+                    lost = not await self._on_its_node(_is_computing, self.heartbeat)
                 if lost:
                     return answer.result() if answer.done() else None
             return answer.result()
         finally:
             answer.cancel()
 
-    async def _ask(self) -> Pulse:
+    async def _ask(self) -> Heartbeat:
         while True:
             try:
-                pulse: Pulse = await self.actor.pulse.remote(self.pulse is None)
-            except ActorUnavailableError:  # not known to be dead
+                heartbeat: Heartbeat = await self.handle.heartbeat.remote(self.heartbeat is None)
+            except ActorUnavailableError:  # The actor is unreachable, but not known to be dead.
                 await asyncio.sleep(0.05)
             else:
-                return pulse
+                return heartbeat
 
-    async def _on_its_node(self, fn: Callable[[int], bool], pulse: Pulse) -> bool:
+    async def _on_its_node(self, fn: Callable[[int], bool], heartbeat: Heartbeat) -> bool:
         """Calls `fn` with the actor's process id. False if its node can't be reached."""
-        if pulse.node == ray.get_runtime_context().get_node_id():
+        if heartbeat.node == ray.get_runtime_context().get_node_id():
             # A task might first need a new worker, and this node's CPUs are the ones that are busy.
-            return await asyncio.to_thread(fn, pulse.pid)
-        task = ray.remote(fn).options(num_cpus=0, max_retries=0, **nodes.on(pulse.node, soft=False))
+            return await asyncio.to_thread(fn, heartbeat.pid)
+        task = ray.remote(fn).options(num_cpus=0, max_retries=0, **nodes.on(heartbeat.node, soft=False))
         try:
-            return bool(await asyncio.wait_for(task.remote(pulse.pid), max(self._settings.lease, 5)))
+            return bool(
+                await asyncio.wait_for(task.remote(heartbeat.pid), max(self._settings.silence_limit, 5))
+            )
         except (RayError, TimeoutError):
             return False

@@ -11,9 +11,11 @@ from forerun.storage.db.sqlite import BUSY_SECONDS
 _MISSES_WHILE_STARTING = 6
 
 
-async def mind(actor: Any, lease: float) -> None:
-    """The supervisor minds the log actors, and the first of those minds it."""
-    patience = 2 * max(lease, BUSY_SECONDS)  # a log actor doesn't answer while it waits for the database
+async def restart_when_frozen(actor: Any, silence_limit: float) -> None:
+    """The supervisor watches the log actors, and the first of those watches it."""
+    patience = 2 * max(
+        silence_limit, BUSY_SECONDS
+    )  # A log actor doesn't answer while it waits for the database.
     misses_left = _MISSES_WHILE_STARTING
     while True:
         try:
@@ -26,4 +28,4 @@ async def mind(actor: Any, lease: float) -> None:
                 misses_left = _MISSES_WHILE_STARTING
         except RayError:
             misses_left = _MISSES_WHILE_STARTING
-        await asyncio.sleep(lease / 4)
+        await asyncio.sleep(silence_limit / 4)

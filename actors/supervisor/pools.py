@@ -12,11 +12,13 @@ from typing import Generic, Protocol, TypeVar
 from forerun.storage.model.rows import Pool
 
 _ACTORS_A_CPU = {"shared": 3, "alone": 4, "run": 16}
-_STARTING_AT_ONCE = 8  # in one pool
+_STARTING_AT_ONCE = 8  # This is for each pool.
 TURN_SECONDS = 10.0  # A busy actor keeps its place for at least this long.
 
 
 class Actor(Protocol):
+    """What the plan needs to know of a run actor."""
+
     pool: str
     load: int  # how many runs it holds
     draining: bool
@@ -39,12 +41,16 @@ A = TypeVar("A", bound=Actor)
 
 @dataclass
 class Plan(Generic[A]):
+    """What the supervisor should do now."""
+
     start: list[str] = field(default_factory=list)  # a pool's name for each new actor
     retire: list[A] = field(default_factory=list)
     short_kinds: set[str] = field(default_factory=set)  # those with a pool that still has no actor
 
 
 class Pools:
+    """Between plans it remembers only how long each pool has waited."""
+
     def __init__(self, pool_size: int | None) -> None:
         self._pool_size = pool_size
         self._unserved: dict[str, None] = {}  # pools that have runs and no actor, longest wait first
@@ -79,9 +85,9 @@ class Pools:
                     more = max(min(wanted - (pool in self._unserved), room), 0)
                     plan.start += [pool] * more
                     room -= more
-        for pool, members in serving.items():
+        for pool, actors in serving.items():
             if pool and pool not in plan.start:
-                spare = self._spare(pool, members, demand.get(pool, 0), cpus)
+                spare = self._spare(pool, actors, demand.get(pool, 0), cpus)
                 plan.retire += [each for each in spare if each not in plan.retire]
         return plan
 
@@ -95,20 +101,20 @@ class Pools:
             else _ACTORS_A_CPU[kind] * cpus
         )
 
-    def _growth(self, pool: str, members: list[A], runs: int, crowded: bool, cpus: int) -> int:
-        starting = sum(each.serving_since is None for each in members)
+    def _growth(self, pool: str, actors: list[A], runs: int, crowded: bool, cpus: int) -> int:
+        starting = sum(each.serving_since is None for each in actors)
         if crowded and Pool.named(pool).kind == "shared" and not starting:
-            runs = max(runs, len(members) + 1)
-        return min(min(runs, self._limit(pool, cpus)) - len(members), _STARTING_AT_ONCE - starting)
+            runs = max(runs, len(actors) + 1)
+        return min(min(runs, self._limit(pool, cpus)) - len(actors), _STARTING_AT_ONCE - starting)
 
-    def _spare(self, pool: str, members: list[A], runs: int, cpus: int) -> list[A]:
+    def _spare(self, pool: str, actors: list[A], runs: int, cpus: int) -> list[A]:
         """A pool is over its limit when an actor that was replaced for blocking has come back."""
-        empty = [each for each in members if not each.load]
+        empty = [each for each in actors if not each.load]
         if not runs and Pool.named(pool).kind == "run":
             return [each for each in empty if each.is_idle or each.serving_since is None]
-        if (surplus := len(members) - self._limit(pool, cpus)) > 0:
+        if (surplus := len(actors) - self._limit(pool, cpus)) > 0:
             return empty[:surplus]
-        return [each for each in empty if each.is_idle] if runs <= len(members) else []
+        return [each for each in empty if each.is_idle] if runs <= len(actors) else []
 
 
 def _making_way(actors: list[A], places: int, kind: str, now: float) -> list[A]:

@@ -22,8 +22,8 @@ from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.log.log_actor import start_log_actors
 from forerun.actors.run.run_actor import start_run_actor
 from forerun.actors.supervisor.environment_registry import EnvironmentRegistry
-from forerun.actors.supervisor.heartbeats import Member
-from forerun.actors.supervisor.liveness import mind
+from forerun.actors.supervisor.heartbeats import WatchedActor
+from forerun.actors.supervisor.liveness import restart_when_frozen
 from forerun.actors.supervisor.pools import Pools
 from forerun.errors import EngineError, StoreError
 from forerun.storage.admin import environments, queries
@@ -41,6 +41,8 @@ _START_TRIES = 3
 
 
 class Supervisor:
+    """Starts, watches and ends an engine's run actors. No step or message passes through it."""
+
     def __init__(self, address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
         self._address = address
         self._settings = settings
@@ -51,15 +53,15 @@ class Supervisor:
         self._in_use: dict[str, Environment] = {}  # by pool
         self._winding_down = False
         self._logs = start_log_actors(address, settings)
-        self._members: dict[str, Member] = {}
+        self._run_actors: dict[str, WatchedActor] = {}
         self._nodes = nodes.alive()
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._pools = Pools(settings.pool_size)
         self._crowded: set[str] = set()
-        self._failed_starts: Counter[str] = Counter()  # in a row, by pool
+        self._failed_starts: Counter[str] = Counter()  # Consecutive failures, by pool.
         self._wake = asyncio.Event()
-        self._roll_call = asyncio.Lock()
-        self._roll_called_at = 0.0
+        self._probing = asyncio.Lock()
+        self._probed_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
         for name in spawn.actor_names(address):
             if name.startswith(spawn.RUN_ACTOR):
@@ -73,7 +75,7 @@ class Supervisor:
         if not lease.private:
             self._start(self._repeat(self._watch_nodes, _TICK_SECONDS))
         for log in self._logs:
-            self._start(mind(log, settings.lease))
+            self._start(restart_when_frozen(log, settings.silence_limit))
 
     def __repr__(self) -> str:
         return "Forerun supervisor"
@@ -84,16 +86,16 @@ class Supervisor:
         self._wake.set()
 
     async def describe(self) -> dict[str, Any]:
-        members = {
+        actors = {
             name: {
                 "pool": each.pool,
-                "pid": each.pulse and each.pulse.pid,
+                "pid": each.heartbeat and each.heartbeat.pid,
                 "node": each.node,
                 "draining": each.draining,
             }
-            for name, each in self._members.items()
+            for name, each in self._run_actors.items()
         }
-        return {"pid": os.getpid(), "run_actors": members, "nodes_wanted": self._growth.wanted}
+        return {"pid": os.getpid(), "run_actors": actors, "nodes_wanted": self._growth.wanted}
 
     async def environment(self, id: str) -> Environment | None:
         """For a program that makes a candidate's actor."""
@@ -104,10 +106,10 @@ class Supervisor:
         self._winding_down = True
         with suppress(TimeoutError):
             async with asyncio.timeout(grace if grace < math.inf else None):
-                members = list(self._members.values())
-                await asyncio.gather(*(member.drain() for member in members))
+                actors = list(self._run_actors.values())
+                await asyncio.gather(*(actor.drain() for actor in actors))
                 loads = await self._store(queries.loads)
-                await asyncio.gather(*(member.wind_down() for member in members if loads.get(member.name)))
+                await asyncio.gather(*(actor.wind_down() for actor in actors if loads.get(actor.name)))
 
     async def stop(self) -> None:
         """Ends the engine. Its runs go on when another starts."""
@@ -133,7 +135,7 @@ class Supervisor:
                 await work()
                 await asyncio.sleep(pause)
             except Exception as error:
-                if not isinstance(error, StoreError):  # the log actor reports those
+                if not isinstance(error, StoreError):  # The log actor reports the store's errors.
                     logger.exception("the supervisor failed, and will try again")
                 await asyncio.sleep(_TICK_SECONDS / 2)
 
@@ -162,14 +164,14 @@ class Supervisor:
     async def _watch_nodes(self) -> None:
         self._nodes = await asyncio.to_thread(nodes.alive)
         draining = {node.id for node in self._nodes if node.draining}
-        for member in list(self._members.values()):
-            if member.node in draining and not member.winding_down:
-                await member.drain()
-                self._start(member.wind_down())
+        for actor in list(self._run_actors.values()):
+            if actor.node in draining and not actor.winding_down:
+                await actor.drain()
+                self._start(actor.wind_down())
         await asyncio.to_thread(self._environments.keep_packages)
         # A pool of a fixed size would have no use for another node.
         if self._settings.add_nodes_after and not self._settings.pool_size:
-            used = sum(member.take_cpu_seconds() for member in self._members.values())
+            used = sum(actor.take_cpu_seconds() for actor in self._run_actors.values())
             self._growth.observe(time.monotonic(), used, self._nodes)
 
     async def _order(self, mail: Drain | Evict) -> None:
@@ -182,66 +184,66 @@ class Supervisor:
 
         await asyncio.gather(*map(deliver, self._logs))
 
-    def _adopt(self, name: str, actor: Any, pool: str) -> None:
+    def _adopt(self, name: str, handle: Any, pool: str) -> None:
         async def watch() -> None:
             try:
-                eviction = await member.watch()
-                if eviction.strikes and (member.load or not member.draining):
-                    await self._call_roll()
+                eviction = await actor.watch()
+                if eviction.strikes and (actor.load or not actor.draining):
+                    await self._drain_the_dead()
                 await self._order(eviction)
-                if member.start_failure and pool:
+                if actor.start_failure and pool:
                     self._failed_starts[pool] += 1
                     if self._failed_starts[pool] >= _START_TRIES:
-                        await self._stall(pool, _not_started(member.start_failure))
+                        await self._stall(pool, _not_started(actor.start_failure))
             finally:
-                del self._members[name]
+                del self._run_actors[name]
                 self._wake.set()
 
-        member = self._members[name] = Member(name, actor, pool, self._settings, self._order)
+        actor = self._run_actors[name] = WatchedActor(name, handle, pool, self._settings, self._order)
         self._start(watch())
 
-    async def _call_roll(self) -> None:
+    async def _drain_the_dead(self) -> None:
         """Actors often die together. A run that went from one to the next would be blamed for both."""
         asked_at = time.monotonic()
-        async with self._roll_call:
-            if self._roll_called_at < asked_at:
-                self._roll_called_at = time.monotonic()
-                serving = [each for each in self._members.values() if each.pulse and not each.draining]
+        async with self._probing:
+            if self._probed_at < asked_at:
+                self._probed_at = time.monotonic()
+                serving = [each for each in self._run_actors.values() if each.heartbeat and not each.draining]
                 await asyncio.gather(*(each.drain_if_dead() for each in serving))
 
     async def _keep_pools(self) -> None:
         self._wake.clear()
         crowded, self._crowded = self._crowded, set()
         # Only an actor that was drained before the look at the store is sure to have no run on its way.
-        drained = [member for member in self._members.values() if member.draining]
-        for member in drained:
-            await member.drain()  # again, since a log actor that has started over doesn't know
+        drained = [actor for actor in self._run_actors.values() if actor.draining]
+        for actor in drained:
+            await actor.drain()  # A log actor that has restarted has forgotten the order.
         loads: dict[str, int] = await self._store(queries.loads)
         demand: Counter[str] = Counter()
-        for member in self._members.values():
-            member.load = loads.get(member.name, 0)
-            if member.pulse:
-                self._failed_starts.pop(member.pool, None)
-            demand[member.pool] += 0 if member.draining or member.is_blocked else member.load
+        for actor in self._run_actors.values():
+            actor.load = loads.get(actor.name, 0)
+            if actor.heartbeat:
+                self._failed_starts.pop(actor.pool, None)
+            demand[actor.pool] += 0 if actor.draining or actor.is_blocked else actor.load
         for holder, count in loads.items():
             if holder.startswith(BACKLOG):
                 demand[holder.removeprefix(BACKLOG)] += count
-            elif holder not in self._members:
+            elif holder not in self._run_actors:
                 await self._order(Evict(holder))
-        for member in drained:
-            if not member.load:
-                ray.kill(member.actor)
+        for actor in drained:
+            if not actor.load:
+                ray.kill(actor.handle)
         del demand[""]  # An adopted actor's pool is unknown until it answers.
         cpus = max(int(sum(node.cpus for node in self._nodes if not node.draining)), 1)
         found = await self._find_environments([pool for pool, runs in demand.items() if runs] + [*crowded])
         demand = Counter({pool: runs for pool, runs in demand.items() if pool in found})
         crowded &= found.keys()
-        members = list(self._members.values())
-        plan = self._pools.plan(members, demand, crowded, cpus, time.monotonic())
-        for member in members:
-            member.is_in_the_way = Pool.named(member.pool).kind in plan.short_kinds
-        for member in plan.retire:
-            await member.retire()
+        actors = list(self._run_actors.values())
+        plan = self._pools.plan(actors, demand, crowded, cpus, time.monotonic())
+        for actor in actors:
+            actor.is_in_the_way = Pool.named(actor.pool).kind in plan.short_kinds
+        for actor in plan.retire:
+            await actor.retire()
         for pool in plan.start:
             await self._add(pool, found[pool])
         with suppress(TimeoutError):
@@ -269,7 +271,7 @@ class Supervisor:
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
-        peers = [each for each in self._members.values() if each.pool == name or pool.kind != "shared"]
+        peers = [each for each in self._run_actors.values() if each.pool == name or pool.kind != "shared"]
         node = nodes.emptiest(self._nodes, (each.node for each in peers if not each.draining))
         if self._winding_down:
             return
@@ -281,8 +283,8 @@ class Supervisor:
             await self._stall(name, _not_started(str(error)))
             return
         self._adopt(*started, name)
-        member = self._members[started[0]]
-        member.node, member.reserves = node, bool(needs)
+        actor = self._run_actors[started[0]]
+        actor.node, actor.reserves = node, bool(needs)
         have = ray.cluster_resources()
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")

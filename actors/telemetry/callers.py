@@ -18,7 +18,7 @@ def current_span() -> Any:
     return span if get and (span := get()).get_span_context().is_valid else None
 
 
-def carrier(span: Any = None) -> dict[str, str] | None:
+def trace_headers(span: Any = None) -> dict[str, str] | None:
     """W3C headers for that span, or the current one. Baggage is left out, as these are stored."""
     if (span := span or current_span()) is None:
         return None
@@ -78,7 +78,7 @@ def traced_stream(
         return stream
 
     async def traced(replica: Replica) -> AsyncGenerator[T, None]:
-        with ending(_try_span(name, replica)):  # not made current, since the reader runs between frames
+        with ending(_try_span(name, replica)):  # It isn't made current, since the reader runs between frames.
             async with aclosing(stream(replica)) as frames:
                 async for frame in frames:
                     yield frame

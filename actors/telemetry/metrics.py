@@ -16,7 +16,7 @@ from forerun.workflows.failover.health import HealthState
 PERIOD = 2.0  # Ray forgets a gauge that isn't set between two of its reports
 _SAMPLES = 64
 _CENSUS_SECONDS = 5.0
-_CENSUS_SHARE = 0.005  # of one CPU, however large the store
+_CENSUS_SHARE = 0.005  # Counting runs may take this share of one CPU, however large the store.
 _SECONDS = [scale * 10.0**power for power in range(-4, 4) for scale in (1, 2.5, 5)]
 _SIZES = [float(2**power) for power in range(14)]
 
@@ -103,6 +103,8 @@ def _plain(tags: dict[str, str]) -> dict[str, str]:
 
 
 class LogMetrics:
+    """The measurements of one log actor's commits."""
+
     def __init__(self, access: StoreAccess, counts_runs: bool) -> None:
         self.seconds, self.sizes = Sample(), Sample()
         self._meter = Meter(access.address.engine)
@@ -123,7 +125,7 @@ class LogMetrics:
         await asyncio.sleep(PERIOD / 2)
         while True:
             began = time.monotonic()
-            with suppress(StoreError):  # the log actor reports those
+            with suppress(StoreError):  # The log actor reports the store's errors.
                 self._runs = await asyncio.to_thread(access.call, runs_by_status)
             await asyncio.sleep(min(max((time.monotonic() - began) / _CENSUS_SHARE, _CENSUS_SECONDS), 120))
 

@@ -23,7 +23,7 @@ logger = logging.getLogger("forerun")
 SHOWN_HOLDS = 50
 _PAUSE_AFTER_FAULT = 60.0
 _STEP_NAMES = 200
-_TICK_SECONDS = 0.9  # a little under the time between two pulses
+_TICK_SECONDS = 0.9  # a little under the time between two heartbeats
 
 
 class Monitor(Observer):
@@ -65,7 +65,7 @@ class Monitor(Observer):
             try:
                 self._publish(holders)
                 self._show_long_holds(holders)
-            except Exception:  # a pulse that fails would cost the actor its runs
+            except Exception:  # A heartbeat that fails would cost the actor its runs.
                 self._ticked_at = now + _PAUSE_AFTER_FAULT
                 logger.exception("a run actor's telemetry failed, and will pause")
 

@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from forerun.actors.telemetry.callers import carrier, end_span, mark_failed
+from forerun.actors.telemetry.callers import end_span, mark_failed, trace_headers
 from forerun.storage.model import events as ev
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.holder import gate
@@ -79,6 +79,8 @@ class _Held:
 
 
 class Tracing:
+    """Opens and sends the spans of one process."""
+
     def __init__(self, settings: dict[str, str]) -> None:
         self.settings = settings
         for name, value in _DEFAULTS.items():
@@ -110,7 +112,7 @@ class Tracing:
         self._held[hold] = _Held()
 
     def parent_for_others(self, hold: Hold) -> dict[str, str] | None:
-        return carrier(self._run_span(hold, held)) if (held := self._held.get(hold)) else None
+        return trace_headers(self._run_span(hold, held)) if (held := self._held.get(hold)) else None
 
     def step_began(self, attempt: Attempt, body: Context) -> None:
         """Opens the attempt's span, and makes it the current one in the body's context."""
@@ -177,7 +179,8 @@ class Tracing:
         if held.run is None:
             vm, started = hold.vm, hold.vm.started or _first_event(hold)
             ids = hashlib.blake2b(b"trace", key=vm.nonce or (started.nonce if started else b"")).digest()
-            is_own = started is not None and started.run_id == hold.run_id  # a fork has its source's
+            # A fork's first event is its source's.
+            is_own = started is not None and started.run_id == hold.run_id
             token = _chosen_ids.set((int.from_bytes(ids[:16]), int.from_bytes(ids[16:24])))
             held.run = self._tracer.start_span(
                 f"run {hold.name}",

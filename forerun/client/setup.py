@@ -151,7 +151,7 @@ def init(
     log_actors: int | None = None,
     idle_after: Duration = Settings.idle_after,
     stuck_after: Duration = Settings.stuck_after,
-    lease: Duration = Settings.lease,
+    lease: Duration = Settings.silence_limit,
     add_nodes_after: Duration | None = Settings.add_nodes_after,
     busy_share: float = Settings.busy_share,
     runtime_env: dict[str, Any] | None = None,

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from forerun import checks
-from forerun.actors.telemetry.callers import carrier
+from forerun.actors.telemetry.callers import trace_headers
 from forerun.client import repair
 from forerun.client.operations import (
     Asking,
@@ -268,7 +268,7 @@ class Workflow(Definition, Generic[P, R]):
 
 def _traced(client: Client | None, start: Start) -> Start:
     """Adds the caller's span. A child gets its parent's from the holder, and a schedule keeps none."""
-    return replace(start, trace=trace) if client and (trace := carrier()) else start
+    return replace(start, trace=trace) if client and (trace := trace_headers()) else start
 
 
 def _options(choices: Choices) -> Options:

@@ -10,7 +10,7 @@ from functools import partial
 
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.store_access import StoreAccess
-from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.run.blob_cache import BlobCache
 from forerun.client import pending
 from forerun.client.pending import LoopWaiter, Ticket
 from forerun.errors import DefinitionError, Divergence, EngineError
@@ -51,7 +51,7 @@ class LocalEngine(Observer):
         self.access = StoreAccess(self.address, self.store)
         self._loop = asyncio.new_event_loop()
         self._log = Log(self.store)
-        self._shelf = StoreShelf(self.access)
+        self._shelf = BlobCache(self.access)
         self._runner = MockingRunner(self._loop, mocks)
         self.loop = self._runner.body_loop  # Async steps and candidates run here.
         self.versions = Versions()

@@ -1,10 +1,10 @@
-"""The pulses between a blocked run actor and its supervisor, through the real `Watchdog` and `Member`."""
+"""A blocked run actor's heartbeats, through the real `Watchdog` and `WatchedActor`."""
 
 import math
 
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.watchdog import Blockage, Watchdog
-from forerun.actors.supervisor.heartbeats import Member
+from forerun.actors.supervisor.heartbeats import WatchedActor
 from forerun.storage.model.messages import Drain
 
 _INTERVAL = 1.0
@@ -17,7 +17,7 @@ class Watch:
     def __init__(self, host):
         self.host, self.world = host, host.world
         self.due = math.inf
-        self.member = Member(host.name, None, host.pool, _SETTINGS, self._order)
+        self.member = WatchedActor(host.name, None, host.pool, _SETTINGS, self._order)
         self._watchdog = Watchdog(host, _SETTINGS, _INTERVAL)
         self._culprit, self._stuck_for = "", 0.0
 

@@ -10,7 +10,7 @@ from urllib.error import HTTPError
 import pytest
 
 import forerun as fr
-from forerun.actors.run.blob_cache import StoreShelf
+from forerun.actors.run.blob_cache import BlobCache
 from forerun.storage.codec.values import encode
 from forerun.workflows.holder import attempts, bodies, hold
 from forerun.workflows.vm.arguments import LARGE_BYTES, Arguments
@@ -178,13 +178,13 @@ def test_a_plain_step_waits_as_long_as_its_error_asks(local):
 def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
     outage, calls = threading.Event(), []
 
-    def fetch(shelf, key, fetch=StoreShelf.fetch):
+    def fetch(shelf, key, fetch=BlobCache.fetch):
         if not outage.is_set():
             outage.set()
             raise fr.StoreUnavailable("the store is away")
         return fetch(shelf, key)
 
-    monkeypatch.setattr(StoreShelf, "fetch", fetch)
+    monkeypatch.setattr(BlobCache, "fetch", fetch)
 
     @fr.step(retry=ONCE)
     def pay():
@@ -207,12 +207,12 @@ def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
 def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, monkeypatch):
     outages = [fr.StoreUnavailable("the store is away")]
 
-    def fetch(shelf, key, fetch=StoreShelf.fetch):
+    def fetch(shelf, key, fetch=BlobCache.fetch):
         if outages:
             raise outages.pop()
         return fetch(shelf, key)
 
-    monkeypatch.setattr(StoreShelf, "fetch", fetch)
+    monkeypatch.setattr(BlobCache, "fetch", fetch)
     monkeypatch.setattr(hold, "PATIENCE_SECONDS", 0.05)
 
     @fr.step

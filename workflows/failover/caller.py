@@ -131,7 +131,7 @@ class _View:
             self._unsent = deque((*outcomes, *self._unsent), _MAX_UNSENT)
             self.expires = self.now() + DECISION_TTL
             return None
-        if decision.issued >= self.decision.issued or self.expired():  # replies can overtake each other
+        if decision.issued >= self.decision.issued or self.expired():  # Replies can overtake each other.
             self.decision, self.received = decision, self.now()
             self.expires = self.received + decision.ttl
         return decision

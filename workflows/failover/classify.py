@@ -49,7 +49,7 @@ def classify(
     for link in _chain(error):
         if found := _classify_one(link, now, classifier):
             return replace(found, retry_after=parse_retry_after(found.retry_after, now, max_retry_after))
-    if isinstance(error, RetryableError):  # it comes last, because a cause says more about health
+    if isinstance(error, RetryableError):  # It comes last, because a cause says more about health.
         wait = parse_retry_after(error.retry_after, now, max_retry_after)
         return Classification.of("retry_requested", retry_after=wait)
     return Classification.of("unclassified")
@@ -60,7 +60,7 @@ def asked_delay(error: BaseException, now: float) -> float | None:
 
     What a provider asks is capped. A `RetryableError` is the user's own word, and keeps its full length.
     """
-    with suppress(Exception):  # an error that can't be read asks for nothing
+    with suppress(Exception):  # An error that can't be read asks for nothing.
         for link in _chain(error):
             if isinstance(link, RetryableError) and (wait := parse_retry_after(link.retry_after, now)):
                 return wait
@@ -98,7 +98,7 @@ def _classify_one(error: BaseException, now: float, classifier: Classifier | Non
         return _declared(error, now)
     if isinstance(error, UnavailableError):
         return Classification.of("unavailable", retry_after=error.retry_after)
-    with suppress(Exception):  # a half-built error, such as a test's mock, must not hide itself
+    with suppress(Exception):  # A half-built error, such as a test's mock, must not hide itself.
         if response := read_response(error):
             return classify_response(response, now)
     return Classification.of(kind) if (kind := failure_kind(error)) else None

@@ -167,7 +167,7 @@ class Executor(Generic[C]):
             found = self._classify(cause)
             attempt.classification = replace(found, kind="after_output", disposition=Disposition.TERMINAL)
             await _record(health, attempt.key, cause)
-        except Exception as fault:  # any other error would be retried, and so repeat the output
+        except Exception as fault:  # Any other error would be retried, and so repeat the output.
             late.add_note(f"The candidate's health was not recorded, because of {describe(fault)}")
         return late
 

@@ -75,6 +75,8 @@ def policy_of(policies: Policies, key: str) -> HealthPolicy:
 
 @dataclass(frozen=True, slots=True)
 class HealthState:
+    """One key's streak of failures, its circuit and its cooldown."""
+
     streak: int = 0
     kind_failures: dict[str, int] = field(default_factory=dict)
     last_failure: float | None = None
@@ -178,7 +180,7 @@ def _open_for(policy: HealthPolicy, failure: Failure) -> float:
     if policy.backoff:
         try:
             return seconds(policy.backoff(failure), "a backoff")
-        except Exception as error:  # raising would refuse this report, and each one that resends it
+        except Exception as error:  # Raising would refuse this report, and each one that resends it.
             _log.warning(
                 "The backoff of %s failed, so open_duration applies: %s", failure.key, describe(error)
             )

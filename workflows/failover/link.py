@@ -111,5 +111,5 @@ class ServiceLink(Link):
             self._tell("keep", wire.Keep(id))
 
     def _tell(self, name: str, request: wire.Request) -> None:
-        with suppress(Exception):  # a candidate that is gone has nothing left to stop
+        with suppress(Exception):  # A candidate that is gone has nothing left to stop.
             self.send(name, wire.pack(request))

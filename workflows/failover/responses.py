@@ -14,7 +14,7 @@ class ErrorResponse:
     """One form for what HTTP, AWS and gRPC providers say when they refuse a call."""
 
     status: int | None  # None for gRPC, and for most errors that arrive within a stream
-    headers: Mapping[str, str]  # names are in lower case
+    headers: Mapping[str, str]  # Names are in lower case.
     codes: tuple[str, ...] = ()  # the provider's names for the error, in lower case, most specific first
     message: str = ""
     details: tuple[Mapping[str, Any], ...] = ()  # Google's RetryInfo, ErrorInfo and QuotaFailure, as JSON
@@ -52,10 +52,10 @@ def class_names(error: BaseException) -> list[tuple[str, str]]:
 
 
 def _from_grpc(call: Any) -> ErrorResponse | None:
-    if not callable(_attribute(call, "code")):  # a bare RpcError has no status
+    if not callable(_attribute(call, "code")):  # A bare RpcError has no status.
         return None
     trailers: dict[str, str] = {}
-    with suppress(AttributeError):  # an error that was stored has its status but not its metadata
+    with suppress(AttributeError):  # An error that was stored has its status but not its metadata.
         trailers = _headers(dict(call.trailing_metadata() or ()))
     return ErrorResponse(None, trailers, _codes(call.code().name), _text(call.details()))
 
@@ -140,5 +140,5 @@ def _items(value: object) -> list[Any]:
 def _attribute(holder: object, name: str) -> Any:
     try:
         return getattr(holder, name, None)
-    except Exception:  # a property of a half-built error must not hide the error itself
+    except Exception:  # A property of a half-built error must not hide the error itself.
         return None

@@ -13,6 +13,8 @@ DECISION_TTL = 1.0
 
 
 class Replica(NamedTuple):
+    """One copy of a candidate, with its own health key."""
+
     candidate: str
     number: int
     key: str
@@ -37,6 +39,8 @@ def replicas_of(candidates: Mapping[str, int]) -> list[list[Replica]]:
 
 
 class Outcome(NamedTuple):
+    """What one call showed of a replica's health."""
+
     key: str
     seen: Observation
     probe: float | None = None  # when this call's probe was granted, by the router's clock
@@ -44,6 +48,8 @@ class Outcome(NamedTuple):
 
 
 class Report(NamedTuple):
+    """What a caller tells the router."""
+
     outcomes: Sequence[Outcome] = ()
     claim: str | None = None  # a half-open key that the caller has reached and wants to probe
 
@@ -55,7 +61,7 @@ class Decision(NamedTuple):
     ttl: float
     waits: dict[str, float]  # seconds for which each key is to be skipped
     tripped: frozenset[str]  # keys that need a probe once their wait is over
-    failing: frozenset[str]  # keys with a streak, whose successes are news
+    failing: frozenset[str]  # Keys with a streak of failures, whose successes must be reported at once.
     granted: bool = False  # whether the report's claim won the probe
 
 
@@ -126,7 +132,7 @@ class Router:
     def _apply(self, key: str, seen: Observation, probe: float | None, age: float) -> None:
         before = self._tracker.state(key)
         if age and self._now() - age < (before.last_failure or 0.0):
-            return  # a success says nothing about the failures that came after it
+            return  # A success says nothing about the failures that came after it.
         if seen.effect is Effect.SUCCESS and self._tracker.tripped(key):
             # Only a probe is known to have begun after the failure that last opened the circuit.
             fresh = probe is not None and probe >= (before.last_failure or 0.0)

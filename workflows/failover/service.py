@@ -19,7 +19,7 @@ from forerun.workflows.failover.errors import ProviderError
 from forerun.workflows.failover.health import Clock
 from forerun.workflows.failover.trace import describe
 from forerun.workflows.failover.verdicts import Classification
-from forerun.workflows.failover.wire import Fault, Reply
+from forerun.workflows.failover.wire import CandidateReply, Fault
 from forerun.workflows.holder.bodies import BodyExecutor
 from forerun.workflows.vm.calls import encode_as
 
@@ -53,7 +53,7 @@ class Service:
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._stopping: set[str] = set()
         self._streams: dict[str, _Buffer] = {}
-        self._cancelled: deque[str] = deque(maxlen=256)  # a cancellation can overtake its call
+        self._cancelled: deque[str] = deque(maxlen=256)  # A cancellation can overtake its call.
         self._active_at = now()
 
     @cached_property
@@ -85,12 +85,12 @@ class Service:
         try:
             reply = await (self._invoke(request) if type(request) is wire.Invoke else self._other(request))
         except BaseException as error:
-            reply = Reply(fault=self._fault(error))
+            reply = CandidateReply(fault=self._fault(error))
         if self._instance is not None:
             self._active_at = self._now()
         return wire.pack(reply)
 
-    async def _invoke(self, request: wire.Invoke) -> Reply:
+    async def _invoke(self, request: wire.Invoke) -> CandidateReply:
         method = self._method(request)
         id, timeout = request.id, request.timeout
         self._tasks[id] = asyncio.current_task()  # type: ignore[assignment]
@@ -99,23 +99,23 @@ class Service:
         try:
             value = await self._executor.call(self._label, method, partial(wire.load, request.args))
         except asyncio.CancelledError:
-            if id in self._stopping:  # only a caller whose time ran out is still listening
+            if id in self._stopping:  # A caller that still listens is one whose time ran out.
                 raise TimeoutError(f"{self._label} did not answer in time") from None
             raise
         finally:
             self._ended(id)
             if timer:
                 timer.cancel()
-        return Reply([value])
+        return CandidateReply([value])
 
-    async def _other(self, request: wire.Request) -> Reply:
+    async def _other(self, request: wire.Request) -> CandidateReply:
         id = request.id
         if isinstance(request, wire.Cancel):
             if task := self._stop(id):
                 await asyncio.wait([task])
             else:
                 self._cancelled.append(id)
-            return Reply()
+            return CandidateReply()
         if isinstance(request, wire.Open):
             frames = self._frames(self._method(request), *wire.load(request.args))
             opened = self._streams[id] = _Buffer()
@@ -126,7 +126,7 @@ class Service:
             raise ProviderError(f"{self._label} no longer has this stream", kind="transport")
         buffer.heard_at = self._now()
         if isinstance(request, wire.Keep):
-            return Reply()
+            return CandidateReply()
         reply = await buffer.read(request.cursor if isinstance(request, wire.Read) else 0)
         if reply.ended:
             self._streams.pop(id, None)
@@ -147,7 +147,8 @@ class Service:
             # A read that is still open must not take this for a clean end.
             error = ProviderError(f"{self._label} closed a stream that nobody read", kind="transport")
             buffer.fault = self._fault(error)
-        if (task := self._tasks.get(id)) and id not in self._stopping:  # a second would cut its clean-up
+        # A second cancel would cut its clean-up short.
+        if (task := self._tasks.get(id)) and id not in self._stopping:
             self._stopping.add(id)
             task.cancel()
         return task
@@ -173,7 +174,8 @@ class Service:
                 async for frame in source:
                     yield frame
             return
-        thread = ThreadPoolExecutor(1, "forerun-stream")  # so that closing waits for a running `next`
+        # With one thread, closing waits for a running `next`.
+        thread = ThreadPoolExecutor(1, "forerun-stream")
         run: Callable[..., Any] = copy_context().run
         try:
             while (frame := await asyncio.wrap_future(thread.submit(run, next, source, _END))) is not _END:
@@ -183,7 +185,7 @@ class Service:
             thread.shutdown(wait=False)
 
     def _fault(self, error: BaseException) -> Fault:
-        if not isinstance(error, Exception):  # in the caller it would not read as a call that failed
+        if not isinstance(error, Exception):  # In the caller it would not read as a call that failed.
             error = StepError(f"{self._label} raised {error!r}")
         try:
             return Fault.of(error, classify(error, self._now(), self._classifier))
@@ -210,20 +212,20 @@ class _Buffer:
         while len(self._frames) >= BUFFER_FRAMES or self._size >= _BUFFER_BYTES:
             self._room.clear()
             await self._room.wait()
-        await asyncio.sleep(0)  # a stream that never awaits must not hold back its first frames
+        await asyncio.sleep(0)  # A stream that never awaits must not hold back its first frames.
 
     def end(self) -> None:
         self._ended = True
         self._news.set()
 
-    async def read(self, cursor: int) -> Reply:
+    async def read(self, cursor: int) -> CandidateReply:
         del self._frames[: cursor - self._first]
         self._first, self._size = cursor, sum(map(len, self._frames))
         self._room.set()
         while not self._frames and not self._ended:
             self._news.clear()
             await self._news.wait()
-        return Reply(self._frames.copy(), self._ended, self.fault if self._ended else None)
+        return CandidateReply(self._frames.copy(), self._ended, self.fault if self._ended else None)
 
 
 def texts_in(value: object) -> list[str]:

@@ -50,5 +50,5 @@ class Opening(Generic[C, F]):
         try:
             if aclose is not None:
                 await aclose()
-        except Exception as error:  # it must not replace the stream's own outcome
+        except Exception as error:  # It must not replace the stream's own outcome.
             _log.warning("A candidate's stream failed to close: %s", describe(error))

@@ -9,12 +9,16 @@ from forerun.workflows.define.retry import Duration, seconds
 
 
 class Disposition(StrEnum):
+    """What an error lets the executor do next."""
+
     RETRYABLE = "retryable"  # repeat this candidate, then move on
     FAILOVER = "failover"  # move on at once
-    TERMINAL = "terminal"  # no other candidate would do better
+    TERMINAL = "terminal"  # No other candidate would do better.
 
 
 class Effect(StrEnum):
+    """What an outcome does to a candidate's health."""
+
     SUCCESS = "success"
     FAILURE = "failure"
     NEUTRAL = "neutral"

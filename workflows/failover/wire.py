@@ -13,6 +13,8 @@ from forerun.workflows.failover.verdicts import Classification
 
 
 class Invoke(Struct, array_like=True, tag=0):
+    """Calls a method that returns one value."""
+
     id: str
     method: str
     args: bytes
@@ -28,6 +30,8 @@ class Open(Struct, array_like=True, tag=1):
 
 
 class Read(Struct, array_like=True, tag=2):
+    """Asks for a stream's next frames."""
+
     id: str
     cursor: int  # how many frames the reader has had
 
@@ -57,16 +61,18 @@ class Fault(Struct, array_like=True):
     def error(self) -> BaseException:
         try:
             error = rebuild(self.failure, importing=True)
-        except UnreadableValue:  # its library may be in the candidate's environment only
+        except UnreadableValue:  # Its library may be in the candidate's environment only.
             error = rebuild(self.failure)
         error.add_note(f"In the candidate:\n{self.failure.traceback.rstrip()}")
         return attach(error, self.classification)
 
 
-class Reply(Struct, array_like=True):
+class CandidateReply(Struct, array_like=True):
+    """A candidate's answer to any request."""
+
     values: list[bytes] = []  # a call's result, or frames
     ended: bool = True
-    fault: Fault | None = None  # it came after the values
+    fault: Fault | None = None  # If there is one, it came after the values.
 
 
 Request = Invoke | Open | Read | Keep | Cancel
@@ -74,7 +80,7 @@ KEEP_EVERY = 10.0
 
 pack = msgspec.msgpack.Encoder().encode
 unpack_request = msgspec.msgpack.Decoder(Request).decode
-unpack_reply = msgspec.msgpack.Decoder(Reply).decode
+unpack_reply = msgspec.msgpack.Decoder(CandidateReply).decode
 
 
 def load(data: bytes) -> Any:

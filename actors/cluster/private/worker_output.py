@@ -16,9 +16,9 @@ from typing import TextIO
 import psutil
 
 _POLL_SECONDS = 0.1
-_EARLY_FLUSHES = 4  # between two polls
+_EARLY_FLUSHES = 4  # The most looks at the files between two polls.
 _POLLS_A_CENSUS = 50
-_SETTLED_SECONDS = 0.05  # a folder can change twice within one tick of its file system's clock
+_SETTLED_SECONDS = 0.05  # A folder can change twice within one tick of its file system's clock.
 _CHUNK_BYTES = 2**20
 _WORKER_FILE = re.compile(r"worker-\w+-\w+-\d+\.(?:out|err)")
 _RAYS_OWN_LINE = re.compile(
@@ -30,6 +30,8 @@ _RAYS_OWN_LINE = re.compile(
 
 
 class WorkerOutput:
+    """Follows the workers' log files from a thread of its own."""
+
     def __init__(self, logs: str) -> None:
         self._logs = logs
         self._offsets: dict[str, int] = {}  # by the path of each live worker's files
@@ -58,7 +60,7 @@ class WorkerOutput:
         self._flush(lambda path: True)
 
     def _flush(self, is_finished: Callable[[str], bool] | None = None) -> None:
-        with self._lock, suppress(OSError):  # a removed log folder must not end the program
+        with self._lock, suppress(OSError):  # A removed log folder must not end the program.
             self._find_new_files()
             for path in list(self._offsets):
                 last_time = is_finished is not None and is_finished(path)

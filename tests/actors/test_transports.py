@@ -17,7 +17,7 @@ from harness import PATIENCE, Program, script
 from store_kit import start
 
 from forerun.actors.log import transports
-from forerun.actors.log.transports import RayCarrier, SocketCarrier
+from forerun.actors.log.transports import RayTransport, SocketTransport
 from forerun.storage.db import doorbell
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a doorbell")
@@ -38,7 +38,7 @@ async def eventually(condition):
 
 
 def echoing_end():
-    end = SocketCarrier(lambda data: end.send(data), lambda error: None)
+    end = SocketTransport(lambda data: end.send(data), lambda error: None)
     return end
 
 
@@ -59,7 +59,7 @@ def connect_to(monkeypatch):
 def test_messages_survive_being_split_and_joined(largest_read):
     chance, wire, got = random.Random(largest_read), bytearray(), []
     messages = [chance.randbytes(size) for size in (0, 1, 7, 8, 9, 0, 255, 256, 3000, 0)]
-    end = SocketCarrier(got.append, print)
+    end = SocketTransport(got.append, print)
     end.connection_made(SimpleNamespace(is_closing=lambda: False, write=wire.extend))
     for message in messages:
         end.send(message)
@@ -77,13 +77,13 @@ def test_large_messages_cross_a_private_socket_that_is_gone_after_use(temp, conn
         (folder,) = temp.iterdir()
         assert Path(path).parent == folder and stat.S_IMODE(folder.stat().st_mode) == 0o700
         messages, got, lost = [b"a", random.Random(0).randbytes(9 << 20), b"z"], [], []
-        carrier = await connect_to(path, got.append, lost.append)
+        transport = await connect_to(path, got.append, lost.append)
         for message in messages:
-            carrier.send(message)
+            transport.send(message)
         await eventually(lambda: len(got) == 3)
         assert got == messages and not lost and not folder.exists()
-        assert isinstance(await connect_to(path), RayCarrier)
-        carrier.close()
+        assert isinstance(await connect_to(path), RayTransport)
+        transport.close()
         await eventually(lambda: lost)
         await asyncio.sleep(0.01)  # the other end closes too
 
@@ -110,7 +110,7 @@ def test_another_users_socket_is_not_used(temp, connect_to, monkeypatch):
     async def main():
         path = await transports.listen_once(echoing_end)
         monkeypatch.setattr(os, "geteuid", lambda: temp.stat().st_uid + 1)
-        assert isinstance(await connect_to(path), RayCarrier)
+        assert isinstance(await connect_to(path), RayTransport)
 
     asyncio.run(main())
 
@@ -124,7 +124,7 @@ APP = """
     async def carriers_here():
         return sorted({name for each in gc.get_objects() if (name := type(each).__name__) in NAMES})
 
-    NAMES = "RayCarrier", "SocketCarrier"
+    NAMES = "RayTransport", "SocketTransport"
 
     @fr.workflow
     async def job():
@@ -138,7 +138,7 @@ APP = """
 
 def test_an_engine_works_on_ray_calls_alone(tmp_path):
     with Program(tmp_path, script(tmp_path, APP), FORERUN_SOCKETS="0") as program:
-        assert program.output() == "RayCarrier\n"
+        assert program.output() == "RayTransport\n"
 
 
 def has_rung(bell):
