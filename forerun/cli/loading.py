@@ -9,8 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from forerun.client.setup import AlreadySetUp
 from forerun.client.workflow import Workflow
-from forerun.errors import DefinitionError, EngineError, InvalidInput
+from forerun.errors import DefinitionError, InvalidInput
 from forerun.workflows.define.definition import under_decorators
 
 
@@ -55,7 +56,7 @@ def _import(name: str, folder: str) -> ModuleType:
 
 
 def _reason(error: BaseException, folder: str) -> str:
-    if isinstance(error, EngineError) and "set up already" in str(error):
+    if isinstance(error, AlreadySetUp):
         return (
             "it sets Forerun up, which this command has done. "
             'Move `fr.init` under `if __name__ == "__main__":`, and give its store as --store'

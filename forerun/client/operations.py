@@ -1,50 +1,50 @@
-"""Each client call is written once, as a generator that yields what it needs done.
+"""Each client call is written once, as an operation: a generator that yields what it needs done.
 
-Three drivers run it: one blocks, one awaits, and one goes through a workflow's own pipeline.
+`ClientCall` drives it, either blocking or awaiting. It sends back each need's result, or throws its error in
+at the `yield`. The call's mode, a `Client` or `InWorkflow`, decides where the requests go.
 """
 
 import asyncio
 import os
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
-from forerun.client.pending import Doorbell, LoopWaiter, Ticket, Waiter
-from forerun.client.setup import Client
+from forerun.client.pending import LoopWaiter, LoopWaker, Pending, ThreadWaiter
+from forerun.client.setup import Client, Mode
+from forerun.client.transport.in_workflow import InWorkflow, refuse_call
 from forerun.errors import DefinitionError, NotFound
 from forerun.storage.codec import blobs
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.log.store import get_blob
-from forerun.storage.model.requests import AnyRequest, Outcome, WorkflowRequest
+from forerun.storage.model.requests import AnyRequest, Outcome
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm.loop import current_vm
 from forerun.workflows.vm.unawaited import must_be_awaited
-from forerun.workflows.vm.vm import VM
 
 P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S")
-_NOT_IN_A_WORKFLOW = "a workflow can't make this call, as a replay would differ. Make it in a step"
 
 
-class Asking(NamedTuple):
-    """Answered with the requests' outcomes, or None at the deadline."""
+class Exchange(NamedTuple):
+    """Requests to send. The operation gets back their outcomes, or None at the deadline."""
 
-    client: Client | None  # None in a workflow
+    mode: Mode
     requests: Sequence[AnyRequest]
     deadline: float | None = None
 
 
-# The other thing to yield is a function that may block.
-Operation = Generator[Asking | Callable[[], Any], Any, T]
+# An operation may also yield a function that blocks, and gets back what that returns.
+Operation = Generator[Exchange | Callable[[], Any], Any, T]
 
 
-class Call(Generic[P, T]):
+class ClientCall(Generic[P, T]):
     """Blocks when called. `await call.aio(...)` does the same without blocking.
 
-    In a step that started early, both first wait until the results that the step rests on are committed.
+    In a step that started early, both first wait until the results that the step depends on are committed.
     """
 
     def __init__(self, begin: Callable[P, Operation[T]]) -> None:
@@ -55,105 +55,115 @@ class Call(Generic[P, T]):
             raise DefinitionError("a workflow can't block. Use `await` and the call's `.aio` form")
         if (step := running_step.get()) and step.ahead:
             step.committed().result()
-        operation, answer = self._begin(*args, **kwargs), None
+        operation = self._begin(*args, **kwargs)
         try:
+            need = next(operation)
             while True:
-                need = operation.send(answer)
-                answer = _block(need) if isinstance(need, Asking) else need()
+                try:
+                    answer = _block(need) if isinstance(need, Exchange) else need()
+                except BaseException as error:
+                    need = operation.throw(error)
+                else:
+                    need = operation.send(answer)
         except StopIteration as done:
             result: T = done.value
             return result
 
     @must_be_awaited
     async def aio(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        """The same call as a coroutine. This is the only form that a workflow can use."""
         if (step := running_step.get()) and step.ahead:
             await asyncio.wrap_future(step.committed())
-        operation, vm = self._begin(*args, **kwargs), current_vm()
-        answer: Any = None
+        operation = self._begin(*args, **kwargs)
         try:
+            need = next(operation)
             while True:
-                need = operation.send(answer)
-                if vm:
-                    answer = await _in_workflow(vm, need)
+                try:
+                    answer = await _perform(need)
+                except BaseException as error:
+                    need = operation.throw(error)
                 else:
-                    answer = await (_await(need) if isinstance(need, Asking) else asyncio.to_thread(need))
+                    need = operation.send(answer)
         except StopIteration as done:
             result: T = done.value
             return result
 
 
-def function(begin: Callable[P, Operation[T]]) -> Call[P, T]:
-    update_wrapper(call := Call(begin), begin)
+def function(begin: Callable[P, Operation[T]]) -> ClientCall[P, T]:
+    """Makes an operation a function with an `.aio` form."""
+    update_wrapper(call := ClientCall(begin), begin)
     return call
 
 
 class Method(Generic[S, P, T]):
+    """Makes an operation a method with an `.aio` form."""
+
     def __init__(self, begin: Callable[Concatenate[S, P], Operation[T]]) -> None:
         self._begin = begin
         self.__doc__ = begin.__doc__
 
-    def __get__(self, instance: S, owner: type | None = None) -> Call[P, T]:
-        return Call(partial(self._begin, instance))
+    def __get__(self, instance: S, owner: type | None = None) -> ClientCall[P, T]:
+        return ClientCall(partial(self._begin, instance))
 
 
-def _block(asking: Asking) -> list[Outcome] | None:
-    assert asking.client is not None
-    transport, waiter = asking.client.transport, Waiter(len(asking.requests))
-    tickets = [Ticket(request, waiter) for request in asking.requests]
+def _perform(need: Exchange | Callable[[], Any]) -> Awaitable[Any]:
+    if not isinstance(need, Exchange):
+        return refuse_call() if current_vm() else asyncio.to_thread(need)
+    mode, requests, deadline = need
+    return mode.exchange(requests) if isinstance(mode, InWorkflow) else _await(mode, requests, deadline)
+
+
+def _block(exchange: Exchange) -> list[Outcome] | None:
+    transport, waiter = outside_workflow(exchange.mode).transport, ThreadWaiter(len(exchange.requests))
+    batch = [Pending(request, waiter) for request in exchange.requests]
     try:
-        transport.submit(tickets)
+        transport.submit(batch)
         transport.flush()
-        waiter.wait(_time_left(asking.deadline))
+        waiter.wait(_time_left(exchange.deadline))
     finally:
         if waiter.left:
-            transport.forget(tickets)
-    return None if waiter.left else _outcomes(tickets)
+            transport.forget(batch)
+    return None if waiter.left else _outcomes(batch)
 
 
-async def _await(asking: Asking) -> list[Outcome] | None:
-    assert asking.client is not None
-    loop, transport = asyncio.get_running_loop(), asking.client.transport
-    doorbell = asking.client.doorbell(loop)
-    waiter = LoopWaiter(len(asking.requests), doorbell)
-    tickets = [Ticket(request, waiter) for request in asking.requests]
-    transport.submit(tickets)
-    if not doorbell.flush_scheduled:  # what the loop's other tasks ask for in this turn goes along
-        doorbell.flush_scheduled = True
-        loop.call_soon(_flush, doorbell, transport.flush)
+async def _await(
+    client: Client, requests: Sequence[AnyRequest], deadline: float | None
+) -> list[Outcome] | None:
+    loop, transport = asyncio.get_running_loop(), client.transport
+    waker = client.waker(loop)
+    waiter = LoopWaiter(len(requests), waker)
+    batch = [Pending(request, waiter) for request in requests]
+    transport.submit(batch)
+    # The flush waits for the loop's next turn, so that its other tasks' requests join the batch.
+    if not waker.flush_scheduled:
+        waker.flush_scheduled = True
+        loop.call_soon(_flush, waker, transport.flush)
     try:
-        if asking.deadline is None:
+        if deadline is None:
             await waiter.future
         else:
-            await asyncio.wait([waiter.future], timeout=_time_left(asking.deadline))
+            await asyncio.wait([waiter.future], timeout=_time_left(deadline))
     finally:
         if waiter.left:
-            transport.forget(tickets)
-    return None if waiter.left else _outcomes(tickets)
+            transport.forget(batch)
+    return None if waiter.left else _outcomes(batch)
 
 
-def _flush(doorbell: Doorbell, flush: Callable[[], None]) -> None:
-    doorbell.flush_scheduled = False
+def _flush(waker: LoopWaker, flush: Callable[[], None]) -> None:
+    waker.flush_scheduled = False
     flush()
-
-
-async def _in_workflow(vm: VM, need: Asking | Callable[[], Any]) -> list[Outcome]:
-    requests = [each for each in getattr(need, "requests", ()) if isinstance(each, WorkflowRequest)]
-    if not isinstance(need, Asking) or len(requests) != len(need.requests):
-        raise DefinitionError(_NOT_IN_A_WORKFLOW)
-    waiters = [vm.errands.ask(request) for request in requests]
-    return [await waiters[0]] if len(waiters) == 1 else await asyncio.gather(*waiters)
 
 
 def _time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
 
-def _outcomes(tickets: list[Ticket]) -> list[Outcome]:
+def _outcomes(batch: list[Pending]) -> list[Outcome]:
     outcomes = []
-    for ticket in tickets:
-        if not isinstance(ticket.outcome, Outcome):
-            raise ticket.outcome or AssertionError()
-        outcomes.append(ticket.outcome)
+    for pending in batch:
+        if not isinstance(pending.outcome, Outcome):
+            raise pending.outcome or AssertionError()
+        outcomes.append(pending.outcome)
     return outcomes
 
 
@@ -165,10 +175,9 @@ def new_run_id() -> str:
     return f"{time.time_ns() // 1_000_000:011x}{os.urandom(8).hex()}"
 
 
-def outside_workflow(client: Client | None) -> Client:
-    if client is None:
-        raise DefinitionError(_NOT_IN_A_WORKFLOW)
-    return client
+def outside_workflow(mode: Mode) -> Client:
+    """The client, for a call that a workflow may not make."""
+    return refuse_call() if isinstance(mode, InWorkflow) else mode
 
 
 def deadline_after(timeout: Duration | None) -> float | None:
@@ -178,45 +187,41 @@ def deadline_after(timeout: Duration | None) -> float | None:
 
 
 def accepted(outcome: Outcome) -> Outcome:
+    """Returns the outcome, or raises the error with which the log refused the request."""
     if outcome.status == "refused" and outcome.failure:
         raise rebuild(outcome.failure)
     return outcome
 
 
-def ask(client: Client | None, request: AnyRequest) -> Operation[Outcome]:
-    (outcome,) = yield Asking(client, (request,))
+def ask(mode: Mode, request: AnyRequest) -> Operation[Outcome]:
+    (outcome,) = yield Exchange(mode, (request,))
     return accepted(outcome)
 
 
-def read(client: Client | None, query: Callable[..., T], *args: object) -> Operation[T]:
-    """Calls a function on the store, with no engine involved."""
-    result: T = yield partial(outside_workflow(client).access.call, query, *args)
+def call_store(mode: Mode, query: Callable[..., T], *args: object) -> Operation[T]:
+    """Calls a function that reads or writes the store, with no engine involved."""
+    result: T = yield partial(outside_workflow(mode).access.call, query, *args)
     return result
 
 
-def read_or(empty: T, client: Client, query: Callable[..., T], *args: object) -> Operation[T]:
-    """As `read`, for a listing, which is empty while there is no store."""
-
-    def attempt() -> T:
-        try:
-            return client.access.call(query, *args)
-        except NotFound:
-            return empty
-
-    result: T = yield attempt
-    return result
+def list_from_store(client: Client, query: Callable[..., list[T]], *args: object) -> Operation[list[T]]:
+    """As `call_store`, for a listing, which is empty while there is no store."""
+    try:
+        return (yield from call_store(client, query, *args))
+    except NotFound:
+        return []
 
 
-def shelve(client: Client | None, data: bytes) -> Operation[bytes]:
-    """Stores a large value beside the log, and returns what stands for it."""
+def store_if_large(mode: Mode, data: bytes) -> Operation[bytes]:
+    """Stores a large value as a blob and returns a reference to it. A small value is returned as it is."""
     if len(data) <= blobs.INLINE_BYTES:
         return data
-    if vm := current_vm():
-        return vm.shrink(data)
-    assert client is not None
-    reference: bytes = yield partial(blobs.shrink, data, client.store_blob)
+    if isinstance(mode, InWorkflow):
+        return mode.vm.shrink(data)
+    reference: bytes = yield partial(blobs.shrink, data, mode.store_blob)
     return reference
 
 
-def unshelve(client: Client | None, data: bytes) -> Operation[bytes]:
-    return (yield from read(client, get_blob, key)) if (key := blobs.blob_key(data)) else data
+def load_if_large(mode: Mode, data: bytes) -> Operation[bytes]:
+    """Undoes `store_if_large`."""
+    return (yield from call_store(mode, get_blob, key)) if (key := blobs.blob_key(data)) else data

@@ -13,73 +13,78 @@ from forerun.workflows.vm.loop import resolve
 _numbers = count()
 
 
-class Ticket:
-    __slots__ = ("made_at", "number", "outcome", "request", "stored", "waiter")
-
-    def __init__(self, request: AnyRequest, waiter: "Waiter") -> None:
-        self.number = next(_numbers)
-        self.made_at = time.monotonic()
-        self.request = request
-        self.waiter = waiter
-        self.stored = False  # its write is known to be committed, and only its wait is left
-        self.outcome: Outcome | Exception | None = None
-
-
-class Waiter:
-    """Waits for some tickets, on a thread."""
-
-    __slots__ = ("_done", "left")
-
-    def __init__(self, tickets: int) -> None:
-        self.left = tickets
-        self._done = threading.Lock()
-        self._done.acquire()
-
-    def wait(self, timeout: float | None) -> bool:
-        return self._done.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
-
-    def wake(self, doorbells: set["Doorbell"]) -> None:
-        self._done.release()
-
-
-class Doorbell:
-    """Wakes an event loop once for a whole batch, which then also sends its next requests as one."""
+class LoopWaker:
+    """Wakes an event loop once for a whole batch of outcomes. Its tasks' next requests then form a batch."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.ready: deque[asyncio.Future[None]] = deque()
         self.flush_scheduled = False
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         try:
-            self.loop.call_soon_threadsafe(self._answer)
-        except RuntimeError:  # the loop has closed
+            self.loop.call_soon_threadsafe(self._resolve_ready)
+        except RuntimeError:  # The loop has closed.
             self.ready.clear()
 
-    def _answer(self) -> None:
+    def _resolve_ready(self) -> None:
         while self.ready:
             resolve(self.ready.popleft())
 
 
-class LoopWaiter(Waiter):
-    __slots__ = ("_doorbell", "future")
+class ThreadWaiter:
+    """Blocks a thread until a number of requests have their outcomes."""
 
-    def __init__(self, tickets: int, doorbell: Doorbell) -> None:
-        self.left = tickets
-        self.future: asyncio.Future[None] = doorbell.loop.create_future()
-        self._doorbell = doorbell
+    __slots__ = ("_done", "left")
 
-    def wake(self, doorbells: set[Doorbell]) -> None:
-        self._doorbell.ready.append(self.future)
-        doorbells.add(self._doorbell)
+    def __init__(self, requests: int) -> None:
+        self.left = requests
+        self._done = threading.Lock()
+        self._done.acquire()
+
+    def wait(self, timeout: float | None) -> bool:
+        return self._done.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+
+    def finish(self, wakers: set[LoopWaker]) -> None:
+        self._done.release()
 
 
-def settle(outcomes: Iterable[tuple[Ticket, Outcome | Exception]]) -> None:
-    doorbells: set[Doorbell] = set()
-    for ticket, outcome in outcomes:
-        ticket.outcome = outcome
-        ticket.waiter.left -= 1
-        if not ticket.waiter.left:
-            ticket.waiter.wake(doorbells)
-    for doorbell in doorbells:
-        doorbell.ring()
+class LoopWaiter:
+    """Resolves a future once a number of requests have their outcomes."""
+
+    __slots__ = ("_waker", "future", "left")
+
+    def __init__(self, requests: int, waker: LoopWaker) -> None:
+        self.left = requests
+        self.future: asyncio.Future[None] = waker.loop.create_future()
+        self._waker = waker
+
+    def finish(self, wakers: set[LoopWaker]) -> None:
+        self._waker.ready.append(self.future)
+        wakers.add(self._waker)
+
+
+class Pending:
+    """A request that a caller is waiting on. A reply names it by its `number`."""
+
+    __slots__ = ("made_at", "number", "outcome", "request", "stored", "waiter")
+
+    def __init__(self, request: AnyRequest, waiter: ThreadWaiter | LoopWaiter) -> None:
+        self.number = next(_numbers)
+        self.made_at = time.monotonic()
+        self.request = request
+        self.waiter = waiter
+        self.stored = False  # True once its write is known to be committed, so that only its wait is left.
+        self.outcome: Outcome | Exception | None = None
+
+
+def settle(outcomes: Iterable[tuple[Pending, Outcome | Exception]]) -> None:
+    """Gives requests their outcomes, and wakes each caller that has all of its own."""
+    wakers: set[LoopWaker] = set()
+    for pending, outcome in outcomes:
+        pending.outcome = outcome
+        pending.waiter.left -= 1
+        if not pending.waiter.left:
+            pending.waiter.finish(wakers)
+    for waker in wakers:
+        waker.wake()

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from forerun import checks
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.client.operations import Operation, new_run_id, outside_workflow
-from forerun.client.setup import Client, check_flag
+from forerun.client.setup import Client, Mode, check_flag
 from forerun.errors import (
     DefinitionError,
     Divergence,
@@ -32,17 +32,26 @@ from forerun.storage.model.stretches import live_indexes
 from forerun.workflows.define.definition import Body, Definition, body_of, defined
 from forerun.workflows.vm.replay import Fit, check_replay
 
-if TYPE_CHECKING:
-    from forerun.client.workflow import Workflow
-
 _TRIES = 5
 _PAGE = 500
 _NAMED = 10
 _UNHAPPY = ("failed", "cancelled")
 
 
-def retry(client: Client | None, run_id: str, force: bool) -> Operation[None]:
-    client = outside_workflow(client)
+class WorkflowCode(Protocol):
+    """What a repair needs of the `Workflow` that runs are to move to."""
+
+    fn: Body
+
+    @property
+    def reference(self) -> str: ...
+
+    @property
+    def references(self) -> tuple[str, ...]: ...
+
+
+def retry(mode: Mode, run_id: str, force: bool) -> Operation[None]:
+    client = outside_workflow(mode)
     check_flag(force, "force")
 
     def attempt() -> bool:
@@ -54,14 +63,14 @@ def retry(client: Client | None, run_id: str, force: bool) -> Operation[None]:
 
 
 def fork(
-    client: Client | None,
+    mode: Mode,
     source: str,
     from_step: str | None,
-    workflow: "Workflow[Any, Any] | None",
+    workflow: WorkflowCode | None,
     id: str | None,
     force: bool,
 ) -> Operation[str]:
-    client = outside_workflow(client)
+    client = outside_workflow(mode)
     run_id = new_run_id() if id is None else checks.check_name(id, "a run's id")
     check_flag(force, "force")
     if from_step is not None:
@@ -73,13 +82,11 @@ def fork(
     return run_id
 
 
-def fork_failed(
-    client: Client | None, workflow: "Workflow[Any, Any]", limit: int | None, force: bool
-) -> Operation[list[str]]:
-    client = outside_workflow(client)
+def fork_failed(mode: Mode, workflow: WorkflowCode, limit: int | None, force: bool) -> Operation[list[str]]:
+    client = outside_workflow(mode)
     check_flag(force, "force")
     sources: list[str] = yield partial(_unforked_failures, client, workflow.references, limit)
-    for source in sources:  # so that one that is refused changes nothing
+    for source in sources:  # All are checked first, so that a refusal changes nothing.
         yield partial(plan_fork, client, source, "", None, _Target(client, workflow), force)
     forks = []
     for source in sources:
@@ -89,10 +96,8 @@ def fork_failed(
     return forks
 
 
-def upgrade(
-    client: Client | None, run_id: str, workflow: "Workflow[Any, Any]", check_arguments: bool
-) -> Operation[None]:
-    client = outside_workflow(client)
+def upgrade(mode: Mode, run_id: str, workflow: WorkflowCode, check_arguments: bool) -> Operation[None]:
+    client = outside_workflow(mode)
     check_flag(check_arguments, "check_arguments")
     target = yield from _Target.stored(client, workflow)
 
@@ -126,9 +131,7 @@ def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restar
     return restarts
 
 
-def check_upgrade(
-    client: Client, run_id: str, workflow: "Workflow[Any, Any]", check_arguments: bool = True
-) -> None:
+def check_upgrade(client: Client, run_id: str, workflow: WorkflowCode, check_arguments: bool = True) -> None:
     """Raises what an upgrade would, and writes nothing."""
     _plan_upgrade(client, run_id, _Target(client, workflow), check_arguments)
 
@@ -136,7 +139,7 @@ def check_upgrade(
 class _Target:
     """The code that runs are to move to."""
 
-    def __init__(self, client: Client, workflow: "Workflow[Any, Any]") -> None:
+    def __init__(self, client: Client, workflow: WorkflowCode) -> None:
         if not isinstance(workflow, Definition):
             raise InvalidInput(f"{workflow!r} is not a workflow")
         self._client, self._workflow = client, workflow
@@ -145,7 +148,7 @@ class _Target:
         self.environment = ""
 
     @classmethod
-    def stored(cls, client: Client, workflow: "Workflow[Any, Any]") -> Operation["_Target"]:
+    def stored(cls, client: Client, workflow: WorkflowCode) -> Operation["_Target"]:
         target = cls(client, workflow)
         yield partial(client.store_code, target.snapshot)
         target.environment = yield client.transport.announce

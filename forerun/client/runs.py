@@ -10,22 +10,24 @@ from forerun import checks
 from forerun.actors.cluster.address import Address, log_name
 from forerun.client import repair, sending
 from forerun.client.operations import (
-    Asking,
-    Call,
+    ClientCall,
+    Exchange,
     Method,
     Operation,
     accepted,
     ask,
+    call_store,
     deadline_after,
     function,
+    list_from_store,
+    load_if_large,
     outside_workflow,
-    read,
-    read_or,
-    unshelve,
 )
+from forerun.client.repair import WorkflowCode
 from forerun.client.sending import Verdict
-from forerun.client.setup import Client, Origin, check_count, client_for, current, origin_of
+from forerun.client.setup import Client, ClientConfig, Mode, check_count, config_of, current, mode_for
 from forerun.client.steps import StepRecord, steps_of
+from forerun.client.transport.in_workflow import InWorkflow
 from forerun.client.unread import unread_messages
 from forerun.errors import (
     EngineError,
@@ -42,16 +44,13 @@ from forerun.storage.codec.values import decode, register
 from forerun.storage.log import commands, same_start
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
-from forerun.storage.model.rows import RunRow, Shard, Status, slot_of
+from forerun.storage.model.rows import Shard, Status, slot_of
 from forerun.workflows.define.definition import Definition, under_decorators
 from forerun.workflows.define.retry import Duration
-from forerun.workflows.vm.loop import current_vm
 from forerun.workflows.vm.suspension import Suspension
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
-
-    from forerun.client.workflow import Workflow
 
 R = TypeVar("R")
 
@@ -62,11 +61,11 @@ class Run(Generic[R]):
     def __init__(self, id: str, address: Address | None = None) -> None:
         self.id = id
         self._address = address
-        self._origin: Origin | None = None  # set if it came from another process
+        self._config: ClientConfig | None = None  # It is set if the handle came from another process.
 
     def __getstate__(self) -> dict[str, Any]:
-        origin = self._origin or origin_of(self._address)
-        return {"id": self.id, "_address": origin and origin.address, "_origin": origin}
+        config = self._config or config_of(self._address)
+        return {"id": self.id, "_address": config and config.address, "_config": config}
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -78,18 +77,18 @@ class Run(Generic[R]):
         return hash(self.id)
 
     @property
-    def _client(self) -> Client | None:
-        return client_for(self._origin or self._address)
+    def _mode(self) -> Mode:
+        return mode_for(self._config or self._address)
 
     @Method
     def status(self) -> Operation[Status]:
-        return (yield from read(self._client, queries.get_run, self.id)).status
+        return (yield from call_store(self._mode, queries.get_run, self.id)).status
 
     @Method
     def result(self, timeout: Duration | None = None) -> Operation[R]:
         """The workflow's value. Raises `RunFailed`, `RunCancelled` or `RunStalled` if there is none."""
         outcome = yield from self._wait(rq.AwaitResult(self.id), deadline_after(timeout))
-        result: R = yield from result_of(self._client, self.id, outcome)
+        result: R = yield from result_of(self._mode, self.id, outcome)
         return result
 
     @Method
@@ -99,19 +98,19 @@ class Run(Generic[R]):
         Raises `InvalidInput` if an open hook's type refuses it. Returns a verdict, as `answer` does.
         """
         name = checks.check_name(name, "a hook's name")
-        return (yield from sending.send(self._client, self.id, name, "", value, key))
+        return (yield from sending.send(self._mode, self.id, name, "", value, key))
 
     @Method
     def unread(self) -> Operation[list[tuple[str, Any]]]:
         """The hook's name and the value of each message that it has not read, oldest first."""
         found = []
-        for message in (yield from read(self._client, unread_messages, self.id)):
-            found.append((message.name, decode((yield from unshelve(self._client, message.value)))))
+        for message in (yield from call_store(self._mode, unread_messages, self.id)):
+            found.append((message.name, decode((yield from load_if_large(self._mode, message.value)))))
         return found
 
     @Method
     def suspensions(self) -> Operation[list[Suspension]]:
-        rows = yield from read(self._client, queries.open_suspensions, self.id)
+        rows = yield from call_store(self._mode, queries.open_suspensions, self.id)
         return [Suspension.of(row.wait) for row in rows]
 
     @Method
@@ -121,9 +120,9 @@ class Run(Generic[R]):
         while True:
             outcome = yield from self._wait(rq.AwaitSuspension(self.id), deadline)
             if outcome.status != "ok":
-                yield from result_of(self._client, self.id, outcome)
+                yield from result_of(self._mode, self.id, outcome)
                 raise RunEnded(f"the run {self.id!r} has completed, so it won't suspend again")
-            for row in (yield from read(self._client, queries.open_suspensions, self.id, 1)):
+            for row in (yield from call_store(self._mode, queries.open_suspensions, self.id, 1)):
                 return Suspension.of(row.wait)
 
     @Method
@@ -132,44 +131,45 @@ class Run(Generic[R]):
 
         Returns "accepted", or "pending" if it is stored and awaits a validator that can't run for now.
         """
-        return (yield from sending.answer(self._client, self.id, suspension_id, value))
+        return (yield from sending.answer(self._mode, self.id, suspension_id, value))
 
     @Method
     def wake_up(self) -> Operation[None]:
         """Ends its sleeps and retry delays now, and not its timeouts. A stalled run is tried again."""
-        yield from ask(self._client, rq.Wake(self.id, sending.fresh_key()))
+        mode = self._mode
+        yield from ask(mode, rq.Wake(self.id, sending.fresh_key(mode)))
 
     @Method
     def cancel(self) -> Operation[None]:
         """Raises `CancelledError` in the workflow, once."""
-        yield from ask(self._client, rq.Cancel(self.id))
+        yield from ask(self._mode, rq.Cancel(self.id))
 
     @Method
     def kill(self) -> Operation[None]:
         """Ends it at once, running no more of its code."""
-        yield from ask(self._client, rq.Kill(self.id))
+        yield from ask(self._mode, rq.Kill(self.id))
 
     @Method
     def delete(self) -> Operation[None]:
         """Erases it and its descendants for good. Raises `RunConflict` unless all of them have ended."""
-        yield from read(self._client, erasure.delete, self.id)
+        yield from call_store(self._mode, erasure.delete, self.id)
 
     @Method
     def set_attributes(self, /, **values: str | None) -> Operation[None]:
         checks.check_attributes(values)
-        yield from ask(self._client, rq.SetAttributes(self.id, values))
+        yield from ask(self._mode, rq.SetAttributes(self.id, values))
 
     @Method
     def attributes(self) -> Operation[dict[str, str]]:
-        return (yield from read(self._client, queries.attributes, self.id))
+        return (yield from call_store(self._mode, queries.attributes, self.id))
 
     @Method
     def history(self) -> Operation[list[AnyEvent]]:
-        return (yield from read(self._client, queries.history, self.id))
+        return (yield from call_store(self._mode, queries.history, self.id))
 
     @Method
     def steps(self) -> Operation[list[StepRecord]]:
-        return steps_of((yield from read(self._client, queries.history, self.id)))
+        return steps_of((yield from call_store(self._mode, queries.history, self.id)))
 
     @Method
     def retry(self, force: bool = False) -> Operation[None]:
@@ -178,37 +178,37 @@ class Run(Generic[R]):
         Only what failed or never ran is run, also in its children. Unless forced, it raises `RepairRefused`
         if completed steps followed from the failure, as a compensation does.
         """
-        yield from repair.retry(self._client, self.id, force)
+        yield from repair.retry(self._mode, self.id, force)
 
     @Method
     def fork(
         self,
         from_step: str | None = None,
         *,
-        workflow: "Workflow[..., Any] | None" = None,
+        workflow: WorkflowCode | None = None,
         id: str | None = None,
         force: bool = False,
     ) -> Operation["Run[R]"]:
         """A new run that goes on from that step. With none, it keeps and refuses what `retry` does."""
         workflow = under_decorators(workflow)
         return Run(
-            (yield from repair.fork(self._client, self.id, from_step, workflow, id, force)), self._address
+            (yield from repair.fork(self._mode, self.id, from_step, workflow, id, force)), self._address
         )
 
     @Method
-    def upgrade(self, workflow: "Workflow[..., Any]", check_arguments: bool = True) -> Operation[None]:
+    def upgrade(self, workflow: WorkflowCode, check_arguments: bool = True) -> Operation[None]:
         """Moves an unfinished run and its unfinished children to that code, or raises `Divergence`.
 
         Without `check_arguments`, the code may pass other arguments to steps and children that have ended.
         """
-        yield from repair.upgrade(self._client, self.id, under_decorators(workflow), check_arguments)
+        yield from repair.upgrade(self._mode, self.id, under_decorators(workflow), check_arguments)
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any] | None"]:
         """The Ray actor that holds it, or None if none does."""
-        client = outside_workflow(self._client)
-        run = yield from read(client, queries.get_run, self.id)
-        if not run.held or run.holder is None or client.access.address.url.startswith("memory:"):
+        client = outside_workflow(self._mode)
+        run = yield from call_store(client, queries.get_run, self.id)
+        if not run.held or run.holder is None or not client.transport.uses_ray:
             return None
         address: Address = yield lambda: _engine_address(self._address, start=False)
         try:
@@ -222,9 +222,9 @@ class Run(Generic[R]):
         return Stream(self, checks.check_name(name, "a stream's name"), start, timeout)
 
     def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
-        if outcomes := (yield Asking(self._client, (request,), deadline)):
+        if outcomes := (yield Exchange(self._mode, (request,), deadline)):
             return accepted(outcomes[0])
-        run = yield from read(self._client, queries.get_run, self.id)
+        run = yield from call_store(self._mode, queries.get_run, self.id)
         if outcome := commands.awaited(run, request):
             return outcome
         detail = f" for {run.detail}" if run.status in ("waiting", "suspended") else ""
@@ -250,60 +250,63 @@ class Stream:
 
     def __iter__(self) -> Iterator[Chunk]:
         index = self._start
-        while chunks := Call(self._read)(index):
+        while chunks := ClientCall(self._read)(index):
             yield from chunks
             index += len(chunks)
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         index = self._start
-        while chunks := await Call(self._read).aio(index):
+        while chunks := await ClientCall(self._read).aio(index):
             for chunk in chunks:
                 yield chunk
             index += len(chunks)
 
     def _read(self, start: int) -> Operation[list[Chunk]]:
-        run, client = self._run, self._run._client
+        run, mode = self._run, self._run._mode
         outcome = yield from run._wait(
             rq.AwaitChunks(run.id, self._name, start), deadline_after(self._timeout)
         )
         if outcome.status == "stalled":
-            yield from result_of(client, run.id, outcome)
+            yield from result_of(mode, run.id, outcome)
         chunks: list[Chunk] = []
-        for each in (yield from read(client, queries.chunks, run.id, self._name, start)):
-            data = yield from unshelve(client, each.value)
+        for each in (yield from call_store(mode, queries.chunks, run.id, self._name, start)):
+            data = yield from load_if_large(mode, each.value)
             chunks.append(Chunk(start + len(chunks), decode(data), each.step_id, each.execution))
             if data is not each.value:
                 break  # one large value at a time
         return chunks
 
 
-def ask_to_start(client: Client | None, request: rq.Start) -> Operation[rq.Outcome]:
+def ask_to_start(mode: Mode, request: rq.Start) -> Operation[rq.Outcome]:
     """A start that repeats a run's own, with its dicts in another order, is made again as the run's was."""
-    (outcome,) = yield Asking(client, (request,))
+    (outcome,) = yield Exchange(mode, (request,))
     if outcome.status == "refused" and same_start.is_reordering(outcome.value, request.args):
-        return (yield from ask(client, replace(request, args=outcome.value)))
+        return (yield from ask(mode, replace(request, args=outcome.value)))
     return accepted(outcome)
 
 
-def result_of(client: Client | None, run_id: str, outcome: rq.Outcome) -> Operation[Any]:
-    if client:
-        client.before_result()
+def result_of(mode: Mode, run_id: str, outcome: rq.Outcome) -> Operation[Any]:
+    in_workflow = isinstance(mode, InWorkflow)
+    if isinstance(mode, Client):
+        mode.before_result()
     if outcome.status == "completed":
-        return decode((yield from unshelve(client, outcome.value)), importing=client is None)
+        return decode((yield from load_if_large(mode, outcome.value)), importing=in_workflow)
     if outcome.status == "stalled":
         raise RunStalled(f"the run {run_id!r} is stalled: {outcome.reason}")
     if (failure := outcome.failure) is None:
-        raise _explained(outcome, RunCancelled(f"the run {run_id!r} was {outcome.reason or 'cancelled'}"))
+        raise _explained(
+            mode, outcome, RunCancelled(f"the run {run_id!r} was {outcome.reason or 'cancelled'}")
+        )
     error = RunFailed(f"the run {run_id!r} failed: {failure.kind}: {failure.message}")
-    error.cause, error.traceback = rebuild(failure, importing=client is None), failure.traceback
+    error.cause, error.traceback = rebuild(failure, importing=in_workflow), failure.traceback
     error.add_note(failure.traceback.rstrip())
-    raise _explained(outcome, error, error.cause) from error.cause
+    raise _explained(mode, outcome, error, error.cause) from error.cause
 
 
-def _explained(outcome: rq.Outcome, error: Exception, *others: BaseException) -> Exception:
+def _explained(mode: Mode, outcome: rq.Outcome, error: Exception, *others: BaseException) -> Exception:
     """If a workflow ends with one of these errors, a retry must know which of its calls to make again."""
-    if vm := current_vm():
-        vm.causes.explain(outcome, error, *others)
+    if isinstance(mode, InWorkflow):
+        mode.vm.causes.explain(outcome, error, *others)
     return error
 
 
@@ -311,17 +314,16 @@ def _explained(outcome: rq.Outcome, error: Exception, *others: BaseException) ->
 def send(token: str, value: Any, key: str | None = None) -> Operation[Verdict]:
     """Sends to the hook that holds `token`, and gives a verdict as `Run.send` does."""
     return (
-        yield from sending.send(client_for(), "", "", checks.check_name(token, "a hook's token"), value, key)
+        yield from sending.send(mode_for(), "", "", checks.check_name(token, "a hook's token"), value, key)
     )
 
 
 @function
 def get_run(id: str) -> Operation[Run[Any]]:
     checks.check_name(id, "a run's id")
-    if (client := client_for()) is None:
-        return Run(id)
-    yield from read(client, queries.get_run, id)
-    return Run(id, client.transport.address)
+    if isinstance(mode := mode_for(), Client):
+        yield from call_store(mode, queries.get_run, id)
+    return Run(id, mode.address)
 
 
 @function
@@ -342,10 +344,9 @@ def list_runs(
     checks.check_attributes(attributes or {})
     if None in (attributes or {}).values():
         raise InvalidInput("an attribute to search for must be a string, not None")
-    client, name = outside_workflow(client_for()), getattr(workflow, "references", workflow)
-    none = list[RunRow]()
-    rows = yield from read_or(none, client, by_workflow.find_runs, status, name, attributes, limit, before)
-    return [Run(row.id, client.transport.address) for row in rows]
+    client, name = outside_workflow(mode_for()), getattr(workflow, "references", workflow)
+    rows = yield from list_from_store(client, by_workflow.find_runs, status, name, attributes, limit, before)
+    return [Run(row.id, client.address) for row in rows]
 
 
 @function

@@ -3,18 +3,24 @@
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec
+from typing import Any, Generic, ParamSpec, Protocol
 from zoneinfo import ZoneInfo
 
 from forerun.actors.cluster.address import Address
 from forerun.checks import check_name
-from forerun.client.operations import Call, Method, Operation, function, outside_workflow, read, read_or
-from forerun.client.setup import client_for
+from forerun.client.operations import (
+    ClientCall,
+    Method,
+    Operation,
+    call_store,
+    function,
+    list_from_store,
+    outside_workflow,
+)
+from forerun.client.setup import ClientConfig, Mode, mode_for
 from forerun.storage.log import schedules
 from forerun.storage.log.schedules import Overlap, ScheduleRow
-
-if TYPE_CHECKING:
-    from forerun.client.workflow import Workflow
+from forerun.storage.model.requests import Start
 
 P = ParamSpec("P")
 
@@ -42,7 +48,7 @@ class Schedule:
 
     @Method
     def describe(self) -> Operation[ScheduleInfo]:
-        row = yield from read(client_for(self._address), schedules.get, self.id)
+        row = yield from call_store(mode_for(self._address), schedules.get, self.id)
         tick = None if row.due_at is None else datetime.fromtimestamp(row.due_at, ZoneInfo(row.zone))
         name = row.start.workflow.partition(":")[2]
         return ScheduleInfo(
@@ -51,24 +57,38 @@ class Schedule:
 
     @Method
     def pause(self) -> Operation[None]:
-        yield from read(client_for(self._address), schedules.set_paused, self.id, True)
+        yield from call_store(mode_for(self._address), schedules.set_paused, self.id, True)
 
     @Method
     def resume(self) -> Operation[None]:
         """Goes on from the next tick. Those that passed meanwhile never run."""
-        yield from read(client_for(self._address), schedules.set_paused, self.id, False)
+        yield from call_store(mode_for(self._address), schedules.set_paused, self.id, False)
 
     @Method
     def delete(self) -> Operation[None]:
         """Runs that it has started go on."""
-        yield from read(client_for(self._address), schedules.delete, self.id)
+        yield from call_store(mode_for(self._address), schedules.delete, self.id)
+
+
+class _Startable(Protocol):
+    """What a schedule needs of its `Workflow`."""
+
+    _config: ClientConfig | None
+
+    @property
+    def full_name(self) -> str: ...
+
+    @property
+    def references(self) -> tuple[str, ...]: ...
+
+    def request(self, mode: Mode, args: Any, kwargs: Any) -> Operation[Start]: ...
 
 
 class Cron(Generic[P]):
     """A schedule that `start` has yet to store."""
 
     def __init__(
-        self, workflow: "Workflow[P, Any]", expression: str, id: str | None, tz: str, overlap: Overlap
+        self, workflow: _Startable, expression: str, id: str | None, tz: str, overlap: Overlap
     ) -> None:
         is_chosen = id is not None
         id = workflow.full_name if id is None else id
@@ -77,27 +97,29 @@ class Cron(Generic[P]):
         self._row = partial(ScheduleRow, id, expression, tz, overlap, has_chosen_id=is_chosen)
 
     @property
-    def start(self) -> Call[P, Schedule]:
+    def start(self) -> ClientCall[P, Schedule]:
         """Stores the schedule, replacing one with the same id."""
-        return Call(self._start)
+        return ClientCall(self._start)
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Schedule]:
-        client = outside_workflow(client_for(self._workflow._origin))
+        client = outside_workflow(mode_for(self._workflow._config))
         row = self._row((yield from self._workflow.request(client, args, kwargs)))
-        yield from read(client, schedules.put, row, () if row.has_chosen_id else self._workflow.references)
+        yield from call_store(
+            client, schedules.put, row, () if row.has_chosen_id else self._workflow.references
+        )
         yield client.start
-        return Schedule(row.id, client.transport.address)
+        return Schedule(row.id, client.address)
 
 
 @function
 def list_schedules() -> Operation[list[Schedule]]:
-    client = outside_workflow(client_for())
-    ids = yield from read_or(list[str](), client, schedules.ids)
-    return [Schedule(id, client.transport.address) for id in ids]
+    client = outside_workflow(mode_for())
+    ids = yield from list_from_store(client, schedules.ids)
+    return [Schedule(id, client.address) for id in ids]
 
 
 @function
 def get_schedule(id: str) -> Operation[Schedule]:
-    client = outside_workflow(client_for())
-    id = yield from read(client, schedules.id_for, check_name(id, "a schedule's id"))
-    return Schedule(id, client.transport.address)
+    client = outside_workflow(mode_for())
+    id = yield from call_store(client, schedules.id_for, check_name(id, "a schedule's id"))
+    return Schedule(id, client.address)

@@ -10,8 +10,9 @@ from typing import Any, Literal, TypeVar
 from msgspec.structs import replace
 
 from forerun import checks
-from forerun.client.operations import Asking, Operation, accepted, ask, read, shelve
-from forerun.client.setup import Client
+from forerun.client.operations import Exchange, Operation, accepted, ask, call_store, store_if_large
+from forerun.client.setup import Mode
+from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded
 from forerun.storage.admin import queries
 from forerun.storage.codec import decimals, long_floats
@@ -24,7 +25,6 @@ from forerun.storage.model import requests as rq
 from forerun.storage.model.events import Screen
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm import judging, screens
-from forerun.workflows.vm.loop import current_vm
 
 Verdict = Literal["accepted", "pending"]
 Write = TypeVar("Write", rq.Send, rq.Answer)
@@ -34,7 +34,7 @@ Check = Callable[[str, bytes, Screen], bool]
 
 VERDICT_SECONDS = 15.0
 _SCREENS_KEPT = 128
-_GUESSED_BYTES = 16 << 10  # beside a larger value's own cost, a round trip is little
+_GUESSED_BYTES = 16 << 10  # For a larger value, a wrong guess would cost more than a round trip does.
 _NO_SCREEN = b""
 
 # The screen that was last met under each hook's name. It is only a guess at the next one, which spares a
@@ -42,49 +42,48 @@ _NO_SCREEN = b""
 _last_screens: dict[str, tuple[bytes, Screen]] = {}
 
 
-def fresh_key() -> str:
-    """Makes a write safe to resend. A workflow's own are stored once by its pipeline."""
-    return "" if current_vm() else os.urandom(12).hex()
+def fresh_key(mode: Mode) -> str:
+    """A key that makes a write safe to resend. A workflow needs none, as its log stores each write once."""
+    return "" if isinstance(mode, InWorkflow) else os.urandom(12).hex()
 
 
-def send(
-    client: Client | None, run_id: str, name: str, token: str, value: Any, key: str | None
-) -> Operation[Verdict]:
-    key = fresh_key() if key is None else checks.check_name(key, "a message's key")
+def send(mode: Mode, run_id: str, name: str, token: str, value: Any, key: str | None) -> Operation[Verdict]:
+    key = fresh_key(mode) if key is None else checks.check_name(key, "a message's key")
     data = encode(value)
-    request = rq.Send(run_id, name, token, (yield from shelve(client, data)), key)
-    return (yield from _deliver(client, request, name, partial(_screen_message, data)))
+    request = rq.Send(run_id, name, token, (yield from store_if_large(mode, data)), key)
+    return (yield from _deliver(mode, request, name, partial(_screen_message, data)))
 
 
-def answer(client: Client | None, run_id: str, suspension_id: str, value: Any) -> Operation[Verdict]:
+def answer(mode: Mode, run_id: str, suspension_id: str, value: Any) -> Operation[Verdict]:
     try:
         checks.check_name(suspension_id, "a suspension's id")
         data = canonical_json(value, "an answer", checks.SUSPENSION_BYTES, models=True)
         if long_floats.is_in(value) and (
-            schema := (yield from read(client, queries.suspension_schema, run_id, suspension_id))
+            schema := (yield from call_store(mode, queries.suspension_schema, run_id, suspension_id))
         ):
             data = canonical_json(decimals.quote(schema, value), "an answer", checks.SUSPENSION_BYTES)
     except InvalidInput as error:
         raise (AnswerTooLarge if isinstance(error, LimitExceeded) else AnswerRefused)(str(error)) from None
     request = rq.Answer(run_id, suspension_id, data)
-    return (yield from _deliver(client, request, None, partial(_screen_answer, data)))
+    return (yield from _deliver(mode, request, None, partial(_screen_answer, data)))
 
 
-def _deliver(client: Client | None, request: Write, name: str | None, check: Check) -> Operation[Verdict]:
-    if client is None:  # A workflow leaves all judging to the receiver, and its log keeps the verdict.
-        return _verdict((yield from ask(client, request)))
+def _deliver(mode: Mode, request: Write, name: str | None, check: Check) -> Operation[Verdict]:
+    # A workflow leaves all validation to the receiver, and its own log keeps the verdict.
+    if isinstance(mode, InWorkflow):
+        return _verdict((yield from ask(mode, request)))
     is_small = len(request.value) <= _GUESSED_BYTES and not blob_key(request.value)
     guess = _guess(name, check) if name is not None and is_small else _NO_SCREEN
-    outcome = yield from ask(client, replace(request, screened=guess))
+    outcome = yield from ask(mode, replace(request, screened=guess))
     while outcome.status == "screen":
         schema, screen = verdicts.screen_in(outcome)
         if name is not None:
             _remember(name, schema, screen)
         # Under `.aio` this runs in a thread, since it may take a while.
         is_sure = yield partial(check, outcome.reason, schema, screen)
-        outcome = yield from ask(client, replace(request, screened=screen.digest if is_sure else None))
+        outcome = yield from ask(mode, replace(request, screened=screen.digest if is_sure else None))
     if (wait := verdicts.wait_in(outcome)) and not (running_step.get() and (yield _is_on_a_loop)):
-        (outcome,) = (yield Asking(client, (wait,), time.monotonic() + VERDICT_SECONDS)) or (outcome,)
+        (outcome,) = (yield Exchange(mode, (wait,), time.monotonic() + VERDICT_SECONDS)) or (outcome,)
     return _verdict(accepted(outcome))
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from forerun.actors.cluster import ray_settings, worker
 from forerun.actors.cluster.address import Address, has_joined_ray, is_rays_child
@@ -16,9 +16,11 @@ from forerun.actors.cluster.launcher import Launcher
 from forerun.actors.cluster.private import private_ray
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
-from forerun.client.pending import Doorbell, Ticket
+from forerun.client.pending import LoopWaker
 from forerun.client.stopping import GRACE_SECONDS
+from forerun.client.transport.base import Transport
 from forerun.client.transport.connection import Connection
+from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import EngineError, InvalidInput, NotFound
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.codec.blobs import code_key
@@ -30,38 +32,16 @@ from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import check_runtime_env
 from forerun.workflows.vm.loop import current_vm
 
-_CODE_FRESH_SECONDS = 600.0  # stored again this often, so that pruning never takes code that is in use
+# Code is stored again this often, so that pruning never takes code that is in use.
+_CODE_FRESH_SECONDS = 600.0
 
 
-class Transport(Protocol):
-    @property
-    def address(self) -> Address: ...
-
-    def submit(self, new: Sequence[Ticket]) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def forget(self, abandoned: Sequence[Ticket]) -> None: ...
-
-    def ensure_engine(self, start: bool = True) -> bool: ...
-
-    @property
-    def environment(self) -> str | None:
-        """The id of the environment that a run which starts now gets, or None before `announce`."""
-
-    def announce(self) -> str:
-        """Makes this program's environment known to the engine, and returns its id."""
-
-    def stop_engine(self, grace: float) -> None: ...
-
-    def wind_down(self, grace: float, exiting: bool) -> None:
-        """If the engine ends with this client, lets its running steps finish."""
-
-    def close(self) -> None: ...
+class AlreadySetUp(EngineError):
+    """`init` was called a second time, with other settings."""
 
 
 @dataclass(frozen=True)
-class Origin:
+class ClientConfig:
     """A program's store and settings, which its workflows and run handles take along to Ray tasks."""
 
     address: Address
@@ -72,7 +52,7 @@ class Origin:
 
 
 class Client:
-    """What `init` returns."""
+    """A program's handle on one store and its engine. `init` returns it."""
 
     def __init__(
         self, access: StoreAccess, transport: Transport, run_ahead: int | None = None, dedicated: bool = False
@@ -84,7 +64,12 @@ class Client:
         self.settings = Settings()
         self.may_start = True
         self._code_stored_at: dict[str, float] = {}
-        self._doorbells: dict[asyncio.AbstractEventLoop, Doorbell] = {}
+        self._wakers: dict[asyncio.AbstractEventLoop, LoopWaker] = {}
+
+    @property
+    def address(self) -> Address:
+        """Where its store is, and its engine if that is known."""
+        return self.transport.address
 
     def start(self) -> None:
         """Starts an engine now if the store has no live one, which resumes every unfinished run."""
@@ -102,36 +87,46 @@ class Client:
         return lease.dashboard if lease else None
 
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
+        """A snapshot of the workflow's source, under the version that it has in this store."""
         code = snapshot.capture(fn)
         snapshot.check_guard(code)
         return as_stored(code, self.access.address)
 
     def has_stored(self, code: Snapshot) -> bool:
+        """Whether this client stored that code so recently that it must still be there."""
         return time.monotonic() < self._code_stored_at.get(code.version, -1e9) + _CODE_FRESH_SECONDS
 
     def store_code(self, code: Snapshot) -> None:
+        """Puts the snapshot in the store, where run actors load it from."""
         if not self.has_stored(code):
             self.store_blob(code_key(code.version), code.data)
             self._code_stored_at[code.version] = time.monotonic()
 
     def store_blob(self, key: str, data: bytes) -> None:
+        """Stores bytes under a key, and makes the store if there is none."""
         self.access.create()
         self.access.call(put_blob, key, data)
 
-    def doorbell(self, loop: asyncio.AbstractEventLoop) -> Doorbell:
-        if (doorbell := self._doorbells.get(loop)) is None:
-            for closed in [each for each in list(self._doorbells) if each.is_closed()]:
-                self._doorbells.pop(closed, None)
-            doorbell = self._doorbells[loop] = Doorbell(loop)
-        return doorbell
+    def waker(self, loop: asyncio.AbstractEventLoop) -> LoopWaker:
+        """What wakes that event loop when its requests have outcomes."""
+        if (waker := self._wakers.get(loop)) is None:
+            for closed in [each for each in list(self._wakers) if each.is_closed()]:
+                self._wakers.pop(closed, None)
+            waker = self._wakers[loop] = LoopWaker(loop)
+        return waker
 
     def before_result(self) -> None:
+        """Prints what a private Ray's workers have written, so that it comes before the result."""
         private_ray.flush_output()
 
     def close(self) -> None:
+        """Closes its connections at once. A program calls `forerun.shutdown`, which lets steps finish."""
         self.transport.close()
         self.access.close()
 
+
+# Who makes a call: a program or a step, through a client, or a workflow's own code.
+Mode = Client | InWorkflow
 
 _lock = threading.RLock()
 _default: Client | None = None
@@ -198,14 +193,14 @@ def init(
     )
     with _lock:
         if _default is not None:
-            if _default_asked not in (None, asked):  # None: the testing kit stands in
-                raise EngineError("Forerun is set up already, with other settings. Call shutdown() first")
+            if _default_asked not in (None, asked):  # It is None while `using` is in force.
+                raise AlreadySetUp("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
-        origin = Origin(engine_address, settings, bool(start_engine), run_ahead, bool(dedicated))
-        client = _connect(origin, address, bool(dashboard))
+        config = ClientConfig(engine_address, settings, bool(start_engine), run_ahead, bool(dedicated))
+        client = _connect(config, address, bool(dashboard))
         if engine_address.is_reachable:
             with suppress(NotFound):
-                client.access.open(create=False)  # a store that can't be used is refused now
+                client.access.open(create=False)  # A store that can't be used is refused now.
         _default, _default_asked = client, asked
         return client
 
@@ -219,7 +214,7 @@ def shutdown(grace: Duration = GRACE_SECONDS) -> None:
     patience = seconds(grace, "grace")
     with _lock:
         clients = [*_others.values()]
-        if _default and _default_asked is not None:  # the testing kit closes its own
+        if _default and _default_asked is not None:  # Whoever called `using` closes that client.
             clients.append(_default)
             _default = None
         _others.clear()
@@ -230,9 +225,9 @@ def shutdown(grace: Duration = GRACE_SECONDS) -> None:
             client.transport.wind_down(patience, exiting=False)
 
 
-def current(origin: Origin | Address | None = None) -> Client:
+def current(config: ClientConfig | Address | None = None) -> Client:
     """The client for a handle's store, or the program's own."""
-    engine_address = origin.address if isinstance(origin, Origin) else origin
+    engine_address = config.address if isinstance(config, ClientConfig) else config
     if (client := _default) and (engine_address is None or engine_address.url == client.access.address.url):
         return client
     with _lock:
@@ -240,26 +235,28 @@ def current(origin: Origin | Address | None = None) -> Client:
             return _default or init()
         if engine_address.url not in _others:
             _others[engine_address.url] = _connect(
-                origin if isinstance(origin, Origin) else Origin(engine_address)
+                config if isinstance(config, ClientConfig) else ClientConfig(engine_address)
             )
         return _others[engine_address.url]
 
 
-def client_for(origin: Origin | Address | None = None) -> Client | None:
-    """None in a workflow, whose requests go through its own pipeline."""
-    return None if current_vm() else current(origin)
+def mode_for(config: ClientConfig | Address | None = None) -> Mode:
+    """The mode of a call that is made here and now, on a handle's store or the program's own."""
+    return InWorkflow(vm) if (vm := current_vm()) else current(config)
 
 
-def origin_of(engine_address: Address | None = None) -> Origin | None:
-    """For a handle's store, or the program's own. Sets nothing up, since `init` may still follow."""
+def config_of(engine_address: Address | None = None) -> ClientConfig | None:
+    """The config of a handle's store, or the program's. Sets nothing up, as `init` may still follow."""
     own = engine_address is None or (
         _default is not None and engine_address.url == _default.access.address.url
     )
     if client := _default if engine_address is None or own else _others.get(engine_address.url):
         engine_address = client.transport.address
-        return Origin(engine_address, client.settings, client.may_start, client.run_ahead, client.dedicated)
+        return ClientConfig(
+            engine_address, client.settings, client.may_start, client.run_ahead, client.dedicated
+        )
     engine_address = engine_address or (me.address if (me := worker.current()) else _chosen_address(None))
-    return Origin(engine_address) if engine_address else None
+    return ClientConfig(engine_address) if engine_address else None
 
 
 @contextmanager
@@ -305,27 +302,27 @@ def _chosen_address(store: str | None, key: str | Sequence[str] | None = None) -
     return Address(resolve_url(store), keys=chosen_keys(key))
 
 
-def _connect(origin: Origin, address: str | None = None, dashboard: bool = True) -> Client:
+def _connect(config: ClientConfig, address: str | None = None, dashboard: bool = True) -> Client:
     if is_rays_child() and has_joined_ray():
         ray_settings.forbid_auto_start()
-    access = StoreAccess(origin.address)
-    inside = (me := worker.current()) is not None and me.address.url == origin.address.url
-    may_start = origin.may_start and not inside
-    connection = Connection(access, Launcher(address, origin.settings, dashboard), may_start, inside)
-    client = Client(access, connection, origin.run_ahead, origin.dedicated)
-    client.settings, client.may_start = origin.settings, may_start
+    access = StoreAccess(config.address)
+    inside = (me := worker.current()) is not None and me.address.url == config.address.url
+    may_start = config.may_start and not inside
+    connection = Connection(access, Launcher(address, config.settings, dashboard), may_start, inside)
+    client = Client(access, connection, config.run_ahead, config.dedicated)
+    client.settings, client.may_start = config.settings, may_start
     return client
 
 
 def _forget_in_child() -> None:
     """A forked child has none of its parent's threads, and must not end its engine."""
     global _lock, _default
-    _inherited.extend([_default, *_others.values()])  # closing an inherited SQLite connection is unsafe
+    _inherited.extend([_default, *_others.values()])  # Closing an inherited SQLite connection is unsafe.
     _lock = threading.RLock()
     _others.clear()
     if parent := _default:
         _default = _connect(
-            Origin(parent.access.address, Settings(), False, parent.run_ahead, parent.dedicated)
+            ClientConfig(parent.access.address, Settings(), False, parent.run_ahead, parent.dedicated)
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, NoReturn, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
@@ -14,19 +14,21 @@ from forerun import checks
 from forerun.actors.telemetry.callers import trace_headers
 from forerun.client import repair
 from forerun.client.operations import (
-    Asking,
-    Call,
+    ClientCall,
+    Exchange,
     Method,
     Operation,
     accepted,
+    call_store,
     new_run_id,
     outside_workflow,
-    read,
-    shelve,
+    store_if_large,
 )
+from forerun.client.pickling.workflows import PackedWorkflow, pack
 from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
-from forerun.client.setup import Client, Origin, check_count, check_flag, client_for
+from forerun.client.setup import Client, ClientConfig, Mode, as_stored, check_count, check_flag, mode_for
+from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
 from forerun.storage.log.schedules import Overlap
@@ -41,9 +43,6 @@ from forerun.workflows.define.steps import ray_needs
 from forerun.workflows.vm.calls import encode_as
 from forerun.workflows.vm.loop import current_vm
 from forerun.workflows.vm.unawaited import must_be_awaited
-
-if TYPE_CHECKING:
-    from forerun.client.pickling.workflows import Parcel
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -103,7 +102,7 @@ class Choices(TypedDict, total=False):
 
 
 class Workflow(Definition, Generic[P, R]):
-    _origin: Origin | None = None  # set if it came from another process
+    _config: ClientConfig | None = None  # It is set if the workflow came from another process.
 
     def __init__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> None:
         define(fn)
@@ -122,12 +121,10 @@ class Workflow(Definition, Generic[P, R]):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from forerun.client.pickling import workflows
-
-        return workflows.unpack, (self._parcel(), self._choices)
+        return _unpack, (self._pack(), self._choices)
 
     def options(self, **choices: Unpack[Choices]) -> "Workflow[P, R]":
-        """A copy with these options. Asking for Ray resources makes a run dedicated."""
+        """A copy with these options. Exchange for Ray resources makes a run dedicated."""
         if unknown := choices.keys() - Choices.__annotations__.keys():
             raise InvalidInput(
                 f"{unknown.pop()!r} is no option. There are {', '.join(Choices.__annotations__)}"
@@ -141,14 +138,14 @@ class Workflow(Definition, Generic[P, R]):
         return other
 
     @property
-    def start(self) -> Call[P, Run[R]]:
+    def start(self) -> ClientCall[P, Run[R]]:
         """Returns once the run is stored."""
-        return Call(self._start)
+        return ClientCall(self._start)
 
     @property
-    def run(self) -> Call[P, R]:
+    def run(self) -> ClientCall[P, R]:
         """Starts a run and returns its result."""
-        return Call(self._run)
+        return ClientCall(self._run)
 
     @Method
     def start_many(self, calls: Iterable[tuple[Any, ...]]) -> Operation[list[Run[R]]]:
@@ -157,34 +154,34 @@ class Workflow(Definition, Generic[P, R]):
             raise InvalidInput("start_many gives each run an id of its own, so it can't take `id`")
         if not isinstance(calls, Iterable):
             raise InvalidInput(f"start_many takes an iterable of tuples, not a {type(calls).__name__}")
-        client, requests = client_for(self._origin), []
+        mode, requests = mode_for(self._config), []
         for args in calls:
             if not isinstance(args, tuple | list):
                 raise InvalidInput(f"start_many takes tuples of arguments, not a {type(args).__name__}")
-            requests.append(_traced(client, (yield from self.request(client, tuple(args), {}))))
-        for outcome in (yield Asking(client, requests)) if requests else ():
+            requests.append(_traced(mode, (yield from self.request(mode, tuple(args), {}))))
+        for outcome in (yield Exchange(mode, requests)) if requests else ():
             accepted(outcome)
-        return [Run(request.run_id, client.transport.address if client else None) for request in requests]
+        return [Run(request.run_id, mode.address) for request in requests]
 
     @Method
     def get(self, id: str) -> Operation[Run[R]]:
         checks.check_name(id, "a run's id")
-        if (client := client_for(self._origin)) is None:
+        if isinstance(mode := mode_for(self._config), InWorkflow):
             return Run(id)
-        run = yield from read(client, queries.get_run, id)
+        run = yield from call_store(mode, queries.get_run, id)
         if run.workflow not in self.references:
             raise RunConflict(
                 f"the run {id!r} is of the workflow {full_name(run.workflow)}, not {self.full_name}"
             )
-        return Run(id, client.transport.address)
+        return Run(id, mode.address)
 
     @Method
     def fork_failed(self, limit: int | None = None, *, force: bool = False) -> Operation[list[Run[R]]]:
         """Forks onto this code each failed run of this workflow that has no fork yet, oldest first."""
         check_count(0 if limit is None else limit, "limit", least=0)
-        client = outside_workflow(client_for(self._origin))
+        client = outside_workflow(mode_for(self._config))
         forks = yield from repair.fork_failed(client, self, limit, force)
-        return [Run(id, client.transport.address) for id in forks]
+        return [Run(id, client.address) for id in forks]
 
     def cron(
         self, expression: str, id: str | None = None, tz: str | ZoneInfo = "UTC", overlap: Overlap = "skip"
@@ -217,10 +214,8 @@ class Workflow(Definition, Generic[P, R]):
     def full_name(self) -> str:
         return full_name(self.references[0])
 
-    def _parcel(self) -> "Parcel":
-        from forerun.client.pickling import workflows
-
-        return workflows.pack(self)
+    def _pack(self) -> PackedWorkflow:
+        return pack(self.fn)
 
     def _check(self, args: Any, kwargs: Any) -> list[Any]:
         return parameters_of(self.fn).check(args, kwargs)
@@ -228,47 +223,79 @@ class Workflow(Definition, Generic[P, R]):
     def _code(self, client: Client) -> Snapshot:
         return client.code_of(self.fn)
 
-    def request(self, client: Client | None, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
+    def request(self, mode: Mode, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
         """Checks a call, and stores the code and any large arguments that its start refers to."""
         arguments = self._check(args, kwargs)
         data = encode_as(arguments, "the arguments of the workflow", self.name)
         id, options, version = self._choices.get("id"), self._options, ""
-        if client:
-            code = self._code(client)
+        if isinstance(mode, Client):
+            code = self._code(mode)
             code.check_classes(data)
-            if not client.has_stored(code):
-                yield partial(client.store_code, code)
+            if not mode.has_stored(code):
+                yield partial(mode.store_code, code)
             id, version = id or new_run_id(), code.version
-            if options.run_ahead is None and client.run_ahead is not None:
-                options = replace(options, run_ahead=client.run_ahead, all_speculative=True)
-            if (environment := client.transport.environment) is None:
-                environment = yield client.transport.announce
-            options = replace(options, all_dedicated=client.dedicated or None, environment=environment)
-        elif id is None and not wait and (vm := current_vm()):
+            if options.run_ahead is None and mode.run_ahead is not None:
+                options = replace(options, run_ahead=mode.run_ahead, all_speculative=True)
+            if (environment := mode.transport.environment) is None:
+                environment = yield mode.transport.announce
+            options = replace(options, all_dedicated=mode.dedicated or None, environment=environment)
+        elif id is None and not wait:
+            vm = mode.vm
             id = vm.derive("start", vm.loop.next_position())
-        data = yield from shelve(client, data)
+        data = yield from store_if_large(mode, data)
         attributes = self._choices.get("attributes")
         return Start(
             id or "", self.reference, version, data, options, dict(attributes) if attributes else None, wait
         )
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
-        client = client_for(self._origin)
-        request = _traced(client, (yield from self.request(client, args, kwargs)))
-        yield from ask_to_start(client, request)
-        return Run(request.run_id, client.transport.address if client else None)
+        mode = mode_for(self._config)
+        request = _traced(mode, (yield from self.request(mode, args, kwargs)))
+        yield from ask_to_start(mode, request)
+        return Run(request.run_id, mode.address)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
-        client = client_for(self._origin)
-        request = _traced(client, (yield from self.request(client, args, kwargs, wait=True)))
-        outcome = yield from ask_to_start(client, request)
-        result: R = yield from result_of(client, request.run_id or self.name, outcome)
+        mode = mode_for(self._config)
+        request = _traced(mode, (yield from self.request(mode, args, kwargs, wait=True)))
+        outcome = yield from ask_to_start(mode, request)
+        result: R = yield from result_of(mode, request.run_id or self.name, outcome)
         return result
 
 
-def _traced(client: Client | None, start: Start) -> Start:
+class ReceivedWorkflow(Workflow[..., Any]):
+    """A workflow that was unpickled in another process, which may be unable to import its function."""
+
+    def __init__(self, packed: PackedWorkflow) -> None:
+        self.name, self.reference, self.references = packed.name, packed.reference, packed.references
+        self._choices, self._options = {}, Options()
+        self._config, self._packed = packed.config, packed
+
+    @property
+    def fn(self) -> NoReturn:  # type: ignore[override]
+        raise DefinitionError(
+            f"{self.name} came from another process, so here it can only start and get runs. "
+            "Import it to do more"
+        )
+
+    def _pack(self) -> PackedWorkflow:
+        return self._packed
+
+    def _check(self, args: Any, kwargs: Any) -> list[Any]:
+        return self._packed.parameters().check(args, kwargs)
+
+    def _code(self, client: Client) -> Snapshot:
+        assert self._packed.code is not None
+        return as_stored(self._packed.code, client.access.address)
+
+
+def _unpack(packed: PackedWorkflow, choices: Choices) -> Workflow[..., Any]:
+    fn = packed.original()
+    return (Workflow(fn) if fn else ReceivedWorkflow(packed)).options(**choices)
+
+
+def _traced(mode: Mode, start: Start) -> Start:
     """Adds the caller's span. A child gets its parent's from the holder, and a schedule keeps none."""
-    return replace(start, trace=trace) if client and (trace := trace_headers()) else start
+    return replace(start, trace=trace) if isinstance(mode, Client) and (trace := trace_headers()) else start
 
 
 def _options(choices: Choices) -> Options:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from forerun.client.pickling.routes import code_of
 from forerun.errors import DefinitionError, InvalidInput
 from forerun.routes.backends import choice
-from forerun.routes.backends.choice import Place
-from forerun.routes.plan import Plan
+from forerun.routes.backends.base import Backend
+from forerun.routes.plan import RoutePlan
 from forerun.workflows.code import snapshot
 from forerun.workflows.failover.caller import Caller
 from forerun.workflows.failover.classify import attach
@@ -16,21 +16,21 @@ from forerun.workflows.failover.verdicts import Classification
 
 
 class Binding(NamedTuple):
-    situation: object
-    place: Place
+    target: object
+    backend: Backend
     caller: Caller
     links: dict[str, Link]
 
 
 class Bindings:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoutePlan) -> None:
         self._plan = plan
         self._made: dict[asyncio.AbstractEventLoop, Binding] = {}
         self._making: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
 
     def current(self) -> Binding | None:
         binding = self._made.get(asyncio.get_running_loop())
-        return binding if binding and binding.situation == choice.situation() else None
+        return binding if binding and binding.target == choice.target() else None
 
     async def make(self) -> Binding:
         loop = asyncio.get_running_loop()
@@ -40,25 +40,25 @@ class Bindings:
         async with self._making.setdefault(loop, asyncio.Lock()):
             try:
                 binding = self._made[loop] = self.current() or await self._bind()
-            except (DefinitionError, InvalidInput) as error:  # trying again won't help
+            except (DefinitionError, InvalidInput) as error:  # Trying again won't help.
                 attach(error, Classification.of("unclassified"))
                 raise
         return binding
 
     async def _bind(self) -> Binding:
         plan = self._plan
-        if not choice.is_local(choice.situation()[0]):
+        if choice.uses_ray():
             for each in plan.candidates.values():
                 if each.actor_name is None:
                     snapshot.check_guard(code_of(each, plan.classify))
-        place = await asyncio.to_thread(choice.find_place)
+        backend = await asyncio.to_thread(choice.find_backend)
         caller = Caller(
             plan.counts(),
-            place.sender(plan),
-            now=place.now,
-            sleep=place.sleep,
+            backend.sender(plan),
+            now=backend.now,
+            sleep=backend.sleep,
             retry=plan.retry,
             observe=plan.observe,
             classifier=plan.classify,
         )
-        return Binding(choice.situation(), place, caller, place.links(plan))
+        return Binding(choice.target(), backend, caller, backend.links(plan))

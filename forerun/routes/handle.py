@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from forerun.client.operations import Method, Operation
 from forerun.client.setup import current
 from forerun.errors import InvalidInput, NotFound
-from forerun.routes.backends.choice import find_place
-from forerun.routes.plan import Plan
+from forerun.routes.backends.choice import find_backend
+from forerun.routes.plan import RoutePlan
 from forerun.routes.route import Route
 from forerun.storage.admin.routes import load_route
 from forerun.workflows.failover.health import HealthState
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class RouterHandle:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoutePlan) -> None:
         self._name = plan.name
         self._keys = [key for key, _ in plan.replicas()]
 
@@ -34,11 +34,11 @@ class RouterHandle:
         """Forgets a key's failures and cooldown. Callers hear of it within a second."""
         if key not in self._keys:
             raise NotFound(f"the route has no key {key!r}: its keys are {', '.join(self._keys)}")
-        yield lambda: find_place().reset(self._name, key)
+        yield lambda: find_backend().reset(self._name, key)
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any]"]:
-        actor: ActorHandle[Any] = yield lambda: find_place().router(self._name)
+        actor: ActorHandle[Any] = yield lambda: find_backend().router(self._name)
         return actor
 
     def _saved(self) -> Any:

@@ -14,7 +14,7 @@ from forerun.workflows.failover.router import replicas_of
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RoutePlan:
     name: str
     candidates: Mapping[str, Candidate[Any]]
     retry: Retry | None

@@ -10,7 +10,7 @@ from forerun.actors.telemetry.callers import traced_call, traced_stream
 from forerun.errors import DefinitionError
 from forerun.routes.bindings import Bindings
 from forerun.routes.candidates import Candidate
-from forerun.routes.plan import Plan
+from forerun.routes.plan import RoutePlan
 from forerun.workflows.define.retry import Duration, Retry, seconds
 from forerun.workflows.define.steps import RunningStep, Step, running_step
 from forerun.workflows.failover.classify import Classifier
@@ -46,7 +46,7 @@ def route(
     if not isinstance(candidates, Mapping):
         raise DefinitionError(f"candidates maps names to candidates: got a {type(candidates).__name__}")
     limit = None if timeout is None else seconds(timeout, "timeout")
-    plan = Plan(
+    plan = RoutePlan(
         name, dict(candidates), retry, step_retry, health, limit, classify, observe, is_output, speculative
     )
     return cast(T, Route(plan))
@@ -55,7 +55,7 @@ def route(
 class Route:
     """It has no public names of its own, which would hide a candidate's methods."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RoutePlan) -> None:
         self._plan = plan
         self._bindings = Bindings(plan)
 
@@ -88,7 +88,7 @@ def _streams(fn: Callable[..., Any]) -> bool:
 
 
 class _Method(Step[Any, Any]):
-    def __init__(self, plan: Plan, bindings: Bindings, method: str) -> None:
+    def __init__(self, plan: RoutePlan, bindings: Bindings, method: str) -> None:
         super().__init__(
             self._call, name=f"{plan.name}.{method}", retry=plan.step_retry, speculative=plan.speculative
         )
@@ -126,7 +126,7 @@ class _StreamingMethod(_Method):
     async def _stream(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncGenerator[Any, None]:
         binding = self._bindings.current() or await self._bindings.make()
         result: Result[Replica, None] = Result()
-        if (fake := binding.place.mocks.get(self)) and self not in _faking.get():
+        if (fake := binding.backend.mocks.get(self)) and self not in _faking.get():
             frames = _faked(self, fake(*args, **kwargs))
         else:
             data = self._encode(args, kwargs)

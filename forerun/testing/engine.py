@@ -11,8 +11,7 @@ from functools import partial
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.run.blob_cache import BlobCache
-from forerun.client import pending
-from forerun.client.pending import LoopWaiter, Ticket
+from forerun.client.pending import LoopWaiter, Pending, settle
 from forerun.errors import DefinitionError, Divergence, EngineError
 from forerun.storage.admin import browse, queries
 from forerun.storage.db.sqlite import MEMORY, Sqlite
@@ -41,12 +40,14 @@ _BLOCKS = (
 class LocalEngine(Observer):
     """A client's transport. All but the transport's methods run on the engine's own thread."""
 
+    uses_ray = False
+
     def __init__(self, mocks: Mocks) -> None:
         self.mocks = mocks
         self.environment = ""  # Its steps run in the test's own process.
         self.skipped = 0.0
         self.divergences: dict[str, Divergence] = {}
-        self.address = Address(f"memory:{id(self)}")
+        self.address = Address(f"local:{id(self)}")  # It only tells this store's handles from others.
         self.store = Store(Sqlite(MEMORY), self.now)
         self.access = StoreAccess(self.address, self.store)
         self._loop = asyncio.new_event_loop()
@@ -57,8 +58,8 @@ class LocalEngine(Observer):
         self.versions = Versions()
         self._holders: dict[str, Holder] = {}
         self._letters: list[Letter] = []
-        self._tickets: dict[int, Ticket] = {}
-        self._askers: dict[int, RunningStep] = {}  # by ticket, for those that steps made
+        self._pending: dict[int, Pending] = {}
+        self._askers: dict[int, RunningStep] = {}  # The steps that are waiting, by request number.
         self._undelivered: list[Commit] = []
         self._skips: list[tuple[float, Future[None]]] = []  # each ends when `skipped` is that much
         self._asked_at = time.monotonic()
@@ -70,18 +71,18 @@ class LocalEngine(Observer):
     def now(self) -> float:
         return time.time() + self.skipped
 
-    def submit(self, new: Sequence[Ticket]) -> None:
+    def submit(self, new: Sequence[Pending]) -> None:
         if self._closed:
             raise EngineError("this run belongs to a testing.local() block that has ended")
         on_body_loop = threading.current_thread() is self.loop.thread
         if on_body_loop and not isinstance(new[0].waiter, LoopWaiter):
-            self._check_wont_block([ticket.request for ticket in new])
+            self._check_wont_block([pending.request for pending in new])
         self._loop.call_soon_threadsafe(self._accept, new, running_step.get())
 
     def flush(self) -> None:
         self._loop.call_soon_threadsafe(self._schedule)
 
-    def forget(self, abandoned: Sequence[Ticket]) -> None:
+    def forget(self, abandoned: Sequence[Pending]) -> None:
         if not self._closed:
             self._loop.call_soon_threadsafe(self._forget, abandoned)
 
@@ -149,23 +150,23 @@ class LocalEngine(Observer):
             ):
                 raise DefinitionError(_BLOCKS)
 
-    def _accept(self, new: Sequence[Ticket], asker: RunningStep | None) -> None:
+    def _accept(self, new: Sequence[Pending], asker: RunningStep | None) -> None:
         self._asked_at = time.monotonic()
-        for ticket in new:
-            self._tickets[ticket.number] = ticket
+        for pending in new:
+            self._pending[pending.number] = pending
             if asker:
-                self._askers[ticket.number] = asker
-            self._letters.append((_CLIENT, Ask(ticket.number, ticket.request)))
+                self._askers[pending.number] = asker
+            self._letters.append((_CLIENT, Ask(pending.number, pending.request)))
 
-    def _forget(self, abandoned: Sequence[Ticket]) -> None:
-        for ticket in abandoned:
-            self._tickets.pop(ticket.number, None)
-            self._askers.pop(ticket.number, None)
-            self._letters.append((_CLIENT, Forget(ticket.number)))
+    def _forget(self, abandoned: Sequence[Pending]) -> None:
+        for pending in abandoned:
+            self._pending.pop(pending.number, None)
+            self._askers.pop(pending.number, None)
+            self._letters.append((_CLIENT, Forget(pending.number)))
 
     def _fail_all(self, error: Exception) -> None:
-        failed, self._tickets = self._tickets, {}
-        pending.settle((ticket, error) for ticket in failed.values())
+        failed, self._pending = self._pending, {}
+        settle((pending, error) for pending in failed.values())
         self._askers.clear()
         while self._skips:
             self._skips.pop()[1].set_exception(error)
@@ -232,21 +233,21 @@ class LocalEngine(Observer):
                 self._holders.pop(pool).close()
 
     def _reply(self, replies: list[Reply]) -> None:
-        outcomes: list[tuple[Ticket, Outcome | Exception]] = []
+        outcomes: list[tuple[Pending, Outcome | Exception]] = []
         for reply in replies:
             self._askers.pop(reply.ticket, None)
-            if ticket := self._tickets.pop(reply.ticket, None):
-                request = ticket.request
+            if pending := self._pending.pop(reply.ticket, None):
+                request = pending.request
                 fault = self.divergences.pop(request.run_id, None) if commands.waits(request) else None
-                outcomes.append((ticket, fault or reply.outcome))
-        pending.settle(outcomes)
+                outcomes.append((pending, fault or reply.outcome))
+        settle(outcomes)
 
     def _pass_time(self, due: float) -> None:
         """Jumps at once for a caller who waits. Else the test gets a moment to send something first."""
         due = min([due, *(holder.next_due() for holder in self._holders.values())])
         waiting = set(self._askers.values())  # a step that waits for a run is as idle as that run
         idle = all(each in waiting for each in self._runner.executions())
-        asked = len(self._tickets) > len(self._askers)
+        asked = len(self._pending) > len(self._askers)
         quiet_for = time.monotonic() - self._asked_at
         if idle and (self._skips or (due < math.inf and (asked or quiet_for >= _QUIET_SECONDS))):
             self._jump(max(due - self.now(), 0.0))

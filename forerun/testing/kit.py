@@ -12,6 +12,7 @@ from forerun.client import export
 from forerun.client.setup import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
+from forerun.routes.backends import choice
 from forerun.storage.admin.retention import Retention
 from forerun.storage.log.store import get_blob
 from forerun.storage.model.events import Event, Started
@@ -56,11 +57,13 @@ def local(
     """
     from forerun.testing.engine import LocalEngine
     from forerun.testing.mocks import checked, outside_workflows
+    from forerun.testing.routes import LocalBackend
 
     run_ahead = chosen_depth(run_ahead)
     retention = None if retain is None else Retention(seconds(retain, "retain"))
     engine = LocalEngine(checked(mocks))
     client = Local(engine, run_ahead, retention)
+    choice.assign(client, LocalBackend(engine))
     try:
         with using(client), outside_workflows(engine.mocks):
             yield client

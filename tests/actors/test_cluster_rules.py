@@ -18,6 +18,7 @@ from forerun.actors.cluster import nodes
 from forerun.actors.cluster.nodes import Growth, Node
 from forerun.client import setup as clients
 from forerun.client.pickling import workflows
+from forerun.client.workflow import ReceivedWorkflow
 
 HEAD, SMALL, LARGE = (
     Node("head", "a", {"CPU": 0}),
@@ -100,8 +101,8 @@ def test_pickling_sets_nothing_up_and_a_fault_waits_for_the_start(monkeypatch, t
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(clients, "_default", None)
     monkeypatch.setattr(clients, "_others", {})
-    visitor = workflows.Visitor(pickle.loads(pickle.dumps(workflows.pack(hidden))))
+    received = ReceivedWorkflow(pickle.loads(pickle.dumps(workflows.pack(hidden.fn))))
     assert clients._default is None
     with pytest.raises(fr.DefinitionError, match="local to a function"):
-        visitor.start()
+        received.start()
     assert list(tmp_path.iterdir()) == []

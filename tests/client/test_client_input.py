@@ -10,7 +10,8 @@ import forerun as fr
 from forerun.actors.cluster import joining
 from forerun.actors.cluster.address import Address
 from forerun.client.pickling import workflows
-from forerun.client.setup import Origin
+from forerun.client.setup import ClientConfig
+from forerun.client.workflow import ReceivedWorkflow
 
 
 @fr.workflow
@@ -41,10 +42,10 @@ def test_a_flag_that_only_equals_true_makes_a_readable_run(tmp_path, flag):
 
 
 def test_a_workflow_from_another_process_is_scheduled_in_its_own_store(local, tmp_path):
-    origin = Origin(Address(f"sqlite:///{tmp_path}/runs.db"), may_start=False)
-    visitor = workflows.Visitor(replace(workflows.pack(echo), origin=origin))
+    config = ClientConfig(Address(f"sqlite:///{tmp_path}/runs.db"), may_start=False)
+    received = ReceivedWorkflow(replace(workflows.pack(echo.fn), config=config))
     try:
-        assert visitor.cron("0 0 * * *").start(1).describe().workflow == "echo"
+        assert received.cron("0 0 * * *").start(1).describe().workflow == "echo"
         assert fr.list_schedules() == []
     finally:
         fr.shutdown()

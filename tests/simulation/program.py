@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import product
 
 import forerun as fr
-from forerun.client.operations import Call
+from forerun.client.operations import ClientCall
 from forerun.workflows.vm.loop import current_vm
 
 from .plans import TOKENS
@@ -30,7 +30,7 @@ class Flaky(Exception):
     pass
 
 
-@Call
+@ClientCall
 def _send(body):
     """A client call, so it waits as `fr.send` does. The simulated client carries the message."""
     world.witness.published(body, "a send")

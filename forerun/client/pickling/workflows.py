@@ -12,83 +12,63 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import MISSING, dataclass
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 from forerun.client.pickling.by_value import users_code_by_value
-from forerun.client.setup import Client, Origin, as_stored, origin_of
-from forerun.client.workflow import Choices, Workflow
+from forerun.client.setup import ClientConfig, config_of
 from forerun.errors import DefinitionError, ForerunError
 from forerun.storage.admin.lease import this_machine
 from forerun.storage.codec import classes
-from forerun.storage.model.requests import Options
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.annotations import Parameters, resolve_annotation
-from forerun.workflows.define.definition import defined
+from forerun.workflows.define.definition import defined, references_of
 
 _packing: ContextVar[bool] = ContextVar("forerun_packing", default=False)
 
 
 @dataclass(frozen=True)
-class Parcel:
-    sender: tuple[str, int, int]  # the machine, the process and the function
+class PackedWorkflow:
+    """All that another process needs to start a workflow's runs."""
+
+    sender: tuple[str, int, int]  # These identify the machine, the process and the function.
     name: str
     reference: str
     references: tuple[str, ...]
-    origin: Origin | None
-    script: str  # the name that the sender's `__main__` has in the snapshot
+    config: ClientConfig | None
+    script: str  # This is the name that the sender's `__main__` has in the snapshot.
     code: Snapshot | None = None
-    signatures: tuple[bytes, ...] = ()  # the first that loads is used
-    fault: str = ""  # why it can't be started elsewhere
+    signatures: tuple[bytes, ...] = ()  # The first that loads is used.
+    fault: str = ""  # This says why it can't be started elsewhere, if it can't.
+
+    def original(self) -> Callable[..., Any] | None:
+        """The workflow's own function, if this is the process that packed it."""
+        fn = defined.get(self.reference)
+        return fn if fn and self.sender == _sender(fn) else None
+
+    def parameters(self) -> Parameters:
+        if self.fault:
+            raise DefinitionError(self.fault)
+        return _parameters(self.signatures, self.script)
 
 
-class Visitor(Workflow[..., Any]):
-    def __init__(self, parcel: Parcel) -> None:
-        self.name, self.reference, self.references = parcel.name, parcel.reference, parcel.references
-        self._choices, self._options = {}, Options()
-        self._origin, self._came_in = parcel.origin, parcel
-
-    @property
-    def fn(self) -> NoReturn:  # type: ignore[override]
-        raise DefinitionError(
-            f"{self.name} came from another process, so here it can only start and get runs. "
-            "Import it to do more"
-        )
-
-    def _parcel(self) -> Parcel:
-        return self._came_in
-
-    def _check(self, args: Any, kwargs: Any) -> list[Any]:
-        if fault := self._came_in.fault:
-            raise DefinitionError(fault)
-        return _parameters(self._came_in.signatures, self._came_in.script).check(args, kwargs)
-
-    def _code(self, client: Client) -> Snapshot:
-        assert self._came_in.code is not None
-        return as_stored(self._came_in.code, client.access.address)
-
-
-def pack(workflow: Workflow[..., Any]) -> Parcel:
-    fn = workflow.fn
-    sender = this_machine(), os.getpid(), id(fn)
-    names = workflow.name, workflow.reference, workflow.references
-    label = sender, *names, origin_of(), classes.module_name("__main__")
+def pack(fn: Callable[..., Any]) -> PackedWorkflow:
+    name = fn.__qualname__
+    names = name, snapshot.reference(fn), references_of(fn)
+    label = _sender(fn), *names, config_of(), classes.module_name("__main__")
     if _packing.get():
-        return Parcel(*label, fault=f"{workflow.name} can't be started by a class in a workflow's signature")
+        return PackedWorkflow(*label, fault=f"{name} can't be started by a class in a workflow's signature")
     token = _packing.set(True)
     try:
-        return Parcel(*label, snapshot.capture(fn), _signatures(fn))
+        return PackedWorkflow(*label, snapshot.capture(fn), _signatures(fn))
     except ForerunError as error:
-        return Parcel(*label, fault=str(error))
+        return PackedWorkflow(*label, fault=str(error))
     finally:
         _packing.reset(token)
 
 
-def unpack(parcel: Parcel, choices: Choices) -> Workflow[..., Any]:
-    fn = defined.get(parcel.reference)
-    if fn and parcel.sender == (this_machine(), os.getpid(), id(fn)):
-        return Workflow(fn).options(**choices)
-    return Visitor(parcel).options(**choices)
+def _sender(fn: Callable[..., Any]) -> tuple[str, int, int]:
+    return this_machine(), os.getpid(), id(fn)
 
 
 def _signatures(fn: Callable[..., Any]) -> tuple[bytes, ...]:

@@ -5,41 +5,39 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
 
 from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
-from forerun.client.pending import Ticket
+from forerun.client.pending import Pending
+from forerun.client.transport.base import PendingOwner
 from forerun.errors import StoreError
 from forerun.storage.log.store import restore_code
 from forerun.storage.model.messages import Ask, Forget, FromLog, Reply, ToLog
 from forerun.storage.model.rows import Shard, slot_of
 
-if TYPE_CHECKING:
-    from forerun.client.transport.connection import Connection
-
 _REQUESTS_A_CALL = 1000
 _BYTES_A_CALL = 4 << 20
 
 
-class RayLink:
+class RayTransport:
     """Any thread may call it. Its channels live on a thread of their own."""
 
-    def __init__(self, connection: "Connection", address: Address) -> None:
+    def __init__(self, owner: PendingOwner, address: Address) -> None:
         self.address = address
         logs = [address.actor(log_name(index)) for index in range(address.shards)]
         self._shard = Shard(0, address.shards)
         self._loop = asyncio.new_event_loop()
-        self._changes: deque[tuple[Ticket, bool]] = deque()  # each is added, or forgotten
-        self._lines = [_Line(self._loop, connection, log) for log in logs]
+        self._changes: deque[tuple[Pending, bool]] = deque()  # True adds a request, and False forgets it.
+        self._links = [_ShardLink(self._loop, owner, log) for log in logs]
         threading.Thread(target=self._run, name="forerun-link", daemon=True).start()
 
-    def add(self, ticket: Ticket) -> None:
-        self._changes.append((ticket, True))
+    def add(self, pending: Pending) -> None:
+        self._changes.append((pending, True))
 
-    def forget(self, ticket: Ticket) -> None:
-        self._changes.append((ticket, False))
+    def forget(self, pending: Pending) -> None:
+        self._changes.append((pending, False))
 
     def flush(self) -> None:
         self._loop.call_soon_threadsafe(self._flush)
@@ -49,41 +47,43 @@ class RayLink:
 
     def _run(self) -> None:
         self._loop.run_forever()
-        for line in self._lines:
-            line.channel.close()
-        self._loop.run_until_complete(asyncio.sleep(0.01))  # lets sockets close and tasks end
+        for link in self._links:
+            link.channel.close()
+        self._loop.run_until_complete(asyncio.sleep(0.01))  # This lets sockets close and tasks end.
         self._loop.close()
 
     def _flush(self) -> None:
         while self._changes:
-            ticket, added = self._changes.popleft()
-            line = self._line(ticket)
+            pending, added = self._changes.popleft()
+            link = self._link_for(pending)
             if added:
-                line.tickets[ticket.number] = ticket
-                line.unsent.append(Ask(ticket.number, ticket.request))
-            elif line.tickets.pop(ticket.number, None):
-                line.unsent.append(Forget(ticket.number))
-        for line in self._lines:
-            line.channel.flush()
+                link.pending[pending.number] = pending
+                link.unsent.append(Ask(pending.number, pending.request))
+            elif link.pending.pop(pending.number, None):
+                link.unsent.append(Forget(pending.number))
+        for link in self._links:
+            link.channel.flush()
 
-    def _line(self, ticket: Ticket) -> "_Line":
-        if len(self._lines) == 1:
-            return self._lines[0]
-        request = ticket.request
-        return self._lines[self._shard.owning(slot_of(request.run_id or getattr(request, "token", "")))]
+    def _link_for(self, pending: Pending) -> "_ShardLink":
+        if len(self._links) == 1:
+            return self._links[0]
+        request = pending.request
+        return self._links[self._shard.owning(slot_of(request.run_id or getattr(request, "token", "")))]
 
 
-class _Line:
-    def __init__(self, loop: asyncio.AbstractEventLoop, connection: "Connection", log: Any) -> None:
-        self._connection = connection
-        self.tickets: dict[int, Ticket] = {}
+class _ShardLink:
+    """The channel to one log actor, with the requests that are pending there."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, owner: PendingOwner, log: Any) -> None:
+        self._owner = owner
+        self.pending: dict[int, Pending] = {}
         self.unsent: deque[Ask | Forget] = deque()
-        self._doubts_code = False  # whether the store may have lost or damaged this program's code
+        self._must_check_code = False  # True if the store may have lost or damaged this program's code.
         self.channel = Channel(loop, log, f"client-{uuid4().hex}", self)
 
     def hello(self) -> list[ToLog]:
-        self._doubts_code = True  # A failover ends every session.
-        self.unsent = deque(Ask(number, ticket.request) for number, ticket in self.tickets.items())
+        self._must_check_code = True  # A failover ends every session.
+        self.unsent = deque(Ask(number, pending.request) for number, pending in self.pending.items())
         return self.take()
 
     def take(self) -> list[ToLog]:
@@ -96,22 +96,22 @@ class _Line:
         return mail
 
     def expects_mail(self) -> bool:
-        return bool(self.tickets)
+        return bool(self.pending)
 
     def preparation(self) -> Callable[[], object] | None:
-        doubts, self._doubts_code = self._doubts_code, False
-        return partial(self._connection.access.call, restore_code) if doubts else None
+        must_check, self._must_check_code = self._must_check_code, False
+        return partial(self._owner.access.call, restore_code) if must_check else None
 
     def receive(self, mail: list[FromLog]) -> None:
         replies = [each for each in mail if isinstance(each, Reply)]
-        self._doubts_code |= any(each.outcome.status == "stalled" for each in replies)
-        self._connection.settle(
-            [(ticket, each.outcome) for each in replies if (ticket := self.tickets.pop(each.ticket, None))]
+        self._must_check_code |= any(each.outcome.status == "stalled" for each in replies)
+        self._owner.settle(
+            [(pending, each.outcome) for each in replies if (pending := self.pending.pop(each.ticket, None))]
         )
         self.channel.flush()
 
     def failed(self, error: Exception | None) -> None:
-        if type(error) is StoreError:  # a lasting fault: waiting on would be for ever
-            self._connection.settle([(ticket, error) for ticket in self.tickets.values()])
+        if type(error) is StoreError:  # This fault won't pass, so callers would wait for ever.
+            self._owner.settle([(pending, error) for pending in self.pending.values()])
         if error is not None:
-            self._connection.unlink()
+            self._owner.unlink()

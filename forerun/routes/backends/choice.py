@@ -1,85 +1,62 @@
-"""Where a route's router and candidates live, for this process."""
+"""Chooses the backend of this process's routes."""
 
-import asyncio
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from forerun.actors.cluster import worker
 from forerun.actors.cluster.address import has_joined_ray
 from forerun.client.setup import Client, current
-from forerun.routes.plan import Plan
-from forerun.workflows.failover.caller import Send
-from forerun.workflows.failover.link import Link
+from forerun.routes.backends.base import Backend
+from forerun.routes.backends.in_process import BesideEngine
 
 _LOOKS = 3
 
 
-class Place(ABC):
-    mocks: Mapping[Any, Callable[..., Any]] = {}
-
-    def now(self) -> float:
-        return time.time()
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    @abstractmethod
-    def links(self, plan: Plan) -> dict[str, Link]:
-        """New links for one event loop, by health key."""
-
-    @abstractmethod
-    def sender(self, plan: Plan) -> Send: ...
-
-    @abstractmethod
-    def reset(self, route: str, key: str) -> None: ...
-
-    @abstractmethod
-    def router(self, route: str) -> Any: ...
-
-
 _lock = threading.Lock()
-_without_ray: WeakKeyDictionary[Client, Place] = WeakKeyDictionary()
+_without_ray: WeakKeyDictionary[Client, Backend] = WeakKeyDictionary()
 
 
-def situation() -> tuple[Client | None, str]:
-    """Changes whenever `find_place` may. It is quick."""
+def target() -> tuple[Client | None, str]:
+    """The client and engine that calls go to. It is quick, and changes whenever the backend may."""
     if worker.current():
         return None, ""
     client = current()
     return client, client.transport.address.engine
 
 
-def is_local(client: Client | None) -> bool:
-    return client is not None and client.access.address.url.startswith("memory:")
+def assign(client: Client, backend: Backend) -> None:
+    """Gives a client whose engine doesn't use Ray the backend for its routes."""
+    with _lock:
+        _without_ray[client] = backend
 
 
-def find_place() -> Place:
+def uses_ray() -> bool:
+    """Whether candidates may run in actors, which need a snapshot of their code."""
+    return worker.current() is not None or current().transport.uses_ray
+
+
+def find_backend() -> Backend:
     """Blocks, and starts an engine if the store has none."""
     if me := worker.current():
         from forerun.routes.backends.on_ray import OnRay
 
         return OnRay(me.address, me.access, me.environment.id)
     client = current()
-    if not is_local(client) and _join(client):
+    if client.transport.uses_ray and _join(client):
         from forerun.routes.backends.on_ray import OnRay
 
         return OnRay(client.transport.address, client.access, client.transport.announce())
-    from forerun.routes.backends.in_process import Beside, Local
-
     with _lock:
         if client not in _without_ray:
-            engine: Any = client.transport
-            _without_ray[client] = Local(engine) if is_local(client) else Beside(client.access)
+            _without_ray[client] = BesideEngine(client.access)
         return _without_ray[client]
 
 
 def _join(client: Client) -> bool:
     for look in range(_LOOKS):
-        time.sleep(1 if look else 0)  # an engine on this Ray may be starting, or its log restarting
+        # An engine on this Ray may be starting, or its log actor restarting.
+        time.sleep(1 if look else 0)
         client.transport.ensure_engine()
         if client.transport.address.engine or not has_joined_ray():
             break

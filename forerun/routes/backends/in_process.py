@@ -6,47 +6,46 @@ import threading
 from collections.abc import Awaitable, Generator
 from concurrent.futures import Future
 from contextvars import Context
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.telemetry.callers import current_span
 from forerun.errors import EngineError
-from forerun.routes.backends.choice import Place
+from forerun.routes.backends.base import Backend
 from forerun.routes.candidates import Candidate
-from forerun.routes.plan import Plan
-from forerun.storage.admin.routes import load_route, save_route
+from forerun.routes.plan import RoutePlan
+from forerun.storage.admin.routes import load_route
 from forerun.workflows.failover.board import Board
 from forerun.workflows.failover.caller import Send
 from forerun.workflows.failover.link import Link, Refusal, ServiceLink
 from forerun.workflows.failover.router import Decision, Report
 from forerun.workflows.failover.service import Service, texts_in
 
-if TYPE_CHECKING:
-    from forerun.testing.engine import LocalEngine
-
 logger = logging.getLogger("forerun")
 
 _ELSEWHERE = "the store's engine is on a Ray that this program has not joined"
 
 
-class _InProcess(Place):
+class InProcess(Backend):
+    """Runs candidates on `loop`. `why` tells the user why there are no actors."""
+
     def __init__(self, access: StoreAccess, loop: asyncio.AbstractEventLoop, why: str) -> None:
         self._access, self._loop, self._why = access, loop, why
         self._boards: dict[str, Board] = {}
         # Weak, since a step may define its route anew at each call. So no service may refer to its plan.
-        self._services: WeakKeyDictionary[Plan, dict[str, Service]] = WeakKeyDictionary()
+        self._services: WeakKeyDictionary[RoutePlan, dict[str, Service]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def links(self, plan: Plan) -> dict[str, Link]:
+    def links(self, plan: RoutePlan) -> dict[str, Link]:
         return {key: self._link(plan, key, each) for key, each in plan.replicas()}
 
-    def sender(self, plan: Plan) -> Send:
+    def sender(self, plan: RoutePlan) -> Send:
         async def send(report: Report) -> Decision:
             with self._lock:
                 decision = self._board(plan.name).report(plan.policies(), report)
                 self._save(plan.name)
-            return decision._replace(ttl=0.0)  # asking costs nothing here, so a reset shows at once
+            return decision._replace(ttl=0.0)  # Asking is free here, so a reset shows at once.
 
         return send
 
@@ -64,7 +63,7 @@ class _InProcess(Place):
     def _can_host(self, candidate: Candidate[Any]) -> bool:
         return candidate.actor_name is None
 
-    def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
+    def _link(self, plan: RoutePlan, key: str, each: Candidate[Any]) -> Link:
         if not self._can_host(each):
             return Refusal(f"{key} needs Ray, and {self._why}", None)
         cls: Any = each.cls
@@ -75,33 +74,8 @@ class _InProcess(Place):
         return _LoopLink(key, plan.timeout, service, self._loop)
 
 
-class Local(_InProcess):
-    """In `testing.local()`, on its loop and clock."""
-
-    def __init__(self, engine: "LocalEngine") -> None:
-        super().__init__(engine.access, engine.loop, "testing.local() has no Ray")
-        self._engine = engine
-        self.mocks = engine.mocks
-
-    def now(self) -> float:
-        return self._engine.now()
-
-    async def sleep(self, seconds: float) -> None:
-        until = self.now() + seconds
-        await asyncio.sleep(0)
-        self._engine.skipped += max(until - self.now(), 0.0)
-
-    def reset(self, route: str, key: str) -> None:
-        with self._lock:
-            self._board(route).reset(key)
-            self._save(route)
-
-    def _save(self, route: str) -> None:
-        self._access.call(save_route, route, self._boards[route].router.export())
-
-
-class Beside(_InProcess):
-    """Beside another program's engine. Health starts from what that engine saved, and stays here."""
+class BesideEngine(InProcess):
+    """BesideEngine another program's engine. Health starts from what that engine saved, and stays here."""
 
     def __init__(self, access: StoreAccess) -> None:
         logger.warning("%s, so candidates run in this process, except those that need Ray", _ELSEWHERE)

@@ -10,9 +10,9 @@ from forerun.actors.routing.candidate_links import ActorLink, NamedLink
 from forerun.actors.routing.router_actor import RouterLink, ask_router, router_actor
 from forerun.client.pickling import routes
 from forerun.client.setup import as_stored
-from forerun.routes.backends.choice import Place
+from forerun.routes.backends.base import Backend
 from forerun.routes.candidates import Candidate
-from forerun.routes.plan import Plan
+from forerun.routes.plan import RoutePlan
 from forerun.workflows.code import snapshot
 from forerun.workflows.failover.caller import Send
 from forerun.workflows.failover.health import HealthPolicy
@@ -20,16 +20,16 @@ from forerun.workflows.failover.link import Link
 from forerun.workflows.vm.calls import encode_as
 
 
-class OnRay(Place):
+class OnRay(Backend):
     """`environment` is the id of the caller's, which its candidates get."""
 
     def __init__(self, address: Address, access: StoreAccess, environment: str) -> None:
         self._address, self._access, self._environment = address, access, environment
 
-    def links(self, plan: Plan) -> dict[str, Link]:
+    def links(self, plan: RoutePlan) -> dict[str, Link]:
         return {key: self._link(plan, key, each) for key, each in plan.replicas()}
 
-    def sender(self, plan: Plan) -> Send:
+    def sender(self, plan: RoutePlan) -> Send:
         link = RouterLink(self._address, plan.name)
         _policies(plan)  # one that can't be sent is refused now
         return lambda report: link.report(_policies(plan), report)
@@ -41,7 +41,7 @@ class OnRay(Place):
         ask_router(self._address, route, "health")
         return router_actor(self._address, route)
 
-    def _link(self, plan: Plan, key: str, each: Candidate[Any]) -> Link:
+    def _link(self, plan: RoutePlan, key: str, each: Candidate[Any]) -> Link:
         if each.actor_name is not None:
             return NamedLink(each.actor_name, each.namespace, plan.timeout)
         code = as_stored(routes.code_of(each, plan.classify), self._address)
@@ -69,7 +69,7 @@ class OnRay(Place):
         )
 
 
-def _policies(plan: Plan) -> dict[str, HealthPolicy]:
+def _policies(plan: RoutePlan) -> dict[str, HealthPolicy]:
     return {
         key: replace(policy, backoff=routes.for_router(policy.backoff)) if policy.backoff else policy
         for key, policy in plan.policies().items()
