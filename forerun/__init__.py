@@ -5,7 +5,6 @@ from forerun.client.retention import Pruned, prune
 from forerun.client.runs import Chunk, Run, get_run, list_runs, log_actor, send
 from forerun.client.schedules import Schedule, get_schedule, list_schedules
 from forerun.client.setup import Client, init, shutdown
-from forerun.client.steps import StepRecord
 from forerun.client.workflow import Queue, Workflow, workflow
 from forerun.errors import (
     AnswerRefused,
@@ -41,6 +40,7 @@ from forerun.routes.candidates import Candidate, candidate
 from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
 from forerun.storage.codec.tags import Record
+from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry
 from forerun.workflows.define.steps import Step, StepInfo, emit, step, step_info
 from forerun.workflows.failover.errors import AfterOutputError, ProviderError, UnavailableError

@@ -9,9 +9,9 @@ from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
-from forerun.cli.inputs import finite, names_a_source, parse_json, read_json
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidArguments, InvalidInput
+from forerun.inputs import finite, names_a_source, parse_json, read_json
 from forerun.storage.codec.long_floats import prints_differently
 from forerun.workflows.define.annotations import adapter, explain
 from forerun.workflows.define.definition import parameters_of

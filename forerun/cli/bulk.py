@@ -8,23 +8,23 @@ from typing import Any, TypeVar
 
 import click
 
-from forerun import checks, views
-from forerun.cli import inputs
+from forerun import checks, inputs
 from forerun.cli.common import Call, Exit
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client
 from forerun.errors import ForerunError, InvalidInput, StoreUnavailable
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
+from forerun.views import reports
 
 F = TypeVar("F", bound=Callable[..., Any])
 Refusals = dict[str, ForerunError]  # by run
-UNFINISHED = tuple(status for status in views.STATUSES if status not in views.ENDED)
+UNFINISHED = tuple(status for status in reports.STATUSES if status not in reports.ENDED)
 _RUNS_A_PAGE = 5000
 _PROGRESS_SECONDS = 1.0
 
 FILTERS = (
-    click.option("--status", type=click.Choice(views.STATUSES)),
+    click.option("--status", type=click.Choice(reports.STATUSES)),
     click.option("--workflow", metavar="NAME", help="MODULE.NAME, or NAME in any module."),
     click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True),
     click.option("--parent", metavar="RUN", help="Only this run's children."),
@@ -98,7 +98,7 @@ class Selection:
             found = [(self.run_id, client.access.call(_status_of, self.run_id))]
         else:
             found, filters = [], dict(self.filters)
-            while page := client.access.call(views.search, limit=_RUNS_A_PAGE, **filters):
+            while page := client.access.call(reports.search, limit=_RUNS_A_PAGE, **filters):
                 found += [(run["id"], run["status"]) for run in page]
                 filters["before"] = page[-1]["id"]
         ids = [id for id, status in reversed(found) if status in statuses]

@@ -12,12 +12,13 @@ from typing import Any
 
 import click
 
-from forerun import errors, views
+from forerun import errors
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import note
 from forerun.client.setup import Client, init, shutdown
 from forerun.storage.db.keys import chosen_keys
 from forerun.storage.log.store import Store, open_store, resolve_url
+from forerun.views import reports
 
 
 class Exit(IntEnum):
@@ -90,7 +91,7 @@ class Call:
             click.echo(shown)
 
     def warn_if_no_engine(self, client: Client) -> None:
-        if client.access.call(views.engine) is None:
+        if client.access.call(reports.engine) is None:
             note(f"No engine is running. This is stored, and goes on at the next: {self.hints.command('up')}")
 
 

@@ -11,15 +11,15 @@ from typing import Any, cast
 import click
 import psutil
 
-from forerun import views
 from forerun.cli.common import Call, address_option, command
-from forerun.cli.inputs import read_duration, read_json
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client, shutdown
 from forerun.client.stopping import GRACE_SECONDS
 from forerun.client.transport.connection import Connection
 from forerun.errors import EngineError, InvalidInput, StoreUnavailable
+from forerun.inputs import read_duration, read_json
 from forerun.storage.admin.lease import Lease, Owner, live_lease, this_machine
+from forerun.views import reports
 
 _CHECK_SECONDS = 2.0
 _STOP_SECONDS = 60.0
@@ -56,9 +56,9 @@ def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> Non
     settings = {name: _setting(name, word) for name, word in given.items() if word is not None}
     with call.client(address, start_engine=True, dashboard=not no_dashboard, **settings) as client:
         store, connection = client.access.open(), cast(Connection, client.transport)
-        found = views.engine(store)
+        found = reports.engine(store)
         connection.start_resident()
-        lease, engine = live_lease(store), views.engine(store)
+        lease, engine = live_lease(store), reports.engine(store)
         if lease is None or engine is None:
             raise connection.refusal or EngineError("the engine ended as soon as it had started")
         where = f"on a private Ray, in process {engine['pid']}" if engine["private"] else "on the Ray cluster"

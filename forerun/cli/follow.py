@@ -7,7 +7,6 @@ from collections import Counter
 
 import click
 
-from forerun import views
 from forerun.cli import layout
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import line, note, span
@@ -15,7 +14,9 @@ from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED
-from forerun.timeline import Json, Timeline
+from forerun.views import reports
+from forerun.views.shapes import Wait
+from forerun.views.timeline import Timeline
 
 POLL_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 2.0
@@ -44,9 +45,9 @@ class Follower:
         self._timeline.forget_ended()
         return events
 
-    def new_waits(self) -> list[Json]:
+    def new_waits(self) -> list[Wait]:
         """The waits that a person could end, or should know of, each once."""
-        waits = views.waits(self._store, self.run, self._timeline)
+        waits = reports.waits(self._store, self.run, self._timeline)
         found = {(wait["kind"], wait.get("id", ""), wait["text"]): wait for wait in waits}
         kinds = _NOTABLE | ({"hook", "timer"} if self.run.status in PARKED else set())
         new = [key for key in found if key[0] in kinds and key not in self._announced]

@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.cli.terminal import UNSAFE
 from forerun.storage.log.store import sqlite_path
-from forerun.timeline import Json
+from forerun.views.shapes import Json, Wait
 
 _PASSWORD = re.compile(r"://[^/@]*:.*@|password=", re.DOTALL)
 _SAMPLES = {"boolean": True, "string": "text", "null": None}
@@ -18,7 +18,7 @@ _SAMPLE_NODES = 200
 
 @dataclass(frozen=True)
 class Hints:
-    store: str | None  # as given to this command
+    store: str | None  # This is as the user gave it to this command.
 
     def command(self, name: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
         if self.store:
@@ -28,8 +28,8 @@ class Hints:
             return " ".join(map(quote, ("forerun", name, *options, "--", *arguments)))
         return " ".join(map(quote, ("forerun", name, *arguments, *options)))
 
-    def ending(self, run_id: str, wait: Json) -> str | None:
-        """The command that would end a wait of `views.waits`."""
+    def ending(self, run_id: str, wait: Wait) -> str | None:
+        """The command that would end a wait of `reports.waits`."""
         match wait["kind"]:
             case "suspension":
                 return self.command("answer", run_id, wait["id"], json.dumps(sample(wait["schema"])))
@@ -62,7 +62,7 @@ def sample(schema: Any) -> Any:
 class _Sampler:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._left = _SAMPLE_NODES  # a schema may be recursive
+        self._left = _SAMPLE_NODES  # This bounds the work on a recursive schema.
 
     def of(self, schema: Any) -> Any:
         self._left -= 1

@@ -7,8 +7,8 @@ from typing import Any
 import click
 import msgspec
 
-from forerun import checks, views
-from forerun.cli import bulk, inputs
+from forerun import checks, inputs
+from forerun.cli import bulk
 from forerun.cli.common import Call, Exit, command
 from forerun.cli.terminal import line, note
 from forerun.client import retention
@@ -16,6 +16,7 @@ from forerun.errors import InvalidInput, RunConflict
 from forerun.storage.admin import erasure, rekeying
 from forerun.storage.db.keys import VARIABLE, chosen_keys
 from forerun.storage.log.store import Store, resolve_url, sqlite_path
+from forerun.views import reports
 
 
 @command
@@ -36,7 +37,7 @@ def delete(call: Call, run_id: str | None, **options: Any) -> None:
             descendants = f", and its descendants: {count - 1:,}" if count > 1 else ""
             call.print({"id": run_id, "deleted": count}, f"Deleted {line(run_id)}{descendants}.")
             return
-        action = bulk.Action("delete", "Deleted", views.STATUSES, delete_some, erasure.RUNS_A_COMMIT)
+        action = bulk.Action("delete", "Deleted", reports.STATUSES, delete_some, erasure.RUNS_A_COMMIT)
         try:
             is_whole = bulk.apply(call, client, selection, action)
         finally:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import block, line, moment, relative, span, status, table, value
-from forerun.timeline import Json
+from forerun.views.shapes import DamagedRun, Error, Json, RunDetail, RunSummary, Span, Wait
 
 _BAR = 20
 _BRIEF = 80
@@ -13,7 +13,7 @@ _LONG = 2000
 _WAITS_SHOWN = 20
 
 
-def runs(rows: Sequence[Json], header: bool = True) -> str:
+def runs(rows: Sequence[RunSummary], header: bool = True) -> str:
     cells = [
         (
             line(run["id"]),
@@ -29,7 +29,7 @@ def runs(rows: Sequence[Json], header: bool = True) -> str:
     return table([*head, *cells])
 
 
-def detail(run: Json, hints: Hints, whole: bool) -> str:
+def detail(run: RunDetail, hints: Hints, whole: bool) -> str:
     sections = [table(_facts(run, None if whole else _LONG))]
     if run["timeline"]:
         left_out = run["span_count"] - len(run["timeline"])
@@ -53,16 +53,16 @@ def detail(run: Json, hints: Hints, whole: bool) -> str:
     return "\n\n".join(sections)
 
 
-def error(failure: Json, indent: str = "") -> str:
+def error(failure: Error, indent: str = "") -> str:
     return block(failure["traceback"] or f"{failure['kind']}: {failure['message']}", indent)
 
 
-def wait(run_id: str, wait: Json, hints: Hints) -> str:
-    rows = [line(wait["text"]) + (f" at {relative(wait['due'])}" if wait.get("due") else "")]
+def wait(run_id: str, wait: Wait, hints: Hints) -> str:
+    rows = [line(wait["text"]) + (f" at {relative(due)}" if (due := wait.get("due")) else "")]
     if wait["kind"] == "suspension":
         rows[0] += f" to {value(wait['request'], _LONG)}"
-    if wait.get("error"):
-        rows.append(f"  last error: {_brief_error(wait['error'])}")
+    if failure := wait.get("error"):
+        rows.append(f"  last error: {_brief_error(failure)}")
     if wait.get("token"):
         rows.append(f"  token: {line(wait['token'])}")
     if wait.get("schema"):
@@ -82,7 +82,7 @@ def event(event: Json) -> str:
     return f"{moment(event['at'])}.{int(event['at'] % 1 * 1000):03}  {event['type']:<16} {words}".rstrip()
 
 
-def remains(run: Json, limit: int | None) -> str:
+def remains(run: DamagedRun, limit: int | None) -> str:
     """For a run that can't be read whole. It shows the last `limit` events."""
     facts = [
         ("Run", line(run["id"])),
@@ -97,7 +97,7 @@ def remains(run: Json, limit: int | None) -> str:
     return "\n".join([table(facts), "", title, *(f"  {event(each)}" for each in events)])
 
 
-def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
+def _facts(run: RunDetail, limit: int | None) -> Iterator[tuple[str, str]]:
     yield "Run", line(run["id"])
     yield "Workflow", f"{line(run['workflow'])} (code version {line(run['version'])})"
     remark = "cancelling" if run["cancelling"] else run["detail"]
@@ -114,14 +114,14 @@ def _facts(run: Json, limit: int | None) -> Iterator[tuple[str, str]]:
         yield "Arguments", ", ".join([value(each, limit) for each in given["args"]] + named) or "none"
     else:
         yield "Arguments", value(given)
-    for name in ("attributes", "streams"):
-        if run[name]:
-            yield name.title(), value(run[name], limit)
+    for title, fields in (("Attributes", run["attributes"]), ("Streams", run["streams"])):
+        if fields:
+            yield title, value(fields, limit)
     if run["status"] == "completed":
         yield "Result", value(run["result"], limit)
 
 
-def _unread(run: Json, limit: int | None) -> str:
+def _unread(run: RunDetail, limit: int | None) -> str:
     rows = [
         (moment(each["sent_at"]), line(each["name"]), value(each["value"], limit)) for each in run["unread"]
     ]
@@ -129,7 +129,7 @@ def _unread(run: Json, limit: int | None) -> str:
     return f"Unread messages ({run['unread_count']:,}{more})\n{_indented(table(rows))}"
 
 
-def _timeline(run: Json) -> str:
+def _timeline(run: RunDetail) -> str:
     spans = run["timeline"]
     now = run["ended_at"] or time.time()
     first = spans[0]["started_at"]
@@ -150,7 +150,7 @@ def _timeline(run: Json) -> str:
     )
 
 
-def _title(span: Json) -> str:
+def _title(span: Span) -> str:
     match span["kind"]:
         case "step":
             return f"step {line(span['id'])} {line(span['name'])}"
@@ -163,16 +163,16 @@ def _title(span: Json) -> str:
     return line(span["name"], 2 * _BRIEF)
 
 
-def _remark(span: Json) -> str:
+def _remark(span: Span) -> str:
     if "request" in span:
         answer = f" -> {value(span['answer'], _BRIEF // 2)}" if "answer" in span else ""
         return value(span["request"], _BRIEF // 2) + answer
-    if span.get("due"):
-        return f"due {moment(span['due'])}"
+    if due := span.get("due"):
+        return f"due {moment(due)}"
     return value(span["value"], _BRIEF // 2) if "value" in span else line(span.get("run_id", ""))
 
 
-def _tries(step: Json) -> Iterator[str]:
+def _tries(step: Span) -> Iterator[str]:
     for each in step.get("tries", ()):
         if each["error"]:
             yield f"    try {each['attempt']}: {_brief_error(each['error'])}"
@@ -192,7 +192,7 @@ def _candidate(reached: Json) -> str:
     return words
 
 
-def _brief_error(failure: Json) -> str:
+def _brief_error(failure: Error) -> str:
     return line(f"{failure['kind']}: {failure['message']}", 2 * _BRIEF)
 
 

@@ -5,22 +5,23 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import click
 
-from forerun import checks, views
-from forerun.cli import bulk, inputs, layout
+from forerun import checks, inputs
+from forerun.cli import bulk, layout
 from forerun.cli.common import EXIT_BY_STATUS, Call, command
 from forerun.cli.follow import POLL_SECONDS, Follower
 from forerun.cli.hints import quote
 from forerun.cli.terminal import line, note, relative, status
-from forerun.client import export
 from forerun.errors import NotFound, StoreError
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
-from forerun.timeline import Json
+from forerun.views import export, reports
+from forerun.views.shapes import OpenSuspension, RunSummary, Wait
 
+Row = TypeVar("Row")
 _SPANS_SHOWN = 50
 _LIST_POLL_SECONDS = 0.5
 _limit_option = click.option(
@@ -44,7 +45,7 @@ def ls(call: Call, pairs: Sequence[str], follow: bool, limit: int, **filters: An
 
     TEXT is the start of an id, a workflow's name, or NAME=VALUE.
     """
-    search = partial(views.search, attributes=inputs.read_pairs(pairs), **filters)
+    search = partial(reports.search, attributes=inputs.read_pairs(pairs), **filters)
     if follow:
         _follow_list(call, partial(search, limit=limit))
     rows = _page(call, partial(search, limit=limit + 1))
@@ -55,7 +56,7 @@ def ls(call: Call, pairs: Sequence[str], follow: bool, limit: int, **filters: An
         note("No runs.")
 
 
-def _page(call: Call, read: Callable[[Store], list[Json]]) -> list[Json]:
+def _page(call: Call, read: Callable[[Store], list[Row]]) -> list[Row]:
     """A folder with no store has no runs."""
     with ExitStack() as stack:
         try:
@@ -68,7 +69,7 @@ def _page(call: Call, read: Callable[[Store], list[Json]]) -> list[Json]:
         return read(store)
 
 
-def _follow_list(call: Call, read: Callable[[Store], list[Json]]) -> NoReturn:
+def _follow_list(call: Call, read: Callable[[Store], list[RunSummary]]) -> NoReturn:
     known: dict[str, str] = {}
     with call.reading() as store:
         while True:
@@ -92,7 +93,7 @@ def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
 
     def print_detail() -> None:
         try:
-            run = views.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
+            run = reports.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
         except StoreError:
             _print_remains(call, store, run_id, whole)
             raise
@@ -105,15 +106,7 @@ def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
 
 
 def _print_remains(call: Call, store: Store, run_id: str, whole: bool) -> None:
-    """A timeline needs a whole log, so of a damaged one the readable events are listed."""
-    row = queries.get_run(store, run_id)
-    entries = queries.entries_between(store, run_id, row.base, row.length)
-    run = {
-        **views.outcome(store, row, whole=False),
-        "attributes": queries.attributes(store, run_id),
-        "damaged_entries": [seq for seq in range(row.base, row.length) if entries.get(seq) is None],
-        "events": [export.readable(event) for events in entries.values() for event in events or ()],
-    }
+    run = reports.damaged(store, run_id)
     call.print(run, lambda: layout.remains(run, None if whole else _SPANS_SHOWN))
 
 
@@ -156,11 +149,18 @@ def history(call: Call, run_id: str) -> None:
 def inbox(call: Call, limit: int, after: int) -> None:
     """Lists open suspensions, oldest first. Each has the command that answers it."""
 
-    def entry(row: Json) -> str:
-        wait = layout.wait(row["run_id"], {**row, "kind": "suspension", "text": "  An answer"}, call.hints)
+    def entry(row: OpenSuspension) -> str:
+        asked: Wait = {
+            "kind": "suspension",
+            "text": "  An answer",
+            "id": row["id"],
+            "request": row["request"],
+            "schema": row["schema"],
+        }
+        wait = layout.wait(row["run_id"], asked, call.hints)
         return f"{line(row['run_id'])} ({line(row['workflow'])}) since {relative(row['since'])}\n{wait}"
 
-    rows = _page(call, partial(views.inbox, limit=limit + 1, after=after))
+    rows = _page(call, partial(reports.inbox, limit=limit + 1, after=after))
     call.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
     if len(rows) > limit and not call.as_json:
         note(f"There are more. For the next page add: --after {rows[limit - 1]['cursor']}")

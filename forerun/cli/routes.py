@@ -1,18 +1,18 @@
 """`routes`: the health of each candidate."""
 
 import time
-from typing import Any
 
-from forerun import views
 from forerun.cli.common import Call, command
 from forerun.cli.terminal import line, relative, table
+from forerun.views import reports
+from forerun.views.shapes import CandidateHealth
 
 
 @command
 def routes(call: Call) -> None:
     """Lists the circuits and cooldowns of routes' candidates."""
     with call.reading() as store:
-        rows = views.routes(store)
+        rows = reports.routes(store)
     now = time.time()
     head = "ROUTE", "CANDIDATE", "STATE", "FAILURES", "BACK AT"
     call.print(
@@ -20,7 +20,7 @@ def routes(call: Call) -> None:
     )
 
 
-def _cells(row: dict[str, Any], now: float) -> tuple[str, ...]:
+def _cells(row: CandidateHealth, now: float) -> tuple[str, ...]:
     failures = ", ".join(f"{count} {kind}" for kind, count in row["kind_failures"].items())
     back = max(row["open_until"] or 0, row["cooldown_until"] or 0)
     return (

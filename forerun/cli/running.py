@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from forerun import views
-from forerun.cli import inputs, layout
+from forerun import inputs
+from forerun.cli import layout
 from forerun.cli.arguments import read_arguments
 from forerun.cli.common import EXIT_BY_STATUS, Call, Exit, address_option, command
 from forerun.cli.follow import POLL_SECONDS, Follower, Progress
@@ -19,7 +19,8 @@ from forerun.client.runs import Run
 from forerun.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
-from forerun.timeline import Json
+from forerun.views import reports
+from forerun.views.shapes import RunOutcome
 
 
 @command
@@ -54,7 +55,7 @@ def run(
         handle = None
         try:
             if start_engine and sys.stderr.isatty():
-                note(f"Starting {line(workflow.name)}")  # a new Ray takes some seconds
+                note(f"Starting {line(workflow.name)}")  # A new Ray takes some seconds to start.
             handle = workflow.start(*bound.args, **bound.kwargs)
             if detach:
                 call.warn_if_no_engine(client)
@@ -65,7 +66,7 @@ def run(
             note(_how_to_go_on(call, handle, (target, *words), address))
             sys.exit(Exit.INTERRUPTED)
         store = client.access.open()
-        outcome = views.outcome(store, queries.get_run(store, handle.id))
+        outcome = reports.outcome(store, queries.get_run(store, handle.id))
     if detach:
         call.print(outcome, line(handle.id))
     else:
@@ -96,7 +97,7 @@ def _how_to_go_on(call: Call, handle: Run[Any] | None, words: Sequence[str], add
     )
 
 
-def _report(call: Call, outcome: Json) -> None:
+def _report(call: Call, outcome: RunOutcome) -> None:
     result, status = outcome["result"], outcome["status"]
     if status == "completed":
         return call.print(

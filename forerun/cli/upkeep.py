@@ -6,7 +6,6 @@ from typing import Any
 import click
 import msgspec
 
-from forerun import views
 from forerun.cli import bulk
 from forerun.cli.common import Call, command
 from forerun.cli.loading import load_workflow
@@ -15,7 +14,8 @@ from forerun.client import repair
 from forerun.client.runs import Run, get_run
 from forerun.client.schedules import get_schedule, list_schedules
 from forerun.storage.admin import queries
-from forerun.timeline import Json
+from forerun.views import reports
+from forerun.views.shapes import Json
 
 _UNHAPPY = ("failed", "cancelled")
 _force_option = click.option("--force", is_flag=True, help="Go on although that is refused as unsafe.")
@@ -39,7 +39,7 @@ def retry(call: Call, run_id: str | None, force: bool, **options: Any) -> None:
         if run_id is not None and selection.is_plain:
             before = get_run(run_id).status()
             retry_one(run_id)
-            run = views.summary(client.access.call(queries.get_run, run_id))
+            run = reports.summary(client.access.call(queries.get_run, run_id))
             unchanged = f"Nothing changed: the run {line(run_id)} is {before}."
             call.print(run, f"Retried {line(run_id)}." if before in _UNHAPPY else unchanged)
             if not run["ended_at"]:
@@ -87,7 +87,7 @@ def fork(
         else:
             usage = "Give RUN, or --failed with --workflow and at most --limit."
             raise click.UsageError(usage, click.get_current_context())
-        made = [views.summary(client.access.call(queries.get_run, run.id)) for run in forks]
+        made = [reports.summary(client.access.call(queries.get_run, run.id)) for run in forks]
         call.print(made if failed else made[0], "\n".join(line(run.id) for run in forks))
         if forks:
             call.warn_if_no_engine(client)
@@ -120,7 +120,7 @@ def upgrade(call: Call, words: Sequence[str], no_check_arguments: bool, **option
         workflow = load_workflow(words[-1])
         if selection.is_plain:
             upgrade_one(get_run(words[0]).id)
-            run = views.summary(client.access.call(queries.get_run, words[0]))
+            run = reports.summary(client.access.call(queries.get_run, words[0]))
             call.print(run, f"Moved {line(words[0])} to the code version {line(run['version'])}.")
             call.warn_if_no_engine(client)
             return

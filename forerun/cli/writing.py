@@ -5,17 +5,17 @@ from typing import Any
 
 import click
 
-from forerun import views
 from forerun.cli import bulk
 from forerun.cli.common import Call, command
-from forerun.cli.inputs import read_json, with_all_digits
 from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.operations import accepted
 from forerun.client.runs import Run
+from forerun.inputs import read_json, with_all_digits
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
 from forerun.storage.model.requests import Cancel
+from forerun.views import reports
 
 _run_argument = click.argument("run_id", metavar="RUN")
 _CANCELS_A_COMMIT = 200
@@ -103,8 +103,8 @@ def _write(call: Call, run_id: str, write: Callable[[Run[Any]], object], did: st
         after = client.access.call(queries.get_run, run_id)
         unchanged = f"Nothing changed: the run {line(run_id)} has ended already, as {after.status}."
         if is_pending:
-            call.print({**views.summary(after), "pending": True}, _PENDING)
+            call.print({**reports.summary(after), "pending": True}, _PENDING)
         else:
-            call.print(views.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
+            call.print(reports.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
         if not after.outcome:
             call.warn_if_no_engine(client)

@@ -26,9 +26,7 @@ from forerun.client.operations import (
 from forerun.client.repair import WorkflowCode
 from forerun.client.sending import Verdict
 from forerun.client.setup import Client, ClientConfig, Mode, check_count, config_of, current, mode_for
-from forerun.client.steps import StepRecord, steps_of
 from forerun.client.transport.in_workflow import InWorkflow
-from forerun.client.unread import unread_messages
 from forerun.errors import (
     EngineError,
     InvalidInput,
@@ -45,6 +43,8 @@ from forerun.storage.log import commands, same_start
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
 from forerun.storage.model.rows import Shard, Status, slot_of
+from forerun.views.steps import StepRecord, steps_of
+from forerun.views.unread import unread_messages
 from forerun.workflows.define.definition import Definition, under_decorators
 from forerun.workflows.define.retry import Duration
 from forerun.workflows.vm.suspension import Suspension

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerun.client import export
 from forerun.client.setup import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
@@ -16,6 +15,7 @@ from forerun.routes.backends import choice
 from forerun.storage.admin.retention import Retention
 from forerun.storage.log.store import get_blob
 from forerun.storage.model.events import Event, Started
+from forerun.views import export
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import under_decorators
 from forerun.workflows.define.retry import Duration, seconds

@@ -7,8 +7,8 @@ from fastapi import Depends, Header, HTTPException, Path, Query, Request
 from starlette.requests import ClientDisconnect
 
 from forerun.checks import check_name
-from forerun.cli.inputs import parse_json, with_all_digits
 from forerun.errors import InvalidInput
+from forerun.inputs import parse_json, with_all_digits
 
 # For OpenAPI, as `Payload` reads the body itself.
 JSON_BODY = {"requestBody": {"description": "Any JSON.", "content": {"application/json": {"schema": {}}}}}

@@ -6,38 +6,38 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 
-from forerun import views
-from forerun.cli.inputs import read_pairs
-from forerun.client.export import export
 from forerun.client.setup import current
+from forerun.inputs import read_pairs
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
-from forerun.web import shapes
+from forerun.views import reports, shapes
+from forerun.views.export import export
+from forerun.web import pages
 from forerun.web.parameters import Limit, RunId
-from forerun.web.replies import Reply
+from forerun.web.replies import JsonReply
 
 router = APIRouter(prefix="/api", tags=["reading"])
 
 
-@router.get("/engine", response_model=shapes.EngineState)
-def engine() -> Reply:
+@router.get("/engine", response_model=pages.EngineState)
+def engine() -> JsonReply:
     """The live `engine`, or null, and the server's time as `now`."""
-    return Reply({"engine": current().access.call(views.engine), "now": time.time()})
+    return JsonReply({"engine": current().access.call(reports.engine), "now": time.time()})
 
 
-@router.get("/runs", response_model=shapes.RunPage)
+@router.get("/runs", response_model=pages.RunPage)
 def list_runs(
     q: Annotated[str | None, Query(description="An id's start, a workflow's name, or `name=value`.")] = None,
-    status: Annotated[str | None, Query(description=", ".join(views.STATUSES))] = None,
+    status: Annotated[str | None, Query(description=", ".join(reports.STATUSES))] = None,
     workflow: str | None = None,
     attribute: Annotated[list[str] | None, Query(description="`name=value`")] = None,
     parent: str | None = None,
     limit: Limit = 50,
     before: Annotated[str | None, Query(description="The previous page's `next`.")] = None,
-) -> Reply:
+) -> JsonReply:
     """`runs`, newest first. `next` is null on the last page."""
     runs = current().access.call(
-        views.search,
+        reports.search,
         q,
         status=status,
         workflow=workflow,
@@ -46,7 +46,7 @@ def list_runs(
         limit=limit + 1,
         before=before,
     )
-    return Reply({"runs": runs[:limit], "next": runs[limit - 1]["id"] if runs[limit:] else None})
+    return JsonReply({"runs": runs[:limit], "next": runs[limit - 1]["id"] if runs[limit:] else None})
 
 
 @router.get(
@@ -65,32 +65,32 @@ def show_run(
     headers = {"ETag": access.call(_version, run_id, spans, whole)}
     if if_none_match == headers["ETag"]:
         return Response(status_code=304, headers=headers)
-    return Reply(access.call(views.detail, run_id, spans, whole), headers=headers)
+    return JsonReply(access.call(reports.detail, run_id, spans, whole), headers=headers)
 
 
 def _version(store: Store, run_id: str, *options: object) -> str:
     """Changes whenever the detail does, and reads none of the log."""
     run = queries.get_run(store, run_id)
-    children = views.search(store, parent=run_id, limit=views.CHILDREN_SHOWN) if run.has_children else []
-    state = run, queries.attributes(store, run_id), children, views.engine(store), options
+    children = reports.search(store, parent=run_id, limit=reports.CHILDREN_SHOWN) if run.has_children else []
+    state = run, queries.attributes(store, run_id), children, reports.engine(store), options
     return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
 
 
 @router.get("/runs/{run}/history", response_model=shapes.History)
-def history(run_id: RunId) -> Reply:
+def history(run_id: RunId) -> JsonReply:
     """Its log, as `forerun history --json` prints it."""
-    return Reply(current().access.call(export, run_id))
+    return JsonReply(current().access.call(export, run_id))
 
 
-@router.get("/inbox", response_model=shapes.InboxPage)
-def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> Reply:
+@router.get("/inbox", response_model=pages.InboxPage)
+def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> JsonReply:
     """Every run's open `suspensions`, oldest first. Give `next` as `after` for the next page."""
-    found = current().access.call(views.inbox, limit + 1, after)
+    found = current().access.call(reports.inbox, limit + 1, after)
     last = found[limit - 1]["cursor"] if found[limit:] else None
-    return Reply({"suspensions": found[:limit], "next": last})
+    return JsonReply({"suspensions": found[:limit], "next": last})
 
 
-@router.get("/routes", response_model=shapes.RouteHealth)
-def route_health() -> Reply:
+@router.get("/routes", response_model=pages.RouteHealth)
+def route_health() -> JsonReply:
     """The health of each route's `candidates`."""
-    return Reply({"candidates": current().access.call(views.routes)})
+    return JsonReply({"candidates": current().access.call(reports.routes)})

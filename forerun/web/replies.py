@@ -31,19 +31,19 @@ class Problem(BaseModel):
     faults: list[Fault] = Field(description="Where a value fails its schema.")
 
 
-class Reply(Response):
+class JsonReply(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content, separators=(",", ":")).encode()  # as ASCII: text may hold lone surrogates
 
 
-def problem(status: int, message: str, faults: list[dict[str, str]] | None = None) -> Reply:
+def problem(status: int, message: str, faults: list[dict[str, str]] | None = None) -> JsonReply:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-    return Reply({"error": message, "faults": faults or []}, status, headers)
+    return JsonReply({"error": message, "faults": faults or []}, status, headers)
 
 
-async def explain(request: Request, error: Exception) -> Reply:
+async def explain(request: Request, error: Exception) -> JsonReply:
     if isinstance(error, HTTPException):
         reply = problem(error.status_code, error.detail)
         reply.headers.update(error.headers or {})

@@ -16,6 +16,7 @@ from forerun.storage.codec.tags import Tag, read_shape, unpack
 STORED_MODULES = {
     "forerun.errors": "forerun.storage.errors",
     "forerun.storage.admin.pruning": "forerun.storage.pruning",
+    "forerun.views.steps": "forerun.client.steps",
     "forerun.workflows.define.retry": "forerun.workflows.retry",
     "forerun.workflows.define.steps": "forerun.workflows.steps",
     "forerun.workflows.holder.gate": "forerun.workflows.gate",

@@ -9,7 +9,7 @@ import remote_flows as flows
 from harness import PATIENCE, is_running, marks, until
 
 import forerun as fr
-from forerun import views
+from forerun.views import reports
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_a_request_that_fits_no_node_shows_and_can_be_withdrawn(engine, tmp_path
     run = flows.cleans_up.start("fits_nowhere", tmp_path)
 
     def unmet():
-        waits = engine.access.call(views.detail, run.id)["waits"]
+        waits = engine.access.call(reports.detail, run.id)["waits"]
         return [wait["resources"] for wait in waits if wait["kind"] == "resources"]
 
     assert until(unmet) == [{"unobtainium": 1}]

@@ -16,7 +16,6 @@ import pytest
 from click.testing import CliRunner
 
 import forerun as fr
-from forerun import views
 from forerun.actors.cluster.settings import Settings
 from forerun.cli import common, hints, layout, main, reading, running, terminal
 from forerun.cli.arguments import read_arguments
@@ -24,7 +23,8 @@ from forerun.cli.follow import Follower
 from forerun.storage.codec.json_schema import faults
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
-from forerun.timeline import Timeline
+from forerun.views import reports
+from forerun.views.timeline import Timeline
 from forerun.workflows.define.annotations import adapter
 
 FLOWS = flows.__file__
@@ -105,7 +105,7 @@ def test_show_gives_the_tries_and_the_traceback():
 
 
 def test_show_gives_a_route_trace(store):
-    view = views.detail(open_store(f"sqlite:///{store}"), "done")
+    view = reports.detail(open_store(f"sqlite:///{store}"), "done")
     trace = [
         {"candidate": "a", "outcome": "skipped", "until": None},
         {"candidate": "b", "outcome": "failed", "tries": 2, "duration": 1, "kind": "quota", "error": "402"},

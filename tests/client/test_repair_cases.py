@@ -8,9 +8,8 @@ import repair_flows_v2 as v2
 from harness import PATIENCE, holder_pid, kill, marks, until
 
 import forerun as fr
-from forerun import views
-from forerun.client import export
 from forerun.storage.model import events as ev
+from forerun.views import export, reports
 
 
 @pytest.fixture(params=["local", "engine"], autouse=True)
@@ -73,7 +72,7 @@ def test_items_that_a_semaphore_let_through_are_kept(client, tmp_path, verb):
     assert run.result(PATIENCE) == [str(item) for item in range(100)]
     assert len(marks(tmp_path / "tries")) == 101
     assert len(set(keys(tmp_path, "3"))) == (1 if verb == "retry" else 2)
-    shown = client.access.call(views.detail, source.id)
+    shown = client.access.call(reports.detail, source.id)
     assert [each["id"] for each in shown["forks"]] == ([] if verb == "retry" else [run.id])
     fr.testing.replay(flows.batch, run.history())
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import forerun as fr
-from forerun.client.export import export
+from forerun.views.export import export
 
 
 @fr.step

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict
 
 import forerun as fr
-from forerun import views
 from forerun.storage.admin import queries
 from forerun.storage.model import events as ev
+from forerun.views import reports
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -146,7 +146,7 @@ def test_a_hook_s_model_may_gain_an_optional_field(local):
     with pytest.raises(fr.Divergence, match="schema"):
         run.upgrade(make(optional=False))
     run.upgrade(make(optional=True))
-    (wait,) = [each for each in local.access.call(views.detail, run.id)["waits"] if each["kind"] == "hook"]
+    (wait,) = [each for each in local.access.call(reports.detail, run.id)["waits"] if each["kind"] == "hook"]
     assert "urgent" in wait["schema"]["properties"]
     with pytest.raises(fr.InvalidInput, match="urgent"):
         run.send("note", {"text": "b", "urgent": []})

@@ -5,7 +5,6 @@ import cli_flows as flows
 import pytest
 
 import forerun as fr
-from forerun import views
 from forerun.storage.admin import browse
 from forerun.storage.admin.lease import Lease, Owner, acquire
 from forerun.storage.codec.values import encode
@@ -13,12 +12,13 @@ from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Kill, Options, Start
-from forerun.timeline import Timeline
+from forerun.views import reports
+from forerun.views.timeline import Timeline
 
 
 def detail(local, run, **options):
     local.skip()
-    view = local.access.call(views.detail, run.id, **options)
+    view = local.access.call(reports.detail, run.id, **options)
     return json.loads(json.dumps(view, allow_nan=False))
 
 
@@ -66,13 +66,13 @@ def test_an_open_hook(local):
 def test_the_inbox_pages_and_empties(local):
     runs = [flows.asks.start(f"q{n}") for n in range(3)]
     ids = [run.next_suspension().id for run in runs]
-    first = local.access.call(views.inbox, 2)
-    rest = local.access.call(views.inbox, 2, first[-1]["cursor"])
+    first = local.access.call(reports.inbox, 2)
+    rest = local.access.call(reports.inbox, 2, first[-1]["cursor"])
     assert [each["request"]["question"] for each in first + rest] == ["q0", "q1", "q2"]
     assert (first[0]["workflow"], first[0]["schema"]["required"]) == ("asks", ["to", "grams"])
     runs[0].answer(ids[0], {"to": "x", "grams": 1})
     runs[1].kill()
-    assert [each["id"] for each in local.access.call(views.inbox)] == [ids[2]]
+    assert [each["id"] for each in local.access.call(reports.inbox)] == [ids[2]]
     assert detail(local, runs[0])["timeline"][0]["answer"] == {"to": "x", "grams": 1}
     assert [each["status"] for each in detail(local, runs[1])["timeline"]] == ["left", ""]
 
@@ -87,9 +87,9 @@ def test_a_large_value_is_fetched_only_on_request(local):
 def test_no_engine_and_a_backlog_are_told_apart():
     store = Store(Sqlite(MEMORY))
     store.perform([Start("r", "app:wf", "v", encode([[], {}]), Options(resources={"GPU": 1}))])
-    assert [wait["kind"] for wait in views.detail(store, "r")["waits"]] == ["engine"]
+    assert [wait["kind"] for wait in reports.detail(store, "r")["waits"]] == ["engine"]
     acquire(store, Lease("e", Owner.of(os.getpid()), private=True), 60)
-    (wait,) = views.detail(store, "r")["waits"]
+    (wait,) = reports.detail(store, "r")["waits"]
     assert (wait["kind"], wait["resources"]) == ("backlog", {"GPU": 1})
 
 
@@ -112,7 +112,7 @@ def test_search_finds_the_same_whichever_index_it_starts_from(local, monkeypatch
     local.skip()
 
     def ids(text=None, **filters):
-        return [run["id"] for run in local.access.call(views.search, text, **filters)]
+        return [run["id"] for run in local.access.call(reports.search, text, **filters)]
 
     assert ids(limit=3) == ["twice-not", "ab", "a%5"]
     assert ids("a%", limit=2, before="a%3") == ["a%2", "a%1"]
@@ -134,9 +134,9 @@ def test_every_query_works_on_both_databases(store, monkeypatch, few):
     store.perform([Kill("orders")])
 
     def found(text=None, **filters):
-        return [run["id"] for run in views.search(store, text, **filters)]
+        return [run["id"] for run in reports.search(store, text, **filters)]
 
     assert found("order") == ["orders", "order/2", "order-1"]
     assert found("order-") == found("id=order-1") == found("wf", before="order/2") == ["order-1"]
     assert (found(status="cancelled"), found(status="running", limit=1)) == (["orders"], ["Order-3"])
-    assert found(parent="orders") == views.inbox(store) == []
+    assert found(parent="orders") == reports.inbox(store) == []

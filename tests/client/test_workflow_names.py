@@ -8,9 +8,9 @@ from types import ModuleType
 import pytest
 
 import forerun as fr
-from forerun import views
 from forerun.storage.log import schedules
 from forerun.storage.model.requests import Options, Start
+from forerun.views import reports
 
 SOURCE = """
 import forerun as fr
@@ -100,6 +100,6 @@ def test_lists_and_forks_keep_to_one_workflow(load, local):
         assert (ids(name), ids(name, limit=1, before="b2")) == ("b2 b1 b0", "b1")
     assert (ids("sync", limit=2), ids("other.sync"), ids("billing:")) == ("s2 b2", "", "")
     for filters in ({"workflow": "search.sync"}, {"text": "search.sync"}):
-        assert [run["id"] for run in local.access.call(views.search, **filters)] == ["s2", "s1", "s0"]
+        assert [run["id"] for run in local.access.call(reports.search, **filters)] == ["s2", "s1", "s0"]
     assert len(billing.fork_failed()) == 3
     assert ids(search) == "s2 s1 s0"

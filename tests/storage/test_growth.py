@@ -6,8 +6,8 @@ from itertools import islice
 import pytest
 
 import forerun as fr
-from forerun import views
 from forerun.storage.log import hook_types, streams
+from forerun.views import reports
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_run_with_many_streams_still_counts_each(local):
     for name in (names[-1], names[0], names[streams.IN_THE_ROW]):  # the first of these has to wait
         assert [chunk.value for chunk in islice(run.stream(name, timeout=600), 2)] == [0, 1]
     assert largest_row(local, "runs") < 1000
-    assert views.detail(local.access.open(), run.id)["streams"] == dict.fromkeys(names, 2)
+    assert reports.detail(local.access.open(), run.id)["streams"] == dict.fromkeys(names, 2)
     run.kill()
     assert list(run.stream(names[-1], start=2)) == list(run.stream("unknown")) == []
     fr.prune(0)

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 import forerun as fr
-from forerun import views
 from forerun.storage.log.schedules import ScheduleRow
 from forerun.storage.model.requests import QueueLimits
 from forerun.storage.model.rows import QueueRow
+from forerun.views import reports
 
 
 @fr.workflow
@@ -79,4 +79,4 @@ def test_a_fork_waits_under_the_present_limits(local):
     on(hold, concurrency=1).start()
     fork = source.fork()
     assert (fork.status(), limits(local)) == ("queued", (1, None))
-    assert "1 at a time" in str(local.access.call(views.detail, fork.id))
+    assert "1 at a time" in str(local.access.call(reports.detail, fork.id))

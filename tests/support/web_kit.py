@@ -14,7 +14,7 @@ import httpx
 from pydantic import BaseModel, Field
 
 import forerun as fr
-from forerun import views
+from forerun.views import reports
 from forerun.web.server import listen, make_server
 
 TOKEN = "a-token-for-the-tests"
@@ -54,7 +54,7 @@ def command(log, *options):
 
 
 def hook_token(client, run_id):
-    waits = client.access.call(views.detail, run_id)["waits"]
+    waits = client.access.call(reports.detail, run_id)["waits"]
     return next((wait["token"] for wait in waits if wait["kind"] == "hook"), None)
 
 

@@ -8,11 +8,10 @@ import pytest
 import web_kit as kit
 
 import forerun as fr
-from forerun import views
 from forerun.cli import layout
 from forerun.cli.hints import Hints
-from forerun.client import export
 from forerun.storage.admin import pruning
+from forerun.views import export, reports
 from forerun.workflows.vm import backlog
 
 
@@ -158,6 +157,6 @@ def test_a_run_that_ends_shows_what_it_did_not_read(local, ending):
     assert run.unread() == [("a", f"{number:06}") for number in range(1, 25)]
     with kit.serving() as url, kit.http(url) as api:
         shown = api.get(f"/api/runs/{run.id}").json()
-    assert (shown["unread_count"], len(shown["unread"])) == (24, views.UNREAD_SHOWN)
+    assert (shown["unread_count"], len(shown["unread"])) == (24, reports.UNREAD_SHOWN)
     text = layout.detail(shown, Hints(None), whole=False)
     assert "Unread messages (24" in text and '"000001"' in text.partition("Unread")[2]

@@ -1,7 +1,7 @@
 // Turns a JSON Schema into inputs. The server judges the value, so nothing is validated here.
 //
 // A field has `node`, and `read(path, places)`, which gives its value (undefined to leave it out) and notes in
-// `places` where a refusal of that path belongs.
+// `places`, under that path, the `node` where a refusal belongs and whether a required value is `missing`.
 
 import { parseKeeping } from "./api.js";
 import { button, capital, fill, h } from "./dom.js";
@@ -14,7 +14,7 @@ export const formFor = (schema) =>
   field(schema, { name: "Value", required: true }, { root: schema, left: MOST_FIELDS }, 0);
 
 /** As the server spells it. */
-export const pathTo = (path, name) =>
+const pathTo = (path, name) =>
   /^[a-zA-Z]\w*$/.test(name) ? `${path}.${name}` : `${path}['${name.replace(/['\\]/g, "\\$&")}']`;
 
 const isObject = (value) => value?.constructor === Object;
@@ -72,9 +72,11 @@ function field(given, { name, required }, form, depth) {
   const node = group
     ? h(title ? "fieldset" : "div.stack", title && h("legend", caption), help, control.node, fault)
     : h("div", h("label.field", h("span", caption), control.node), help, fault);
-  function read(path, places) {
-    places.set(path, fault);
+  function read(path, places, parent) {
+    const place = { node: fault, parent };
+    places.set(path, place);
     const value = control.read(path, places);
+    place.missing = value === undefined && !optional && parent !== undefined;
     return value === undefined && required && schema.nullable ? null : value;
   }
   return { node, read };
@@ -111,7 +113,7 @@ function object(schema, form, depth) {
       fields.map(([, each]) => each.node),
     ),
     read: (path, places) =>
-      Object.fromEntries(fields.map(([name, each]) => [name, each.read(pathTo(path, name), places)])),
+      Object.fromEntries(fields.map(([name, each]) => [name, each.read(pathTo(path, name), places, path)])),
   };
 }
 

@@ -2,7 +2,7 @@
 
 import { post, runPath } from "./api.js";
 import { brief, button, capital, facts, fill, h, json, toast } from "./dom.js";
-import { formFor, pathTo } from "./fields.js";
+import { formFor } from "./fields.js";
 
 export function answerForm(wait, done) {
   const submit = (body) => post(runPath(wait.run_id, ["suspensions", wait.id]), body);
@@ -79,11 +79,16 @@ function valueForm(schema, label, submit, done) {
 
 function showRefusal({ message, faults = [] }, places, refusal) {
   refusal.append(h("p", faults.length ? "Refused. The run has not taken it." : message));
-  for (const fault of faults) {
-    // A plain schema reports a missing field at its object's path, but it belongs beside its own input.
-    const missing = /^'(.*)' is a required property$/.exec(fault.message)?.[1];
-    const path = missing ? pathTo(fault.path, missing) : fault.path;
-    const text = missing || fault.message === "Field required" ? "is required" : fault.message;
-    (places.get(path) ?? refusal).append(h("span", h("code", path), ` ${text}`));
+  if (!faults.length) return;
+  // A plain schema reports a missing field at its object's path, but it belongs beside its own input. So the
+  // form's own list of missing fields replaces as many of the server's faults there.
+  const left = [...faults];
+  for (const [path, { missing, parent }] of places) {
+    if (!missing) continue;
+    let at = left.findIndex((fault) => fault.path === path);
+    if (at < 0) at = left.findIndex((fault) => fault.path === parent);
+    if (at >= 0) left[at] = { path, message: "is required" };
   }
+  for (const { path, message } of left)
+    (places.get(path)?.node ?? refusal).append(h("span", h("code", path), ` ${message}`));
 }

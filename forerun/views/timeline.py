@@ -3,16 +3,18 @@
 import json
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack, cast
 
 from msgspec.structs import replace
 
-from forerun.client.export import plain_value
 from forerun.storage.codec.exceptions import Failure
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
+from forerun.views.export import plain_value
+from forerun.views.shapes import Error, Span, SpanDetails, SpanKind
+from forerun.views.steps import STEP_STATUS
 
-Json = dict[str, Any]
+SpanKey = tuple[SpanKind, str]  # A span's kind and id.
 
 _MARKS: dict[type, str] = {
     ev.Admitted: "admitted by its queue",
@@ -22,34 +24,26 @@ _MARKS: dict[type, str] = {
     ev.Retried: "retried",
     ev.AnswerUnused: "an answer came too late",
 }
-_STEP_STATUS: dict[type, str] = {
-    ev.StepStarted: "running",
-    ev.StepRetrying: "retrying",
-    ev.StepCompleted: "completed",
-    ev.StepFailed: "failed",
-    ev.StepCancelled: "cancelled",
-}
 
 
-def error_view(failure: Failure | None) -> Json | None:
+def error_view(failure: Failure | None) -> Error | None:
     if failure is None:
         return None
     return {"kind": failure.kind, "message": failure.message, "traceback": failure.traceback}
 
 
 class Timeline:
-    """Feed it events in log order, all at once or as they come.
-
-    Every span has `kind`, `id`, `name`, `status`, `started_at` and `ended_at`.
-    """
+    """Builds a run's spans. Feed it events in log order, all at once or as they come."""
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
-        self._spans: list[Json] = []
-        self.open: dict[tuple[str, str], Json] = {}  # by kind and id
-        self._answered: dict[str, Json] = {}  # the code may yet reject the answer
-        self._unjudged: dict[str, ev.Answered] = {}  # by receipt
-        self._aside = 0  # how many events of a stretch that a repair set aside are still to come
-        self._open_before: dict[tuple[str, str], Json] = {}  # that stretch
+        self._spans: list[Span] = []
+        self.open: dict[SpanKey, Span] = {}
+        self._answered: dict[str, Span] = {}  # The run's code may still reject these answers.
+        self._unjudged: dict[str, ev.Answered] = {}  # Answers awaiting a verdict, by receipt.
+        # A repair sets a stretch of the log aside. These are how many of its events are still to come,
+        # and the spans that were open before it.
+        self._aside = 0
+        self._open_before: dict[SpanKey, Span] = {}
         self.feed(events)
 
     def feed(self, events: Iterable[ev.Event]) -> None:
@@ -72,19 +66,19 @@ class Timeline:
             self._end(kind, id, "cancelled" if kind == "step" else "left", at)
         for key, span in self._open_before.items():
             if span["status"] != "answered":
-                span.update(status="open", ended_at=None)
+                span["status"], span["ended_at"] = "open", None
                 self.open[key] = span
 
     def __len__(self) -> int:
         return len(self._spans)
 
-    def spans(self, limit: int | None = None) -> list[Json]:
+    def spans(self, limit: int | None = None) -> list[Span]:
         """The last `limit` to begin, in that order."""
         ordered = sorted(self._spans, key=lambda span: span["started_at"])
         return [_shown(span) for span in ordered[0 if limit is None else max(len(ordered) - limit, 0) :]]
 
     def forget_ended(self) -> None:
-        """For one who follows a run without end, and needs only what is open."""
+        """Drops ended spans, so that following a long run takes bounded memory."""
         self._spans = list(self.open.values())
 
     def settle_timers(self, next_due: float | None) -> None:
@@ -93,23 +87,34 @@ class Timeline:
             if kind == "timer" and (next_due is None or (span["due"] or math.inf) < next_due):
                 self._end(kind, id, "dropped", None)
 
-    def _begin(self, kind: str, id: str, name: str, at: float, **more: Any) -> Json:
-        span = {"kind": kind, "id": id, "name": name, "status": "open", "started_at": at, "ended_at": None}
-        span |= more
+    def _begin(self, kind: SpanKind, id: str, name: str, at: float, **more: Unpack[SpanDetails]) -> Span:
+        span: Span = {
+            "kind": kind,
+            "id": id,
+            "name": name,
+            "status": "open",
+            "started_at": at,
+            "ended_at": None,
+            **more,
+        }
         self._spans.append(span)
         self.open[kind, id] = span
         return span
 
-    def _end(self, kind: str, id: str, status: str, at: float | None, **more: Any) -> Json | None:
+    def _end(
+        self, kind: SpanKind, id: str, status: str, at: float | None, **more: Unpack[SpanDetails]
+    ) -> Span | None:
         if span := self.open.pop((kind, id), None):
-            span.update(more, status=status, ended_at=at)
+            span["status"], span["ended_at"] = status, at
+            cast(SpanDetails, span).update(more)
         return span
 
     def _step(self, event: ev.StepEvent) -> None:
-        began, status = getattr(event, "began", event.at), _STEP_STATUS[type(event)]
+        began, status = getattr(event, "began", event.at), STEP_STATUS[type(event)]
         span = self.open.get(("step", event.position))
         span = span or self._begin("step", event.position, event.name, began, tries=[])
-        span.update(status=status, attempts=event.attempt, retry_at=_time(getattr(event, "retry_at", None)))
+        span["status"], span["attempts"] = status, event.attempt
+        span["retry_at"] = _time(getattr(event, "retry_at", None))
         span.pop("unmet", None)
         if isinstance(event, ev.StepStarted) and event.unmet:
             span["unmet"] = event.unmet
@@ -164,7 +169,7 @@ class Timeline:
                     self._answered[event.suspension_id] = span
             case ev.Rejected() if span := self._answered.pop(event.suspension_id, None):
                 del span["answer"]
-                span.update(status="open", ended_at=None)
+                span["status"], span["ended_at"] = "open", None
                 self.open["suspension", event.suspension_id] = span
             case ev.SuspensionLeft():
                 self._end("suspension", event.suspension_id, "left", at)
@@ -185,7 +190,7 @@ class Timeline:
                     self._end(kind, id, "cancelled" if kind == "step" else "left", at)
 
     def _mark(self, event: ev.Event) -> None:
-        more: Json = {}
+        more: SpanDetails = {}
         match event:
             case ev.Message():
                 name, more = f"message for the hook {event.name!r}", {"value": event.value}
@@ -216,7 +221,7 @@ class Timeline:
             self._end("event", "", "", event.at)
 
 
-def _shown(span: Json) -> Json:
+def _shown(span: Span) -> Span:
     """Values stay packed until here, as most of a long log is never shown."""
     return {**span, "value": plain_value(span["value"])} if "value" in span else span
 

@@ -8,7 +8,7 @@ from forerun.storage.codec.exceptions import Failure
 from forerun.storage.model import events as ev
 
 StepStatus = Literal["running", "retrying", "completed", "failed", "cancelled"]
-_STATUS: dict[type, StepStatus] = {
+STEP_STATUS: dict[type, StepStatus] = {
     ev.StepStarted: "running",
     ev.StepRetrying: "retrying",
     ev.StepCompleted: "completed",
@@ -19,14 +19,16 @@ _STATUS: dict[type, StepStatus] = {
 
 @dataclass
 class StepRecord:
+    """One call of a step, as `Run.steps` lists it. Times are seconds since the epoch."""
+
     id: str
     name: str
     started_at: float
     status: StepStatus = "running"
     attempts: int = 0
     ended_at: float | None = None
-    error: Failure | None = None  # of the latest attempt that failed
-    trace: list[Any] = field(default_factory=list)  # the candidates that a routed step reached, in order
+    error: Failure | None = None  # This is from the latest attempt that failed.
+    trace: list[Any] = field(default_factory=list)  # The candidates that a routed step reached, in order.
 
 
 def steps_of(history: Iterable[ev.Event]) -> list[StepRecord]:
@@ -42,7 +44,7 @@ def steps_of(history: Iterable[ev.Event]) -> list[StepRecord]:
             began = getattr(event, "began", event.at)
             step = steps.setdefault(event.position, StepRecord(event.position, event.name, began))
             step.ended_at = None
-            step.status, step.attempts = _STATUS[type(event)], event.attempt
+            step.status, step.attempts = STEP_STATUS[type(event)], event.attempt
             step.error = getattr(event, "failure", step.error)
             step.trace += getattr(event, "trace", None) or []
             if isinstance(event, ev.StepOutcome):

@@ -1,4 +1,4 @@
-"""The store as plain JSON data, for the command line and the web page. Needs no user code and no Ray.
+"""Reads the store into the views of `shapes.py`, for the command line and the web page.
 
 Times are seconds since the epoch. Text is as users gave it, so whoever shows it must escape it.
 """
@@ -6,12 +6,10 @@ Times are seconds since the epoch. Text is as users gave it, so whoever shows it
 import json
 from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from forerun import checks
-from forerun.client.export import plain_value
 from forerun.client.setup import check_count
-from forerun.client.unread import Unread
 from forerun.errors import InvalidInput
 from forerun.storage.admin import browse, by_workflow, queries
 from forerun.storage.admin.lease import live_lease
@@ -20,7 +18,10 @@ from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
-from forerun.timeline import Json, Timeline, error_view
+from forerun.views import shapes
+from forerun.views.export import plain_value, readable
+from forerun.views.timeline import Timeline, error_view
+from forerun.views.unread import Unread
 
 STATUSES: tuple[str, ...] = get_args(Status)
 ENDED = browse.ENDED
@@ -28,7 +29,7 @@ CHILDREN_SHOWN = 100
 UNREAD_SHOWN = 20
 
 
-def summary(run: RunRow) -> Json:
+def summary(run: RunRow) -> shapes.RunSummary:
     """`detail` is one line: what it waits for, or why it stalled, failed or was cancelled."""
     detail = run.detail
     if outcome := run.outcome:
@@ -57,7 +58,7 @@ def search(
     parent: str | None = None,
     limit: int = 50,
     before: str | None = None,
-) -> list[Json]:
+) -> list[shapes.RunSummary]:
     """Summaries, newest first. `before` is the id of the previous page's last run.
 
     `text` is the start of an id, a workflow's name, or an attribute as `name=value`.
@@ -76,14 +77,14 @@ def search(
     return [summary(row) for row in rows]
 
 
-def inbox(store: Store, limit: int = 50, after: int = 0) -> list[Json]:
+def inbox(store: Store, limit: int = 50, after: int = 0) -> list[shapes.OpenSuspension]:
     """Every run's open suspensions, oldest first. `after` is the previous page's last `cursor`."""
     check_count(limit, "limit", least=0)
     rows = browse.inbox(store, limit, after)
     return [{**_suspension(row), "workflow": name, "cursor": number} for number, row, name in rows]
 
 
-def engine(store: Store) -> Json | None:
+def engine(store: Store) -> shapes.Engine | None:
     """None if no engine is live. A private one ends with the process `pid`."""
     if (lease := live_lease(store)) is None:
         return None
@@ -91,14 +92,14 @@ def engine(store: Store) -> Json | None:
     return {"namespace": lease.engine, "private": lease.private, "pid": pid, "dashboard": lease.dashboard}
 
 
-def outcome(store: Store, run: RunRow, whole: bool = True) -> Json:
+def outcome(store: Store, run: RunRow, whole: bool = True) -> shapes.RunOutcome:
     """The summary, with `result` and `error`. Unless `whole`, a large value is `{"large_value": key}`."""
     ending = run.outcome
     result = _value(store, ending.value, whole) if ending and ending.status == "completed" else None
     return {**summary(run), "result": result, "error": error_view(ending.failure if ending else None)}
 
 
-def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = False) -> Json:
+def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = False) -> shapes.RunDetail:
     """All about one run. `timeline` has its last `spans` spans, and `waits` is as `waits` gives it."""
     run = queries.get_run(store, checks.check_name(run_id, "a run's id"))
     events = queries.events_between(store, run.id, run.base, run.length)
@@ -111,6 +112,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
     forks = [run.forked_to, *reversed(run.earlier_forks)] if run.forked_to else []
+    unread = Unread(events) if run.outcome else None
     return {
         **outcome(store, run, whole),
         "arguments": arguments,
@@ -128,19 +130,31 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "waits": waits(store, run, timeline),
         "timeline": timeline.spans(spans),
         "span_count": len(timeline),
-        **(_unread(store, Unread(events), whole) if run.outcome else {"unread": [], "unread_count": 0}),
+        "unread": [] if unread is None else _unread(store, unread, whole),
+        "unread_count": 0 if unread is None else len(unread),
     }
 
 
-def _unread(store: Store, unread: Unread, whole: bool) -> Json:
-    shown = [
+def _unread(store: Store, unread: Unread, whole: bool) -> list[shapes.Message]:
+    return [
         {"name": each.name, "sent_at": each.at, "value": _value(store, each.value, whole)}
         for each in islice(unread.messages(store), None if whole else UNREAD_SHOWN)
     ]
-    return {"unread": shown, "unread_count": len(unread)}
 
 
-def waits(store: Store, run: RunRow, timeline: Timeline) -> list[Json]:
+def damaged(store: Store, run_id: str) -> shapes.DamagedRun:
+    """A timeline needs a whole log, so of a damaged one this lists the events that can be read."""
+    run = queries.get_run(store, run_id)
+    entries = queries.entries_between(store, run_id, run.base, run.length)
+    return {
+        **outcome(store, run, whole=False),
+        "attributes": queries.attributes(store, run_id),
+        "damaged_entries": [seq for seq in range(run.base, run.length) if entries.get(seq) is None],
+        "events": [readable(event) for events in entries.values() for event in events or ()],
+    }
+
+
+def waits(store: Store, run: RunRow, timeline: Timeline) -> list[shapes.Wait]:
     """What stands between the run and its end. Each has a `kind`, and a `text` that says it in words.
 
     The kinds are `stalled`, `engine`, `queue`, `backlog`, `crashes`, `suspension`, `hook`, `timer`, `retry`,
@@ -150,12 +164,12 @@ def waits(store: Store, run: RunRow, timeline: Timeline) -> list[Json]:
         return []
     found = list(_obstacles(store, run))
     for row in queries.open_suspensions(store, run.id):
-        found.append({"kind": "suspension", "text": "an answer", **_suspension(row)})
+        found.append(cast(shapes.Wait, {"kind": "suspension", "text": "an answer", **_suspension(row)}))
     found += filter(None, (_open_span(run, span) for span in timeline.open.values()))
     return found
 
 
-def _obstacles(store: Store, run: RunRow) -> Iterator[Json]:
+def _obstacles(store: Store, run: RunRow) -> Iterator[shapes.Wait]:
     if run.status == "stalled":
         yield {"kind": "stalled", "text": f"a repair: {run.detail}"}
     if live_lease(store) is None:
@@ -174,32 +188,35 @@ def _obstacles(store: Store, run: RunRow) -> Iterator[Json]:
         yield {"kind": "crashes", "text": "progress on an actor of its own, as it has lost its actor before"}
 
 
-def _open_span(run: RunRow, span: Json) -> Json | None:
+def _open_span(run: RunRow, span: shapes.Span) -> shapes.Wait | None:
     kind, name = span["kind"], span["name"]
-    wait = {"kind": kind, "id": span["id"], "name": name, "since": span["started_at"]}
+    wait: shapes.Wait = {
+        "kind": kind,
+        "id": span["id"],
+        "name": name,
+        "since": span["started_at"],
+        "text": "",
+    }
     if kind == "hook":
-        return wait | {"text": f"a message for the hook {name!r}", **_pick(span, "token", "schema")}
+        text = f"a message for the hook {name!r}"
+        return {**wait, "text": text, "token": span["token"], "schema": span["schema"]}
     if kind == "timer" and run.status in PARKED and span["due"] == run.due_at:
         # Only the next timer is known to be kept: see `Timeline.settle_timers`.
-        return wait | {"text": f"the end of a {name}", "due": span["due"]}
+        return {**wait, "text": f"the end of a {name}", "due": span["due"]}
     if kind == "step" and span["status"] == "retrying":
         text, error = f"try {span['attempts'] + 1} of the step {name}", span["tries"][-1]["error"]
-        return wait | {"kind": "retry", "text": text, "due": span["retry_at"], "error": error}
+        return {**wait, "kind": "retry", "text": text, "due": span["retry_at"], "error": error}
     if kind == "step" and (needs := span.get("unmet")):
         text = f"a node with {json.dumps(needs)} for the step {name}: the cluster has none"
-        return wait | {"kind": "resources", "text": text, "resources": needs}
+        return {**wait, "kind": "resources", "text": text, "resources": needs}
     if kind == "step":
-        return wait | {"text": f"the step {name}"}
+        return {**wait, "text": f"the step {name}"}
     if kind == "run":
-        return wait | {"text": f"the run {span['run_id']!r}", "run_id": span["run_id"]}
+        return {**wait, "text": f"the run {span['run_id']!r}", "run_id": span["run_id"]}
     return None
 
 
-def _pick(span: Json, *names: str) -> Json:
-    return {name: span[name] for name in names}
-
-
-def _suspension(row: SuspensionRow) -> Json:
+def _suspension(row: SuspensionRow) -> shapes.Question:
     wait = row.wait
     return {
         "run_id": row.run_id,
@@ -215,17 +232,18 @@ def _value(store: Store, data: bytes, whole: bool) -> Any:
     return plain_value(blobs.expand(data, lambda key: get_blob(store, key)) if whole else data)
 
 
-def routes(store: Store) -> list[Json]:
+def routes(store: Store) -> list[shapes.CandidateHealth]:
     """The saved health of each route's candidates."""
     now = store.clock()
+    saved = cast(dict[str, dict[str, shapes.SavedHealth]], all_routes(store))
     return [
         {"route": route, "key": key, "state": _health_state(health, now), **health}
-        for route, keys in all_routes(store).items()
+        for route, keys in saved.items()
         for key, health in keys.items()
     ]
 
 
-def _health_state(health: Json, now: float) -> str:
+def _health_state(health: shapes.SavedHealth, now: float) -> shapes.CircuitState:
     if (health["open_until"] or 0) > now:
         return "open"
     if (health["cooldown_until"] or 0) > now:

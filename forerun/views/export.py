@@ -14,6 +14,7 @@ from forerun.storage.codec.blobs import blob_key
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
+from forerun.views.shapes import History, Json
 
 FORMAT = 1
 _VALUE_FIELDS = {"args", "value", "reason"}
@@ -22,7 +23,7 @@ _JSON_FIELDS = {"request", "schema"}
 _HIDDEN_FIELDS = {"nonce", "data", "screen", "screened", "kept", "clock", "blame"}
 
 
-def readable(event: msgspec.Struct) -> dict[str, Any]:
+def readable(event: msgspec.Struct) -> Json:
     """An event with its values as plain JSON, for people and pages. It needs none of the user's code."""
     fields = {name: getattr(event, name) for name in event.__struct_fields__ if name not in _HIDDEN_FIELDS}
     shown = {name: _show(event, name, value) for name, value in fields.items()}
@@ -52,7 +53,7 @@ def plain_value(data: bytes) -> Any:
     return {"large_value": key} if (key := blob_key(data)) else to_json(data)
 
 
-def export(store: Store, run_id: str) -> dict[str, Any]:
+def export(store: Store, run_id: str) -> History:
     """`events` is for reading. `log` and `values` are the stored bytes, which a replay needs."""
     events = queries.history(store, run_id)
     keys = {key for event in events for key in large_values(event)}
@@ -84,6 +85,7 @@ def large_values(item: object) -> list[str]:
 
 
 def parse(exported: Mapping[str, Any]) -> tuple[list[ev.AnyEvent], dict[str, bytes]]:
+    """The events and large values of what `export` gave."""
     if exported.get("format") != FORMAT:
         raise InvalidInput(f"this is no history of format {FORMAT}, as `forerun history --json` prints it")
     try:

@@ -1,0 +1,31 @@
+"""The replies that wrap views, for OpenAPI. Handlers send plain data, and build none of these."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from forerun.views.shapes import CandidateHealth, Engine, OpenSuspension, RunSummary, Time
+
+
+class EngineState(BaseModel):
+    engine: Engine | None
+    now: Time
+
+
+class RunPage(BaseModel):
+    runs: list[RunSummary]
+    next: str | None
+
+
+class InboxPage(BaseModel):
+    suspensions: list[OpenSuspension]
+    next: int | None
+
+
+class RouteHealth(BaseModel):
+    candidates: list[CandidateHealth]
+
+
+class Stored(BaseModel):
+    stored: Literal[True]
+    pending: bool = Field(False, description="The run's own code has yet to validate it, and may refuse it.")
