@@ -122,7 +122,7 @@ def set_attributes_at_once(attempt, values):
 def withdraw_all(attempts):
     for attempt in list(attempts.live.values()):
         attempts.close(attempt)
-        attempt.call.stir()
+        attempt.call.mark_changed()
 
 
 def recover_as_after_a_crash(attempts, crashed):

@@ -21,7 +21,7 @@ from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.monitor import Monitor
 from forerun.actors.tuning import calm_collector
 from forerun.storage.model.rows import Pool
-from forerun.workflows.vm.output import label_records
+from forerun.workflows.vm import monkeypatches
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class RunActor:
         me = worker.become(address, environment)
         calm_collector()
         self._node = ray.get_runtime_context().get_node_id()
-        label_records(prefix=True)
+        monkeypatches.apply_for_good()
         self._monitor = Monitor(address, name, switch.start(settings.otel))
         self._driver = HoldLoop(me, name, pool, self._monitor)
         self._interval = min(1.0, settings.stuck_after / 4, settings.silence_limit / 4)

@@ -35,8 +35,8 @@ from forerun.workflows.define.steps import Step, StepInfo, running_step
 from forerun.workflows.failover.classify import asked_delay, is_terminal
 from forerun.workflows.holder.bodies import Body, BodyExecutor
 from forerun.workflows.holder.body_loop import BodyLoop
+from forerun.workflows.vm import monkeypatches
 from forerun.workflows.vm.abort import Abort
-from forerun.workflows.vm.output import label_records
 
 QUIET_SECONDS = 0.1  # a body that lasts longer is reported as begun
 _TICK_SECONDS = 0.05  # Ray's interrupt doesn't wake a thread that waits
@@ -77,7 +77,7 @@ def _executor() -> BodyExecutor:
 def _install(version: str) -> None:
     me = worker.current()
     assert me is not None
-    label_records(prefix=True)
+    monkeypatches.apply_for_good()
     try:
         code.install(me, version)
     finally:

@@ -113,8 +113,7 @@ class Watchdog:
             probe.suspect(object())
             return None
         run_id, vm = running
-        calls = getattr(vm, "calls", None)  # The other thread may have closed the VM meanwhile.
-        probe.suspect((vm, calls and calls.count))  # A long replay makes calls, and so is no suspect.
+        probe.suspect((vm, vm.calls.count))  # A long replay makes calls, and so is no suspect.
         patience = settings.stuck_after * (_IMPORT_FACTOR if importing else 1)
         if probe.suspect_for < patience:
             return None

@@ -10,7 +10,7 @@ import threading
 import time
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry import context, trace
 from opentelemetry.sdk.resources import Resource
@@ -25,6 +25,7 @@ from forerun.workflows.failover.trace import describe
 from forerun.workflows.holder import gate
 from forerun.workflows.holder.attempts import Attempt
 from forerun.workflows.holder.hold import Hold
+from forerun.workflows.vm.core import Phase
 from forerun.workflows.vm.output import is_repeat
 
 # The SDK's own 5 s is longer than an idle dedicated actor lives.
@@ -116,7 +117,7 @@ class Tracing:
 
     def step_began(self, attempt: Attempt, body: Context) -> None:
         """Opens the attempt's span, and makes it the current one in the body's context."""
-        hold, call = attempt.hold, attempt.call
+        hold, call = cast(Hold, attempt.hold), attempt.call
         if (held := self._held.get(hold)) is None:
             return
         attributes: dict[str, Any] = {
@@ -155,7 +156,7 @@ class Tracing:
             "forerun.inert_boundaries": hold.inert_boundaries,
         }
         # A hold that gave up has closed its VM already.
-        if seen := hold.observation or (None if vm.closed else gate.observe(vm, vm.wall)):
+        if seen := hold.observation or (None if vm.phase is Phase.CLOSED else gate.observe(vm, hold.now)):
             attributes |= {f"forerun.{name}": value for name, value in seen._asdict().items()}
         parent = trace.set_span_in_context(run)
         span = self._tracer.start_span(
@@ -178,7 +179,7 @@ class Tracing:
         """Every hold makes the same span, which is sent only if that hold ends it."""
         if held.run is None:
             vm, started = hold.vm, hold.vm.started or _first_event(hold)
-            ids = hashlib.blake2b(b"trace", key=vm.nonce or (started.nonce if started else b"")).digest()
+            ids = hashlib.blake2b(b"trace", key=vm.core.nonce or (started.nonce if started else b"")).digest()
             # A fork's first event is its source's.
             is_own = started is not None and started.run_id == hold.run_id
             token = _chosen_ids.set((int.from_bytes(ids[:16]), int.from_bytes(ids[16:24])))

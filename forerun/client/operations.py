@@ -21,8 +21,8 @@ from forerun.storage.log.store import get_blob
 from forerun.storage.model.requests import AnyRequest, Outcome
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import running_step
-from forerun.workflows.vm.loop import current_vm
-from forerun.workflows.vm.unawaited import must_be_awaited
+from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.must_await import must_be_awaited
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -30,7 +30,7 @@ from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import check_runtime_env
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 # Code is stored again this often, so that pruning never takes code that is in use.
 _CODE_FRESH_SECONDS = 600.0

@@ -41,8 +41,8 @@ from forerun.workflows.define.definition import Definition, define, parameters_o
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import ray_needs
 from forerun.workflows.vm.calls import encode_as
-from forerun.workflows.vm.loop import current_vm
-from forerun.workflows.vm.unawaited import must_be_awaited
+from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.must_await import must_be_awaited
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -18,7 +18,7 @@ from forerun.workflows.failover.health import Observer, Policies
 from forerun.workflows.failover.router import Replica
 from forerun.workflows.failover.trace import Result
 from forerun.workflows.vm.calls import encode_as
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 T = TypeVar("T")
 _TRACE_ENTRIES = 256  # the latest are kept, for a step that calls routes in a long loop

@@ -119,7 +119,7 @@ class LocalEngine(Observer):
 
     def ended(self, hold: Hold, fenced: bool) -> None:
         if hold.vm.ending and not fenced:
-            self._check(hold.run_id, hold.vm.fn, hold.claim.base)
+            self._check(hold.run_id, hold.vm.core.fn, hold.claim.base)
 
     def _check(self, run_id: str, fn: Body, base: int) -> None:
         try:

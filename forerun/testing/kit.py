@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ from forerun.views import export
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import under_decorators
 from forerun.workflows.define.retry import Duration, seconds
+from forerun.workflows.vm import monkeypatches
 from forerun.workflows.vm.replay import check_replay
 
 if TYPE_CHECKING:
@@ -64,11 +65,9 @@ def local(
     engine = LocalEngine(checked(mocks))
     client = Local(engine, run_ahead, retention)
     choice.assign(client, LocalBackend(engine))
-    try:
-        with using(client), outside_workflows(engine.mocks):
-            yield client
-    finally:
-        client.close()
+    # Closing the client replays unfinished runs, so the patches must outlast it.
+    with monkeypatches.applied(), closing(client), using(client), outside_workflows(engine.mocks):
+        yield client
     for divergence in engine.divergences.values():
         raise divergence
 

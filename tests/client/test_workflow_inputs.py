@@ -3,8 +3,6 @@
 import asyncio
 import copy
 import enum
-import subprocess
-import sys
 from functools import partial
 from typing import Literal
 
@@ -138,13 +136,3 @@ def test_futures_that_are_done_already_come_in_the_given_order(local):
 
     expected = [[number] for number in range(20)]
     assert run_of(body).result(timeout=10) == (expected, expected, [])
-
-
-def test_helpers_that_import_as_completed_by_name_get_the_repeatable_one(tmp_path):
-    for name in ("early", "late"):
-        (tmp_path / f"{name}.py").write_text("from asyncio import as_completed")
-    program = (
-        "import early, forerun, late\n"
-        "assert early.as_completed is late.as_completed is forerun.workflows.vm.ordering.as_completed"
-    )
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

@@ -31,25 +31,26 @@ class Replay:
 
 def replay(world, log):
     vm = VM(lambda: program.fn, world.shelf)
-    vm.replaying, vm.leeway = True, ev.Leeway(forced=True)
+    vm.allow(ev.Leeway(forced=True))
     try:
-        with vm.loop:
+        with vm:
             for event in log.events:
-                vm.feed(event)
+                vm.feed(event, replaying=True)
         undone = [
-            *vm.unwritten.values(),
+            *vm.take_decisions(),
             *(f"the step at {call.position}" for call in vm.calls.open_calls.values() if _is_ready(call)),
-            *(name for name in ("ending", "cancel_requested", "wake_requested") if getattr(vm, name)),
+            *sorted(kind.__name__ for kind in vm.owed_events),
+            *(["ending"] if vm.ending else []),
         ]
         hooks = [hook.name for hook in vm.hooks.observed.values()]
-        sights = world.witness.view_of(vm).sights
+        sights = world.witness.view_of(vm.core).sights
         open_steps = [(call.position, call.step.name, call.digest) for call in vm.calls.open_calls.values()]
-        return Replay(sights, undone, hooks, list(vm.suspensions.open), vm.agenda.first(), open_steps)
+        return Replay(sights, undone, hooks, list(vm.suspensions.open), vm.next_due(), open_steps)
     except Divergence as error:
         raise Violation(f"the log of {log.run.id} doesn't replay: {error}") from None
     finally:
         vm.close()
-        world.witness.views.pop(vm, None)
+        world.witness.views.pop(vm.core, None)
 
 
 def _is_ready(call):

@@ -39,7 +39,9 @@ def deal(world, blow):
     elif blow == "worker crash":
         if world.workers:
             attempt = (worker := rng.choice(world.workers)).attempt
-            world.witness.lost_workers.add((world.witness.views[attempt.hold.vm].log, attempt.call.position))
+            world.witness.lost_workers.add(
+                (world.witness.views[attempt.hold.vm.core].log, attempt.call.position)
+            )
             worker.die()
     elif host is None:
         return

@@ -12,7 +12,7 @@ from itertools import product
 
 import forerun as fr
 from forerun.client.operations import ClientCall
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 from .plans import TOKENS
 from .witness import current_body

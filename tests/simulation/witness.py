@@ -28,7 +28,8 @@ def runs_at_most_once(step):
 class View:
     """What the code in one VM has seen."""
 
-    vm: object
+    vm: object  # the VM's core, which is what the code can reach
+    machine: object = None  # the whole VM, if a hold has it
     log: object = None  # None in a replay for a check
     sights: list = field(default_factory=list)
     firm: int = 0  # so many of the sights rest on committed events only
@@ -86,14 +87,14 @@ class Witness:
         return self.views.get(vm) or self.views.setdefault(vm, View(vm))
 
     def hold_began(self, hold):
-        view, (_, log) = self.view_of(hold.vm), self.ledger.claims[id(hold.claim)]
+        view, (_, log) = self.view_of(hold.vm.core), self.ledger.claims[id(hold.claim)]
         self.ledger.expect(view.log in (None, log), f"{hold.run_id} went on in the VM of another log")
         if view.log is None:
-            view.log = log
+            view.log, view.machine = log, hold.vm
             log.views.append(view)
 
     def settle(self, hold):
-        view = self.views[hold.vm]
+        view = self.views[hold.vm.core]
         view.firm = len(view.sights)
 
     # What the code sees.
@@ -113,7 +114,7 @@ class Witness:
             view.uncommitted = [
                 each for each in (*view.uncommitted, serial) if each not in self.ledger.results
             ]
-            ahead, depth = len(view.uncommitted), 0 if barrier else depth_of(view.vm)
+            ahead, depth = len(view.uncommitted), 0 if barrier else depth_of(view.machine)
             self.ledger.expect(ahead <= depth, f"{view.vm.run_id} saw {ahead} uncommitted results")
             self._happened["results seen ahead"] += 1
             self.ran_ahead = True
@@ -123,7 +124,7 @@ class Witness:
 
     async def watch_body(self, execution, label, *args):
         """Stands in for the step's function, wherever that runs."""
-        view = self.views[execution.attempt.hold.vm]
+        view = self.views[execution.attempt.hold.vm.core]
         body = BodyRecord(len(self.bodies), execution, view, label, self.world.now)
         self.bodies.append(body)
         if self.world.tell:

@@ -20,7 +20,7 @@ from forerun.storage.log.store import Store, get_blob, put_blob
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import BACKLOG, Shard
 from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner
-from forerun.workflows.vm import backlog
+from forerun.workflows.vm import backlog, monkeypatches
 
 from . import program
 from .audit import Audit
@@ -62,6 +62,7 @@ def simulate(seed, database=memory_database, tell=None):
         # A step's default backoff draws from the global generator.
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
+        stack.enter_context(monkeypatches.applied())
         world = World(seed, database(), tell)
         stack.callback(world.close)
         for owner, name, value in (

@@ -14,7 +14,7 @@ from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import placement
 from forerun.storage.log.log import Log
 from forerun.storage.model.messages import Claim
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 BOUND = 5
 vms = []

@@ -12,7 +12,7 @@ from harness import until
 import forerun as fr
 from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.metrics import Sample
-from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.monkeypatches import muting_repeats
 
 log = logging.getLogger("shop")
 

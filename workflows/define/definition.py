@@ -13,7 +13,6 @@ from forerun.storage.codec.classes import file_of, module_name
 from forerun.workflows.code import snapshot, sources
 from forerun.workflows.define.annotations import Parameters
 from forerun.workflows.define.lint import check_deterministic
-from forerun.workflows.vm import ordering
 
 Body = Callable[..., Coroutine[Any, Any, Any]]
 
@@ -37,7 +36,6 @@ def define(fn: Any) -> None:
     if defined.get(reference := snapshot.reference(fn), fn) is not fn:
         _defined_twice.add(reference)
     defined[reference] = fn
-    ordering.install(inspect.unwrap(fn).__globals__)
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import update_wrapper
 from types import MethodType
 from typing import (
-    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -27,11 +26,8 @@ from forerun.errors import DefinitionError, InvalidInput
 from forerun.storage.codec.values import encode
 from forerun.workflows.code.snapshot import note_definition
 from forerun.workflows.define.retry import Duration, Retry, seconds
-from forerun.workflows.vm.loop import current_vm
-from forerun.workflows.vm.unawaited import must_be_awaited
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.abort import Abort
+from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.must_await import must_be_awaited
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -75,7 +71,7 @@ class Step(Generic[P, R]):
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R
         if vm := current_vm():
-            result = await vm.calls.open(self, args, kwargs)
+            result = await vm.open_step(self, args, kwargs)
         elif stand_in := stand_ins.get(self):
             result = await stand_in(*args, **kwargs)
         elif self.is_async:
@@ -206,7 +202,7 @@ class RunningStep(Protocol):
     def committed(self) -> "Future[None]":
         """Done once the results that it rests on are committed. It fails if they never will be."""
 
-    def signal(self, position: str) -> "Abort":
+    def signal(self, position: str) -> Any:
         """This attempt's view of one of the run's `Abort`s."""
 
 

@@ -4,24 +4,47 @@ import math
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from forerun.errors import FatalError, StepCrashed
 from forerun.storage.codec.exceptions import capture
 from forerun.storage.model import events as ev
-from forerun.storage.model.messages import Chunk
+from forerun.storage.model.messages import Chunk, Park
 from forerun.workflows.define.steps import StepInfo
 from forerun.workflows.failover.classify import asked_delay
+from forerun.workflows.holder.pipeline import Pipeline
 from forerun.workflows.vm.arguments import LARGE_BYTES
-from forerun.workflows.vm.calls import Call
-
-if TYPE_CHECKING:
-    from forerun.workflows.holder.hold import Hold
+from forerun.workflows.vm.calls import StepCall
+from forerun.workflows.vm.vm import VM
 
 _OUTCOMES_TO_REJOIN = 20
 _START_LOGGED_AFTER = 0.02  # A quicker step saves a commit, since only its outcome is written.
 _BATCH_SECONDS = 0.001
 COPIED_BYTES = 256 << 20  # of the arguments of one run's running bodies
+
+
+class HeldRun(Protocol):
+    """What attempts and their runners need of the hold that they belong to."""
+
+    run_id: str
+    token: int
+    alone: bool
+    harms_neighbours: bool
+    broken: Park | None
+    vm: VM
+    pipeline: Pipeline
+    clock: Callable[[], float]
+    now: float
+
+    @property
+    def should_move(self) -> bool: ...
+
+    @property
+    def is_stopping(self) -> bool: ...
+
+    def stir(self) -> None: ...
+
+    def write(self, event: ev.Event) -> None: ...
 
 
 class Runner(Protocol):
@@ -42,7 +65,7 @@ class Attempt:
 
     __slots__ = ("attempts", "began", "call", "hold", "listens_to", "live", "number", "rests_on", "work")
 
-    def __init__(self, attempts: "Attempts", call: Call) -> None:
+    def __init__(self, attempts: "Attempts", call: StepCall) -> None:
         self.attempts = attempts
         self.hold = attempts.hold
         self.call = call
@@ -59,11 +82,11 @@ class Attempt:
 
     def info(self) -> StepInfo:
         hold, position = self.hold, self.call.position
-        return StepInfo(hold.run_id, position, self.number, hold.vm.derive("step", position))
+        return StepInfo(hold.run_id, position, self.number, hold.vm.idempotency_key(position))
 
     def complete(self, value: bytes, trace: Any = None) -> None:
         if self.live:
-            self._end(ev.StepCompleted(*self.head(), self.began, self.hold.vm.shrink(value), trace))
+            self._end(ev.StepCompleted(*self.head(), self.began, self.hold.vm.core.shrink(value), trace))
 
     def fail(
         self, error: Exception, trace: Any = None, final: bool = False, wait: float | None = None
@@ -90,7 +113,9 @@ class Attempt:
             hold = self.hold
             execution = f"{hold.token}.{self.number}"
             self.attempts.log_start(self)
-            hold.pipeline.write_chunk(Chunk(stream, hold.vm.shrink(value), self.call.position, execution))
+            hold.pipeline.write_chunk(
+                Chunk(stream, hold.vm.core.shrink(value), self.call.position, execution)
+            )
             hold.stir()
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
@@ -149,7 +174,7 @@ class Attempt:
 
 
 class Attempts:
-    def __init__(self, hold: "Hold", runner: Runner) -> None:
+    def __init__(self, hold: HeldRun, runner: Runner) -> None:
         self.hold = hold
         self._runner = runner
         self.live: dict[str, Attempt] = {}
@@ -159,7 +184,7 @@ class Attempts:
         self._settled: set[str] = set()  # Their outcome is written, and the code hasn't had it.
         self._unlogged: dict[Attempt, float] = {}  # when each one's start is due in the log, earliest first
         self._gated: deque[tuple[int, Attempt]] = deque()  # Each waits until so many writes are confirmed.
-        self._awaiting_memory: dict[str, Call] = {}
+        self._awaiting_memory: dict[str, StepCall] = {}
         self._copied_bytes = 0
         self._latest_ahead: Attempt | None = None
         self._batch_began = 0.0
@@ -190,15 +215,17 @@ class Attempts:
         """Starts what may start, and cancels what the code has cancelled."""
         hold, vm = self.hold, self.hold.vm
         if self._unlogged:
-            self._log_slow_starts(vm.wall)
+            self._log_slow_starts(hold.now)
         if hold.should_move:
             self._withdraw_unbegun()
             if not self.live:
                 return
-        if vm.cancel_requested and not hold.broken:  # Nothing new starts before the code has heard of it.
+        if (
+            ev.CancelDelivered in vm.owed_events and not hold.broken
+        ):  # Nothing new starts before the code has heard of it.
             return
-        for position in [] if hold.broken else list(vm.calls.stirred):
-            call = vm.calls.stirred.pop(position)
+        for call in () if hold.broken else vm.take_changed_calls():
+            position = call.position
             if position in self._settled:
                 continue
             if call.waiter.held_back:
@@ -206,7 +233,7 @@ class Attempts:
             elif call.resting or position in self.live:
                 continue
             elif hold.is_stopping:
-                call.stir()  # It is left to the VM's next hold.
+                call.mark_changed()  # It is left to the VM's next hold.
             else:
                 self._begin(call)
         gated = self._gated
@@ -227,14 +254,14 @@ class Attempts:
         if self._latest_ahead is None or self._last_effect > hold.pipeline.sent:
             return -math.inf
         # If the clock was set back, that moment would last too long.
-        return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.vm.wall else -math.inf
+        return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.now else -math.inf
 
     def ended(self, attempt: Attempt, event: ev.StepOutcome | ev.StepRetrying) -> None:
         self.close(attempt)
         if not self._may_run_ahead(attempt.call):
             self._last_effect = self.hold.pipeline.written
         if isinstance(event, ev.StepRetrying):
-            self.hold.vm.calls.retrying(event)
+            self.hold.vm.schedule_retry(event)
         else:
             self._settled.add(event.position)
 
@@ -270,10 +297,10 @@ class Attempts:
         self._latest_ahead = None
         self.confirmed()
 
-    def _may_run_ahead(self, call: Call) -> bool:
+    def _may_run_ahead(self, call: StepCall) -> bool:
         return call.step.speculative or self.hold.vm.options.all_speculative
 
-    def _open(self, call: Call) -> Attempt:
+    def _open(self, call: StepCall) -> Attempt:
         attempt = self.live[call.position] = Attempt(self, call)
         self._copied_bytes += _copied_bytes(call)
         return attempt
@@ -292,9 +319,9 @@ class Attempts:
         while self._awaiting_memory and (room > 0 or not self.live):
             call = self._awaiting_memory.pop(next(iter(self._awaiting_memory)))
             room -= _copied_bytes(call)
-            call.stir()
+            call.mark_changed()
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: StepCall) -> None:
         if self._copied_bytes >= COPIED_BYTES and _copied_bytes(call):
             self._awaiting_memory[call.position] = call
             return
@@ -311,9 +338,9 @@ class Attempts:
 
     def _launch(self, attempt: Attempt) -> None:
         if not (attempt.call.step.barrier or self.hold.alone):
-            self._unlogged[attempt] = self.hold.vm.wall + _START_LOGGED_AFTER
+            self._unlogged[attempt] = self.hold.now + _START_LOGGED_AFTER
         if attempt.ahead:
-            self._latest_ahead, self._batch_began = attempt, self.hold.vm.wall
+            self._latest_ahead, self._batch_began = attempt, self.hold.now
         self._runner.start(attempt)
 
     def _log_slow_starts(self, now: float) -> None:
@@ -327,7 +354,7 @@ class Attempts:
             for attempt in waiting:
                 if attempt.work is None or self._runner.withdraw(attempt):
                     self.close(attempt)
-                    attempt.call.stir()
+                    attempt.call.mark_changed()
 
     def _is_in_flight(self, attempt: Attempt) -> bool:
         """Once an at-most-once step's start is written, another holder would take it to have crashed."""
@@ -335,7 +362,7 @@ class Attempts:
             attempt.work is not None and self._runner.has_begun(attempt)
         )
 
-    def _cancel(self, call: Call) -> None:
+    def _cancel(self, call: StepCall) -> None:
         self._awaiting_memory.pop(call.position, None)
         attempt = self.live.get(call.position) or self._open(call)
         if attempt.work is None:
@@ -344,11 +371,11 @@ class Attempts:
             self._runner.cancel(attempt)
 
 
-def _runs_at_most_once(call: Call) -> bool:
+def _runs_at_most_once(call: StepCall) -> bool:
     return call.step.retry.attempts == 1 and not call.step.speculative
 
 
-def _copied_bytes(call: Call) -> int:
+def _copied_bytes(call: StepCall) -> int:
     """A remote step's copy is in another process, and small arguments never wait."""
     size = call.args.copied_bytes
     return size if size >= LARGE_BYTES and call.step.remote is None else 0

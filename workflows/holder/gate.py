@@ -4,10 +4,9 @@ A step's result may reach the code before it is committed. Another writer's even
 in the log, where a replay will meet it first. That is harmless only while nothing waits for such an event.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.vm import VM
 
 # A timer that is due within this many seconds, clock skew included, could fire among unconfirmed writes.
 DUE_WINDOW = 0.1
@@ -32,12 +31,12 @@ class OutOfBandObservation(NamedTuple):
         )
 
 
-def observe(vm: "VM", now: float) -> OutOfBandObservation:
+def observe(vm: VM, now: float) -> OutOfBandObservation:
     hooks = vm.hooks
     return OutOfBandObservation(
         len(hooks.observed) + len(hooks.claims) + len(vm.suspensions.open),
         len(hooks.open) - len(hooks.observed),
         vm.aborts.open,
-        len(vm.errands.open),
-        bool(vm.timers.open) and vm.agenda.first() <= now + DUE_WINDOW,
+        len(vm.requests.open),
+        bool(vm.timers.open) and vm.next_due() <= now + DUE_WINDOW,
     )

@@ -1,9 +1,10 @@
 """One hold on one run: feeds its VM from the log and from its own unconfirmed writes."""
 
 import math
+import threading
 import traceback
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -12,15 +13,14 @@ from forerun.storage.codec.exceptions import printable
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Append, Claim, Confirm, Park
 from forerun.storage.model.requests import Start
+from forerun.workflows.define.definition import Body
 from forerun.workflows.holder import gate
-from forerun.workflows.holder.attempts import Attempts
+from forerun.workflows.holder.attempts import Attempts, Runner
 from forerun.workflows.holder.parking import reason_to_park
 from forerun.workflows.holder.pipeline import Pipeline
-from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.core import BlobStore
+from forerun.workflows.vm.monkeypatches import muting_repeats
 from forerun.workflows.vm.vm import VM
-
-if TYPE_CHECKING:
-    from forerun.workflows.holder.holder import Holder
 
 DEFAULT_DEPTH = 2
 # A broken hold lets its bodies go on for this long. Some end only when the code, which is gone, stops them.
@@ -35,15 +35,40 @@ class _Superseded(Exception):
     """The run was upgraded during this hold, so this code must decide nothing more for it."""
 
 
+class HoldOwner(Protocol):
+    """What a hold needs of its holder."""
+
+    runner: Runner
+    shelf: BlobStore
+    clock: Callable[[], float]
+    body_of: Callable[[str], Body]
+    linger: float
+    append_bytes: int
+    draining: bool
+    stopping: bool
+    drains: int
+    inert_boundaries: int
+    running: tuple[str, VM] | None
+    lock: threading.Lock
+
+    def stir(self, hold: "Hold") -> None: ...
+
+    def trace_of(self, hold: "Hold") -> dict[str, str] | None: ...
+
+    def unwind(self, vm: VM) -> None: ...
+
+
 class Hold:
-    def __init__(self, holder: "Holder", claim: Claim, cached: VM | None) -> None:
+    def __init__(self, holder: HoldOwner, claim: Claim, cached: VM | None) -> None:
         self.holder = holder
         self.clock: Callable[[], float] = holder.clock
         self.claim = claim
         self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
         self.pipeline = Pipeline(claim.run_id, claim.token)
         self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
-        self.vm.leeway = claim.leeway or self.vm.leeway
+        if claim.leeway:
+            self.vm.allow(claim.leeway)
+        self.now = 0.0  # The clock's reading when the latest `advance` began.
         self.attempts = Attempts(self, holder.runner)
         self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
         self.length = claim.length
@@ -100,7 +125,8 @@ class Hold:
         flight, vm = self.pipeline.flight, self.vm
         if flight and flight.leave:
             return
-        vm.wall = self.clock()
+        self.now = self.clock()
+        vm.set_clock(self.now)
         if not self.broken and (self._entries or self.pipeline.inputs):
             try:
                 self._feed()
@@ -113,7 +139,7 @@ class Hold:
         elif self.broken:
             with self.holder.lock:
                 self.attempts.review()
-            if vm.wall >= self._patient_until:
+            if self.now >= self._patient_until:
                 self._patient_until = math.inf
                 self.attempts.interrupt()
 
@@ -125,13 +151,13 @@ class Hold:
         leave = None if self.attempts.live else self.broken or self._leaving()
         if not (pipeline.unsent or leave or (self.known < self.length and not self.broken)):
             return None
-        if self.vm.wall < self.attempts.batch_until() and not self.broken:
+        if self.now < self.attempts.batch_until() and not self.broken:
             return None
         append = pipeline.send(self.known, self.holder.append_bytes)
         if not pipeline.unsent:
             append.leave = leave
-        if self.vm.blob_keys:
-            append.blobs, self.vm.blob_keys = self.vm.blob_keys, []
+        if keys := self.vm.take_blob_keys():
+            append.blobs = keys
         return append
 
     def ask_for_news(self) -> Append:
@@ -143,8 +169,8 @@ class Hold:
         busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
         if not busy:
             return self._patient_until if self.attempts.live else math.inf
-        due = min(vm.agenda.first(), self.attempts.next_start_due())
-        return min(due, until) if (until := self.attempts.batch_until()) > vm.wall else due
+        due = min(vm.next_due(), self.attempts.next_start_due())
+        return min(due, until) if (until := self.attempts.batch_until()) > self.now else due
 
     def drop(self) -> None:
         self.attempts.abandon()
@@ -154,7 +180,7 @@ class Hold:
         holder = self.holder
         try:
             holder.running = self.run_id, self.vm
-            with self.vm.loop:
+            with self.vm:
                 if self._entries and self.known < self.claim.seen:
                     with muting_repeats():
                         self._consume_log()
@@ -169,7 +195,7 @@ class Hold:
     def _consume_log(self) -> None:
         vm, entries, self._entries = self.vm, self._entries, []
         for entry in entries:
-            vm.replaying = self.known < self.claim.seen
+            replaying = self.known < self.claim.seen
             if entry is None:
                 for event in self._confirmed:
                     self._deliver(event)
@@ -177,9 +203,8 @@ class Hold:
                 for event in ev.unpack_events(entry):
                     if type(event) is ev.Upgraded and self.known >= self.claim.length:
                         raise _Superseded
-                    vm.feed(event)
+                    vm.feed(event, replaying)
             self.known += 1
-        vm.replaying = False
 
     def _run_ahead(self) -> None:
         pipeline, vm = self.pipeline, self.vm
@@ -191,7 +216,7 @@ class Hold:
             if self._drained_at == pipeline.confirmed:
                 return
             self.boundaries += 1
-            self.observation = gate.observe(vm, vm.wall)
+            self.observation = gate.observe(vm, self.now)
             if not self.observation.inert:
                 self._drained_at = pipeline.confirmed
                 self.holder.drains += 1
@@ -213,7 +238,7 @@ class Hold:
             return False
         self.caught_up = True
         if self._replays and self.vm.calls.any_started():
-            self._write_decisions()
+            self._write_decisions(self.vm.take_decisions())
             self.attempts.recover(self.claim.crashed)
         elif self.claim.crashed:
             reason = "its process died again and again with no step running: look at the workflow's own code"
@@ -223,28 +248,23 @@ class Hold:
 
     def _act(self) -> None:
         vm, pipeline = self.vm, self.pipeline
-        if vm.unwritten:
-            self._write_decisions()
+        if decisions := vm.take_decisions():
+            self._write_decisions(decisions)
         if vm.ending:
             if not self._ending_written and not isinstance(vm.ending, ev.Continued):
                 self._ending_written = True
                 pipeline.write(vm.ending)
             return
-        if vm.cancel_requested:
-            self._deliver_request(ev.CancelDelivered)
-        if vm.wake_requested:
-            self._deliver_request(ev.Woken)
-        for position in vm.agenda.pop_due(vm.wall) if vm.agenda.times else ():
-            if call := vm.calls.open_calls.get(position):
-                vm.calls.end_rest(call)
-            else:
-                pipeline.write(ev.TimerFired(vm.wall, position))
+        for kind in (ev.CancelDelivered, ev.Woken) if vm.owed_events else ():
+            if kind in vm.owed_events:
+                self._deliver_request(kind)
+        for fired in vm.take_due_timers():
+            pipeline.write(fired)
         with self.holder.lock:
             self.attempts.review()
 
-    def _write_decisions(self) -> None:
-        decisions, self.vm.unwritten = self.vm.unwritten, {}
-        for decision in decisions.values():
+    def _write_decisions(self, decisions: Iterable[ev.Decision]) -> None:
+        for decision in decisions:
             self.pipeline.write(self._traced(decision) if type(decision) is ev.Requested else decision)
             if isinstance(decision, ev.HookOpened):
                 self.attempts.wait_for_writes()  # a step may hand out its token
@@ -260,7 +280,7 @@ class Hold:
     def _deliver_request(self, kind: type[ev.CancelDelivered | ev.Woken]) -> None:
         if kind not in self._delivering:
             self._delivering.add(kind)
-            self.pipeline.write(kind(self.vm.wall))
+            self.pipeline.write(kind(self.now))
 
     def _leaving(self) -> Park | ev.Continued | None:
         vm, pipeline = self.vm, self.pipeline
@@ -268,12 +288,12 @@ class Hold:
             return None
         if isinstance(vm.ending, ev.Continued):
             trace = (vm.started and vm.started.trace) or self.holder.trace_of(self)
-            return replace(vm.ending, timeout=vm.time_left(), unread=vm.hooks.unread(), trace=trace)
+            return replace(vm.hand_over(vm.ending), trace=trace)
         if vm.ending or len(pipeline.inputs) > pipeline.ahead:
             return None
         if not self.should_move:
-            return reason_to_park(vm, self.holder.linger)
-        park = None if vm.calls.stirred else reason_to_park(vm, linger=0)
+            return reason_to_park(vm, self.now + self.holder.linger)
+        park = None if vm.calls.changed else reason_to_park(vm, self.now)
         return replace(park or Park("running", ""), isolate=self.harms_neighbours)
 
     def _break(self, error: BaseException) -> None:

@@ -11,8 +11,8 @@ from forerun.workflows.define import definition
 from forerun.workflows.holder.attempts import Runner
 from forerun.workflows.holder.hold import Hold, Interrupted
 from forerun.workflows.vm.agenda import Agenda
-from forerun.workflows.vm.output import label_records
-from forerun.workflows.vm.vm import VM, Shelf
+from forerun.workflows.vm.core import BlobStore
+from forerun.workflows.vm.vm import VM
 
 _APPEND_BYTES = 1 << 20
 _CACHED_VMS = 1000
@@ -35,7 +35,7 @@ class Holder:
     def __init__(
         self,
         runner: Runner,
-        shelf: Shelf,
+        shelf: BlobStore,
         clock: Callable[[], float],
         on_work: Callable[[], object],
         *,
@@ -68,7 +68,6 @@ class Holder:
         self._cached_vms = cached_vms
         self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last token, oldest first
         self._cached_bytes = 0
-        label_records()
 
     def hello(self, pool: str, capacity: int) -> list[ToLog]:
         """Opens a session. Anything may have been missed, so every hold asks again."""
@@ -143,7 +142,7 @@ class Holder:
         """Closes a VM, which runs its code's `finally` blocks."""
         with suppress(Interrupted):
             try:
-                self.running = vm.run_id, vm
+                self.running = vm.core.run_id, vm
                 vm.close()
             finally:
                 with self.lock:

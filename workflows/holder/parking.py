@@ -11,10 +11,10 @@ from forerun.workflows.vm.vm import VM
 _WAITS_NAMED = 10
 
 
-def reason_to_park(vm: VM, linger: float) -> Park | None:
-    """None if it should be kept, because a timer is due within `linger` seconds."""
-    due = vm.agenda.first()
-    if due <= vm.wall + linger:
+def reason_to_park(vm: VM, keep_until: float) -> Park | None:
+    """None if it should be kept, because a timer is due by `keep_until`."""
+    due = vm.next_due()
+    if due <= keep_until:
         return None
     wake_at = due if due < math.inf else None
     if stopped := vm.suspensions.stopped:
@@ -34,11 +34,11 @@ def _waits(vm: VM) -> Iterator[str]:
         yield f"the hook {hook.name!r}"
     for hook in vm.hooks.claims.values():
         yield f"the token of the hook {hook.name!r}"
-    for errand in vm.errands.open.values():
+    for pending in vm.requests.open.values():
         whose = (
-            f"the run {errand.request.run_id!r}" if errand.request.run_id else "the run that holds a token"
+            f"the run {pending.request.run_id!r}" if pending.request.run_id else "the run that holds a token"
         )
-        yield f"a verdict from {whose}" if isinstance(errand.request, Send | Answer) else whose
+        yield f"a verdict from {whose}" if isinstance(pending.request, Send | Answer) else whose
     for call in vm.calls.open_calls.values():
         yield f"a retry of the step {call.step.name}"
     for timer in vm.timers.open.values():

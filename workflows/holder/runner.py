@@ -9,7 +9,6 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
-from forerun.checks import attribute_names_after
 from forerun.errors import EngineError, StepTimeout
 from forerun.storage.codec.blobs import INLINE_BYTES
 from forerun.workflows.define.steps import StepInfo, running_step
@@ -64,8 +63,7 @@ class Execution(Body):
         await asyncio.wrap_future(room)
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
-        vm = self.attempt.hold.vm
-        vm.step_attribute_names = attribute_names_after(vm.step_attribute_names, values)
+        self.attempt.hold.vm.admit_step_attributes(values)
         self._runner.inbox.post(self.attempt.set_attributes, values)
 
     def committed(self) -> Future[None]:

@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun.errors import InvalidInput, LimitExceeded, UnstorableValue
 from forerun.storage.codec.blobs import INLINE_BYTES
 from forerun.storage.codec.values import decode, encode, register
 from forerun.storage.model import events as ev
 from forerun.workflows.define.steps import running_step
-from forerun.workflows.vm.loop import Loop, current_vm, logger, resolve
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.calls import Calls
+from forerun.workflows.vm.core import Core, current_vm
+from forerun.workflows.vm.divergence import divergence
+from forerun.workflows.vm.loop import Loop, logger, resolve
 
 
 class Abort:
@@ -28,8 +28,8 @@ class Abort:
         self._prepare()
         if vm := current_vm():
             self.position = vm.loop.next_position()
-            self._announce = partial(vm.aborts.raised, self.position)
-            vm.aborts.add(self)
+            self._announce = partial(vm.part(Aborts).raised, self.position)
+            vm.part(Aborts).add(self)
 
     @classmethod
     def view(cls, position: str, announce: Callable[[bytes], object], reason: bytes | None) -> "Abort":
@@ -103,7 +103,7 @@ class Abort:
 
 
 class Aborts:
-    def __init__(self, vm: "VM") -> None:
+    def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.made: dict[str, Abort] = {}
         self.reasons: dict[str, bytes] = {}
@@ -121,7 +121,7 @@ class Aborts:
 
     def raised_by_step(self, event: ev.Aborted) -> None:
         if event.position not in self.made:
-            raise self._vm.divergence(event.position, "an Abort")
+            raise divergence(self._vm, event.position, "an Abort")
         if event.position not in self.reasons:
             self.reasons[event.position] = event.reason
             self._vm.tick(event.at)
@@ -131,7 +131,7 @@ class Aborts:
 def _dump(abort: Abort) -> list[str]:
     # Its position would mean nothing to another run, or name one of that run's own.
     vm = current_vm()
-    if not abort.position or not (vm.calls.encoding if vm else running_step.get()):
+    if not abort.position or not (vm.part(Calls).encoding if vm else running_step.get()):
         raise UnstorableValue(
             "only an Abort that was made in a workflow can be passed on, and only to its steps"
         )
@@ -140,10 +140,11 @@ def _dump(abort: Abort) -> list[str]:
 
 def _load(stored: list[str]) -> Abort:
     (position,) = stored
-    if (vm := current_vm()) and position in vm.aborts.made:
-        return vm.aborts.made[position]
+    if (vm := current_vm()) and position in vm.part(Aborts).made:
+        return vm.part(Aborts).made[position]
     if running := running_step.get():
-        return running.signal(position)
+        view: Abort = running.signal(position)
+        return view
     return Abort.view("", lambda reason: None, None)
 
 

@@ -8,14 +8,11 @@ what the log leaves of it becomes the new front.
 import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from forerun.storage.model import events as ev
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.core import Core
 
 Numbered = tuple[int, ev.Message]
 
@@ -30,7 +27,7 @@ def is_cheap_to_copy(messages: Sequence[Numbered]) -> bool:
 class Carried:
     """One mailbox's messages from earlier logs. Only the page that is being read is in memory."""
 
-    def __init__(self, vm: "VM", backlog: ev.Backlog) -> None:
+    def __init__(self, vm: Core, backlog: ev.Backlog) -> None:
         self._vm = vm
         self._left = backlog  # as of the last `load`
         self._loaded_count = 0
@@ -48,10 +45,10 @@ class Carried:
         """Call it once `loaded` is empty, and not from the run's code, which must not see a store's error."""
         left = self._left = self._rest()
         if left.front:
-            page = ev.Page.read(self._vm.shelf.fetch, left.front)
+            page = ev.Page.read(self._vm.blob_store.fetch, left.front)
             self.loaded, self._next_front = deque(page.messages[left.skip :]), page.link
         else:
-            self.loaded = deque(left.messages(self._vm.shelf.fetch))
+            self.loaded = deque(left.messages(self._vm.blob_store.fetch))
             self._left = replace(left, back="")
         self._loaded_count = len(self.loaded)
 
@@ -79,7 +76,7 @@ class Carried:
     def _keep(self, page: ev.Page) -> str:
         key = hashlib.sha256(data := ev.pack(page)).hexdigest()
         self._vm.blob_keys.append(key)
-        self._vm.shelf.keep(key, data)
+        self._vm.blob_store.keep(key, data)
         return key
 
 

@@ -1,20 +1,19 @@
 """The steps that a run's code has called and that have no outcome yet."""
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from forerun import checks
 from forerun.errors import LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, rebuild
 from forerun.storage.codec.values import encode
 from forerun.storage.model import events as ev
+from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.arguments import Arguments
+from forerun.workflows.vm.core import Core
+from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
 from forerun.workflows.vm.marks import digest_of_call, whole
-
-if TYPE_CHECKING:
-    from forerun.workflows.define.steps import Step
-    from forerun.workflows.vm.vm import VM
 
 
 def encode_as(value: Any, what: str, name: str) -> bytes:
@@ -25,10 +24,10 @@ def encode_as(value: Any, what: str, name: str) -> bytes:
         raise type(error)(f"{what} {name}: {error}") from None
 
 
-class Call:
+class StepCall:
     __slots__ = ("args", "calls", "digest", "failed", "position", "resting", "started", "step", "waiter")
 
-    def __init__(self, calls: "Calls", position: str, step: "Step[Any, Any]", args: bytes) -> None:
+    def __init__(self, calls: "Calls", position: str, step: Step[Any, Any], args: bytes) -> None:
         self.calls = calls
         self.position = position
         self.step = step
@@ -39,38 +38,40 @@ class Call:
         self.resting = False  # between attempts
         self.waiter: Waiter
 
-    def stir(self) -> bool:
+    def mark_changed(self) -> bool:
         """Asks the holder to look at it. As the answer to a cancellation: wait until the body has ended."""
-        self.calls.stirred[self.position] = self
+        self.calls.changed[self.position] = self
         return not self.calls.vm.closed
 
 
 class Calls:
-    def __init__(self, vm: "VM") -> None:
+    def __init__(self, vm: Core) -> None:
         self.vm = vm
-        self.open_calls: dict[str, Call] = {}
-        self.stirred: dict[str, Call] = {}
+        self.open_calls: dict[str, StepCall] = vm.open_calls
+        self.changed: dict[str, StepCall] = {}
         self.count = 0
         self.encoding = False  # a step's arguments, which alone may hold an `Abort`
         self.raised: deque[tuple[BaseException, Failure]] = deque(maxlen=16)
 
-    def open(self, step: "Step[Any, Any]", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
+    def open(self, step: Step[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
         vm = self.vm
         self.count += 1
         if self.count > checks.STEPS:
-            raise LimitExceeded(f"a run can have {checks.STEPS:,} steps. Call continue_as_new before that")
+            raise LimitExceeded(
+                f"a run can have {checks.STEPS:,} steps. StepCall continue_as_new before that"
+            )
         self.encoding = True
         try:
             data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
         finally:
             self.encoding = False
         position = vm.loop.next_position()
-        call = self.open_calls[position] = self.stirred[position] = Call(self, position, step, data)
-        waiter = call.waiter = vm.loop.waiter(call.stir)
+        call = self.open_calls[position] = self.changed[position] = StepCall(self, position, step, data)
+        waiter = call.waiter = vm.loop.waiter(call.mark_changed)
         if vm.causes.is_tracing:
             vm.causes.opened(position)
-        if vm.kept.earlier:
-            vm.kept.meet_call(call)
+        if vm.earlier:
+            vm.match_kept(call)
         return waiter
 
     def any_started(self) -> bool:
@@ -86,13 +87,13 @@ class Calls:
         call.failed, call.started, call.resting = event.attempt, False, True
         self.vm.agenda.set(call.position, event.retry_at)
 
-    def end_rest(self, call: Call) -> None:
+    def end_rest(self, call: StepCall) -> None:
         if call.resting:
             call.resting = False
             self.vm.agenda.discard(call.position)
-            call.stir()
+            call.mark_changed()
 
-    def settle(self, event: ev.StepOutcome, call: Call | None = None) -> None:
+    def settle(self, event: ev.StepOutcome, call: StepCall | None = None) -> None:
         """A result that a repair has kept comes with its `call`, whose position may differ."""
         vm, call = self.vm, call or self._find(event)
         waiter, causes = call.waiter, vm.causes
@@ -110,9 +111,9 @@ class Calls:
             causes.failed(call.position, (event.position, event.at), event.name, error)
             waiter.set_exception(error)
         else:
-            raise vm.divergence(event.position, f"a cancellation of the step {event.name}")
+            raise divergence(vm, event.position, f"a cancellation of the step {event.name}")
         del self.open_calls[call.position], call.waiter
-        self.stirred.pop(call.position, None)
+        self.changed.pop(call.position, None)
         if call.resting:
             vm.agenda.discard(call.position)
         vm.tick(event.at)
@@ -122,10 +123,10 @@ class Calls:
         self.raised.append((error, failure))
         return error
 
-    def _find(self, event: ev.StepEvent) -> Call:
+    def _find(self, event: ev.StepEvent) -> StepCall:
         call = self.open_calls.get(event.position)
         if call is None or call.step.name != event.name:
-            raise self.vm.divergence(event.position, event)
+            raise divergence(self.vm, event.position, event)
         if call.digest != event.digest and whole(call.digest) != whole(event.digest):
-            self.vm.excuse_arguments(event)
+            excuse_arguments(self.vm, event)
         return call

@@ -17,9 +17,10 @@ from forerun.workflows.define.definition import parameters_of
 from forerun.workflows.define.retry import Duration
 from forerun.workflows.define.steps import require_step, running_step
 from forerun.workflows.vm.calls import encode_as
-from forerun.workflows.vm.loop import Task, current_vm, require_vm, resolve
-from forerun.workflows.vm.timers import Timer
-from forerun.workflows.vm.unawaited import must_be_awaited
+from forerun.workflows.vm.core import current_vm, require_vm
+from forerun.workflows.vm.loop import Task, resolve
+from forerun.workflows.vm.must_await import must_be_awaited
+from forerun.workflows.vm.timers import Timer, Timers
 from forerun.workflows.vm.vm import ContinueAsNew
 
 
@@ -27,7 +28,7 @@ def now() -> datetime:
     """The time of the latest event that the code has been given."""
     vm = require_vm("now()")
     time = vm.now
-    if vm.kept.earlier and (earlier := vm.kept.earlier_at(position := _coming_position())):
+    if vm.earlier and (earlier := vm.earlier_at(position := _coming_position())):
         time = earlier.clock.get(position, time)
     if vm.causes.is_tracing:
         vm.causes.clock[_coming_position()] = time
@@ -54,7 +55,7 @@ def run_id() -> str:
     if running := running_step.get():
         return running.info().run_id
     vm = require_vm("run_id()")
-    earlier = vm.kept.earlier_at(_coming_position()) if vm.kept.earlier else None
+    earlier = vm.earlier_at(_coming_position()) if vm.earlier else None
     return earlier.run_id if earlier else vm.run_id
 
 
@@ -72,7 +73,7 @@ async def sleep(until: Duration | datetime) -> None:
     vm = require_vm("sleep() until a datetime")
     woken = vm.loop.create_future()
     timer = Timer(resolve, (woken,), copy_context())
-    vm.timers.set(timer, vm.loop.next_position(), "sleep", until.timestamp())
+    vm.part(Timers).set(timer, vm.loop.next_position(), "sleep", until.timestamp())
     try:
         await woken
     finally:

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, overload
+from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from forerun.checks import check_name
 from forerun.errors import HookConflict, HookDisposed, InvalidInput
@@ -18,11 +18,9 @@ from forerun.storage.model import events as ev
 from forerun.workflows.define import annotations
 from forerun.workflows.vm import judging, screens
 from forerun.workflows.vm.backlog import Carried, Numbered, is_cheap_to_copy
-from forerun.workflows.vm.loop import Future, Waiter, require_vm, resolve
+from forerun.workflows.vm.core import Core, require_vm
+from forerun.workflows.vm.loop import Future, Waiter, resolve
 from forerun.workflows.vm.sets import stable_within
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
 
 T = TypeVar("T")
 GENERATED_PREFIX = "frh_"
@@ -64,10 +62,10 @@ class _Mailbox:
 class Hook(Generic[T]):
     """Receives payloads that are sent to the run under its name, or to its token."""
 
-    def __init__(self, vm: "VM", name: str, type: Any, token: str | None, force: bool) -> None:
+    def __init__(self, vm: Core, name: str, type: Any, token: str | None, force: bool) -> None:
         self._reader = reader = _reader_of(annotations.adapter(type)) if type is not Any else _UNTYPED
         self.name = name
-        self._vm = vm
+        self._vm, self._hooks = vm, vm.part(Hooks)
         self._position = vm.loop.next_position()
         self.token = token or GENERATED_PREFIX + vm.derive("hook", self._position)
         self._addresses = [f"name:{name}", f"token:{self.token}"]
@@ -76,13 +74,13 @@ class Hook(Generic[T]):
         self._disposed = False
         self._rejections = 0
         self._awaiting_verdict: list[Future] = []
-        vm.hooks.open[self._position] = self
+        self._hooks.open[self._position] = self
         if reader.screen:
-            vm.hooks.readers[self._position] = reader
+            self._hooks.readers[self._position] = reader
         claim: Any = "generated" if token is None else "forced" if force else "chosen"
         if token is not None:
             self._addresses.append(f"taken:{self._position}")
-            vm.hooks.claims[self._position] = self
+            self._hooks.claims[self._position] = self
         vm.decide(
             ev.HookOpened(vm.wall, self._position, name, self.token, reader.schema, claim, reader.screen)
         )
@@ -117,7 +115,7 @@ class Hook(Generic[T]):
             self._end(HookDisposed(f"the hook {self.name!r} is disposed"))
 
     async def _check(self) -> None:
-        if self._position in self._vm.hooks.claims:
+        if self._position in self._hooks.claims:
             self._awaiting_verdict.append(verdict := self._vm.loop.create_future())
             await verdict
         if self._ended:
@@ -125,16 +123,16 @@ class Hook(Generic[T]):
 
     async def _receive(self) -> T:
         await self._check()
-        waiter: Waiter = self._vm.loop.waiter(lambda: self._vm.hooks.stop_waiting(self, waiter))
-        self._vm.hooks.wait(self, waiter)
+        waiter: Waiter = self._vm.loop.waiter(lambda: self._hooks.stop_waiting(self, waiter))
+        self._hooks.wait(self, waiter)
         payload: T = await waiter
         return payload
 
     def _end(self, error: HookDisposed | HookConflict) -> None:
         self._ended = self._ended or error
-        self._vm.hooks.open.pop(self._position, None)
+        self._hooks.open.pop(self._position, None)
         for waiter in list(self._waiters):
-            self._vm.hooks.stop_waiting(self, waiter)
+            self._hooks.stop_waiting(self, waiter)
             waiter.set_exception(type(error)(*error.args))
 
     def _accept(self, waiter: Waiter, message: ev.Message) -> None:
@@ -146,13 +144,13 @@ class Hook(Generic[T]):
             reason = f"a payload for the hook {self.name!r}: {unfit}"
             vm.decide(ev.Rejected(vm.wall, f"{self._position}#{self._rejections}", reason))
             return
-        vm.hooks.stop_waiting(self, waiter)
+        self._hooks.stop_waiting(self, waiter)
         vm.tick(message.at)
         waiter.set_result(stable_within(payload, self._reader.schema))
 
 
 class Hooks:
-    def __init__(self, vm: "VM") -> None:
+    def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, Hook[Any]] = {}
         self.observed: dict[str, Hook[Any]] = {}
@@ -186,7 +184,8 @@ class Hooks:
         vm.decide(ev.Judged(vm.wall, str(message.receipt), refusal))
         return not refusal
 
-    def judge(self, event: ev.Replied) -> None:
+    def settle_claim(self, event: ev.Replied) -> None:
+        """Tells a hook whether it got the token that it chose."""
         hook = self.claims.pop(event.position)
         if event.outcome.failure:
             self._vm.causes.failed(event.position, (event.position, event.at), hook.name, event)
@@ -248,6 +247,11 @@ class Hooks:
                 carried[address] = Carried(self._vm, empty)
         backlogs = [each.followed_by(newer.get(address, ())) for address, each in carried.items()]
         return [*backlogs, *(message for _, message in copied)]
+
+    def forget(self) -> None:
+        """Drops every hook and message, once the VM is closed."""
+        for table in (self.open, self.observed, self.claims, self._mailboxes):
+            table.clear()
 
     def _mailbox(self, address: str) -> _Mailbox:
         return self._mailboxes.get(address) or self._mailboxes.setdefault(address, _Mailbox())

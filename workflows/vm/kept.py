@@ -10,17 +10,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import PENDING, Start, WorkflowRequest
+from forerun.workflows.vm.calls import Calls, StepCall
+from forerun.workflows.vm.core import Core, Earlier
+from forerun.workflows.vm.divergence import divergence
+from forerun.workflows.vm.hooks import Hooks
 from forerun.workflows.vm.marks import whole
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.calls import Call
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.requests import PendingRequest, Requests
+from forerun.workflows.vm.suspension import Suspensions
+from forerun.workflows.vm.timers import Timer, Timers
 
 _ADVICE = (
     ". Running it again might repeat its effect. To allow that, fork with force, or kill and retry with force"
@@ -38,39 +41,34 @@ class _Entry:
     key: str = ""  # what a step's idempotency key derives from
 
 
-class Earlier(NamedTuple):
-    """What the code was told before a repair, where it led to something that was kept."""
-
-    run_id: str
-    nonce: bytes
-    clock: dict[str, float]
-    last_operations: dict[str, int]  # by a task's path
-
-
 class Kept:
-    def __init__(self, vm: "VM") -> None:
+    def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.stretch: list[ev.Event] = []
         self.awaited = 0  # how many events of the stretch are still to come
         self.deliverable: list[tuple[int, int, Callable[[], object]]] = []  # a heap
-        self.earlier: list[Earlier] = []
-        self.keys: dict[str, str] = {}  # by position, for steps whose key doesn't derive from it
         self.replaced: set[str] = set()  # children that the code now starts with other arguments
         self._by_content: dict[Hashable, dict[_Entry, None]] = {}
-        self._by_position: dict[str, list[_Entry]] = {}  # A position stays when its entries are taken.
+        self._by_position: dict[str, list[_Entry]] = {}
         self._numbers = count()
 
+    def expect(self, marker: ev.SetAside) -> None:
+        """The next events are set aside, so the VM collects them in `stretch` and doesn't deliver them."""
+        self.awaited = marker.count
+
     def load(self, repair: ev.Retried | ev.Forked) -> None:
+        """Indexes the set-aside results that the repair keeps, and offers them to the open operations."""
         vm, stretch, self.stretch = self._vm, self.stretch, []
         if not repair.kept:
             return
         earlier = Earlier(vm.run_id, vm.nonce, repair.clock, {})
-        self.earlier.append(earlier)
+        vm.earlier.append(earlier)
+        vm.match_kept = self._meet
         older = {each.content for some in self._by_position.values() for each in some if each.key}
         for keep in repair.kept:
             event, order = stretch[keep.index], next(self._numbers)
             if isinstance(event, ev.Message):
-                self._offer(order, partial(vm.hooks.buffer, replace(event, receipt=0)))
+                self._offer(order, partial(vm.part(Hooks).buffer, replace(event, receipt=0)))
                 continue
             asked = stretch[keep.asked]
             entry = _Entry(order, keep, event, asked, *_identity(asked))
@@ -80,16 +78,17 @@ class Kept:
                 entry.key = self._key_at(keep.position, entry.content)
             self._by_content.setdefault(entry.content, {})[entry] = None
             self._by_position.setdefault(keep.position, []).append(entry)
+            vm.reused_positions.add(keep.position)
             if keep.role != "follower":
                 _note_operation(earlier.last_operations, keep.position)
-        for call in list(vm.calls.open_calls.values()):
+        for call in list(vm.part(Calls).open_calls.values()):
             self.meet_call(call, is_new=False)
-        for position in list(vm.errands.open):
+        for position in list(vm.part(Requests).open):
             if (ev.Requested, position) in vm.unwritten:
-                self.meet_errand(position)
-        for timer in list(vm.timers.open.values()):
+                self.meet_request(position)
+        for timer in list(vm.part(Timers).open.values()):
             self.meet_timer(timer.position, timer.kind)
-        for wait in list(vm.suspensions.open.values()):
+        for wait in list(vm.part(Suspensions).open.values()):
             self.meet_suspension(wait.event)
         while vm.ending and self.deliverable:  # If it continues as new, the next log gets the messages.
             self.deliver_oldest()
@@ -97,40 +96,40 @@ class Kept:
     def deliver_oldest(self) -> None:
         heapq.heappop(self.deliverable)[2]()
 
-    def earlier_at(self, position: str) -> Earlier | None:
-        """The code must be told the same as then, or it would ask for kept results with other arguments."""
-        path, _, number = position.rpartition(".")
-        if not number.isdecimal():
-            return None
-        return next((each for each in self.earlier if int(number) <= each.last_operations.get(path, 0)), None)
+    def _meet(self, operation: object) -> None:
+        """Looks for a kept result for an operation that the code has just begun."""
+        match operation:
+            case StepCall():
+                self.meet_call(operation)
+            case PendingRequest():
+                self.meet_request(operation.position)
+            case Timer():
+                self.meet_timer(operation.position, operation.kind)
+            case ev.Suspended():
+                self.meet_suspension(operation)
 
-    def is_reused(self, position: str) -> bool:
-        return position in self._by_position
-
-    # Call these only if there is an `earlier`.
-
-    def meet_call(self, call: "Call", is_new: bool = True) -> None:
-        calls, position = self._vm.calls, call.position
+    def meet_call(self, call: StepCall, is_new: bool = True) -> None:
+        calls, position = self._vm.part(Calls), call.position
         content = call.step.name, whole(call.digest)
         entry = self._take(position, content) or self._take_changed(position, call.step.name)
         if entry and not entry.key:
-            calls.stirred.pop(position, None)
+            calls.changed.pop(position, None)
             self._offer(entry.order, partial(calls.settle, entry.event, call))
         elif is_new:
-            self.keys[position] = entry.key if entry else self._key_at(position, content)
+            self._vm.step_keys[position] = entry.key if entry else self._key_at(position, content)
 
-    def meet_errand(self, position: str) -> None:
-        errands = self._vm.errands
+    def meet_request(self, position: str) -> None:
+        requests = self._vm.part(Requests)
         while True:  # After several repairs, each may have sent the wait on to another run.
-            errand = errands.open[position]
-            name, content = _identity_of_request(request := errand.request)
-            entry = self._take(position, content, "" if errand.id_is_derived else request.run_id)
+            pending = requests.open[position]
+            name, content = _identity_of_request(request := pending.request)
+            entry = self._take(position, content, "" if pending.id_is_derived else request.run_id)
             if not (entry := entry or self._take_changed(position, name)):
                 return
             if not entry.keep.run_id:
                 self._offer(entry.order, partial(self._reply, position, entry.event))
                 return
-            errands.adopt(position, entry.keep.run_id)
+            requests.adopt(position, entry.keep.run_id)
 
     def meet_timer(self, position: str, kind: str) -> None:
         if entry := self._take(position, (kind, position)):
@@ -162,7 +161,7 @@ class Kept:
                 self._remove(entry)
                 return entry
             if not vm.leeway.forced:
-                error = vm.divergence(position, entry.asked, _ADVICE)
+                error = divergence(vm, position, entry.asked, _ADVICE)
                 self._offer(-1, partial(_throw, error))  # Raised here, the code could catch it.
             elif entry.keep.run_id:
                 self.replaced.add(entry.keep.run_id)
@@ -174,7 +173,7 @@ class Kept:
 
     def _key_at(self, position: str, content: Hashable) -> str:
         """A key that another call has had would make the outside world take this one for a repeat."""
-        return f"{position}/{content}" if self.is_reused(position) else position
+        return f"{position}/{content}" if position in self._vm.reused_positions else position
 
     def _offer(self, order: int, deliver: Callable[[], object]) -> None:
         heapq.heappush(self.deliverable, (order, next(self._numbers), deliver))
@@ -186,16 +185,16 @@ class Kept:
         vm.unwritten.pop((ev.Requested, position), None)
         vm.unwritten.pop((ev.ChildCancelled, position), None)
         reply = event if isinstance(event, ev.Replied) else ev.Replied(event.at, event.position, PENDING)
-        vm.errands.reply(reply, position)
+        vm.part(Requests).reply(reply, position)
 
     def _fire(self, position: str, at: float) -> None:
         self._vm.unwritten.pop((ev.TimerSet, position), None)
-        self._vm.timers.fire(position, at)
+        self._vm.part(Timers).fire(position, at)
 
     def _answer(self, position: str, event: ev.Answered) -> None:
-        if event.suspension_id in self._vm.suspensions.open:
+        if event.suspension_id in self._vm.part(Suspensions).open:
             self._vm.unwritten.pop((ev.Suspended, position), None)
-            self._vm.suspensions.answer(replace(event, receipt=0))
+            self._vm.part(Suspensions).answer(replace(event, receipt=0))
 
 
 def _identity(asked: ev.Event) -> tuple[str, Hashable]:

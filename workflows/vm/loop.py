@@ -9,12 +9,10 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn, Protocol, cast
 
 from forerun.errors import DefinitionError
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.unawaited import Unawaited
 
 logger = logging.getLogger("forerun")
 running_loop = asyncio._get_running_loop
@@ -46,7 +44,7 @@ class Task(asyncio.Task[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
-            cast(Loop, self.get_loop()).vm.unawaited.excuse_held_by(self)
+            cast(Loop, self.get_loop()).unawaited.excuse_held_by(self)
         return super().cancel(msg)
 
 
@@ -93,33 +91,38 @@ def _refuse(what: str) -> Any:
     return refused
 
 
+class LoopOwner(Protocol):
+    """What a loop needs of the VM that it belongs to."""
+
+    run_id: str
+    now: float
+    replaying: bool
+
+
+class _NoOwner:
+    """Owns a closed loop, so that errors which are reported as its tasks are collected stay silent."""
+
+    run_id, now, replaying = "", 0.0, True
+
+
+def after_close(*args: object) -> NoReturn:
+    """Takes the place of a callback into a VM once that VM is closed."""
+    raise DefinitionError("this belongs to a workflow run that is no longer in memory")
+
+
 class Loop(asyncio.AbstractEventLoop):
-    def __init__(self, vm: "VM") -> None:
-        self.vm = vm
+    """Runs a workflow's tasks in a repeatable order, and gives each operation its position."""
+
+    def __init__(self, owner: LoopOwner) -> None:
+        self.owner = owner
+        self.add_timer: Callable[..., Handle] = after_close  # The VM connects this to its timers.
+        self.unawaited = Unawaited()
         self.made = 0
         self.ready: deque[Handle] = deque()
         self.path, self.operations = "c.", 0  # stands in for the task when a plain callback is running
         self._tasks: list[Task] = []
-        self._generators: list[Any] = []
+        self.generators: list[Any] = []
         self._tidy_at = 64
-        self._outer: tuple[Any, Any, Any] = (None, None, ())
-
-    def __enter__(self) -> None:
-        loop = running_loop()
-        # From Python 3.14, a thread has one current task for all its loops, so the caller's steps aside.
-        if task := loop and asyncio.current_task(loop):
-            asyncio._leave_task(loop, task)
-        self._outer = loop, task, sys.get_asyncgen_hooks()
-        asyncio._set_running_loop(self)
-        # The outer loop would finalise a dropped generator whenever it liked, outside the workflow.
-        sys.set_asyncgen_hooks(self._generators.append, None)
-
-    def __exit__(self, *exception: object) -> None:
-        (loop, task, hooks), self._outer = self._outer, (None, None, ())
-        asyncio._set_running_loop(loop)
-        sys.set_asyncgen_hooks(*hooks)
-        if task:
-            asyncio._enter_task(loop, task)
 
     def run_until_idle(self) -> None:
         ready = self.ready
@@ -135,7 +138,7 @@ class Loop(asyncio.AbstractEventLoop):
                         raise  # elsewhere it is no Ctrl-C, and as above
                 except BaseException as error:  # it must not end the loop that other runs share
                     self.call_exception_handler({"message": "a callback raised", "exception": error})
-        if len(self._tasks) + len(self._generators) > self._tidy_at:
+        if len(self._tasks) + len(self.generators) > self._tidy_at:
             self._tidy()
 
     def next_position(self) -> str:
@@ -163,14 +166,14 @@ class Loop(asyncio.AbstractEventLoop):
         return [task for task in self._tasks if not task.done()]
 
     def has_leftovers(self) -> bool:
-        return bool(self._generators or self.live_tasks())
+        return bool(self.generators or self.live_tasks())
 
     def unwind(self) -> None:
         """Ends every task and generator here, while durable operations only ever wait."""
         for _ in range(_UNWIND_ROUNDS):
             self._tidy()
             if not self._tasks:
-                if not (idle := [each for each in self._generators if not each.ag_running]):
+                if not (idle := [each for each in self.generators if not each.ag_running]):
                     break
                 for generator in idle:
                     self.spawn(_close(generator), "")
@@ -179,15 +182,19 @@ class Loop(asyncio.AbstractEventLoop):
                 task.cancel()
             self.run_until_idle()
         self._tidy()
-        _abandoned.extend(self._tasks + self._generators)
+        _abandoned.extend(self._tasks + self.generators)
 
-    def forget_tasks(self) -> None:
+    def detach(self) -> None:
+        """Drops the references that form cycles, so that the VM is freed without the garbage collector."""
+        self.unawaited.close()
+        self.owner, self.add_timer = _NoOwner(), after_close
         self._tasks.clear()
+        self.ready.clear()
 
     def _tidy(self) -> None:
         self._tasks = self.live_tasks()
-        self._generators[:] = [each for each in self._generators if each.ag_frame is not None]
-        self._tidy_at = 64 + 2 * (len(self._tasks) + len(self._generators))
+        self.generators[:] = [each for each in self.generators if each.ag_frame is not None]
+        self._tidy_at = 64 + 2 * (len(self._tasks) + len(self.generators))
 
     # What asyncio asks of a loop.
 
@@ -197,13 +204,13 @@ class Loop(asyncio.AbstractEventLoop):
         return handle
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        return self.vm.timers.add(delay, callback, args, context)
+        return self.add_timer(delay, callback, args, context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        return self.call_later(when - self.vm.now, callback, *args, context=context)
+        return self.call_later(when - self.owner.now, callback, *args, context=context)
 
     def time(self) -> float:
-        return self.vm.now
+        return self.owner.now
 
     def create_future(self) -> Future:
         future = Future(loop=self)
@@ -229,8 +236,10 @@ class Loop(asyncio.AbstractEventLoop):
         return False
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        if not self.vm.closed and not self.vm.replaying:
-            logger.error("run %s: %s", self.vm.run_id, context["message"], exc_info=context.get("exception"))
+        if not self.owner.replaying:
+            logger.error(
+                "run %s: %s", self.owner.run_id, context["message"], exc_info=context.get("exception")
+            )
 
     run_in_executor = call_soon_threadsafe = _refuse("threads")
     getaddrinfo = getnameinfo = create_connection = create_server = _refuse("the network")
@@ -258,14 +267,3 @@ def resolve(future: asyncio.Future[Any], value: Any = None) -> None:
     """Sets a result, unless whoever waited for it has given up."""
     if not future.done():
         future.set_result(value)
-
-
-def current_vm() -> "VM | None":
-    loop = running_loop()
-    return loop.vm if type(loop) is Loop else None
-
-
-def require_vm(name: str) -> "VM":
-    if (vm := current_vm()) is None:
-        raise DefinitionError(f"{name} works only in a workflow's own code, not in a step or a program")
-    return vm

@@ -1,21 +1,16 @@
-"""Makes the two asyncio functions that order things by address repeatable inside a workflow.
+"""Repeatable forms of the two asyncio functions that order futures by their addresses.
 
-Outside one, both do what they always did.
+`monkeypatches.py` installs them. Each is given asyncio's own function, and outside a workflow just calls it.
 """
 
 import asyncio
 import inspect
-import sys
-from collections.abc import Iterable, Iterator
-from functools import wraps
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from forerun.workflows.code.sources import is_users, namespace_of
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.sets import PoppedInOrder
-
-_as_completed, _wait = asyncio.as_completed, asyncio.wait
 
 
 class _OrderedSet(PoppedInOrder):
@@ -33,14 +28,14 @@ class _OrderedSet(PoppedInOrder):
         super().add(member)
 
 
-@wraps(_as_completed)
-def as_completed(fs: Any, *, timeout: float | None = None) -> Any:
+def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None) -> Any:
+    """`asyncio.as_completed`, which yields futures that are already done in the order given."""
     if not (vm := current_vm()) or asyncio.isfuture(fs) or asyncio.iscoroutine(fs):
-        return _as_completed(fs, timeout=timeout)
+        return original(fs, timeout=timeout)
     rank = {asyncio.ensure_future(each): index for index, each in enumerate(dict.fromkeys(fs))}
     ready = vm.loop.ready
     before = len(ready)
-    completed: Any = _as_completed(list(rank), timeout=timeout)
+    completed: Any = original(list(rank), timeout=timeout)
     if inspect.isgenerator(completed):  # before Python 3.13, it does nothing until it is read
         completed = chain(list(islice(completed, 1)), completed)
     # It has queued a callback for each future that is done already, in the order of a set.
@@ -49,27 +44,10 @@ def as_completed(fs: Any, *, timeout: float | None = None) -> Any:
     return completed
 
 
-@wraps(_wait)
-async def wait(fs: Any, **options: Any) -> Any:
+async def wait(original: Callable[..., Any], fs: Any, **options: Any) -> Any:
+    """`asyncio.wait`, whose two sets iterate in the order given."""
     if not current_vm() or asyncio.isfuture(fs) or asyncio.iscoroutine(fs):
-        return await _wait(fs, **options)
+        return await original(fs, **options)
     rank = {each: index for index, each in enumerate(fs)}
-    done, pending = await _wait(list(rank), **options)
+    done, pending = await original(list(rank), **options)
     return _OrderedSet(done, rank), _OrderedSet(pending, rank)
-
-
-def install(namespace: dict[str, Any]) -> None:
-    """Puts ours in the place of asyncio's, under whatever names a module has them."""
-    for name, value in list(namespace.items()):
-        if value is _as_completed or value is _wait:
-            namespace[name] = as_completed if value is _as_completed else wait
-
-
-def _install_in_loaded_modules() -> None:
-    """A workflow's helpers may import the two by name, before Forerun or after it."""
-    for name in list(sys.modules):
-        if is_users(name, namespace := namespace_of(name)) or name == "asyncio":
-            install(namespace)
-
-
-_install_in_loaded_modules()

@@ -1,21 +1,13 @@
 """What user code logs and prints: labelled with its run and step, and dropped when it is a repeat."""
 
 import logging
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from forerun.workflows.define.steps import running_step
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 _BELOW_EVERY_HANDLER = logging.NOTSET - 1
-_STREAMS = "stdout", "stderr"
-_lock = threading.Lock()
-_muters = 0
-_prefixing = False
 
 
 def is_repeat() -> bool:
@@ -23,40 +15,15 @@ def is_repeat() -> bool:
     return (vm := current_vm()) is not None and vm.replaying
 
 
-def label_records(prefix: bool = False) -> None:
-    """Gives each record `forerun_run` and `forerun_step`. With `prefix`, messages begin with them too."""
-    global _prefixing
-    _prefixing = _prefixing or prefix
-    if not isinstance(factory := logging.getLogRecordFactory(), _Labeller):
-        logging.setLogRecordFactory(_Labeller(factory))
+class RecordLabeller:
+    """A log-record factory that adds `forerun_run` and `forerun_step`, and drops repeated records."""
 
-
-@contextmanager
-def muting_repeats() -> Iterator[None]:
-    """Wrap whatever replays or unwinds a VM. Other threads, and live code, are heard as usual."""
-    global _muters
-    label_records()
-    with _lock:
-        _muters += 1
-        for name in _STREAMS:
-            if (stream := getattr(sys, name)) is not None and not isinstance(stream, _Muted):
-                setattr(sys, name, _muted(stream))
-    try:
-        yield
-    finally:
-        with _lock:
-            _muters -= 1
-            for name in () if _muters else _STREAMS:
-                if isinstance(stream := getattr(sys, name), _Muted):
-                    setattr(sys, name, stream.unmuted)
-
-
-class _Labeller:
-    def __init__(self, make: Callable[..., logging.LogRecord]) -> None:
-        self._make = make
+    def __init__(self, wrapped: Callable[..., logging.LogRecord], prefix: bool) -> None:
+        self.wrapped = wrapped
+        self.prefix = prefix  # Whether messages begin with the run and step too.
 
     def __call__(self, *args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = self._make(*args, **kwargs)
+        record = self.wrapped(*args, **kwargs)
         if hasattr(record, "forerun_run"):  # the user's factory wraps an earlier one of ours
             return record
         run = step = ""
@@ -68,13 +35,15 @@ class _Labeller:
             info = running.info()
             run, step = info.run_id, info.step_id
         vars(record).update(forerun_run=run, forerun_step=step)
-        if run and _prefixing and isinstance(record.msg, str) and record.name != "forerun":
+        if run and self.prefix and isinstance(record.msg, str) and record.name != "forerun":
             label = f"[run {run!r} step {step}] " if step else f"[run {run!r}] "
             record.msg = (label.replace("%", "%%") if record.args else label) + record.msg
         return record
 
 
-class _Muted:
+class MutedStream:
+    """Wraps a text stream, and drops what repeated workflow code writes to it."""
+
     def __init__(self, stream: Any) -> None:
         self.unmuted = stream
 
@@ -87,7 +56,3 @@ class _Muted:
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
             self.write(line)
-
-
-# Cached because `print` on another thread uses `sys.stdout` without keeping it alive.
-_muted = lru_cache(maxsize=8)(_Muted)

@@ -1,14 +1,10 @@
 """`patched`: lets one piece of code follow an old log, and then do something new."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from forerun.checks import check_name
 from forerun.storage.model.events import Patched
-from forerun.workflows.vm.loop import require_vm
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.core import Core, require_vm
 
 
 class Patches:
@@ -22,7 +18,7 @@ class Patches:
         self.false_answers = Counter[str]()
         self._in_force: set[str] = set()
 
-    def answer(self, vm: "VM", name: str) -> bool:
+    def answer(self, vm: Core, name: str) -> bool:
         if name not in self._in_force:
             known = vm.leeway.unpatched.get(name)
             if self.is_in_old_stretch if known is None else self.false_answers[name] < known:
@@ -36,4 +32,4 @@ class Patches:
 def patched(name: str) -> bool:
     """False while replaying a stretch of log that older code wrote, and true from then on."""
     vm = require_vm("patched()")
-    return vm.patches.answer(vm, check_name(name, "a patch's name"))
+    return vm.part(Patches).answer(vm, check_name(name, "a patch's name"))

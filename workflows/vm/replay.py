@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from forerun.storage.model import events as ev
 from forerun.workflows.define.definition import Body
-from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.divergence import divergence
+from forerun.workflows.vm.monkeypatches import muting_repeats
 from forerun.workflows.vm.vm import VM
 
 _ENDINGS = frozenset(get_args(ev.Ending))
 
 
-class _ReadOnlyShelf:
+class _ReadOnlyBlobs:
     def __init__(self, fetch: Callable[[str], bytes]) -> None:
         self._fetch = fetch
 
@@ -47,29 +48,29 @@ def check_replay(
     Older code may have acted on the first `old_events`, so a patch that the log doesn't mention is off there.
     """
     events = list(events)
-    vm = VM(lambda: fn, _ReadOnlyShelf(fetch))
-    vm.replaying, vm.leeway = True, _leeway(events, check_arguments)
+    vm = VM(lambda: fn, _ReadOnlyBlobs(fetch))
+    vm.allow(leeway := _leeway(events, check_arguments))
     hooks: dict[str, ev.HookOpened] = {}
     try:
-        with muting_repeats(), vm.loop:
+        with muting_repeats(), vm:
             for index, event in enumerate(events):
                 is_live = not vm.kept.awaited
                 if type(event) is ev.HookOpened and is_live:
-                    made = vm.unwritten.get((ev.HookOpened, event.position))
+                    made = vm.core.unwritten.get((ev.HookOpened, event.position))
                     if isinstance(made, ev.HookOpened):
                         hooks[event.position] = replace(made, at=event.at)
                 vm.patches.is_in_old_stretch = index < old_events
-                vm.feed(event)
+                vm.feed(event, True)
                 if type(event) in _ENDINGS and is_live:
                     break
-        for position, event in vm.excused.items():
-            if position in vm.calls.open_calls or position in vm.errands.open:
-                raise vm.divergence(
-                    position, event, ". It has not ended, so its arguments must stay the same"
+        for position, event in vm.core.excused.items():
+            if position in vm.calls.open_calls or position in vm.requests.open:
+                raise divergence(
+                    vm.core, position, event, ". It has not ended, so its arguments must stay the same"
                 )
-        leeway = replace(vm.leeway, unpatched=vm.leeway.unpatched | vm.patches.false_answers)
+        leeway = replace(leeway, unpatched=leeway.unpatched | vm.patches.false_answers)
         open_hooks = [hook for position, hook in hooks.items() if position in vm.hooks.open]
-        return Fit(leeway, open_hooks, vm.errands.started, vm.kept.replaced)
+        return Fit(leeway, open_hooks, vm.requests.started, vm.kept.replaced)
     finally:
         vm.close()
 

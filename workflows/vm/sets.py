@@ -15,7 +15,7 @@ from typing import Any
 from forerun.errors import ForerunError
 from forerun.storage.codec import standard_types
 from forerun.storage.codec.values import Record, decode, encode
-from forerun.workflows.vm.loop import current_vm
+from forerun.workflows.vm.core import current_vm
 
 _HASHED_BY_VALUE = frozenset({str, bytes, int, bool})
 

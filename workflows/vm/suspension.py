@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from forerun.checks import SUSPENSION_BYTES
 from forerun.errors import (
@@ -22,12 +22,11 @@ from forerun.storage.codec.json_schema import canonical_json, check_schema
 from forerun.storage.model import events as ev
 from forerun.workflows.define import annotations
 from forerun.workflows.vm import judging, screens
-from forerun.workflows.vm.loop import Future, require_vm, resolve
+from forerun.workflows.vm.core import Core, require_vm
+from forerun.workflows.vm.divergence import divergence
+from forerun.workflows.vm.loop import Future, resolve
+from forerun.workflows.vm.must_await import must_be_awaited
 from forerun.workflows.vm.sets import stable_within
-from forerun.workflows.vm.unawaited import must_be_awaited
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
 
 T = TypeVar("T")
 _SCHEMA_RULE = "a suspension's schema must be a dict, or a type that has a JSON Schema"
@@ -117,8 +116,8 @@ def _as_invalid_suspension() -> Iterator[None]:
 
 
 class _Wait:
-    def __init__(self, vm: "VM", request: Any, schema: Any) -> None:
-        self._vm = vm
+    def __init__(self, vm: Core, request: Any, schema: Any) -> None:
+        self._vm, self._suspensions = vm, vm.part(Suspensions)
         # A log of format 1 may have any pattern that Python takes, or an error's older class.
         self._is_old = vm.log_format == 1
         with nullcontext() if self._is_old else _as_invalid_suspension():
@@ -142,7 +141,7 @@ class _Wait:
             await self._pass(chain)
         finally:
             self._over = True
-            if vm.suspensions.open.pop(id, None):
+            if self._suspensions.open.pop(id, None):
                 vm.decide(ev.SuspensionLeft(vm.wall, self.event.position, id))
         if not self._answer:
             await self._stop("middleware suppressed it")
@@ -154,7 +153,7 @@ class _Wait:
         if chain:
             return await chain[0](Suspension.of(self.event), partial(self._pass, chain[1:]))
         if not self._answer:
-            if self.event.suspension_id not in self._vm.suspensions.open:
+            if self.event.suspension_id not in self._suspensions.open:
                 self._open()
             self._entered.append(answered := self._vm.loop.create_future())
             await answered
@@ -164,12 +163,12 @@ class _Wait:
 
     def _open(self) -> None:
         vm = self._vm
-        vm.suspensions.open[self.event.suspension_id] = self
+        self._suspensions.open[self.event.suspension_id] = self
         vm.decide(self.event)
         if vm.causes.is_tracing:
             vm.causes.opened(self.event.position)
-        if vm.kept.earlier:
-            vm.kept.meet_suspension(self.event)
+        if vm.earlier:
+            vm.match_kept(self.event)
 
     def _admits(self, presented: Suspension) -> bool:
         described = _fingerprint(*_canonical(presented.request, presented.response_schema))
@@ -177,7 +176,7 @@ class _Wait:
 
     async def _stop(self, why: str) -> NoReturn:
         """Neither returns nor raises: an error could be caught, and the run would be past its wait."""
-        stopped = self._vm.suspensions.stopped
+        stopped = self._suspensions.stopped
         stopped[self] = f"the suspension at {self.event.position} was never entered: {why}"
         try:
             while True:
@@ -188,7 +187,7 @@ class _Wait:
     def accept(self, event: ev.Answered) -> None:
         vm = self._vm
         if event.fingerprint != self.event.fingerprint:
-            raise vm.divergence(self.event.position, f"an answer for the fingerprint {event.fingerprint}")
+            raise divergence(vm, self.event.position, f"an answer for the fingerprint {event.fingerprint}")
         try:
             value = self._read(event.value, screened=not (event.strict if self._checker else event.receipt))
         except judging.Unfit as unfit:
@@ -202,7 +201,7 @@ class _Wait:
         _give_verdict(vm, event, "")
         if vm.causes.is_tracing:
             vm.causes.ended(self.event.position, (event.suspension_id, event.at), "suspend", is_harmless=True)
-        del vm.suspensions.open[event.suspension_id]
+        del self._suspensions.open[event.suspension_id]
         self._answer, self._answer_json = [value], event.value
         vm.tick(event.at)
         for answered in self._entered:
@@ -213,13 +212,14 @@ class _Wait:
         return stable_within(value, self.event.schema) if self._checker else value
 
 
-def _give_verdict(vm: "VM", event: ev.Answered, refusal: str) -> None:
+def _give_verdict(vm: Core, event: ev.Answered, refusal: str) -> None:
     if event.receipt:
         vm.decide(ev.Judged(vm.wall, str(event.receipt), refusal, event.suspension_id))
 
 
 class Suspensions:
-    def __init__(self) -> None:
+    def __init__(self, vm: Core) -> None:
+        self._vm = vm
         self.open: dict[str, _Wait] = {}
         self.stopped: dict[_Wait, str] = {}
 
@@ -228,7 +228,7 @@ class Suspensions:
             wait.accept(event)
         else:
             why = f"the suspension {event.suspension_id} has a different answer already, or is over"
-            _give_verdict(require_vm("an answer"), event, why)
+            _give_verdict(self._vm, event, why)
 
 
 @overload

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from forerun.errors import InvalidInput
 from forerun.storage.model.events import TimerSet
+from forerun.workflows.vm.core import Core
 from forerun.workflows.vm.loop import Handle
-
-if TYPE_CHECKING:
-    from forerun.workflows.vm.vm import VM
 
 Kind = Literal["sleep", "timeout"]
 RUN_TIMEOUT = "timeout"  # the position of the run's own timer
@@ -32,7 +30,7 @@ class Timer(Handle):
 
 
 class Timers:
-    def __init__(self, vm: "VM") -> None:
+    def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, Timer] = {}
 
@@ -55,8 +53,8 @@ class Timers:
         vm.decide(TimerSet(vm.wall, position, kind, due))
         if vm.causes.is_tracing:
             vm.causes.opened(position)
-        if vm.kept.earlier:
-            vm.kept.meet_timer(position, kind)
+        if vm.earlier:
+            vm.match_kept(timer)
         return timer
 
     def remove(self, position: str) -> Timer | None:

@@ -7,54 +7,23 @@ until it has begun, and looks at what is left when the workflow returns. So a re
 import asyncio
 import gc
 import linecache
-import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from functools import partial, update_wrapper
+from collections.abc import Coroutine, Iterator
+from functools import partial
 from inspect import CORO_CREATED, getcoroutinestate
-from types import CellType, CodeType, CoroutineType, MethodType
-from typing import Any, TypeVar, cast
+from types import CellType, CodeType, CoroutineType
+from typing import Any
 
 from forerun.errors import DefinitionError
-from forerun.workflows.vm.loop import current_vm
-
-F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _CALLS_NAMED = 5
 # Where a task may keep the calls that it means to await later.
 _HOLDERS = (list, tuple, set, dict, deque, CellType, partial, asyncio.Queue, Coroutine, Iterator)
 
 
-class _Watched:
-    """Stands for an `async def`, and tells the VM of each call that a workflow makes to it."""
-
-    def __init__(self, fn: Any) -> None:
-        update_wrapper(self, fn)
-        self._fn = fn
-        # With these, `inspect.iscoroutinefunction` is true of it, and frameworks know to await its calls.
-        self.__code__, self.__defaults__, self.__kwdefaults__ = fn.__code__, None, None
-        self.__annotations__ = fn.__annotations__
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        coroutine = self._fn(*args, **kwargs)
-        if vm := current_vm():
-            caller = sys._getframe(1)
-            vm.unawaited.add(coroutine, caller.f_code, caller.f_lasti)
-        return coroutine
-
-    def __reduce__(self) -> str:
-        return str(self._fn.__qualname__)
-
-
-def must_be_awaited(fn: F) -> F:
-    """Marks an `async def` whose call a workflow must await or close, or else its run fails."""
-    return cast(F, _Watched(fn))
-
-
 class Unawaited:
+    """The durable calls that one run's code has made and that may not have begun."""
+
     def __init__(self) -> None:
         # Each call's coroutine, with the code and the bytecode offset that made it, oldest first.
         self._calls: list[tuple[Any, CodeType, int]] = []

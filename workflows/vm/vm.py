@@ -1,112 +1,137 @@
-"""The VM: one run's code on a deterministic loop. Feed it an event, and it runs to the next boundary.
+"""The VM: one run's code on a deterministic event loop. Events go in, and commands come out.
 
-It reads no clock and writes nothing. What the code decides gathers in `unwritten` and `calls.stirred`.
+It reads no clock and writes nothing. Its driver feeds it events inside `with vm`, and then takes the
+commands: decisions to log, step calls to start or cancel, timers that are due, and at last the run's ending.
 """
 
 import asyncio
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context
-from typing import Any, Protocol
+from enum import Enum, auto
+from typing import Any
 
 from msgspec.structs import replace
 
+from forerun.checks import attribute_names_after
 from forerun.errors import Divergence, LimitExceeded, UnstorableValue
-from forerun.storage.codec import blobs
-from forerun.storage.codec.exceptions import Failure, capture, rebuild
-from forerun.storage.codec.values import decode
+from forerun.storage.codec.exceptions import Failure, capture
 from forerun.storage.model import events as ev
-from forerun.storage.model.requests import Options, Outcome, Start
-from forerun.workflows.define.definition import Body, defined
+from forerun.storage.model.requests import Options
+from forerun.workflows.define.definition import Body
+from forerun.workflows.vm import monkeypatches
 from forerun.workflows.vm.abort import Aborts
-from forerun.workflows.vm.agenda import Agenda
-from forerun.workflows.vm.calls import Calls, encode_as
-from forerun.workflows.vm.causes import Causes
+from forerun.workflows.vm.calls import Calls, StepCall, encode_as
+from forerun.workflows.vm.core import BlobStore, Core, Phase
 from forerun.workflows.vm.decisions import contrast, describe, differences
+from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.hooks import Hooks
 from forerun.workflows.vm.kept import Kept
-from forerun.workflows.vm.loop import Loop, Task
-from forerun.workflows.vm.marks import changed_arguments, digest_of_call
-from forerun.workflows.vm.output import muting_repeats
+from forerun.workflows.vm.loop import Task
 from forerun.workflows.vm.patches import Patches
-from forerun.workflows.vm.requests import Errands
+from forerun.workflows.vm.requests import Requests
 from forerun.workflows.vm.suspension import Suspensions
 from forerun.workflows.vm.timers import RUN_TIMEOUT, Timer, Timers
-from forerun.workflows.vm.unawaited import Unawaited
 
 _NO_OPTIONS = Options()
-_NO_LEEWAY = ev.Leeway()
-
-
-class Shelf(Protocol):
-    """Where large values are put and found."""
-
-    def keep(self, key: str, data: bytes) -> None: ...
-
-    def fetch(self, key: str) -> bytes: ...
 
 
 class ContinueAsNew(BaseException):
     """Carries a run out of its code. Like a cancellation, `except Exception` lets it pass."""
 
 
+class _Interruption(Enum):
+    """Why the workflow function was cancelled."""
+
+    CANCEL = auto()
+    TIMEOUT = auto()
+
+
 class VM:
-    def __init__(self, find_body: Callable[[], Body], shelf: Shelf) -> None:
-        self._find_body = find_body
-        self.fn: Body
-        self.shelf = shelf
-        self.loop = Loop(self)  # type: ignore[abstract]  # it lacks what a workflow may not use
-        self.agenda = Agenda()  # timers and retries, by position
-        self.calls = Calls(self)
-        self.timers = Timers(self)
-        self.hooks = Hooks(self)
-        self.suspensions = Suspensions()
-        self.errands = Errands(self)
-        self.aborts = Aborts(self)
-        self.unawaited = Unawaited()
-        self.causes = Causes(self.loop)
-        self.kept = Kept(self)
+    """A driver may read the attributes and parts of a VM, but changes it only through its methods."""
+
+    def __init__(self, find_body: Callable[[], Body], blob_store: BlobStore) -> None:
+        self.core = core = Core(blob_store)
+        self.calls = Calls(core)
+        self.timers = Timers(core)
+        self.hooks = Hooks(core)
+        self.suspensions = Suspensions(core)
+        self.requests = Requests(core)
+        self.aborts = Aborts(core)
         self.patches = Patches()
+        core.parts = {
+            Calls: self.calls,
+            Timers: self.timers,
+            Hooks: self.hooks,
+            Suspensions: self.suspensions,
+            Requests: self.requests,
+            Aborts: self.aborts,
+            Patches: self.patches,
+        }
+        self.kept = Kept(core)
+        core.open_step, core.loop.add_timer = self.calls.open, self.timers.add
 
-        self.run_id = ""
-        self.nonce = b""
-        self.options = _NO_OPTIONS
         self.started: ev.Started | None = None
-        self.log_format = 1  # a log that began under an older format keeps that format's rules
-        self.leeway = _NO_LEEWAY
-        self.now = 0.0  # the code's clock, which moves when an event is delivered to it
-        self.wall = 0.0  # the holder's clock, which only stamps decisions
-        self.replaying = False
-        self.closed = False
-        self.loaded_bytes = 0  # a rough measure of the memory that the code may hold
+        self.options = _NO_OPTIONS
+        # A cancel or a wake-up has been requested, and reaches the code once the driver logs this event.
+        self.owed_events: set[type[ev.CancelDelivered | ev.Woken]] = set()
 
-        self.unwritten: dict[tuple[type, str], ev.Decision] = {}
-        self.excused: dict[str, ev.Event] = {}  # logged calls whose arguments the leeway lets differ
-        self.blob_keys: list[str] = []
-        # Counted apart: the code can't know what a step has set, since a replay may meet that elsewhere.
-        self.attribute_names: set[str] = set()
-        self.step_attribute_names: set[str] = set()
-        self.cancel_requested = False
-        self.wake_requested = False
-        self.continuation: bytes | None = None
-        self.ending: ev.Ending | None = None
-
+        self._find_body = find_body
         self._root: Task | None = None
-        self._queued = False
-        self._interrupted = False
-        self._timed_out = False
-        self._leftovers_cancelled = False
+        self._interruption: _Interruption | None = None
+        self._is_queued = False  # Not a phase, since a retry or a fork queues a run again in any phase.
+        # Counted apart from the code's own, since a replay may meet a step's attributes at another point.
+        self._step_attribute_names: set[str] = set()
+        self._thread: monkeypatches.ThreadState | None = None
 
-    def feed(self, event: ev.Event) -> None:
-        """Call inside `with vm.loop`. After any exception, the VM is good only for `close`."""
-        kept = self.kept
+    @property
+    def phase(self) -> Phase:
+        return self.core.phase
+
+    @property
+    def ending(self) -> ev.Ending | None:
+        """The last event of the run's log, once the code has ended."""
+        return self.core.ending
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The size of all the values that the code was given: a rough measure of the memory that it holds."""
+        return self.core.loaded_bytes
+
+    # What goes in.
+
+    def __enter__(self) -> None:
+        """Makes the VM's loop the running loop of this thread."""
+        self._thread = monkeypatches.enter_loop(self.core.loop)
+
+    def __exit__(self, *exception: object) -> None:
+        thread, self._thread = self._thread, None
+        assert thread is not None
+        monkeypatches.leave_loop(thread)
+
+    def set_clock(self, now: float) -> None:
+        """Sets the time that stamps the next decisions, and from which new timers count."""
+        self.core.wall = now
+
+    def allow(self, leeway: ev.Leeway) -> None:
+        """Sets how far the code may differ from its log after an upgrade or a repair."""
+        self.core.leeway = leeway
+
+    def feed(self, event: ev.Event, replaying: bool = False) -> None:
+        """Gives the code an event, and runs it until it is idle. Call it inside `with vm`.
+
+        `replaying` says that the code has had this event before, so that its output is a repeat.
+        After any exception, the VM can only be closed.
+        """
+        core, kept = self.core, self.kept
+        core.replaying = replaying
         if kept.awaited:
             kept.awaited -= 1
             kept.stretch.append(event)
             return
         _HANDLERS.get(type(event), VM._check_decision)(self, event)
-        loop, hooks = self.loop, self.hooks
-        while self.ending is None:
+        loop, hooks = core.loop, self.hooks
+        while core.ending is None:
             if loop.ready:
                 loop.run_until_idle()
             if self._root is not None and self._root.done() and self._wind_up(self._root):
@@ -118,224 +143,220 @@ class VM:
             else:
                 break
 
+    def schedule_retry(self, event: ev.StepRetrying) -> None:
+        """Starts a step's wait for its next attempt. The code sees nothing, so this needs no commit."""
+        self.calls.retrying(event)
+
+    def admit_step_attributes(self, values: dict[str, str | None]) -> None:
+        """Counts attributes that a step is about to set, and raises if the run would have too many."""
+        self._step_attribute_names = attribute_names_after(self._step_attribute_names, values)
+
     def close(self) -> None:
         """Unwinds the code. Nothing that it does from here on is logged or run."""
-        if self.closed:
+        core = self.core
+        if core.phase is Phase.CLOSED:
             return
-        self.closed = self.replaying = True
-        self.causes.close()
-        if self.loop.has_leftovers():
-            with muting_repeats(), self.loop:
+        core.phase, core.replaying = Phase.CLOSED, True
+        core.causes.close()
+        if core.loop.has_leftovers():
+            with monkeypatches.muting_repeats(), self:
                 for waiter in [call.waiter for call in self.calls.open_calls.values()]:
                     waiter.release()
-                for errand in list(self.errands.open.values()):
-                    errand.waiter.release()
-                self.loop.unwind()
-        self.unawaited.close()
-        # Each part refers back to the VM. Without those cycles, its memory is free at once.
-        self.loop.forget_tasks()
-        del self.loop, self.calls, self.timers, self.hooks, self.errands, self.aborts, self._root
-        del self.causes, self.kept
+                for pending in list(self.requests.open.values()):
+                    pending.waiter.release()
+                core.loop.unwind()
+        # Open operations refer back to their parts. Without those cycles, the memory is free at once.
+        core.detach()
+        self.hooks.forget()
+        self.timers.open.clear()
+        self.calls.changed.clear()
+        self._root = None
 
-    # For the durable operations.
+    # What comes out.
 
-    def decide(self, decision: ev.Decision) -> None:
-        self.unwritten[type(decision), decision.position] = decision
+    def take_decisions(self) -> Iterable[ev.Decision]:
+        """The events that the code has decided on and that the log lacks, for the driver to write."""
+        core = self.core
+        if not (decisions := core.unwritten):
+            return ()
+        core.unwritten = {}
+        return decisions.values()
 
-    def tick(self, at: float) -> None:
-        if at > self.now:
-            self.now = at
+    def take_changed_calls(self) -> Iterable[StepCall]:
+        """The step calls that are new, cancelled or due for a retry, for the driver to start or cancel."""
+        calls = self.calls
+        if not (changed := calls.changed):
+            return ()
+        calls.changed = {}
+        return changed.values()
 
-    def derive(self, purpose: str, position: str) -> str:
-        """32 hex digits that belong to this position of this log, and that nobody can guess."""
-        nonce, kept = self.nonce, self.kept
-        if kept.earlier and purpose == "step":
-            position = kept.keys.get(position, position)
-        elif kept.earlier and purpose != "child" and (earlier := kept.earlier_at(position)):
-            nonce = earlier.nonce
-        return hashlib.blake2b(f"{purpose}/{position}".encode(), key=nonce, digest_size=16).hexdigest()
+    def take_due_timers(self) -> Iterable[ev.TimerFired]:
+        """The events to write for timers that are due. Retries that are due join the changed calls."""
+        core = self.core
+        if not core.agenda.times:
+            return ()
+        fired = []
+        for position in core.agenda.pop_due(core.wall):
+            if call := self.calls.open_calls.get(position):
+                self.calls.end_rest(call)
+            else:
+                fired.append(ev.TimerFired(core.wall, position))
+        return fired
 
-    def shrink(self, data: bytes) -> bytes:
-        return blobs.shrink(data, self._keep)
+    def take_blob_keys(self) -> list[str]:
+        """The keys of new large values, which must be stored with the next append."""
+        keys, self.core.blob_keys = self.core.blob_keys, []
+        return keys
 
-    def expand(self, data: bytes) -> bytes:
-        data = blobs.expand(data, self.shelf.fetch)
-        self.loaded_bytes += len(data)
-        return data
+    def next_due(self) -> float:
+        """When the next timer or retry is due, or infinity."""
+        return self.core.agenda.first()
 
-    def load(self, data: bytes) -> Any:
-        return decode(self.expand(data), importing=True)
+    def hand_over(self, ending: ev.Continued) -> ev.Continued:
+        """Adds what the next log inherits: the rest of the run's timeout, and its unread messages."""
+        due, left = self.core.agenda.times.get(RUN_TIMEOUT), None
+        if self.options.timeout is not None:
+            left = max(due[0] - self.core.wall if due else 0.0, 0.0)
+        return replace(ending, timeout=left, unread=self.hooks.unread())
 
-    def check_readable(self, outcome: Outcome) -> None:
-        """Raises here, where it stalls the run, what would else be raised in the code."""
-        if outcome.status == "completed":
-            decode(outcome.value, importing=True)
-        elif outcome.failure:
-            rebuild(outcome.failure, importing=True)
+    def idempotency_key(self, position: str) -> str:
+        """The key that every attempt of the step call at this position shares."""
+        return self.core.derive("step", position)
 
-    def excuse_arguments(self, logged: ev.StepEvent | ev.Decision) -> None:
-        """Raises, unless an upgrade has let the code make this call with other arguments."""
-        if logged.at > self.leeway.other_arguments_until:
-            raise self.divergence(logged.position, logged)
-        self.excused[logged.position] = logged
-
-    def divergence(self, position: str, logged: ev.Event | str, more: str = "") -> Divergence:
-        made: list[ev.Event] = [each for each in self.unwritten.values() if each.position == position]
-        if call := self.calls.open_calls.get(position):
-            made.append(ev.StepEvent(self.wall, position, call.step.name, call.digest, call.failed + 1))
-        made.sort(key=lambda each: type(each) is not type(logged))
-        if made and not isinstance(logged, str):
-            sides = contrast(logged, made[0], self.log_format, self._changed_arguments(logged, made[0]))
-        else:
-            ended = f"ended already, with {describe(self.ending)}" if self.ending else "nothing"
-            in_log = logged if isinstance(logged, str) else describe(logged)
-            sides = f"{in_log}, but the code has {describe(made[0]) if made else ended}"
-        return Divergence(f"at position {position} the log has {sides}{more}")
-
-    def _changed_arguments(self, logged: ev.Event, made: ev.Event) -> str:
-        match logged, made:
-            case ev.StepEvent(digest=digest), ev.StepEvent(position=position):
-                call = self.calls.open_calls[position]
-                return changed_arguments(digest, call.args.encoded(), call.step.fn)
-            case ev.Requested(request=Start() as old), ev.Requested(request=Start() as new):
-                return changed_arguments(digest_of_call(old.args), new.args, defined.get(new.workflow))
-        return ""
-
-    def time_left(self) -> float | None:
-        due = self.agenda.times.get(RUN_TIMEOUT)
-        return None if self.options.timeout is None else max(due[0] - self.wall if due else 0.0, 0.0)
-
-    def _keep(self, key: str, data: bytes) -> None:
-        if not self.closed:
-            self.blob_keys.append(key)
-            self.shelf.keep(key, data)
-
-    # Events.
+    # One handler for each kind of event.
 
     def _start(self, event: ev.Started) -> None:
-        self.fn = self._find_body()
-        self.started, self.run_id, self.nonce, self.options = event, event.run_id, event.nonce, event.options
-        self.log_format = event.format
+        self.core.fn = self._find_body()
+        self.started, self.options = event, event.options
+        self.core.run_id, self.core.nonce = event.run_id, event.nonce
+        self.core.log_format = event.format
         # asyncio keeps all tasks in one set, so hashes must differ between runs too.
-        self.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
-        self._queued = event.queued
+        self.core.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
+        self._is_queued = event.queued
         if not event.queued:
             self._begin(event)
 
     def _begin(self, event: ev.Event) -> None:
-        self._queued = False
+        self._is_queued = False
         if self._root is not None:  # a fork or a retry, which has waited in its queue again
-            self.tick(event.at)
+            self.core.tick(event.at)
             return
         assert self.started is not None
-        args, kwargs = self.load(self.started.args)
-        self.tick(event.at)
-        self._root = self.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
+        args, kwargs = self.core.load(self.started.args)
+        self.core.tick(event.at)
+        self.core.phase = Phase.RUNNING
+        self._root = self.core.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
         if self.options.timeout is not None:
             timer = Timer(self._time_out, (), Context())
-            self.timers.set(timer, RUN_TIMEOUT, "timeout", self.wall + self.options.timeout)
+            self.timers.set(timer, RUN_TIMEOUT, "timeout", self.core.wall + self.options.timeout)
 
     async def _main(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return await self.fn(*args, **kwargs)
+        return await self.core.fn(*args, **kwargs)
 
     def _go_on(self, event: ev.Forked | ev.Retried) -> None:
         self.kept.load(event)
-        self.run_id, self.nonce = event.run_id, event.nonce
-        self._queued = self.options.queue is not None
+        self.core.run_id, self.core.nonce = event.run_id, event.nonce
+        self._is_queued = self.options.queue is not None
         if isinstance(event, ev.Forked):
-            self.errands.renew_children()
+            self.requests.renew_children()
 
     def _reply(self, event: ev.Replied) -> None:
         if event.position in self.hooks.claims:
-            self.hooks.judge(event)
+            self.hooks.settle_claim(event)
         else:
-            self.errands.reply(event)
+            self.requests.reply(event)
 
     def _cancel(self, event: ev.CancelDelivered) -> None:
-        self.cancel_requested = False
-        self.causes.interrupted(("", event.at))
-        self.tick(event.at)
-        self._interrupt()
+        self.owed_events.discard(ev.CancelDelivered)
+        self.core.causes.interrupted(("", event.at))
+        self.core.tick(event.at)
+        self._interrupt(_Interruption.CANCEL)
 
     def _time_out(self) -> None:
-        self._timed_out = not self._interrupted
-        self._interrupt()
+        self._interrupt(_Interruption.TIMEOUT)
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, why: _Interruption) -> None:
         # Only once, so that nothing interrupts the compensation.
-        if self._root is not None and not self._interrupted:
-            self._interrupted = True
+        if self._root is not None and self._interruption is None:
+            self._interruption = why
             self._root.cancel()
 
     def _wake(self, event: ev.Woken) -> None:
-        self.wake_requested = False
+        self.owed_events.discard(ev.Woken)
         self.timers.end_sleeps(event.at)
         for call in self.calls.open_calls.values():
             self.calls.end_rest(call)
 
     def _count_step_attributes(self, event: ev.StepAttributesSet) -> None:
-        names = self.step_attribute_names | event.values.keys()
-        self.step_attribute_names = {name for name in names if event.values.get(name, "") is not None}
+        names = self._step_attribute_names | event.values.keys()
+        self._step_attribute_names = {name for name in names if event.values.get(name, "") is not None}
 
     def _check_decision(self, event: Any) -> None:
         key = type(event), event.position
-        made = self.unwritten.get(key)
-        differing = ["kind"] if made is None else differences(event, made, self.log_format)
+        made = self.core.unwritten.get(key)
+        differing = ["kind"] if made is None else differences(event, made, self.core.log_format)
         if differing == ["arguments"]:
-            self.excuse_arguments(event)
+            excuse_arguments(self.core, event)
         elif differing:
-            raise self.divergence(event.position, event)
-        del self.unwritten[key]
+            raise divergence(self.core, event.position, event)
+        del self.core.unwritten[key]
         if isinstance(event, ev.TimerSet):
             self.timers.restore(event)
 
     def _skip_if_logged(self, event: ev.MessagesRead) -> None:
         """A replay may meet messages earlier than the live run did, and so have read more by now."""
-        made = self.unwritten.get(key := (type(event), event.position))
+        made = self.core.unwritten.get(key := (type(event), event.position))
         if isinstance(made, ev.MessagesRead) and made.count == event.count:
-            del self.unwritten[key]
+            del self.core.unwritten[key]
 
     def _check_ending(self, event: ev.Ending) -> None:
-        if isinstance(event, ev.Cancelled) and self._queued:
+        if isinstance(event, ev.Cancelled) and self._is_queued:
             return  # the store ends a queued run, without its code
-        if self.ending is None:
+        if self.core.ending is None:
             raise Divergence(f"the log ends with {describe(event)}, but the code has not ended")
-        if differences(event, self.ending, self.log_format):
-            raise Divergence(f"the log ends with {contrast(event, self.ending, self.log_format)}")
+        if differences(event, self.core.ending, self.core.log_format):
+            raise Divergence(f"the log ends with {contrast(event, self.core.ending, self.core.log_format)}")
 
     # Ending.
 
     def _wind_up(self, root: Task) -> bool:
         """Cancels tasks that outlive the workflow, and ends once their steps and children have ended."""
-        if not self._leftovers_cancelled:
-            self._leftovers_cancelled = True
-            for task in self.loop.live_tasks():
+        if self.core.phase is Phase.RUNNING:
+            self.core.phase = Phase.WINDING_UP
+            for task in self.core.loop.live_tasks():
                 task.cancel()
-        elif not self.calls.open_calls and not self.errands.open and not self.kept.deliverable:
-            self.ending = self._ending_of(root)
+        elif not self.calls.open_calls and not self.requests.open and not self.kept.deliverable:
+            self.core.ending = self._ending_of(root)
+            self.core.phase = Phase.ENDED
         else:
             return False
         return True
 
     def _ending_of(self, root: Task) -> ev.Ending:
         if root.cancelled():
-            blame = self.causes.blame(None)
-            if not self._timed_out:
-                return ev.Cancelled(self.wall, blame)
-            return ev.Failed(self.wall, capture(TimeoutError("the run took longer than its timeout")), blame)
+            blame = self.core.causes.blame(None)
+            if self._interruption is not _Interruption.TIMEOUT:
+                return ev.Cancelled(self.core.wall, blame)
+            return ev.Failed(
+                self.core.wall, capture(TimeoutError("the run took longer than its timeout")), blame
+            )
         error = root.exception()
-        continues = error is not None and self.continuation is not None and _only_continues(error)
-        if (error is None or continues) and self.log_format > 1 and (forgotten := self.unawaited.error()):
-            return ev.Failed(self.wall, capture(forgotten))
+        continues = error is not None and self.core.continuation is not None and _only_continues(error)
+        if (
+            (error is None or continues)
+            and self.core.log_format > 1
+            and (forgotten := self.core.loop.unawaited.error())
+        ):
+            return ev.Failed(self.core.wall, capture(forgotten))
         if error is None:
             try:
-                data = encode_as(root.result(), "the result of the workflow", self.fn.__qualname__)
+                data = encode_as(root.result(), "the result of the workflow", self.core.fn.__qualname__)
             except (UnstorableValue, LimitExceeded) as unstorable:
-                return ev.Failed(self.wall, capture(unstorable))
-            return ev.Completed(self.wall, self.shrink(data))
-        if continues and self.continuation is not None:
-            return ev.Continued(self.wall, self.shrink(self.continuation), None, [])
-        return ev.Failed(self.wall, self._failure_of(error), self.causes.blame(error))
+                return ev.Failed(self.core.wall, capture(unstorable))
+            return ev.Completed(self.core.wall, self.core.shrink(data))
+        if continues and self.core.continuation is not None:
+            return ev.Continued(self.core.wall, self.core.shrink(self.core.continuation), None, [])
+        return ev.Failed(self.core.wall, self._failure_of(error), self.core.causes.blame(error))
 
     def _failure_of(self, error: BaseException) -> Failure:
         """A rebuilt exception has no frames of the step that raised it, so those are put in front."""
@@ -363,15 +384,15 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.Admitted: VM._begin,
     ev.Forked: VM._go_on,
     ev.Retried: VM._go_on,
-    ev.SetAside: lambda vm, event: setattr(vm.kept, "awaited", event.count),
-    ev.Patched: lambda vm, event: vm.unwritten.pop((ev.Patched, event.position), None),
+    ev.SetAside: lambda vm, event: vm.kept.expect(event),
+    ev.Patched: lambda vm, event: vm.core.unwritten.pop((ev.Patched, event.position), None),
     ev.Replied: VM._reply,
     ev.CancelDelivered: VM._cancel,
     ev.Woken: VM._wake,
     ev.MessagesRead: VM._skip_if_logged,
     ev.StepAttributesSet: VM._count_step_attributes,
-    ev.CancelRequested: lambda vm, event: setattr(vm, "cancel_requested", True),
-    ev.WakeRequested: lambda vm, event: setattr(vm, "wake_requested", True),
+    ev.CancelRequested: lambda vm, event: vm.owed_events.add(ev.CancelDelivered),
+    ev.WakeRequested: lambda vm, event: vm.owed_events.add(ev.Woken),
     ev.StepStarted: lambda vm, event: vm.calls.started(event),
     ev.StepRetrying: lambda vm, event: vm.calls.retrying(event),
     ev.TimerFired: lambda vm, event: vm.timers.fire(event.position, event.at),

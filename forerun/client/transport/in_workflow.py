@@ -6,7 +6,8 @@ from typing import NoReturn
 
 from forerun.errors import DefinitionError
 from forerun.storage.model.requests import AnyRequest, Outcome, WorkflowRequest
-from forerun.workflows.vm.vm import VM
+from forerun.workflows.vm.core import Core
+from forerun.workflows.vm.requests import Requests
 
 
 class InWorkflow:
@@ -16,14 +17,14 @@ class InWorkflow:
 
     address = None  # A handle that a workflow makes belongs to the store of whoever uses it.
 
-    def __init__(self, vm: VM) -> None:
+    def __init__(self, vm: Core) -> None:
         self.vm = vm
 
     async def exchange(self, requests: Sequence[AnyRequest]) -> list[Outcome]:
         vm, allowed = self.vm, [each for each in requests if isinstance(each, WorkflowRequest)]
         if len(allowed) != len(requests):
             refuse_call()
-        waiters = [vm.errands.ask(request) for request in allowed]
+        waiters = [vm.part(Requests).ask(request) for request in allowed]
         return [await waiters[0]] if len(waiters) == 1 else await asyncio.gather(*waiters)
 
 

@@ -1,0 +1,160 @@
+"""The inside of a VM: the state that its parts share, and that a workflow's code reaches by `current_vm`.
+
+Each part (step calls, timers, hooks and so on) depends on this module, and `vm.py` puts the parts together.
+"""
+
+import hashlib
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from forerun.errors import DefinitionError
+from forerun.storage.codec import blobs
+from forerun.storage.codec.values import decode
+from forerun.storage.model import events as ev
+from forerun.workflows.vm.agenda import Agenda
+from forerun.workflows.vm.causes import Causes
+from forerun.workflows.vm.loop import Loop, Waiter, after_close, running_loop
+
+P = TypeVar("P")
+_NO_LEEWAY = ev.Leeway()
+
+
+class Phase(Enum):
+    """Where a VM is in its life. It only moves down this list, and it can be closed in any phase."""
+
+    NEW = auto()  # The code hasn't begun: the VM has had no `Started` event, or the run is in a queue.
+    RUNNING = auto()
+    WINDING_UP = auto()  # The workflow function is over, and its leftover steps and children are ending.
+    ENDED = auto()  # `ending` has the run's last event.
+    CLOSED = auto()  # The code is unwound, and nothing that it still does is logged or run.
+
+
+class BlobStore(Protocol):
+    """Holds the values that are too large to be stored inside an event."""
+
+    def keep(self, key: str, data: bytes) -> None: ...
+
+    def fetch(self, key: str) -> bytes: ...
+
+
+class Earlier(NamedTuple):
+    """The id, nonce and times that the code saw before a retry or fork, on its way to a kept result."""
+
+    run_id: str
+    nonce: bytes
+    clock: dict[str, float]
+    last_operations: dict[str, int]  # The highest operation number that this covers, by task path.
+
+
+class Core:
+    """One run's identity, clocks and event loop, and the decisions that its code has made."""
+
+    fn: Callable[..., Any]  # The workflow function, known from the `Started` event on.
+
+    def __init__(self, blob_store: BlobStore) -> None:
+        self.phase = Phase.NEW
+        self.replaying = False  # True while the code repeats what it did before, or is being unwound.
+        self.run_id = ""
+        self.nonce = b""
+        self.log_format = 1  # A log that began under an older format keeps that format's rules.
+        self.leeway = _NO_LEEWAY
+        self.now = 0.0  # The code's clock, which moves when an event is delivered to it.
+        self.wall = 0.0  # The holder's clock, which stamps decisions.
+
+        self.loop = Loop(self)  # type: ignore[abstract]  # It lacks what a workflow may not use.
+        self.agenda = Agenda()  # When each timer and retry is due, by position.
+        self.causes = Causes(self.loop)
+        self.parts: dict[type, Any] = {}
+        self.open_step: Callable[[Any, tuple[Any, ...], dict[str, Any]], Waiter] = after_close
+
+        self.open_calls: dict[str, Any] = {}  # The `StepCall`s without an outcome, by position.
+        self.unwritten: dict[tuple[type, str], ev.Decision] = {}  # Decisions that the log doesn't have yet.
+        self.excused: dict[str, ev.Event] = {}  # Logged calls whose arguments the leeway allows to differ.
+        self.attribute_names: set[str] = set()
+        self.continuation: bytes | None = None  # The arguments that `continue_as_new` was given.
+        self.ending: ev.Ending | None = None
+
+        self.blob_store = blob_store
+        self.blob_keys: list[str] = []  # New large values, which the next append must store.
+        self.loaded_bytes = 0
+
+        # `kept.py` fills these in after a retry or fork that kept some results.
+        self.earlier: list[Earlier] = []
+        self.step_keys: dict[str, str] = {}  # Replaces a position in a step's idempotency key.
+        self.reused_positions: set[str] = set()
+        self.match_kept: Callable[[object], None] = after_close  # Offers a new operation its kept result.
+
+    @property
+    def closed(self) -> bool:
+        return self.phase is Phase.CLOSED
+
+    def part(self, kind: type[P]) -> P:
+        """The VM's part of that class, such as its `Hooks`."""
+        found: P = self.parts[kind]
+        return found
+
+    def decide(self, decision: ev.Decision) -> None:
+        """Records a decision of the code. A live run logs it, and a replay compares it with the log."""
+        self.unwritten[type(decision), decision.position] = decision
+
+    def tick(self, at: float) -> None:
+        """Moves the code's clock forward to the time of an event that the code is being given."""
+        if at > self.now:
+            self.now = at
+
+    def derive(self, purpose: str, position: str) -> str:
+        """32 hex digits that belong to this position of this log, and that nobody can guess."""
+        nonce = self.nonce
+        if self.earlier and purpose == "step":
+            position = self.step_keys.get(position, position)
+        elif self.earlier and purpose != "child" and (earlier := self.earlier_at(position)):
+            nonce = earlier.nonce
+        return hashlib.blake2b(f"{purpose}/{position}".encode(), key=nonce, digest_size=16).hexdigest()
+
+    def earlier_at(self, position: str) -> Earlier | None:
+        """What the code saw here before a repair. Seeing it again makes it ask for the same kept results."""
+        path, _, number = position.rpartition(".")
+        if not number.isdecimal():
+            return None
+        return next((each for each in self.earlier if int(number) <= each.last_operations.get(path, 0)), None)
+
+    def shrink(self, data: bytes) -> bytes:
+        """Moves a large encoded value to the blob store and returns a reference. A small one is unchanged."""
+        return blobs.shrink(data, self._keep)
+
+    def expand(self, data: bytes) -> bytes:
+        """The reverse of `shrink`."""
+        data = blobs.expand(data, self.blob_store.fetch)
+        self.loaded_bytes += len(data)
+        return data
+
+    def load(self, data: bytes) -> Any:
+        """Decodes a value from the log, for the code."""
+        return decode(self.expand(data), importing=True)
+
+    def detach(self) -> None:
+        """Drops the references that form cycles, so that the VM is freed without the garbage collector."""
+        self.loop.detach()
+        self.causes = Causes(self.loop)
+        self.open_step = self.match_kept = after_close
+        self.parts.clear()
+        self.open_calls.clear()
+
+    def _keep(self, key: str, data: bytes) -> None:
+        if not self.closed:
+            self.blob_keys.append(key)
+            self.blob_store.keep(key, data)
+
+
+def current_vm() -> Core | None:
+    """The core of the VM whose workflow code is running on this thread. None in a step or a program."""
+    loop = running_loop()
+    return loop.owner if type(loop) is Loop else None  # type: ignore[return-value]  # A cast costs a call.
+
+
+def require_vm(name: str) -> Core:
+    """Like `current_vm`, but raises outside a workflow. `name` is the function that the user called."""
+    if (vm := current_vm()) is None:
+        raise DefinitionError(f"{name} works only in a workflow's own code, not in a step or a program")
+    return vm
