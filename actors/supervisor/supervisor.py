@@ -32,7 +32,8 @@ from forerun.storage.admin.lease import Lease, Owner
 from forerun.storage.admin.retention import Retention
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.model.messages import Drain, Evict
-from forerun.storage.model.rows import BACKLOG, Pool
+from forerun.storage.model.rows import Pool
+from forerun.storage.model.run_states import backlog_of
 
 logger = logging.getLogger("forerun")
 
@@ -109,7 +110,7 @@ class Supervisor:
                 actors = list(self._run_actors.values())
                 await asyncio.gather(*(actor.drain() for actor in actors))
                 loads = await self._store(queries.loads)
-                await asyncio.gather(*(actor.wind_down() for actor in actors if loads.get(actor.name)))
+                await asyncio.gather(*(actor.wind_down() for actor in actors if loads.held.get(actor.name)))
 
     async def stop(self) -> None:
         """Ends the engine. Its runs go on when another starts."""
@@ -218,17 +219,16 @@ class Supervisor:
         drained = [actor for actor in self._run_actors.values() if actor.draining]
         for actor in drained:
             await actor.drain()  # A log actor that has restarted has forgotten the order.
-        loads: dict[str, int] = await self._store(queries.loads)
+        loads: queries.Loads = await self._store(queries.loads)
         demand: Counter[str] = Counter()
         for actor in self._run_actors.values():
-            actor.load = loads.get(actor.name, 0)
+            actor.load = loads.held.get(actor.name, 0)
             if actor.heartbeat:
                 self._failed_starts.pop(actor.pool, None)
             demand[actor.pool] += 0 if actor.draining or actor.is_blocked else actor.load
-        for holder, count in loads.items():
-            if holder.startswith(BACKLOG):
-                demand[holder.removeprefix(BACKLOG)] += count
-            elif holder not in self._run_actors:
+        demand.update(loads.backlogged)
+        for holder in loads.held:
+            if holder not in self._run_actors:
                 await self._order(Evict(holder))
         for actor in drained:
             if not actor.load:
@@ -289,12 +289,12 @@ class Supervisor:
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")
             logger.warning("run %s: %s", pool.key, reason)
-            await self._order(Evict(BACKLOG + name, 0, pool.key, "keep", reason))
+            await self._order(Evict(backlog_of(name), 0, pool.key, "keep", reason))
 
     async def _stall(self, pool: str, reason: str) -> None:
         """Stalls the runs that wait for an actor in this pool."""
         self._failed_starts.pop(pool, None)
-        await self._order(Evict(BACKLOG + pool, verdict="stall", reason=reason))
+        await self._order(Evict(backlog_of(pool), verdict="stall", reason=reason))
 
 
 def _not_started(error: str) -> str:

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from forerun.storage.admin.lease import LEASE_SECONDS, Owner
 from forerun.storage.db.transaction import Transaction, read_row
+from forerun.storage.log import lifecycle
 from forerun.storage.log.store import Store
-from forerun.storage.model.rows import BACKLOG, Pool, Row
+from forerun.storage.model import run_states
+from forerun.storage.model.rows import Pool, Row
 
 JOB = "+"  # In an id, it stands between the digests of a program's variables and of a job's runtime_env.
 _RUNS_A_COMMIT = 1000
@@ -44,7 +46,7 @@ def announce(store: Store, id: str, program: Owner, engine: str, sealed: bytes, 
             row.engine, row.sealed = engine, sealed
             for run in tx.runs.where("ended_at IS NULL AND status = 'stalled'") if job_of(id) else ():
                 if job_of(run.options.environment) == job_of(id):
-                    tx.rouse(run)
+                    tx.wake(run)
         rows.put(row)
 
     store.transact(work)
@@ -81,10 +83,10 @@ def reassign(store: Store, pool: str, successor: str, unless_held_for: str | Non
         if row and (row.engine == unless_held_for or row.live_programs(tx.now)):
             return False
         waiting = "ended_at IS NULL AND status = 'running' AND holder = ? LIMIT ?"
-        runs = tx.runs.where(waiting, BACKLOG + pool, _RUNS_A_COMMIT)
+        runs = tx.runs.where(waiting, run_states.backlog_of(pool), _RUNS_A_COMMIT)
         for run in runs:
-            run.options, run.holder = replace(run.options, environment=successor), None
-            tx.notice(run)
+            run.options = replace(run.options, environment=successor)
+            lifecycle.fence(tx, run)
         return len(runs) == _RUNS_A_COMMIT
 
     while store.transact(work):

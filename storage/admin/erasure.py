@@ -9,9 +9,10 @@ from forerun.errors import ForerunError, NotFound, RunConflict
 from forerun.storage.admin import queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.db.database import Database
-from forerun.storage.db.transaction import BEING_DELETED, Transaction
+from forerun.storage.db.transaction import Transaction
 from forerun.storage.log.store import Store
-from forerun.storage.model.rows import RunRow
+from forerun.storage.model import run_states
+from forerun.storage.model.rows import BEING_DELETED, RunRow
 
 RUNS_A_COMMIT = 200
 ROWS_A_COMMIT = 5_000
@@ -24,6 +25,7 @@ _RUN_TABLES = {
     "log": (("seq",), "length(data)"),
     "chunks": (("stream", "stop"), "length(data)"),
     "suspensions": (("id",), "length(state)"),
+    "hook_types": (("id",), "0"),
     "streams": (("id",), "0"),
     "tokens": (("id",), "0"),
     "watchers": (("id",), "0"),
@@ -167,7 +169,7 @@ class Eraser:
             if (run := self._doomed(tx, seen)) is None:
                 return False
             if run.ended_at != BEING_DELETED:
-                run.ended_at = BEING_DELETED
+                run_states.begin_deletion(run)
                 tx.runs.put(run)
             columns, size = _RUN_TABLES[table]
             sql = f"SELECT {size}, {','.join(columns)} FROM {table} WHERE run_id = ? LIMIT ?"

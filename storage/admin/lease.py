@@ -114,7 +114,7 @@ def _take(tx: Transaction, current: Lease | None, lease: Lease, seconds: float) 
     _write(tx, lease, tx.now + seconds)
     for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
         if not run.outcome:
-            tx.rouse(run)
+            tx.wake(run)
             lifecycle.fence(tx, run)
     return True
 

@@ -1,13 +1,15 @@
 """Reading the store. Nothing here takes a lock or needs an engine."""
 
+from typing import NamedTuple
+
 from forerun.errors import NotFound, StoreError
 from forerun.storage.db.checksums import read_sealed
-from forerun.storage.db.transaction import BEING_DELETED
 from forerun.storage.log import streams
 from forerun.storage.log.store import Store
+from forerun.storage.model import run_states
 from forerun.storage.model.events import AnyEvent, unpack_events
 from forerun.storage.model.messages import Chunk, unpack_chunks
-from forerun.storage.model.rows import RunRow, StreamRow, SuspensionRow
+from forerun.storage.model.rows import BEING_DELETED, RunRow, StreamRow, SuspensionRow
 
 _CHUNK_ROWS_A_READ = 8
 
@@ -17,7 +19,7 @@ def get_run(store: Store, run_id: str) -> RunRow:
 
 
 def with_all_streams(store: Store, run: RunRow) -> RunRow:
-    if streams.is_full(run):
+    if streams.OVERFLOW.may_have_rows(run):
         rows = store.rows(StreamRow, "run_id = ?", run.id)
         run.streams.update(sorted((row.name, row.length) for row in rows))
     return run
@@ -84,7 +86,22 @@ def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
     return found
 
 
-def loads(store: Store) -> dict[str, int]:
-    """How many runs each holder has, and how many wait for each pool."""
+class Loads(NamedTuple):
+    """How many runs each holder has, and how many are backlogged for each pool."""
+
+    held: dict[str, int]
+    backlogged: dict[str, int]
+
+
+def loads(store: Store) -> Loads:
+    """Counts the runs that have a holder or wait for one."""
     sql = "SELECT holder, count(*) FROM runs WHERE ended_at IS NULL AND status = 'running' GROUP BY holder"
-    return {holder: count for holder, count in store.query(sql) if holder is not None}
+    found = Loads({}, {})
+    for holder, count in store.query(sql):
+        if holder is None:
+            continue
+        if (pool := run_states.pool_of_backlog(holder)) is None:
+            found.held[holder] = count
+        else:
+            found.backlogged[pool] = count
+    return found

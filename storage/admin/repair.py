@@ -14,6 +14,7 @@ from forerun.storage.log import hook_types, lifecycle, queues
 from forerun.storage.log.appends import open_hook
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
+from forerun.storage.model import run_states
 from forerun.storage.model.rows import RunRow, SuspensionRow
 from forerun.storage.model.stretches import History, in_force
 
@@ -60,11 +61,9 @@ def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
             return False
         for each in restarts:
             run, plan = tx.run(each.run_id), each.plan
-            lifecycle.fence(tx, run)
             # A holder reads a log from its start, so the new one begins with a copy, in a new order.
-            run.base, run.retries, run.leeway = run.length, run.retries + 1, each.leeway(force)
-            run.status, run.outcome, run.ended_at, run.strikes, run.tokens = "running", None, None, 0, 0
-            run.has_more_schemas = False
+            run_states.retry(run)
+            run.leeway, run.hook_tokens = each.leeway(force), 0
             _forget_suspensions(tx, run, plan.events)
             nonces = [event.nonce for event in plan.events if isinstance(event, ev.Started | ev.Forked)]
             marker = ev.Retried(tx.now, run.id, nonces[-1], plan.kept, plan.clock, run.leeway)
@@ -121,14 +120,11 @@ def upgrade(store: Store, moves: Sequence[tuple[RunRow, Code]]) -> bool:
             return False
         for checked, code in moves:
             run = tx.run(checked.id)
-            run.workflow, run.version, run.leeway, run.strikes = code.workflow, code.version, code.leeway, 0
+            run.workflow, run.version, run.leeway = code.workflow, code.version, code.leeway
             run.options = replace(run.options, environment=code.environment)
             retyped = [hook for hook in code.hooks if _retype(tx, run, hook)]
             tx.deliver(run, ev.Upgraded(tx.now, code.workflow, code.version, code.leeway, retyped))
-            if run.held:  # Its holder gives it up once it has read that, and its bodies have ended.
-                run.outdated_hold = run.token
-            else:
-                lifecycle.fence(tx, run)
+            run_states.upgrade(run)
         return True
 
     return store.transact(work)
@@ -149,7 +145,7 @@ def _begin_again(tx: Transaction, run: RunRow, restart: Restart, marker: ev.Fork
     run.seen = run.length
     tx.deliver(run, marker)
     events = in_force([*restart.plan.events, marker])
-    run.cancelling = any(isinstance(event, ev.CancelDelivered) for event in events)
+    run_states.restore_cancelling(run, any(isinstance(event, ev.CancelDelivered) for event in events))
     _reopen_suspensions(tx, run, events)
     if run.queue:
         queues.requeue(tx, run)

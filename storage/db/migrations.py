@@ -2,10 +2,15 @@
 
 import secrets
 
+from forerun.checks import NAME_BYTES
 from forerun.errors import StoreError
+from forerun.storage.db.checksums import seal
 from forerun.storage.db.database import Database
 from forerun.storage.db.keyring import first_record
 from forerun.storage.db.keys import Keys
+from forerun.storage.db.transaction import read_row
+from forerun.storage.model.events import pack
+from forerun.storage.model.rows import HookTypeRow, TokenRow, TypedHook
 
 # Entry N takes a store from format N to N + 1. A released entry never changes.
 MIGRATIONS = [
@@ -72,6 +77,9 @@ MIGRATIONS = [
     # Format 2 also has events, fields and values that the release of format 1 would misread.
     """
     CREATE TABLE environments (id TEXT PRIMARY KEY, engine TEXT NOT NULL, state {bytes} NOT NULL);
+
+    CREATE TABLE hook_types (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX hook_types_run ON hook_types (run_id);
     """,
 ]
 FORMAT = len(MIGRATIONS)
@@ -94,7 +102,9 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
                 db.execute(statement)
         meta = [("format", ""), ("id", secrets.token_hex(8)), ("engine", "")]
         meta.append(("keys", first_record(keys).text if keys and not found else ""))
-        if found == 1:  # That release didn't make SQLite wipe what it freed.
+        if found == 1:
+            _move_hook_types(db)
+            # That release didn't make SQLite wipe what it freed.
             meta.append(("needs_vacuum", ""))
         db.insert("forerun_meta", ("id", "value"), meta, ignore=True)
         db.update("forerun_meta", ("value",), [(str(FORMAT), "format")])
@@ -102,6 +112,18 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
     except BaseException:
         db.rollback()
         raise
+
+
+def _move_hook_types(db: Database) -> None:
+    """Format 1 kept overflowed hook types in `tokens`, under ids that were padded beyond a token's length."""
+    padded = db.query("SELECT id, state FROM tokens WHERE length(id) > ?", (NAME_BYTES,))
+    moved = []
+    for id, state in padded:
+        if (old := read_row(TokenRow, id, state)) and (hook := TypedHook.of(old.hook)):
+            row = HookTypeRow(HookTypeRow.key(old.run_id, old.hook.name), old.run_id, hook)
+            moved.append((row.id, row.run_id, seal(pack(row))))
+    db.insert("hook_types", ("id", "run_id", "state"), moved)
+    db.delete("tokens", ("id",), [(id,) for id, _ in padded])
 
 
 def key_record(db: Database) -> str:

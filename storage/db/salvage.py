@@ -17,6 +17,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.queue_limits import changed
 from forerun.storage.model.requests import AwaitResult, Options, Outcome, QueueLimits, Start, refusal
 from forerun.storage.model.rows import (
+    HookTypeRow,
     KeyRow,
     QueueRow,
     Row,
@@ -49,7 +50,10 @@ class DamagedWatcher(WatcherRow, StandIn):
 def _run(db: Database, id: str) -> DamagedRun:
     sql = "SELECT name, version, status, due_at, ended_at, parent FROM runs WHERE id = ?"
     ((name, version, status, due_at, ended_at, parent),) = db.query(sql, (id,))
-    run = DamagedRun(id, f":{name}", version, b"", Options(), 0.0, 0.0, due_at=due_at, parent=parent)
+    state: dict[str, Any] = {"status": "stalled", "detail": DAMAGED_ROW}
+    if ended_at is not None:
+        state = {"status": status, "ended_at": ended_at, "outcome": _outcome(db, id, status)}
+    run = DamagedRun(id, f":{name}", version, b"", Options(), 0.0, 0.0, due_at=due_at, parent=parent, **state)
     run.length = db.query("SELECT coalesce(max(seq) + 1, 0) FROM log WHERE run_id = ?", (id,))[0][0]
     run.streams = dict(
         db.query("SELECT stream, max(stop) FROM chunks WHERE run_id = ? GROUP BY stream", (id,))
@@ -66,13 +70,10 @@ def _run(db: Database, id: str) -> DamagedRun:
     run.judged = max((int(judged.position) for _, judged in _logged(db, id, ev.Judged)), default=0)
     run.receipts = max([run.judged, *(int(key.partition("/")[0]) for (key,) in keys)])
     if ended_at is None:
-        run.status, run.detail = "stalled", DAMAGED_ROW
         # These make a kill look for children, tokens and suspensions.
-        run.has_children, run.tokens = True, 1
+        run.has_children, run.hook_tokens = True, 1
         sql = "SELECT count(*) FROM suspensions WHERE run_id = ? AND status = 'open'"
         run.open_suspensions = db.query(sql, (id,))[0][0]
-    else:
-        run.status, run.ended_at, run.outcome = status, ended_at, _outcome(db, id, status)
     return run
 
 
@@ -147,6 +148,7 @@ REPLACEMENTS: dict[type[Row], Callable[[Database, str], Any]] = {
     SuspensionRow: _suspension,
     StreamRow: _stream,
     KeyRow: _write_key,
+    HookTypeRow: lambda db, id: None,  # Messages to that name are then checked only when they are read.
     WatcherRow: lambda db, id: DamagedWatcher(id, _owner(db, WatcherRow, id), Watcher("", 0.0, 0, "")),
 }
 

@@ -15,24 +15,23 @@ from forerun.storage.codec.blobs import is_digest
 from forerun.storage.db.checksums import read_sealed, seal, unseal
 from forerun.storage.db.database import Database
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
+from forerun.storage.model import run_states
 from forerun.storage.model.events import Event, pack
 from forerun.storage.model.rows import (
+    BEING_DELETED,
     PARKED,
     KeyRow,
     QueueRow,
     Row,
     RunRow,
-    StreamRow,
     SuspensionRow,
     TokenRow,
-    WatcherRow,
 )
 
 logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the token on entries that no holder wrote
-BEING_DELETED = 0.0  # the `ended_at` of a run whose deletion takes several commits, and has begun
 
 
 @cache
@@ -166,10 +165,10 @@ class Transaction:
         self.db = db
         self.now = now
         self.nonce = nonce
-        self._tables: list[Rows[Any]] = []
+        self._tables: dict[type[Row], Rows[Any]] = {}
         self.runs = self.table(RunRow)
-        self.noticed: dict[str, RunRow] = {}  # runs that their log actor should look at
-        self.stirred_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
+        self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
+        self.changed_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
         self.tokenless: list[tuple[str]] = []  # ended runs, whose tokens are free again
         self.chunks: list[tuple[str, str, int, bytes]] = []
         self.blob_uses: list[tuple[str, str]] = []
@@ -177,8 +176,8 @@ class Transaction:
         self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
 
     def table(self, kind: type[R]) -> Rows[R]:
-        rows = Rows(self.db, kind)
-        self._tables.append(rows)
+        if (rows := self._tables.get(kind)) is None:
+            rows = self._tables[kind] = Rows(self.db, kind)
         return rows
 
     @cached_property
@@ -197,14 +196,6 @@ class Transaction:
     def queues(self) -> Rows[QueueRow]:
         return self.table(QueueRow)
 
-    @cached_property
-    def streams(self) -> Rows[StreamRow]:
-        return self.table(StreamRow)
-
-    @cached_property
-    def watchers(self) -> Rows[WatcherRow]:
-        return self.table(WatcherRow)
-
     def run(self, run_id: str) -> RunRow:
         run = self.runs.get(run_id)
         if run is None or run.ended_at == BEING_DELETED:
@@ -221,16 +212,18 @@ class Transaction:
     def deliver(self, run: RunRow, *events: Event) -> None:
         """Appends events from outside, and in the same commit makes the run runnable."""
         self.append(run, pack(events))
-        self.rouse(run)
+        self.wake(run)
 
-    def rouse(self, run: RunRow) -> None:
+    def wake(self, run: RunRow) -> None:
+        """As `mark_due`, and makes a parked or stalled run runnable. One with a damaged row stays stalled."""
         if run.status in PARKED and not isinstance(run, StandIn):
-            run.status, run.detail = "running", ""
-        self.notice(run)
+            run_states.wake(run)
+        self.mark_due(run)
 
-    def notice(self, run: RunRow) -> None:
+    def mark_due(self, run: RunRow) -> None:
+        """Saves the run, and has its log actor look at it: to find it a holder, or to answer its waiters."""
         run.due_at = self.now
-        self.noticed[run.id] = run
+        self.due_runs[run.id] = run
         self.runs.put(run)
 
     def read_logs(self, ranges: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
@@ -253,7 +246,7 @@ class Transaction:
         return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
 
     def flush(self) -> None:
-        for rows in self._tables:
+        for rows in self._tables.values():
             rows.flush()
         db = self.db
         if self._entries:

@@ -6,9 +6,10 @@ from forerun.errors import AnswerRefused, HookConflict, InvalidInput
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import commands, hook_types, lifecycle, streams, verdicts, watchers
 from forerun.storage.model import events as ev
+from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, Park
 from forerun.storage.model.requests import OK, PENDING, Outcome, Request, refusal
-from forerun.storage.model.rows import STRIKES_TO_ISOLATE, RunRow, SuspensionRow, TokenRow, Watcher
+from forerun.storage.model.rows import RunRow, SuspensionRow, TokenRow, Watcher
 
 
 def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Request]) -> None:
@@ -65,8 +66,7 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
         tx.append(run, append.events, run.token)
         run.seen = run.length
     if append.progress:
-        run.progressed = True
-        run.strikes = STRIKES_TO_ISOLATE if run.alone else 0
+        run_states.note_progress(run)
     if append.blobs:
         tx.blob_uses += [(run.id, key) for key in append.blobs]
     if append.chunks:
@@ -85,19 +85,12 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
     if isinstance(leave, ev.Continued):
         lifecycle.continue_as_new(tx, run, leave)
         return
-    if run.outdated_hold == run.token:  # Whatever stopped the old code, the new code gets its turn.
-        leave = Park("running", "", force=True)
-    run.parked_by, run.seen = "" if leave.force else run.holder or "", run.length
-    run.holder, run.status, run.detail, run.due_at = None, leave.status, leave.detail, leave.wake_at
+    run_states.leave(run, leave)
     run.updated_at = tx.now
-    if run.progressed:
-        run.strikes = 0
-    if leave.isolate:
-        run.strikes = STRIKES_TO_ISOLATE
-    if leave.status == "stalled":
+    if run.status == "stalled":
         lifecycle.release_senders(tx, run)
-    if leave.status == "running":
-        tx.notice(run)
+    elif run.status == "running":
+        tx.mark_due(run)
 
 
 def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
@@ -169,12 +162,12 @@ def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) ->
         from_earlier_log = held.base != owner.base
         if not force and not (owner is run and from_earlier_log):
             return refusal(HookConflict(f"the token is held by a hook of the run {owner.id!r}"))
-        owner.tokens -= 1
+        owner.hook_tokens -= 1
         tx.runs.put(owner)
         if not from_earlier_log:
             tx.deliver(owner, ev.HookTaken(tx.now, held.hook.position))
     tx.tokens.put(TokenRow(hook.token, run.id, run.base, hook))
-    run.tokens += 1
+    run.hook_tokens += 1
     hook_types.remember(tx, run, hook)
     return OK
 
@@ -183,7 +176,7 @@ def _close_hook(tx: Transaction, run: RunRow, event: ev.HookClosed) -> None:
     held = tx.tokens.get(event.token)
     if held and (held.run_id, held.base, held.hook.position) == (run.id, run.base, event.position):
         tx.tokens.delete(event.token)
-        run.tokens -= 1
+        run.hook_tokens -= 1
         hook_types.forget(tx, run, event.name)
 
 

@@ -28,7 +28,7 @@ from forerun.storage.model.requests import (
     Wake,
     refusal,
 )
-from forerun.storage.model.rows import KeyRow, RunRow, SuspensionRow
+from forerun.storage.model.rows import KeyRow, RunRow, SuspensionRow, TypedHook
 
 __all__ = ["awaited", "end_of_wait", "is_repeat", "perform", "preload", "refusal", "waits", "writes"]
 
@@ -121,7 +121,7 @@ def _send(tx: Transaction, request: Send) -> Outcome:
         held = tx.tokens.get(request.token)
         if held is None or tx.run(held.run_id).outcome:
             raise NotFound("no open hook has that token")
-        run, name, hook = tx.run(held.run_id), held.hook.name, hook_types.typed(held.hook)
+        run, name, hook = tx.run(held.run_id), held.hook.name, TypedHook.of(held.hook)
         in_this_log = held.base == run.base
     else:
         run, name = _unfinished(tx, request.run_id), request.name
@@ -129,7 +129,7 @@ def _send(tx: Transaction, request: Send) -> Outcome:
     outcome, receipt, judge = OK, 0, ""
     if hook and (request.screened is None or request.screened != hook.screen_digest):
         held = None if request.screened is None else tx.tokens.get(hook.token)
-        if held and held.run_id == run.id and held.hook.screen and hook_types.typed(held.hook) == hook:
+        if held and held.run_id == run.id and held.hook.screen and TypedHook.of(held.hook) == hook:
             return verdicts.ask_to_screen(name, held.hook.schema, held.hook.screen)
         if in_this_log:
             receipt, judge = verdicts.issue(tx, run, _key(request) if request.key else ""), hook.position

@@ -1,65 +1,58 @@
-"""Which typed hook a message that is sent by name is for.
+"""Finds the typed hook that a message is for, when it is sent by a hook's name and not by its token."""
 
-A run's row is rewritten at each of its commits, so it keeps only the first few. The rest are filed with the
-run's tokens, and end with them.
-"""
-
-from msgspec.structs import replace
-
-from forerun.checks import NAME_BYTES
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.overflow import Overflow, is_full
 from forerun.storage.model.events import HookOpened
-from forerun.storage.model.rows import RunRow, TokenRow, TypedHook
+from forerun.storage.model.rows import HookTypeRow, RunRow, TypedHook
 
-IN_THE_ROW = 16
-
-
-def typed(hook: HookOpened) -> TypedHook | None:
-    if hook.screen or hook.schema:
-        return TypedHook(hook.position, hook.token, hook.screen.digest if hook.screen else None)
-    return None
+# Hooks close, so a run's row can have room again while the table still has some of its hooks.
+OVERFLOW = Overflow(HookTypeRow, lambda run: run.hook_types_overflowed)
 
 
 def named(tx: Transaction, run: RunRow, name: str) -> TypedHook | None:
     """None if no open hook of that name has a type."""
     if run.hook_schemas:
         _convert_from_format_1(tx, run)
-    if run.has_more_schemas and (filed := tx.tokens.get(_key(run, name))):
-        return typed(filed.hook)
-    return run.typed_hooks.get(name)
+    row = OVERFLOW.get(tx, run, HookTypeRow.key(run.id, name))
+    return row.hook if row else run.typed_hooks.get(name)
 
 
 def remember(tx: Transaction, run: RunRow, hook: HookOpened) -> None:
+    """Makes this the hook that gets the messages for its name."""
     forget(tx, run, hook.name)
-    if (entry := typed(hook)) is None:
+    if (typed := TypedHook.of(hook)) is None:
         return
-    if len(run.typed_hooks) < IN_THE_ROW:
-        run.typed_hooks[hook.name] = entry
-        return
-    # Like a generated token, it doesn't outlive its log.
-    tx.tokens.put(TokenRow(_key(run, hook.name), run.id, run.base, replace(hook, claim="generated")))
-    run.tokens += 1
-    run.has_more_schemas = True
+    if is_full(run.typed_hooks):
+        OVERFLOW.put(tx, HookTypeRow(HookTypeRow.key(run.id, hook.name), run.id, typed))
+        run.hook_types_overflowed = True
+    else:
+        run.typed_hooks[hook.name] = typed
 
 
 def forget(tx: Transaction, run: RunRow, name: str) -> None:
+    """For a hook that has closed."""
     run.typed_hooks.pop(name, None)
     run.hook_schemas.pop(name, None)
-    if run.has_more_schemas and tx.tokens.get(key := _key(run, name)):
-        tx.tokens.delete(key)
-        run.tokens -= 1
+    if run.hook_types_overflowed:
+        OVERFLOW.delete(tx, run, HookTypeRow.key(run.id, name))
+
+
+def forget_all(tx: Transaction, run: RunRow) -> None:
+    """For a run that has ended or continued as new."""
+    if run.hook_types_overflowed:
+        OVERFLOW.delete_all(tx, run)
+    run.typed_hooks, run.hook_schemas, run.hook_types_overflowed = {}, {}, False
 
 
 def _convert_from_format_1(tx: Transaction, run: RunRow) -> None:
-    """Its rows have each name's schema, and not the hook that it came from."""
+    """Format 1 stored each name's schema in the run's row, and not the hook that the schema came from."""
     for row in sorted(tx.tokens.where("run_id = ?", run.id), key=lambda row: row.hook.at):
         hook = row.hook
-        if row.base == run.base and run.hook_schemas.get(hook.name) == hook.schema and (entry := typed(hook)):
+        if (
+            row.base == run.base
+            and run.hook_schemas.get(hook.name) == hook.schema
+            and (entry := TypedHook.of(hook))
+        ):
             run.typed_hooks[hook.name] = entry
     run.hook_schemas = {}
     tx.runs.put(run)
-
-
-def _key(run: RunRow, name: str) -> str:
-    """No token is this long."""
-    return f"{len(name)}/{name}/{run.id}:".ljust(NAME_BYTES + 1, "/")

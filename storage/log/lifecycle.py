@@ -9,7 +9,8 @@ from forerun.errors import InvalidInput
 from forerun.storage.codec.blobs import blob_key
 from forerun.storage.db.migrations import FORMAT
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import queues, same_start, verdicts, watchers
+from forerun.storage.log import hook_types, queues, same_start, verdicts, watchers
+from forerun.storage.model import run_states
 from forerun.storage.model.events import (
     Cancelled,
     CancelRequested,
@@ -22,7 +23,7 @@ from forerun.storage.model.events import (
 )
 from forerun.storage.model.messages import Evict
 from forerun.storage.model.requests import OK, Options, Outcome, Start
-from forerun.storage.model.rows import STRIKES_TO_ISOLATE, RunRow, Watcher
+from forerun.storage.model.rows import RunRow, Watcher
 
 
 def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outcome:
@@ -82,32 +83,38 @@ def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None
 
 def fence(tx: Transaction, run: RunRow) -> None:
     """Takes the run from whoever holds it."""
-    run.token += 1
-    run.holder, run.parked_by, run.appended = None, "", 0
-    tx.notice(run)
+    run_states.fence(run)
+    tx.mark_due(run)
+
+
+def stall(tx: Transaction, run: RunRow, reason: str) -> None:
+    """Takes the run from whoever holds it, and leaves it until it is repaired or woken."""
+    tx.mark_due(run)
+    run_states.stall(run, reason)
+    release_senders(tx, run)
 
 
 def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
+    """Applies the order to one of the runs that its holder has."""
     if run.id in order.spared:
         return
-    if run.outdated_hold == run.token and order.verdict != "keep":  # The fault is of code that it has left.
+    is_blamed = run.id == order.culprit or (not order.culprit and order.verdict == "stall")
+    if run.outdated_hold == run.token and order.verdict != "keep":
+        fence(tx, run)  # The fault is in code that the run has since been upgraded from.
+    elif not is_blamed:
+        run_states.suspect(run, order.strikes)
         fence(tx, run)
-        return
-    if run.id != order.culprit and (order.culprit or order.verdict != "stall"):
-        run.strikes += order.strikes
+    elif order.verdict == "keep":
+        run_states.explain(run, order.reason)
+        tx.runs.put(run)
+    elif order.verdict == "isolate":
+        run_states.explain(run, order.reason)
+        run_states.isolate(run, crashed=run.alone)
         fence(tx, run)
-        return
-    run.detail = order.reason
-    tx.runs.put(run)
-    if order.verdict == "keep":
-        return
-    if order.culprit:
-        spends_attempt = run.alone and order.verdict == "isolate"
-        run.strikes = STRIKES_TO_ISOLATE + spends_attempt
-    fence(tx, run)
-    if order.verdict == "stall":
-        run.status, run.due_at = "stalled", None
-        release_senders(tx, run)
+    else:
+        if order.culprit:
+            run_states.isolate(run)
+        stall(tx, run, order.reason)
 
 
 def release_senders(tx: Transaction, run: RunRow) -> None:
@@ -120,7 +127,7 @@ def cancel(tx: Transaction, run: RunRow) -> None:
     # A second request would interrupt the compensation that the first one began.
     if run.outcome or run.cancelling:
         return
-    run.cancelling = True
+    run_states.request_cancel(run)
     if run.status == "queued":
         tx.append(run, pack([Cancelled(tx.now)]))
         end(tx, run, Outcome("cancelled"))
@@ -142,12 +149,10 @@ def kill(tx: Transaction, run: RunRow) -> None:
 
 
 def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
-    assert outcome.status in ("completed", "failed", "cancelled")
     queues.leave(tx, run)
-    run.status, run.outcome, run.ended_at = outcome.status, outcome, tx.now
-    run.holder, run.detail, run.parked_by = None, "", ""
-    run.typed_hooks, run.hook_schemas = {}, {}
-    if run.tokens:
+    run_states.end(run, outcome, tx.now)
+    hook_types.forget_all(tx, run)
+    if run.hook_tokens:
         tx.tokenless.append((run.id,))
     _close_suspensions(tx, run)
     for watcher in watchers.take(tx, run):
@@ -157,7 +162,7 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
             tx, run, f"the run {run.id!r} has ended: it is {run.status}"
         ):
             tell(tx, watcher, refusal)
-    tx.notice(run)
+    tx.mark_due(run)
 
 
 def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
@@ -178,12 +183,13 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
     tx.append(run, pack([event]))
     _close_suspensions(tx, run)
     # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.
-    for token in tx.tokens.where("run_id = ?", run.id) if run.tokens else ():
+    for token in tx.tokens.where("run_id = ?", run.id) if run.hook_tokens else ():
         if token.run_id == run.id and (token.hook.claim == "generated" or token.base != run.base):
             tx.tokens.delete(token.id)
-            run.tokens -= 1
-    run.base, run.holder, run.parked_by, run.strikes = run.length, None, "", 0
-    run.typed_hooks, run.hook_schemas, run.leeway, run.retries = {}, {}, None, 0
+            run.hook_tokens -= 1
+    run_states.continue_as_new(run)
+    hook_types.forget_all(tx, run)
+    run.leeway, run.retries = None, 0
     options = replace(run.options, timeout=event.timeout)
     first: list[Event] = [
         Started(

@@ -17,6 +17,7 @@ from forerun.storage.log import appends, commands, lifecycle, queues, schedules
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store, has_blobs, perform_request
 from forerun.storage.log.waits import Waits
+from forerun.storage.model import run_states
 from forerun.storage.model.messages import (
     Append,
     Ask,
@@ -29,13 +30,13 @@ from forerun.storage.model.messages import (
     Forget,
     FromLog,
     Hello,
+    LogGrew,
     Park,
-    Poke,
     Reply,
     ToLog,
 )
 from forerun.storage.model.requests import OK, Outcome
-from forerun.storage.model.rows import BACKLOG, PARKED, STRIKES_TO_ISOLATE, RunRow, Shard
+from forerun.storage.model.rows import PARKED, RunRow, Shard
 
 logger = logging.getLogger("forerun")
 
@@ -136,18 +137,18 @@ class Log:
         results = self._write(tx, letters, bulk)
         if sweep:
             self._sweep(tx, commit)
-        stirred = list(tx.stirred_queues.values())
+        changed = list(tx.changed_queues.values())
         queues.admit(tx)
-        for queue in stirred:
+        for queue in changed:
             commit.due(queue.due_at)
         for (peer, mail), result in zip(letters, results, strict=True):
             self._answer(tx, peer, mail, result, commit)
-        for run in list(tx.noticed.values()):
+        for run in list(tx.due_runs.values()):
             self._release_if_lost(run, commit)
             if isinstance(run, StandIn):
                 lifecycle.release_senders(tx, run)
         self._serve_backlogs(tx, commit)
-        for run in tx.noticed.values():
+        for run in tx.due_runs.values():
             self._look_at(tx, run, commit)
         self._fill(tx, commit)
 
@@ -174,12 +175,12 @@ class Log:
         due = "due_at <= ? AND slot >= ? AND slot < ? ORDER BY due_at LIMIT ?"
         for run in tx.runs.where(due, tx.now, *self.shard.slots, _RUNS_A_SWEEP):
             if run.due_at is not None and run.due_at <= tx.now:
-                tx.rouse(run)
+                tx.wake(run)
             else:  # If the column itself is damaged, every sweep would find it again.
                 tx.runs.rewrite(run)
-        if len(tx.noticed) >= _RUNS_A_SWEEP:
+        if len(tx.due_runs) >= _RUNS_A_SWEEP:
             commit.due(tx.now)
-        queues.stir_due(tx)
+        queues.mark_due(tx)
         schedules.fire_due(tx)
 
     def _answer(
@@ -258,13 +259,13 @@ class Log:
             if not self.placement.has_seats(pool):
                 del self._backlogs[pool]
             elif room := min(self.placement.room(pool), _RUNS_A_SWEEP):
-                runs = self._held_by(tx, BACKLOG + pool, room)
+                runs = self._held_by(tx, run_states.backlog_of(pool), room)
                 if len(runs) < room:
                     del self._backlogs[pool]
                 elif room == _RUNS_A_SWEEP:
                     commit.due(tx.now)
                 for run in runs:
-                    tx.noticed.pop(run.id, None)
+                    tx.due_runs.pop(run.id, None)
                     self._look_at(tx, run, commit)
 
     def _look_at(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
@@ -280,23 +281,18 @@ class Log:
             return
         if run.held:
             if run.holder in self.placement.seats:
-                commit.mail[run.holder].append(Poke(run.id, run.length))
+                commit.mail[run.holder].append(LogGrew(run.id, run.length))
         elif seat := self.placement.choose(pool := run.pool(self.shard), run):
             self._claim(run, seat, commit)
         else:
-            run.holder = BACKLOG + pool
+            run_states.backlog(run, pool)
             if self.placement.has_seats(pool):
                 self._backlogs[pool] = None
             commit.short_pools.add(pool)
 
     def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
-        crashed = run.strikes > STRIKES_TO_ISOLATE
-        if not run.alone:
-            run.detail = ""
-        run.token = max(run.token + 1, self._first_token)
-        run.strikes = min(run.strikes, STRIKES_TO_ISOLATE)
-        run.holder, run.appended, run.progressed, run.parked_by = seat.name, 0, False, ""
+        crashed = run_states.claim(run, seat.name, self._first_token)
         if seat.runs:
             commit.short_pools.add(seat.pool)
         self.placement.hold(seat, run.id, run.token)
@@ -323,10 +319,7 @@ class Log:
             letters[:] = [Fenced(run.id, mail.token) if each is mail else each for each in letters]
         if run.token == mail.token and not run.outcome:
             self.placement.release(run.id)
-            lifecycle.fence(tx, run)
-            run.status, run.due_at = "stalled", None
-            run.detail = f"entry {seq} of its log is damaged or missing in the store"
-            lifecycle.release_senders(tx, run)
+            lifecycle.stall(tx, run, f"entry {seq} of its log is damaged or missing in the store")
             self._end_waits(tx, run, commit)
             commit.due(tx.now)  # The holder has room for another run again.
 

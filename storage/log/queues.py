@@ -1,6 +1,7 @@
 """Admission. A slot is taken and given back in the commits that start and end its run, so none leaks."""
 
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.model import run_states
 from forerun.storage.model.events import Admitted
 from forerun.storage.model.queue_limits import changed
 from forerun.storage.model.requests import QueueLimits
@@ -22,15 +23,15 @@ def requeue(tx: Transaction, run: RunRow) -> None:
     assert run.options.queue is not None
     queue = ensure(tx, run.options.queue)
     queue.waiting += 1
-    run.status = "queued"
-    _stir(tx, queue)
+    run_states.enqueue(run)
+    _mark_changed(tx, queue)
 
 
 def set_limits(tx: Transaction, asked: QueueLimits) -> None:
     queue = ensure(tx, asked)
     if queue.limits != asked:
         queue.limits = changed(queue.limits, asked)
-    _stir(tx, queue)
+    _mark_changed(tx, queue)
 
 
 def ensure(tx: Transaction, asked: QueueLimits) -> QueueRow:
@@ -45,38 +46,37 @@ def leave(tx: Transaction, run: RunRow) -> None:
         return
     if run.status == "queued":
         queue.waiting -= 1
-    elif run.has_slot:
+    elif run.admitted:
         queue.running -= 1
-        run.has_slot = False
-    _stir(tx, queue)
+    _mark_changed(tx, queue)
 
 
-def stir_due(tx: Transaction) -> None:
+def mark_due(tx: Transaction) -> None:
     for queue in tx.queues.where("due_at <= ?", tx.now):
-        _stir(tx, queue)
+        _mark_changed(tx, queue)
 
 
 def _set_aside_damaged(tx: Transaction) -> None:
     """Takes damaged runs out of their queues, which they would block, and tells their waiters."""
     while tx.runs.damaged:
         run, stored = tx.runs.damaged.pop()
-        tx.notice(run)
+        tx.mark_due(run)
         if stored["queue"] and stored["ended_at"] is None and (queue := tx.queues.get(stored["queue"])):
             queue.waiting -= stored["status"] == "queued"
             queue.running -= stored["status"] != "queued"
-            _stir(tx, queue)
+            _mark_changed(tx, queue)
 
 
 def admit(tx: Transaction) -> None:
     """Lets runs into every queue that this transaction has touched, as far as its limits allow."""
     _set_aside_damaged(tx)
-    while tx.stirred_queues:
-        _, queue = tx.stirred_queues.popitem()
+    while tx.changed_queues:
+        _, queue = tx.changed_queues.popitem()
         if room := _room(queue, tx.now):
             order = "queue = ? AND status = 'queued' ORDER BY priority DESC, number LIMIT ?"
             runs = [run for run in tx.runs.where(order, queue.id, room) if run.status == "queued"]
             for run in runs:
-                run.status, run.has_slot = "running", True
+                run_states.admit(run)
                 tx.deliver(run, Admitted(tx.now))
             queue.running += len(runs)
             queue.waiting -= len(runs)
@@ -100,9 +100,9 @@ def is_unused(queue: QueueRow, now: float) -> bool:
     return not queue.running and not queue.waiting and queue.limits == QueueLimits(queue.id)
 
 
-def _stir(tx: Transaction, queue: QueueRow) -> None:
+def _mark_changed(tx: Transaction, queue: QueueRow) -> None:
     tx.queues.put(queue)
-    tx.stirred_queues[queue.id] = queue
+    tx.changed_queues[queue.id] = queue
 
 
 def _room(queue: QueueRow, now: float) -> int:

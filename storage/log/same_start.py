@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from forerun.errors import RunConflict
 from forerun.storage.codec import tags
 from forerun.storage.codec.blobs import blob_key
-from forerun.storage.db.transaction import BEING_DELETED, Transaction
+from forerun.storage.db.transaction import Transaction
 from forerun.storage.model.events import Started, unpack_events
 from forerun.storage.model.requests import OK, Outcome, Start, refusal
-from forerun.storage.model.rows import RunRow
+from forerun.storage.model.rows import BEING_DELETED, RunRow
 
 _UNORDERED = [tag.head for tag in (tags.Tag.DICT, tags.Tag.COUNTER, tags.Tag.DEFAULT_DICT)]
 

@@ -168,7 +168,7 @@ class Store:
         except BaseException:
             self.db.rollback()
             raise
-        if self.rings and any(run.due_at is not None for run in tx.noticed.values()):
+        if self.rings and any(run.due_at is not None for run in tx.due_runs.values()):
             doorbell.ring(self.id)
         return result
 
@@ -262,7 +262,7 @@ def _retry_stalled(tx: Transaction, key: str) -> None:
     else:
         needs_it, name = "id IN (SELECT run_id FROM blob_uses WHERE blob_id = ?)", key
     for run in tx.runs.where(f"ended_at IS NULL AND status = 'stalled' AND {needs_it}", name):
-        tx.rouse(run)
+        tx.wake(run)
 
 
 def get_blob(store: Store, key: str) -> bytes:

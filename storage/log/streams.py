@@ -1,53 +1,45 @@
-"""Stores chunks, and counts each stream's.
-
-A run's row is rewritten at each of its commits, so it counts only its first few streams. The rest have
-rows of their own.
-"""
+"""Stores the chunks of durable streams, and counts each stream's chunks."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
 from forerun.storage.db.checksums import seal
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.overflow import Overflow, is_full
 from forerun.storage.model.events import pack
 from forerun.storage.model.messages import Chunk
 from forerun.storage.model.requests import AwaitChunks
 from forerun.storage.model.rows import RunRow, StreamRow
 
-IN_THE_ROW = 16
-
-
-def is_full(run: RunRow) -> bool:
-    return len(run.streams) >= IN_THE_ROW
+OVERFLOW = Overflow(StreamRow, lambda run: is_full(run.streams))
 
 
 def load(tx: Transaction, run: RunRow, names: Iterable[str]) -> None:
-    if is_full(run):
-        tx.streams.load(_key(run, name) for name in names if name not in run.streams)
+    """Reads the lengths of those streams that the run's row doesn't have."""
+    OVERFLOW.load(tx, run, (StreamRow.key(run.id, name) for name in names if name not in run.streams))
 
 
 def add(tx: Transaction, run: RunRow, chunks: list[Chunk]) -> None:
+    """Appends each chunk to its stream."""
     streams = defaultdict(list)
     for chunk in chunks:
         streams[chunk.stream].append(chunk)
-    load(tx, run, streams)
-    was_full = is_full(run)  # if not, none of its streams has a row yet
+    if was_full := is_full(run.streams):  # If not, none of its streams has a row yet.
+        load(tx, run, streams)
     for name, some in streams.items():
-        if name in run.streams or not is_full(run):
+        if name in run.streams or not is_full(run.streams):
             stop = run.streams[name] = run.streams.get(name, 0) + len(some)
         else:
-            key = _key(run, name)
-            row = (was_full and tx.streams.get(key)) or StreamRow(key, run.id, name)
+            key = StreamRow.key(run.id, name)
+            row = (was_full and OVERFLOW.get(tx, run, key)) or StreamRow(key, run.id, name)
             stop = row.length = row.length + len(some)
-            tx.streams.put(row)
+            OVERFLOW.put(tx, row)
         tx.chunks.append((run.id, name, stop, seal(pack(some))))
 
 
 def has_reached(tx: Transaction, run: RunRow, wait: AwaitChunks) -> bool:
-    """For a stream with a row of its own. It reads nothing, since one that isn't loaded hasn't grown."""
-    row = tx.streams.loaded.get(_key(run, wait.stream)) if is_full(run) else None
+    """Whether an overflowed stream has the awaited chunk. One that `tx` hasn't loaded can't have grown."""
+    if not is_full(run.streams):
+        return False
+    row = tx.table(StreamRow).loaded.get(StreamRow.key(run.id, wait.stream))
     return row is not None and row.length > wait.start
-
-
-def _key(run: RunRow, name: str) -> str:
-    return f"{len(name)}/{name}/{run.id}"

@@ -1,51 +1,49 @@
-"""The workflows that await a run's result.
-
-A run's row is rewritten at each of its commits, so it keeps only the first few. The rest have rows of
-their own.
-"""
+"""Keeps track of a run's watchers, which are the places in other workflows that await its result."""
 
 import hashlib
 
 from forerun.storage.db.salvage import StandIn, awaiting
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.overflow import Overflow, is_full
 from forerun.storage.model.events import pack
 from forerun.storage.model.rows import RunRow, Watcher, WatcherRow
 
-IN_THE_ROW = 16
+OVERFLOW = Overflow(WatcherRow, lambda run: is_full(run.watchers) or isinstance(run, StandIn))
 
 
 def add(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
-    if len(run.watchers) < IN_THE_ROW:
-        run.watchers.append(watcher)
+    if is_full(run.watchers):
+        OVERFLOW.put(tx, WatcherRow(_key(run, watcher), run.id, watcher))
     else:
-        tx.watchers.put(WatcherRow(_key(run, watcher), run.id, watcher))
+        run.watchers.append(watcher)
     tx.runs.put(run)
 
 
 def has(tx: Transaction, run: RunRow, watcher: Watcher) -> bool:
     if isinstance(run, StandIn):
         return watcher in _from_logs(tx, run)
-    return watcher in run.watchers or (_is_full(run) and tx.watchers.get(_key(run, watcher)) is not None)
+    return watcher in run.watchers or OVERFLOW.get(tx, run, _key(run, watcher)) is not None
 
 
 def of(tx: Transaction, run: RunRow) -> list[Watcher]:
-    return _all(tx, run, _filed(tx, run))
+    """All of the run's watchers, oldest first."""
+    return _all(tx, run, OVERFLOW.all(tx, run))
 
 
 def take(tx: Transaction, run: RunRow) -> list[Watcher]:
-    """Removes them all, oldest first, and reads their runs."""
-    filed = _filed(tx, run)
-    taken, run.watchers = _all(tx, run, filed), []
-    if filed:
-        for row in filed:
-            tx.watchers.delete(row.id)
+    """Removes the run's watchers and returns them, oldest first. It also reads the runs that they are in."""
+    if not run.watchers and not isinstance(run, StandIn):
+        return []
+    rows = OVERFLOW.delete_all(tx, run)
+    taken, run.watchers = _all(tx, run, rows), []
+    if rows:
         tx.runs.load(watcher.run_id for watcher in taken)
     return taken
 
 
-def _all(tx: Transaction, run: RunRow, filed: list[WatcherRow]) -> list[Watcher]:
-    known = run.watchers + [row.watcher for row in filed if not isinstance(row, StandIn)]
-    if isinstance(run, StandIn) or len(known) < len(run.watchers) + len(filed):
+def _all(tx: Transaction, run: RunRow, overflowed: list[WatcherRow]) -> list[Watcher]:
+    known = run.watchers + [row.watcher for row in overflowed if not isinstance(row, StandIn)]
+    if isinstance(run, StandIn) or len(known) < len(run.watchers) + len(overflowed):
         return list(dict.fromkeys(known + _from_logs(tx, run)))
     return known
 
@@ -57,15 +55,6 @@ def _from_logs(tx: Transaction, run: RunRow) -> list[Watcher]:
         for id, seq, position in awaiting(tx.db, run.id)
         if (waiter := tx.runs.get(id)) and seq >= waiter.base
     ]
-
-
-def _is_full(run: RunRow) -> bool:
-    return len(run.watchers) >= IN_THE_ROW
-
-
-def _filed(tx: Transaction, run: RunRow) -> list[WatcherRow]:
-    may_have_some = _is_full(run) or isinstance(run, StandIn)
-    return tx.watchers.where("run_id = ? ORDER BY number", run.id) if may_have_some else []
 
 
 def _key(run: RunRow, watcher: Watcher) -> str:

@@ -124,7 +124,7 @@ class Fenced(Mail):
     token: int
 
 
-class Poke(Mail):
+class LogGrew(Mail):
     """Someone else wrote to a held run."""
 
     run_id: str
@@ -137,6 +137,6 @@ class Reply(Mail):
 
 
 ToLog = Hello | Append | Ask | Forget | Drain | Evict | Capacity
-FromLog = Claim | Confirm | Fenced | Poke | Reply
+FromLog = Claim | Confirm | Fenced | LogGrew | Reply
 
 unpack_chunks = msgspec.msgpack.Decoder(list[Chunk]).decode

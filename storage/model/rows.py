@@ -6,7 +6,7 @@ Each is stored whole, in its table's `state` column. `COLUMNS` names what is cop
 import zlib
 from typing import ClassVar, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from forerun.storage.model.events import HookOpened, Leeway, Suspended
 from forerun.storage.model.requests import Options, Outcome, QueueLimits
@@ -14,8 +14,10 @@ from forerun.storage.model.requests import Options, Outcome, QueueLimits
 Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
 PARKED = ("waiting", "suspended", "stalled")
 SLOTS = 1024
-STRIKES_TO_ISOLATE = 2
-BACKLOG = "?"  # with a pool's name after it, the holder of a run that waits for room in that pool
+# How three of the states in run_states.py are stored. Other modules ask that one, and don't use these.
+ISOLATED_STRIKES = 2  # the `strikes` from which a run gets an actor to itself
+BACKLOG_PREFIX = "?"  # with a pool's name after it, the `holder` of a run that waits for room in that pool
+BEING_DELETED = 0.0  # the `ended_at` of a run whose deletion takes several commits, and has begun
 
 
 def full_name(reference: str) -> str:
@@ -85,6 +87,13 @@ class TypedHook(Struct, array_like=True, frozen=True):
     token: str
     screen_digest: bytes | None  # format 1 had no screens
 
+    @classmethod
+    def of(cls, hook: HookOpened) -> "TypedHook | None":
+        """None for a hook that takes any value."""
+        if hook.screen or hook.schema:
+            return cls(hook.position, hook.token, hook.screen.digest if hook.screen else None)
+        return None
+
 
 class RunRow(Row):
     TABLE = "runs"
@@ -135,15 +144,16 @@ class RunRow(Row):
     retries: int = 0  # of the current log
     outdated_hold: int = 0  # the token of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py
-    has_slot: bool = False
+    admitted: bool = field(default=False, name="has_slot")  # It counts against its queue's concurrency.
     has_children: bool = False
-    tokens: int = 0
+    hook_tokens: int = field(default=0, name="tokens")  # at least as many as it has rows in `tokens`
     open_suspensions: int = 0
     receipts: int = 0  # how many writes were left to its code to judge: see verdicts.py
     judged: int = 0
     typed_hooks: dict[str, TypedHook] = {}  # the first few, by name: see hook_types.py
     hook_schemas: dict[str, bytes] = {}  # what format 1 kept in their place
-    has_more_schemas: bool = False  # than its row keeps
+    # True if some typed hooks overflowed into their own table.
+    hook_types_overflowed: bool = field(default=False, name="has_more_schemas")
     streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
 
     @property
@@ -164,11 +174,11 @@ class RunRow(Row):
 
     @property
     def held(self) -> bool:
-        return self.holder is not None and not self.holder.startswith(BACKLOG)
+        return self.holder is not None and self.holder[:1] != BACKLOG_PREFIX
 
     @property
     def alone(self) -> bool:
-        return self.strikes >= STRIKES_TO_ISOLATE
+        return self.strikes >= ISOLATED_STRIKES
 
     def pool(self, shard: Shard) -> str:
         """The name of the actors that may hold it."""
@@ -188,21 +198,44 @@ class TokenRow(Row):
     hook: HookOpened
 
 
-class WatcherRow(Row):
-    TABLE = "watchers"
-    COLUMNS = ("run_id",)
+class OverflowRow(Row):
+    """An entry that didn't fit in its run's row: see log/overflow.py."""
 
-    run_id: str  # the awaited run
+    COLUMNS = ("run_id",)
+    ORDER: ClassVar[str] = ""  # the SQL that sorts one run's rows, if their order matters
+
+    run_id: str
+
+    @staticmethod
+    def key(run_id: str, name: str) -> str:
+        """The id of a run's entry of that name. The length keeps names with slashes apart."""
+        return f"{len(name)}/{name}/{run_id}"
+
+
+class WatcherRow(OverflowRow):
+    """A workflow that awaits the result of the run `run_id`."""
+
+    TABLE = "watchers"
+    ORDER = " ORDER BY number"
+
     watcher: Watcher
 
 
-class StreamRow(Row):
-    TABLE = "streams"
-    COLUMNS = ("run_id",)
+class StreamRow(OverflowRow):
+    """How many chunks one of a run's streams has."""
 
-    run_id: str
+    TABLE = "streams"
+
     name: str
     length: int = 0
+
+
+class HookTypeRow(OverflowRow):
+    """The typed hook that gets the messages which are sent to a run under one name."""
+
+    TABLE = "hook_types"
+
+    hook: TypedHook
 
 
 class KeyRow(Row):

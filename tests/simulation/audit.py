@@ -9,7 +9,8 @@ from forerun.storage.codec.values import decode
 from forerun.storage.db.checksums import unseal
 from forerun.storage.db.transaction import unpack_row
 from forerun.storage.model import events as ev
-from forerun.storage.model.rows import BACKLOG, QueueRow
+from forerun.storage.model.rows import QueueRow
+from forerun.storage.model.run_states import backlog_of
 from forerun.storage.model.stretches import in_force
 from forerun.workflows.vm.vm import VM
 
@@ -76,7 +77,7 @@ class Audit:
             require(full or run.queue.rate, f"{run.id} is queued, and its queue has room")
         elif row.status == "running" and not row.held:
             hosts = [
-                host for host in self.world.hosts if row.holder == BACKLOG + host.pool and host.takes_runs
+                host for host in self.world.hosts if row.holder == backlog_of(host.pool) and host.takes_runs
             ]
             full = [
                 host.is_stuck or any(len(holder.holds) >= host.capacity for holder in host.holders)

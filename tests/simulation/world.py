@@ -18,7 +18,7 @@ from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import log as log_module
 from forerun.storage.log.store import Store, get_blob, put_blob
 from forerun.storage.model.messages import Drain, Evict
-from forerun.storage.model.rows import BACKLOG, Shard
+from forerun.storage.model.rows import Shard
 from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner
 from forerun.workflows.vm import backlog, monkeypatches
 
@@ -312,17 +312,16 @@ class World:
         self.supervisor_due = False
         loads = queries.loads(self.store)
         for host in list(self.hosts):
-            if host.watch.member.draining and host.name not in loads and not host.evicted:
+            if host.watch.member.draining and host.name not in loads.held and not host.evicted:
                 self._remove(host)
                 self.order(Drain(host.name))
             else:
                 host.watch.drain_if_retired()
-        for holder in sorted(loads):
-            if holder.startswith(BACKLOG):
-                pool = holder.removeprefix(BACKLOG)
-                if sum(host.pool == pool and host.takes_runs for host in self.hosts) < 2:
-                    self._add_host(pool)
-            elif all(host.name != holder for host in self.hosts):
+        for pool in sorted(loads.backlogged):
+            if sum(host.pool == pool and host.takes_runs for host in self.hosts) < 2:
+                self._add_host(pool)
+        for holder in sorted(loads.held):
+            if all(host.name != holder for host in self.hosts):
                 self.order(Evict(holder))
 
     def _add_host(self, pool):

@@ -63,6 +63,8 @@ def go_on():
 def test_its_unfinished_runs_go_on(old_store, local_on_each_database):
     store = local_on_each_database.access.open()
     assert store.query("SELECT value FROM forerun_meta WHERE id = 'format'")[0][0] == str(migrations.FORMAT)
+    assert store.query("SELECT count(*) FROM hook_types") == [(4,)]  # Format 1 had these among the tokens.
+    assert store.query("SELECT id FROM tokens WHERE length(id) > 255") == []
     for run in fr.list_runs():
         fr.testing.replay(getattr(flows, run.id), run.history())
     store.transact(lambda tx: lifecycle.fence(tx, tx.run("mid_step")))  # as a new engine's supervisor does

@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 import forerun as fr
-from forerun.storage.log import hook_types, streams
+from forerun.storage.log.overflow import IN_THE_ROW
 from forerun.views import reports
 
 
@@ -40,7 +40,7 @@ def test_a_run_with_many_typed_hooks_still_refuses_each_wrong_payload(local):
     run = many.start(300)
     local.skip()
     assert largest_row(local, "runs") < 2000
-    for index in (0, hook_types.IN_THE_ROW, 299):
+    for index in (0, IN_THE_ROW, 299):
         with pytest.raises(fr.InvalidInput):
             run.send(f"box-{index}", "text")
     for freed in ("box-299", "box-298"):  # by `dispose`, then by the new log
@@ -49,7 +49,7 @@ def test_a_run_with_many_typed_hooks_still_refuses_each_wrong_payload(local):
         run.send(freed, "text")
     run.send("next", None)
     run.result()
-    assert largest_row(local, "tokens") == 0
+    assert largest_row(local, "tokens") == largest_row(local, "hook_types") == 0
 
 
 def test_a_high_rate_is_kept_with_a_small_row(local, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_run_with_many_streams_still_counts_each(local):
 
     names = [f"stream-{index}" for index in range(300)]
     run = many.start(names)
-    for name in (names[-1], names[0], names[streams.IN_THE_ROW]):  # the first of these has to wait
+    for name in (names[-1], names[0], names[IN_THE_ROW]):  # the first of these has to wait
         assert [chunk.value for chunk in islice(run.stream(name, timeout=600), 2)] == [0, 1]
     assert largest_row(local, "runs") < 1000
     assert reports.detail(local.access.open(), run.id)["streams"] == dict.fromkeys(names, 2)

@@ -9,8 +9,9 @@ from forerun.errors import StoreError
 from forerun.storage.admin import browse, lease, pruning, queries, routes
 from forerun.storage.codec import blobs
 from forerun.storage.db import checksums
-from forerun.storage.log import schedules, streams, watchers
+from forerun.storage.log import schedules
 from forerun.storage.log.log import Log
+from forerun.storage.log.overflow import IN_THE_ROW
 from forerun.storage.log.store import get_blob, put_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim, Fenced, Hello, Park
@@ -104,7 +105,7 @@ def test_a_damaged_run_does_not_block_its_queue(store, log, bad):
 
 @pytest.mark.parametrize("table", ["runs", "watchers"])
 def test_workflows_that_await_a_run_hear_of_its_end_all_the_same(store, log, table):
-    ids = [f"w{index}" for index in range(watchers.IN_THE_ROW + 2)]
+    ids = [f"w{index}" for index in range(IN_THE_ROW + 2)]
     _, *held = claims(log, start("target"), *map(start, ids))
     post(log, "holder", *(append(each, ev.Requested(1.0, "0", AwaitResult("target"))) for each in held))
     damage(store, table, "id = 'target'" if table == "runs" else "run_id = 'target'")
@@ -118,7 +119,7 @@ def test_workflows_that_await_a_run_hear_of_its_end_all_the_same(store, log, tab
 @pytest.mark.parametrize("table", ["queues", "tokens", "suspensions", "write_keys", "streams"])
 def test_other_rows_are_rebuilt(store, log, table):
     (claim,) = claims(log, *(start(id, queue=ONE_AT_A_TIME) for id in "abc"))
-    chunks = [Chunk(f"s/{index}", VALUE, "0", "x") for index in range(streams.IN_THE_ROW + 1)]
+    chunks = [Chunk(f"s/{index}", VALUE, "0", "x") for index in range(IN_THE_ROW + 1)]
     post(log, "holder", append(claim, hook("t", "generated"), WAIT, chunks=chunks))
     store.perform([send("a", key="k")])
     damage(store, table, at=random.Random(table).randrange(30))

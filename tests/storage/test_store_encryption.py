@@ -6,9 +6,9 @@ import random
 import secrets
 import sqlite3
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
-from paths import SUPPORT
 from store_kit import append, bytes_on_disk, claims, post, send, start
 
 from forerun.actors.cluster.address import Address
@@ -208,7 +208,7 @@ def test_every_changed_byte_is_noticed_and_no_two_values_look_alike(monkeypatch)
 def test_a_store_of_format_1_can_be_encrypted(tmp_path, connect):
     url = f"sqlite:///{tmp_path}/old.db"
     with closing(sqlite3.connect(tmp_path / "old.db")) as old:
-        old.executescript((SUPPORT / "golden/format-1.sql").read_text())
+        old.executescript((Path(__file__).parent / "golden/format-1.sql").read_text())
 
     def histories(store):
         return {id: queries.history(store, id) for (id,) in store.query("SELECT id FROM runs")}

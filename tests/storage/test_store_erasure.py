@@ -6,9 +6,9 @@ import sqlite3
 import threading
 from contextlib import closing
 from itertools import count, pairwise
+from pathlib import Path
 
 import pytest
-from paths import SUPPORT
 from store_kit import append, asks, bytes_on_disk, claims, done, post, send, start, step
 
 from forerun.errors import NotFound, RunConflict, StoreUnavailable
@@ -99,7 +99,7 @@ def test_no_byte_of_a_deleted_run_stays_while_another_connection_writes(url, con
 def test_what_format_1_freed_without_wiping_goes_too(url, connect):
     with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as old:
         old.executescript("PRAGMA journal_mode=WAL; PRAGMA secure_delete=OFF")
-        old.executescript((SUPPORT / "golden/format-1.sql").read_text())
+        old.executescript((Path(__file__).parent / "golden/format-1.sql").read_text())
         old.execute("INSERT INTO routes VALUES ('gone', ?)", (mark(1).encode() * 50_000,))
         old.execute("DELETE FROM routes WHERE id = 'gone'")
     store = connect(url)

@@ -1,6 +1,6 @@
 """A store of format 1 must keep opening, and mean what it meant.
 
-`python tests/test_store_golden.py` writes the dump. Once a format is released, its dump never changes.
+`python tests/storage/test_store_golden.py` writes the dump. A released format's dump never changes.
 """
 
 import sqlite3

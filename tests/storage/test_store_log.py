@@ -73,7 +73,7 @@ def test_a_sweep_finds_what_was_written_straight_to_the_store(store, log, connec
     connect(store_url).perform([start("a"), start("b")])
     assert log.next_due() <= store.clock()
     (first,) = post(log, "holder", sweep=True)
-    assert queries.loads(store) == {"holder": 1, "?v1": 1}
+    assert queries.loads(store) == ({"holder": 1}, {"v1": 1})
     _, second = post(Log(store), "holder", Hello("v1", 1, {first.run_id: first.token}), append(first, done()))
     assert {first.run_id, second.run_id} == {"a", "b"}
 

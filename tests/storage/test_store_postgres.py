@@ -143,7 +143,7 @@ def test_a_transaction_never_goes_on_over_a_new_connection(postgres_url, connect
     store.perform([start("a")])
 
     def work(tx):
-        tx.rouse(tx.run("a"))
+        tx.wake(tx.run("a"))
         admin.execute("SELECT pg_terminate_backend(%s, 5000)", tx.db.query("SELECT pg_backend_pid()")[0])
         with pytest.raises(StoreUnavailable):
             tx.runs.get("b")

@@ -10,8 +10,8 @@ from store_kit import append, at_once, claims, done, hook, logged, post, send, s
 
 from forerun.storage.admin import browse, lease
 from forerun.storage.log.log import Log
+from forerun.storage.log.overflow import IN_THE_ROW
 from forerun.storage.log.store import open_store
-from forerun.storage.log.watchers import IN_THE_ROW
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Claim, Hello
 from forerun.storage.model.requests import OK, AwaitResult, Kill, QueueLimits

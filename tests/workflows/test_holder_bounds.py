@@ -33,7 +33,7 @@ def answer(log, held):
 
 def test_a_burst_reaches_a_holder_as_fast_as_it_answers(log):
     first = claims(log, *(start(f"run{index}") for index in range(12)))
-    assert len(first) == BOUND and queries.loads(log.store) == {"holder": BOUND, "?v1": 7}
+    assert len(first) == BOUND and queries.loads(log.store) == ({"holder": BOUND}, {"v1": 7})
     assert log.next_due() is None and not post(log, "holder", sweep=True)
     second = answer(log, first[:2])
     third = answer(log, first[2:] + second)
@@ -54,7 +54,7 @@ def test_a_commit_that_is_run_again_counts_its_claims_once(log, monkeypatch):
     second = answer(log, first[:2])
     assert not races and len(second) == 2
     assert log.placement.seats["holder"].unheard == {claim.run_id for claim in first[2:] + second}
-    assert queries.loads(log.store) == {"holder": 7, "?v1": 5}
+    assert queries.loads(log.store) == ({"holder": 7}, {"v1": 5})
 
 
 @fr.step

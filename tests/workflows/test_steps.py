@@ -9,7 +9,7 @@ import pytest
 
 import forerun as fr
 from forerun.storage.admin import queries
-from forerun.storage.model.rows import STRIKES_TO_ISOLATE
+from forerun.storage.model import run_states
 
 pytestmark = pytest.mark.usefixtures("local")
 
@@ -217,7 +217,7 @@ def test_an_isolated_run_rejoins_the_pool_once_it_makes_progress(local):
 
     def isolate(tx):
         row = tx.run(run.id)
-        row.strikes = STRIKES_TO_ISOLATE
+        run_states.isolate(row)
         tx.runs.put(row)
 
     run = looping.start()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from forerun.storage.model.events import Continued
-from forerun.storage.model.messages import Append, Claim, Confirm, Fenced, FromLog, Hello, Poke, ToLog
+from forerun.storage.model.messages import Append, Claim, Confirm, Fenced, FromLog, Hello, LogGrew, ToLog
 from forerun.workflows.define import definition
 from forerun.workflows.holder.attempts import Runner
 from forerun.workflows.holder.hold import Hold, Interrupted
@@ -82,8 +82,8 @@ class Holder:
         for each in mail:
             if isinstance(each, Claim):
                 self._claim(each)
-            elif isinstance(each, Confirm | Fenced | Poke) and (hold := self.holds.get(each.run_id)):
-                if isinstance(each, Poke):
+            elif isinstance(each, Confirm | Fenced | LogGrew) and (hold := self.holds.get(each.run_id)):
+                if isinstance(each, LogGrew):
                     hold.length = max(hold.length, each.length)
                     self.stir(hold)
                 elif each.token != hold.token:
