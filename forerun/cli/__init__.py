@@ -19,7 +19,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Every failure ends as one line and an exit code."""
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the locale
+            # Users' text may not fit the locale's encoding.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except click.UsageError as error:

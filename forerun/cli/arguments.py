@@ -60,10 +60,11 @@ def _read_value(word: str, kind: Any) -> Any:
     checker = adapter(kind)
     found = _json_or_text(word, checker, typed=kind not in (Any, object))
     if _NUMBER.fullmatch(word):
-        if isinstance(found, date | time):  # pydantic reads 20240201 as a day in 1970
+        if isinstance(found, date | time):  # Pydantic would read the number 20240201 as a day in 1970.
             raise InvalidInput(f"write a date or time as in 2024-02-01T12:30, not as the number {word}")
         if isinstance(found, Decimal):
-            return checker.validate_json(json.dumps(word))  # as text, it keeps its trailing zeros
+            # Read as text, the number keeps its trailing zeros.
+            return checker.validate_json(json.dumps(word))
     return found
 
 
@@ -82,7 +83,7 @@ def _json_or_text(word: str, checker: Any, typed: bool) -> Any:
             if typed:
                 with suppress(ValueError):
                     return checker.validate_python(word)
-            raise  # it was meant as JSON, so this is the error to show
+            raise  # The word was meant as JSON, so this is the error to show.
     return checker.validate_python(word)
 
 

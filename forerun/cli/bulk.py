@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from forerun import checks, inputs
-from forerun.cli.common import Call, Exit
+from forerun.cli.common import Exit, Invocation
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client
 from forerun.errors import ForerunError, InvalidInput, StoreUnavailable
@@ -18,7 +18,7 @@ from forerun.storage.log.store import Store
 from forerun.views import reports
 
 F = TypeVar("F", bound=Callable[..., Any])
-Refusals = dict[str, ForerunError]  # by run
+Refusals = dict[str, ForerunError]  # The keys are run ids.
 UNFINISHED = tuple(status for status in reports.STATUSES if status not in reports.ENDED)
 _RUNS_A_PAGE = 5000
 _PROGRESS_SECONDS = 1.0
@@ -49,7 +49,9 @@ def with_options(options: Sequence[Callable[[Any], Any]] = _BULK_OPTIONS) -> Cal
 
 @dataclass(frozen=True)
 class Action:
-    verb: str  # as in "would cancel"
+    """What a bulk command does to each run, and the words that it reports it in."""
+
+    verb: str  # This completes a sentence such as "Would cancel 3 runs".
     did: str
     statuses: Collection[str]  # Runs in any other are skipped.
     apply: Callable[[Sequence[str]], Refusals]  # In a dry run it only checks.
@@ -106,7 +108,7 @@ class Selection:
 
 
 @dataclass
-class Progress:
+class ProgressNotes:
     """A line on standard error now and then, so that a quick command prints none."""
 
     _next_at: float = field(default_factory=lambda: time.monotonic() + _PROGRESS_SECONDS)
@@ -117,10 +119,10 @@ class Progress:
             note(text)
 
 
-def apply(call: Call, client: Client, selection: Selection, action: Action) -> bool:
+def apply(cli: Invocation, client: Client, selection: Selection, action: Action) -> bool:
     """Prints what happened, also if it is cut short. Returns whether no run refused."""
     ids, skipped = selection.find(client, action.statuses)
-    done, refused, progress = list[str](), list[dict[str, str]](), Progress()
+    done, refused, progress = list[str](), list[dict[str, str]](), ProgressNotes()
     try:
         for start in range(0, len(ids), action.runs_a_call):
             some = ids[start : start + action.runs_a_call]
@@ -131,7 +133,7 @@ def apply(call: Call, client: Client, selection: Selection, action: Action) -> b
                 note(f"refused: {line(id)}: {line(error)}")
             progress.report(f"{start + len(some):,} of {len(ids):,}")
     finally:
-        call.print(
+        cli.print(
             {"runs": done, "refused": refused, "skipped": skipped, "dry_run": selection.dry_run},
             "\n".join(map(line, done)),
         )
@@ -142,11 +144,11 @@ def apply(call: Call, client: Client, selection: Selection, action: Action) -> b
     return not refused
 
 
-def change(call: Call, client: Client, selection: Selection, action: Action) -> None:
+def change(cli: Invocation, client: Client, selection: Selection, action: Action) -> None:
     """For an action that an engine has to follow up."""
-    is_whole = apply(call, client, selection, action)
+    is_whole = apply(cli, client, selection, action)
     if not selection.dry_run:
-        call.warn_if_no_engine(client)
+        cli.warn_if_no_engine(client)
     sys.exit(Exit.OK if is_whole else Exit.REFUSED)
 
 

@@ -55,8 +55,8 @@ def exit_code(error: errors.ForerunError) -> Exit:
 
 
 @dataclass(frozen=True)
-class Call:
-    """One use of a command."""
+class Invocation:
+    """One use of a command: its store, and how it prints."""
 
     store: str | None
     as_json: bool
@@ -106,11 +106,11 @@ class _TakesValues(click.Command):
 
 
 def command(fn: Callable[..., None]) -> click.Command:
-    """Makes a command that takes `--store` and `--json`, and passes them to `fn` first, as a `Call`."""
+    """Makes a command that takes `--store` and `--json`, and passes them on as an `Invocation`."""
 
     @wraps(fn)
     def invoke(store: str | None, as_json: bool, **options: Any) -> None:
-        fn(Call(store, as_json), **options)
+        fn(Invocation(store, as_json), **options)
 
     made = click.command(cls=_TakesValues)(invoke)
     made.params += [

@@ -11,7 +11,7 @@ from typing import Any, cast
 import click
 import psutil
 
-from forerun.cli.common import Call, address_option, command
+from forerun.cli.common import Invocation, address_option, command
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client, shutdown
 from forerun.client.stopping import GRACE_SECONDS
@@ -46,7 +46,7 @@ def _raise_down(*_: object) -> None:
 @click.option("--retain", metavar="DURATION", help="Delete runs this long after they end, such as 30d.")
 @click.option("--runtime-env", metavar="JSON", help="Ray's, for run actors. Also @FILE or -.")
 @click.option("--no-dashboard", is_flag=True, help="Start a private Ray without its dashboard.")
-def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> None:
+def up(cli: Invocation, address: str | None, no_dashboard: bool, **given: Any) -> None:
     """Starts an engine, unless the store has one.
 
     It resumes every unfinished run, and all steps see this command's variables and folder. On a cluster it
@@ -54,7 +54,7 @@ def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> Non
     `fr.init`, with the same defaults.
     """
     settings = {name: _setting(name, word) for name, word in given.items() if word is not None}
-    with call.client(address, start_engine=True, dashboard=not no_dashboard, **settings) as client:
+    with cli.client(address, start_engine=True, dashboard=not no_dashboard, **settings) as client:
         store, connection = client.access.open(), cast(Connection, client.transport)
         found = reports.engine(store)
         connection.start_resident()
@@ -71,16 +71,16 @@ def up(call: Call, address: str | None, no_dashboard: bool, **given: Any) -> Non
         if (found and settings) or not lease.resident:
             note(
                 "A running engine keeps its settings and its environment. To change them, first: "
-                + call.hints.command("down")
+                + cli.hints.command("down")
             )
         text += f"\nDashboard: {line(url)}" if (url := engine["dashboard"]) else ""
         if not ours:
-            call.print(engine, text)
+            cli.print(engine, text)
             return
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             signal.signal(_DOWN, _raise_down)
-            call.print(engine, text)
+            cli.print(engine, text)
             note("Ctrl-C stops it.")
             _keep(client)
         except (KeyboardInterrupt, _Down) as stop:
@@ -112,13 +112,13 @@ def _keep(client: Client) -> None:
 @command
 @address_option
 @click.option("--grace", metavar="DURATION", help="How long running steps get to finish. Default: 30s.")
-def down(call: Call, address: str | None, grace: str | None) -> None:
+def down(cli: Invocation, address: str | None, grace: str | None) -> None:
     """Stops the store's engine. Unfinished runs go on when another starts.
 
     No new step starts, and those that are running get the grace to finish. Ctrl-C ends them at once.
     """
     patience = GRACE_SECONDS if grace is None else read_duration(grace + "s" * grace[-1:].isdigit())
-    with call.client(address) as client:
+    with cli.client(address) as client:
         lease = client.access.call(live_lease)
         if lease and lease.private:
             _end_up_command(lease, patience)
@@ -127,7 +127,7 @@ def down(call: Call, address: str | None, grace: str | None) -> None:
                 client.stop(patience)
             except EngineError as error:
                 raise EngineError(f"{error}. Give its cluster as --address") from None
-    call.print({"stopped": bool(lease)}, "The engine is stopped." if lease else "No engine is running.")
+    cli.print({"stopped": bool(lease)}, "The engine is stopped." if lease else "No engine is running.")
 
 
 def _end_up_command(lease: Lease, grace: float) -> None:

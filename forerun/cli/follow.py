@@ -26,6 +26,8 @@ _NOTABLE = {"suspension", "retry", "queue", "engine", "stalled"}
 
 
 class Follower:
+    """Polls one run, and reports the events and waits that are new since the last poll."""
+
     def __init__(self, store: Store, run_id: str) -> None:
         self._store = store
         self._timeline = Timeline()

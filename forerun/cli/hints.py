@@ -18,6 +18,8 @@ _SAMPLE_NODES = 200
 
 @dataclass(frozen=True)
 class Hints:
+    """Words the commands that a message suggests, for the store that this command was given."""
+
     store: str | None  # This is as the user gave it to this command.
 
     def command(self, name: str, *arguments: str, options: tuple[str, ...] = ()) -> str:

@@ -9,7 +9,7 @@ import msgspec
 
 from forerun import checks, inputs
 from forerun.cli import bulk
-from forerun.cli.common import Call, Exit, command
+from forerun.cli.common import Exit, Invocation, command
 from forerun.cli.terminal import line, note
 from forerun.client import retention
 from forerun.errors import InvalidInput, RunConflict
@@ -22,7 +22,7 @@ from forerun.views import reports
 @command
 @click.argument("run_id", metavar="[RUN]", required=False)
 @bulk.with_options()
-def delete(call: Call, run_id: str | None, **options: Any) -> None:
+def delete(cli: Invocation, run_id: str | None, **options: Any) -> None:
     """Erases ended runs and their descendants, for good."""
     selection = bulk.Selection(run_id, **options)
 
@@ -31,15 +31,15 @@ def delete(call: Call, run_id: str | None, **options: Any) -> None:
         # One that isn't found has gone with its parent.
         return {id: each for id, each in zip(ids, outcomes, strict=True) if isinstance(each, RunConflict)}
 
-    with call.client() as client:
+    with cli.client() as client:
         if run_id is not None and selection.is_plain:
             count = client.access.call(erasure.delete, checks.check_name(run_id, "a run's id"))
             descendants = f", and its descendants: {count - 1:,}" if count > 1 else ""
-            call.print({"id": run_id, "deleted": count}, f"Deleted {line(run_id)}{descendants}.")
+            cli.print({"id": run_id, "deleted": count}, f"Deleted {line(run_id)}{descendants}.")
             return
         action = bulk.Action("delete", "Deleted", reports.STATUSES, delete_some, erasure.RUNS_A_COMMIT)
         try:
-            is_whole = bulk.apply(call, client, selection, action)
+            is_whole = bulk.apply(cli, client, selection, action)
         finally:
             if not selection.dry_run:
                 client.access.call(Store.scrub)
@@ -49,17 +49,17 @@ def delete(call: Call, run_id: str | None, **options: Any) -> None:
 @command
 @click.option("--older-than", required=True, metavar="DURATION", help="Such as 90m, 12h or 30d.")
 @click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
-def prune(call: Call, older_than: str, dry_run: bool) -> None:
+def prune(cli: Invocation, older_than: str, dry_run: bool) -> None:
     """Deletes old runs. Their streams go too, and values and code that nothing else uses."""
     age = inputs.read_duration(older_than)
-    with call.client():
+    with cli.client():
         counts = msgspec.to_builtins(retention.prune(age, dry_run))
     listed = ", ".join(f"{name.replace('_', ' ')}: {count:,}" for name, count in counts.items())
-    call.print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}")
+    cli.print({**counts, "dry_run": dry_run}, f"{'Would delete' if dry_run else 'Deleted'} {listed}")
 
 
 @command
-def encrypt(call: Call) -> None:
+def encrypt(cli: Invocation) -> None:
     """Encrypts all of the store with the first key in FORERUN_KEY.
 
     To move to a new key, give the new one and then the old, with a comma between. If it is cut short, repeat
@@ -67,9 +67,9 @@ def encrypt(call: Call) -> None:
     """
     if (keys := chosen_keys()) is None:
         raise InvalidInput(f"set {VARIABLE} to a random string, such as `openssl rand -hex 32` prints")
-    url, progress = resolve_url(call.store), bulk.Progress()
+    url, progress = resolve_url(cli.store), bulk.ProgressNotes()
     done = rekeying.encrypt(url, keys, lambda done: progress.report(f"{done.rewritten:,} rows so far"))
-    call.print(
+    cli.print(
         msgspec.to_builtins(done),
         f"The store is encrypted with the first key, and needs no other. Rows rewritten: {done.rewritten:,}",
     )

@@ -48,7 +48,7 @@ def _import(name: str, folder: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except DefinitionError:
-        raise  # it names its own place
+        raise  # Its message names the file and line already.
     except (Exception, SystemExit) as error:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
         place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

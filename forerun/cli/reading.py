@@ -11,7 +11,7 @@ import click
 
 from forerun import checks, inputs
 from forerun.cli import bulk, layout
-from forerun.cli.common import EXIT_BY_STATUS, Call, command
+from forerun.cli.common import EXIT_BY_STATUS, Invocation, command
 from forerun.cli.follow import POLL_SECONDS, Follower
 from forerun.cli.hints import quote
 from forerun.cli.terminal import line, note, relative, status
@@ -40,46 +40,46 @@ _limit_option = click.option(
 @_limit_option
 @click.option("--before", metavar="RUN", help="The page after this run.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing runs as they start and change status.")
-def ls(call: Call, pairs: Sequence[str], follow: bool, limit: int, **filters: Any) -> None:
+def ls(cli: Invocation, pairs: Sequence[str], follow: bool, limit: int, **filters: Any) -> None:
     """Lists runs, newest first.
 
     TEXT is the start of an id, a workflow's name, or NAME=VALUE.
     """
     search = partial(reports.search, attributes=inputs.read_pairs(pairs), **filters)
     if follow:
-        _follow_list(call, partial(search, limit=limit))
-    rows = _page(call, partial(search, limit=limit + 1))
-    call.print(rows[:limit], lambda: layout.runs(rows[:limit]))
-    if len(rows) > limit and not call.as_json:
+        _follow_list(cli, partial(search, limit=limit))
+    rows = _page(cli, partial(search, limit=limit + 1))
+    cli.print(rows[:limit], lambda: layout.runs(rows[:limit]))
+    if len(rows) > limit and not cli.as_json:
         note(f"There are more. For the next page add: --before {quote(rows[limit - 1]['id'])}")
-    elif not rows and not call.as_json:
+    elif not rows and not cli.as_json:
         note("No runs.")
 
 
-def _page(call: Call, read: Callable[[Store], list[Row]]) -> list[Row]:
+def _page(cli: Invocation, read: Callable[[Store], list[Row]]) -> list[Row]:
     """A folder with no store has no runs."""
     with ExitStack() as stack:
         try:
-            store = stack.enter_context(call.reading())
+            store = stack.enter_context(cli.reading())
         except NotFound as error:
-            if call.names_store:
+            if cli.names_store:
                 raise
             note(f"note: {line(error)}")
             return []
         return read(store)
 
 
-def _follow_list(call: Call, read: Callable[[Store], list[RunSummary]]) -> NoReturn:
+def _follow_list(cli: Invocation, read: Callable[[Store], list[RunSummary]]) -> NoReturn:
     known: dict[str, str] = {}
-    with call.reading() as store:
+    with cli.reading() as store:
         while True:
             rows = read(store)[::-1]
             changed = [row for row in rows if known.get(row["id"]) != row["status"]]
-            if call.as_json:
+            if cli.as_json:
                 for row in changed:
-                    call.print(row, "", one_line=True)
+                    cli.print(row, "", one_line=True)
             else:
-                call.print(None, layout.runs(changed, header=not known))
+                cli.print(None, layout.runs(changed, header=not known))
             known = {row["id"]: row["status"] for row in rows}
             time.sleep(_LIST_POLL_SECONDS)
 
@@ -88,29 +88,29 @@ def _follow_list(call: Call, read: Callable[[Store], list[RunSummary]]) -> NoRet
 @click.argument("run_id", metavar="RUN")
 @click.option("--all", "whole", is_flag=True, help="The whole timeline, and large values in full.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the run ends or stalls.")
-def show(call: Call, run_id: str, whole: bool, follow: bool) -> None:
+def show(cli: Invocation, run_id: str, whole: bool, follow: bool) -> None:
     """Shows a run's timeline, its outcome and what it waits for."""
 
     def print_detail() -> None:
         try:
             run = reports.detail(store, run_id, None if whole else _SPANS_SHOWN, whole)
         except StoreError:
-            _print_remains(call, store, run_id, whole)
+            _print_remains(cli, store, run_id, whole)
             raise
-        call.print(run, lambda: layout.detail(run, call.hints, whole), one_line=follow)
+        cli.print(run, lambda: layout.detail(run, cli.hints, whole), one_line=follow)
 
-    with call.reading() as store:
+    with cli.reading() as store:
         if follow:
-            sys.exit(EXIT_BY_STATUS[_follow_run(call, Follower(store, _checked(run_id)), print_detail)])
+            sys.exit(EXIT_BY_STATUS[_follow_run(cli, Follower(store, _checked(run_id)), print_detail)])
         print_detail()
 
 
-def _print_remains(call: Call, store: Store, run_id: str, whole: bool) -> None:
+def _print_remains(cli: Invocation, store: Store, run_id: str, whole: bool) -> None:
     run = reports.damaged(store, run_id)
-    call.print(run, lambda: layout.remains(run, None if whole else _SPANS_SHOWN))
+    cli.print(run, lambda: layout.remains(run, None if whole else _SPANS_SHOWN))
 
 
-def _follow_run(call: Call, follower: Follower, print_detail: Callable[[], None]) -> str:
+def _follow_run(cli: Invocation, follower: Follower, print_detail: Callable[[], None]) -> str:
     follower.new_events()
     follower.new_waits()
     print_detail()
@@ -118,14 +118,14 @@ def _follow_run(call: Call, follower: Follower, print_detail: Callable[[], None]
         time.sleep(POLL_SECONDS)
         events = follower.new_events()
         changed = follower.run.status != before
-        if call.as_json:
+        if cli.as_json:
             if events or changed:
                 print_detail()
             continue
         for event in events:
             click.echo(layout.event(export.readable(event)))
         for wait in follower.new_waits():
-            click.echo(f"Waits for {layout.wait(follower.run.id, wait, call.hints)}")
+            click.echo(f"Waits for {layout.wait(follower.run.id, wait, cli.hints)}")
         if changed:
             click.echo(f"Status: {status(follower.run.status)}")
     return before
@@ -133,11 +133,11 @@ def _follow_run(call: Call, follower: Follower, print_detail: Callable[[], None]
 
 @command
 @click.argument("run_id", metavar="RUN")
-def history(call: Call, run_id: str) -> None:
+def history(cli: Invocation, run_id: str) -> None:
     """Prints a run's log. With --json, `fr.testing.replay` can check new code against it."""
-    with call.reading() as store:
-        if call.as_json:
-            call.print(export.export(store, _checked(run_id)), "")
+    with cli.reading() as store:
+        if cli.as_json:
+            cli.print(export.export(store, _checked(run_id)), "")
             return
         for event in queries.history(store, _checked(run_id)):
             click.echo(layout.event(export.readable(event)))
@@ -146,7 +146,7 @@ def history(call: Call, run_id: str) -> None:
 @command
 @_limit_option
 @click.option("--after", type=click.IntRange(0, 2**62), default=0, metavar="CURSOR", help="The next page.")
-def inbox(call: Call, limit: int, after: int) -> None:
+def inbox(cli: Invocation, limit: int, after: int) -> None:
     """Lists open suspensions, oldest first. Each has the command that answers it."""
 
     def entry(row: OpenSuspension) -> str:
@@ -157,12 +157,12 @@ def inbox(call: Call, limit: int, after: int) -> None:
             "request": row["request"],
             "schema": row["schema"],
         }
-        wait = layout.wait(row["run_id"], asked, call.hints)
+        wait = layout.wait(row["run_id"], asked, cli.hints)
         return f"{line(row['run_id'])} ({line(row['workflow'])}) since {relative(row['since'])}\n{wait}"
 
-    rows = _page(call, partial(reports.inbox, limit=limit + 1, after=after))
-    call.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
-    if len(rows) > limit and not call.as_json:
+    rows = _page(cli, partial(reports.inbox, limit=limit + 1, after=after))
+    cli.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
+    if len(rows) > limit and not cli.as_json:
         note(f"There are more. For the next page add: --after {rows[limit - 1]['cursor']}")
 
 

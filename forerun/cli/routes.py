@@ -2,22 +2,20 @@
 
 import time
 
-from forerun.cli.common import Call, command
+from forerun.cli.common import Invocation, command
 from forerun.cli.terminal import line, relative, table
 from forerun.views import reports
 from forerun.views.shapes import CandidateHealth
 
 
 @command
-def routes(call: Call) -> None:
+def routes(cli: Invocation) -> None:
     """Lists the circuits and cooldowns of routes' candidates."""
-    with call.reading() as store:
+    with cli.reading() as store:
         rows = reports.routes(store)
     now = time.time()
     head = "ROUTE", "CANDIDATE", "STATE", "FAILURES", "BACK AT"
-    call.print(
-        rows, table([head, *(_cells(row, now) for row in rows)]) if rows else "No route has been used."
-    )
+    cli.print(rows, table([head, *(_cells(row, now) for row in rows)]) if rows else "No route has been used.")
 
 
 def _cells(row: CandidateHealth, now: float) -> tuple[str, ...]:

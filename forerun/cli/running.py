@@ -11,7 +11,7 @@ import click
 from forerun import inputs
 from forerun.cli import layout
 from forerun.cli.arguments import read_arguments
-from forerun.cli.common import EXIT_BY_STATUS, Call, Exit, address_option, command
+from forerun.cli.common import EXIT_BY_STATUS, Exit, Invocation, address_option, command
 from forerun.cli.follow import POLL_SECONDS, Follower, Progress
 from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import block, line, note, value
@@ -31,7 +31,7 @@ from forerun.views.shapes import RunOutcome
 @click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True, help="Set a searchable attribute.")
 @address_option
 def run(
-    call: Call,
+    cli: Invocation,
     target: str,
     words: Sequence[str],
     id: str | None,
@@ -47,7 +47,7 @@ def run(
     # A private Ray would end with this command, so a detached run is left to the next engine.
     start_engine = not detach or bool(address or os.environ.get("RAY_ADDRESS"))
     # What the user's code prints must not mix with the result.
-    with redirect_stdout(sys.stderr), call.client(address, start_engine) as client:
+    with redirect_stdout(sys.stderr), cli.client(address, start_engine) as client:
         workflow = load_workflow(target)
         workflow = workflow if id is None else workflow.options(id=id)
         workflow = workflow.options(attributes=inputs.read_pairs(pairs)) if pairs else workflow
@@ -58,23 +58,23 @@ def run(
                 note(f"Starting {line(workflow.name)}")  # A new Ray takes some seconds to start.
             handle = workflow.start(*bound.args, **bound.kwargs)
             if detach:
-                call.warn_if_no_engine(client)
+                cli.warn_if_no_engine(client)
             else:
                 note(f"Run {line(handle.id)}")
-                _wait(call, client.access.open(), handle)
+                _wait(cli, client.access.open(), handle)
         except KeyboardInterrupt:
-            note(_how_to_go_on(call, handle, (target, *words), address))
+            note(_how_to_go_on(cli, handle, (target, *words), address))
             sys.exit(Exit.INTERRUPTED)
         store = client.access.open()
         outcome = reports.outcome(store, queries.get_run(store, handle.id))
     if detach:
-        call.print(outcome, line(handle.id))
+        cli.print(outcome, line(handle.id))
     else:
-        _report(call, outcome)
+        _report(cli, outcome)
 
 
-def _wait(call: Call, store: Store, handle: Run[Any]) -> None:
-    progress = Progress(Follower(store, handle.id), call.hints)
+def _wait(cli: Invocation, store: Store, handle: Run[Any]) -> None:
+    progress = Progress(Follower(store, handle.id), cli.hints)
     try:
         with suppress(RunFailed, RunCancelled, RunStalled):
             while True:
@@ -86,27 +86,27 @@ def _wait(call: Call, store: Store, handle: Run[Any]) -> None:
         progress.clear()
 
 
-def _how_to_go_on(call: Call, handle: Run[Any] | None, words: Sequence[str], address: str | None) -> str:
+def _how_to_go_on(cli: Invocation, handle: Run[Any] | None, words: Sequence[str], address: str | None) -> str:
     if handle is None:
-        return f"Stopped while starting. To see whether the run was stored: {call.hints.command('ls')}"
+        return f"Stopped while starting. To see whether the run was stored: {cli.hints.command('ls')}"
     options = ("--id", handle.id, *(("--address", address) if address else ()))
     return (
         f"Stopped. The run is stored, with all that it has done.\n"
-        f"To go on:  {call.hints.command('run', *words, options=options)}\n"
-        f"To cancel: {call.hints.command('cancel', handle.id)}"
+        f"To go on:  {cli.hints.command('run', *words, options=options)}\n"
+        f"To cancel: {cli.hints.command('cancel', handle.id)}"
     )
 
 
-def _report(call: Call, outcome: RunOutcome) -> None:
+def _report(cli: Invocation, outcome: RunOutcome) -> None:
     result, status = outcome["result"], outcome["status"]
     if status == "completed":
-        return call.print(
+        return cli.print(
             outcome, lambda: block(result) if isinstance(result, str) else value(result, indent=2)
         )
-    call.print(outcome, "")
+    cli.print(outcome, "")
     if outcome["error"]:
         note(layout.error(outcome["error"]))
     reason = f" ({line(outcome['detail'])})" if outcome["detail"] else ""
     verb = {"failed": "failed", "cancelled": "was cancelled"}.get(status, "is stalled")
-    note(f"error: the run {verb}{reason}. See: {call.hints.command('show', outcome['id'])}")
+    note(f"error: the run {verb}{reason}. See: {cli.hints.command('show', outcome['id'])}")
     sys.exit(EXIT_BY_STATUS.get(status, Exit.STALLED))

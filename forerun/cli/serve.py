@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import click
 
-from forerun.cli.common import Call, command
+from forerun.cli.common import Invocation, command
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client
 from forerun.errors import EngineError, ForerunError, InvalidInput
@@ -29,7 +29,13 @@ _LINK_SECONDS = 5.0
 @click.option("--no-token", is_flag=True, help="Let in every user of this machine. Only on loopback.")
 @click.option("--address", metavar="ADDRESS", help="The Ray cluster with the engine. Default: RAY_ADDRESS.")
 def serve(
-    call: Call, host: str, port: int, hosts: Sequence[str], max_body: int, no_token: bool, address: str | None
+    cli: Invocation,
+    host: str,
+    port: int,
+    hosts: Sequence[str],
+    max_body: int,
+    no_token: bool,
+    address: str | None,
 ) -> None:
     """Serves the web page and the HTTP API. It starts no engine.
 
@@ -42,13 +48,13 @@ def serve(
             f"serving needs {error.name}. In Forerun's checkout: pip install '.[web]'"
         ) from None
     for name in hosts:
-        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # no other could ever match
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # No other name could ever match a Host header.
             raise InvalidInput(f"--allow-host takes a name with no scheme, port or wildcard: got {name!r}")
     if no_token and not _is_loopback(host):
         raise InvalidInput("--no-token works only on a loopback address")
     chosen = None if no_token else _chosen_token()
     made = None if no_token or chosen else secrets.token_urlsafe(24)
-    with call.client(address) as client, listen(host, port) as listener:
+    with cli.client(address) as client, listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]
         if not _is_loopback(bound):
             note("Other machines can reach this server, and it doesn't encrypt. Put a TLS proxy in front.")
@@ -60,7 +66,7 @@ def serve(
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             # A browser sends the fragment to nobody.
             link = f"{url}/#token={made}" if made else url
-            call.print({"url": url, "token": made}, f"Serving on {link}", one_line=True)
+            cli.print({"url": url, "token": made}, f"Serving on {link}", one_line=True)
             server.run([listener])
 
 

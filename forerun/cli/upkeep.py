@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from forerun.cli import bulk
-from forerun.cli.common import Call, command
+from forerun.cli.common import Invocation, command
 from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line, note, table
 from forerun.client import repair
@@ -17,7 +17,7 @@ from forerun.storage.admin import queries
 from forerun.views import reports
 from forerun.views.shapes import Json
 
-_UNHAPPY = ("failed", "cancelled")
+_REPAIRABLE = ("failed", "cancelled")
 _force_option = click.option("--force", is_flag=True, help="Go on although that is refused as unsafe.")
 
 
@@ -25,7 +25,7 @@ _force_option = click.option("--force", is_flag=True, help="Go on although that 
 @click.argument("run_id", metavar="[RUN]", required=False)
 @_force_option
 @bulk.with_options()
-def retry(call: Call, run_id: str | None, force: bool, **options: Any) -> None:
+def retry(cli: Invocation, run_id: str | None, force: bool, **options: Any) -> None:
     """Lets failed or cancelled runs go on in place. Completed steps don't run again."""
     selection = bulk.Selection(run_id, **options)
 
@@ -35,20 +35,20 @@ def retry(call: Call, run_id: str | None, force: bool, **options: Any) -> None:
         else:
             Run[Any](id).retry(force=force)
 
-    with call.client() as client:
+    with cli.client() as client:
         if run_id is not None and selection.is_plain:
             before = get_run(run_id).status()
             retry_one(run_id)
             run = reports.summary(client.access.call(queries.get_run, run_id))
             unchanged = f"Nothing changed: the run {line(run_id)} is {before}."
-            call.print(run, f"Retried {line(run_id)}." if before in _UNHAPPY else unchanged)
+            cli.print(run, f"Retried {line(run_id)}." if before in _REPAIRABLE else unchanged)
             if not run["ended_at"]:
-                call.warn_if_no_engine(client)
+                cli.warn_if_no_engine(client)
             return
         # Someone meant those runs to stop, so filters bring them back only if they ask for them.
-        statuses = _UNHAPPY if run_id is not None or "status" in selection.filters else ("failed",)
+        statuses = _REPAIRABLE if run_id is not None or "status" in selection.filters else ("failed",)
         bulk.change(
-            call, client, selection, bulk.Action("retry", "Retried", statuses, bulk.one_by_one(retry_one))
+            cli, client, selection, bulk.Action("retry", "Retried", statuses, bulk.one_by_one(retry_one))
         )
 
 
@@ -65,7 +65,7 @@ def retry(call: Call, run_id: str | None, force: bool, **options: Any) -> None:
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="With --failed: only the oldest N.")
 @_force_option
 def fork(
-    call: Call,
+    cli: Invocation,
     run_id: str | None,
     from_step: str | None,
     target: str | None,
@@ -78,7 +78,7 @@ def fork(
 
     It prints the new run's id.
     """
-    with call.client() as client:
+    with cli.client() as client:
         if failed and target and not (run_id or from_step or id):
             forks = load_workflow(target).fork_failed(limit, force=force)
         elif run_id and not (failed or limit):
@@ -88,9 +88,9 @@ def fork(
             usage = "Give RUN, or --failed with --workflow and at most --limit."
             raise click.UsageError(usage, click.get_current_context())
         made = [reports.summary(client.access.call(queries.get_run, run.id)) for run in forks]
-        call.print(made if failed else made[0], "\n".join(line(run.id) for run in forks))
+        cli.print(made if failed else made[0], "\n".join(line(run.id) for run in forks))
         if forks:
-            call.warn_if_no_engine(client)
+            cli.warn_if_no_engine(client)
         else:
             note("There is no failed run of that workflow to fork.")
 
@@ -101,7 +101,7 @@ def fork(
     "--no-check-arguments", is_flag=True, help="Keep steps' results although their arguments differ."
 )
 @bulk.with_options()
-def upgrade(call: Call, words: Sequence[str], no_check_arguments: bool, **options: Any) -> None:
+def upgrade(cli: Invocation, words: Sequence[str], no_check_arguments: bool, **options: Any) -> None:
     """Moves unfinished runs and their children to other code. Their logs must replay there.
 
     Filters take only that workflow's runs, unless --workflow names another.
@@ -116,39 +116,39 @@ def upgrade(call: Call, words: Sequence[str], no_check_arguments: bool, **option
         else:
             Run[Any](id).upgrade(workflow, check_arguments=check)
 
-    with call.client() as client:
+    with cli.client() as client:
         workflow = load_workflow(words[-1])
         if selection.is_plain:
             upgrade_one(get_run(words[0]).id)
             run = reports.summary(client.access.call(queries.get_run, words[0]))
-            call.print(run, f"Moved {line(words[0])} to the code version {line(run['version'])}.")
-            call.warn_if_no_engine(client)
+            cli.print(run, f"Moved {line(words[0])} to the code version {line(run['version'])}.")
+            cli.warn_if_no_engine(client)
             return
         selection.filters.setdefault("workflow", workflow.full_name)
         action = bulk.Action("upgrade", "Upgraded", bulk.UNFINISHED, bulk.one_by_one(upgrade_one))
-        bulk.change(call, client, selection, action)
+        bulk.change(cli, client, selection, action)
 
 
 @command
 @click.argument("action", type=click.Choice(["list", "pause", "resume", "delete"]), default="list")
 @click.argument("id", required=False)
-def schedules(call: Call, action: str, id: str | None) -> None:
+def schedules(cli: Invocation, action: str, id: str | None) -> None:
     """Lists schedules, or pauses, resumes or deletes one."""
     if (action == "list") != (id is None):
         raise click.UsageError("Give an ID with pause, resume or delete only.", click.get_current_context())
-    with call.client() as client:
-        if call.names_store:
+    with cli.client() as client:
+        if cli.names_store:
             client.access.open(create=False)
         if id is None:
             rows = [msgspec.to_builtins(each.describe()) for each in list_schedules()]
-            call.print(rows, lambda: _schedule_table(rows))
+            cli.print(rows, lambda: _schedule_table(rows))
             return
         schedule = get_schedule(id)
         getattr(schedule, action)()
         state = (
             {"id": id, "deleted": True} if action == "delete" else msgspec.to_builtins(schedule.describe())
         )
-        call.print(state, f"{action.title()}d {line(id)}.")
+        cli.print(state, f"{action.title()}d {line(id)}.")
 
 
 def _schedule_table(rows: list[Json]) -> str:

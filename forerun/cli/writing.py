@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from forerun.cli import bulk
-from forerun.cli.common import Call, command
+from forerun.cli.common import Invocation, command
 from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.operations import accepted
@@ -28,7 +28,7 @@ _PENDING = "Stored, but the verdict is pending: the run's own code has yet to va
     "--token", metavar="TOKEN", help="Send to the hook that holds this token, in place of RUN NAME."
 )
 @click.option("--key", metavar="KEY", help="A message with a repeated key is stored once.")
-def send(call: Call, words: Sequence[str], token: str | None, key: str | None) -> None:
+def send(cli: Invocation, words: Sequence[str], token: str | None, key: str | None) -> None:
     """Sends a message to a hook.
 
     JSON is a value, @FILE, or - for standard input.
@@ -37,44 +37,44 @@ def send(call: Call, words: Sequence[str], token: str | None, key: str | None) -
         raise click.UsageError("Give RUN NAME JSON, or --token TOKEN JSON.", click.get_current_context())
     payload = read_json(words[-1], with_all_digits)
     if token is None:
-        _write(call, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
+        _write(cli, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
         return
-    with call.client() as client:
+    with cli.client() as client:
         if runs.send(token, payload, key) == "pending":
-            call.print({"sent": True, "pending": True}, _PENDING)
+            cli.print({"sent": True, "pending": True}, _PENDING)
         else:
-            call.print({"sent": True}, "Sent.")
-        call.warn_if_no_engine(client)
+            cli.print({"sent": True}, "Sent.")
+        cli.warn_if_no_engine(client)
 
 
 @command
 @_run_argument
 @click.argument("suspension")
 @click.argument("word", metavar="JSON")
-def answer(call: Call, run_id: str, suspension: str, word: str) -> None:
+def answer(cli: Invocation, run_id: str, suspension: str, word: str) -> None:
     """Answers a suspension, if the value fits its schema.
 
     JSON is a value, @FILE, or - for standard input.
     """
     value = read_json(word, with_all_digits)
-    _write(call, run_id, lambda run: run.answer(suspension, value), "Answered")
+    _write(cli, run_id, lambda run: run.answer(suspension, value), "Answered")
 
 
 @command
 @_run_argument
-def wake(call: Call, run_id: str) -> None:
+def wake(cli: Invocation, run_id: str) -> None:
     """Ends a run's sleeps and retry delays. A stalled run is tried again."""
-    _write(call, run_id, lambda run: run.wake_up(), "Woke")
+    _write(cli, run_id, lambda run: run.wake_up(), "Woke")
 
 
 @command
 @click.argument("run_id", metavar="[RUN]", required=False)
 @bulk.with_options()
-def cancel(call: Call, run_id: str | None, **options: Any) -> None:
+def cancel(cli: Invocation, run_id: str | None, **options: Any) -> None:
     """Raises CancelledError in runs. Their clean-up steps still run."""
     selection = bulk.Selection(run_id, **options)
     if run_id is not None and selection.is_plain:
-        _write(call, run_id, lambda run: run.cancel(), "Asked to cancel")
+        _write(cli, run_id, lambda run: run.cancel(), "Asked to cancel")
         return
 
     def cancel_some(ids: Sequence[str]) -> bulk.Refusals:
@@ -83,28 +83,28 @@ def cancel(call: Call, run_id: str | None, **options: Any) -> None:
         outcomes = dict(zip(ids, client.access.call(Store.perform, [*map(Cancel, ids)]), strict=True))
         return bulk.one_by_one(lambda id: accepted(outcomes[id]))(ids)
 
-    with call.client() as client:
+    with cli.client() as client:
         action = bulk.Action("cancel", "Asked to cancel", bulk.UNFINISHED, cancel_some, _CANCELS_A_COMMIT)
-        bulk.change(call, client, selection, action)
+        bulk.change(cli, client, selection, action)
 
 
 @command
 @_run_argument
-def kill(call: Call, run_id: str) -> None:
+def kill(cli: Invocation, run_id: str) -> None:
     """Ends a run at once, with no clean-up."""
-    _write(call, run_id, lambda run: run.kill(), "Killed")
+    _write(cli, run_id, lambda run: run.kill(), "Killed")
 
 
-def _write(call: Call, run_id: str, write: Callable[[Run[Any]], object], did: str) -> None:
-    with call.client() as client:
+def _write(cli: Invocation, run_id: str, write: Callable[[Run[Any]], object], did: str) -> None:
+    with cli.client() as client:
         run = runs.get_run(run_id)
         before = client.access.call(queries.get_run, run_id)
         is_pending = write(run) == "pending"
         after = client.access.call(queries.get_run, run_id)
         unchanged = f"Nothing changed: the run {line(run_id)} has ended already, as {after.status}."
         if is_pending:
-            call.print({**reports.summary(after), "pending": True}, _PENDING)
+            cli.print({**reports.summary(after), "pending": True}, _PENDING)
         else:
-            call.print(reports.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
+            cli.print(reports.summary(after), unchanged if before.outcome else f"{did} {line(run_id)}.")
         if not after.outcome:
-            call.warn_if_no_engine(client)
+            cli.warn_if_no_engine(client)

@@ -35,7 +35,7 @@ from forerun.workflows.vm.replay import Fit, check_replay
 _TRIES = 5
 _PAGE = 500
 _NAMED = 10
-_UNHAPPY = ("failed", "cancelled")
+_REPAIRABLE = ("failed", "cancelled")
 
 
 class WorkflowCode(Protocol):
@@ -112,7 +112,7 @@ def upgrade(mode: Mode, run_id: str, workflow: WorkflowCode, check_arguments: bo
 def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restart]:
     """Raises what a retry would, and writes nothing. Returns nothing if the run needs none."""
     run = client.access.call(queries.get_run, run_id)
-    if run.status not in _UNHAPPY:
+    if run.status not in _REPAIRABLE:
         return []
     risks = _risks_above(client.access, run)
     restarts, pending, seen = [], deque([run]), {run.id}
@@ -123,7 +123,7 @@ def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restar
         if run.forked_to:
             risks.append(f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone")
         plan = forking.from_failure(_log(client.access, run), in_place=True)
-        children = _unhappy_children(client.access, run, plan, risks)
+        children = _children_to_repair(client.access, run, plan, risks)
         restarts.append(Restart(run, plan, run.id))
         pending += [child for child in children if child.id not in seen]
         seen.update(child.id for child in children)
@@ -218,6 +218,7 @@ def _unfinished_children(store: Store, run_id: str) -> list[RunRow]:
 def plan_fork(
     client: Client, source: str, run_id: str, from_step: str | None, target: _Target | None, force: bool
 ) -> list[Restart]:
+    """The new logs of a fork and of the children that are forked with it. It writes nothing."""
     access = client.access
     run = access.call(queries.get_run, source)
     risks = _risks_above(access, run) if from_step is None else []
@@ -233,7 +234,7 @@ def plan_fork(
             plan = forking.from_failure(_log(access, run), in_place=False, may_guess=may_guess)
         else:
             plan = forking.from_step(_log(access, run), from_step)
-        children = [each for each in _unhappy_children(access, run, plan, risks) if each.id not in forks]
+        children = [each for each in _children_to_repair(access, run, plan, risks) if each.id not in forks]
         for child in children:
             forks[child.id] = hashlib.blake2b(f"{run_id}/{child.id}".encode(), digest_size=16).hexdigest()
         plan.redirect({id: forks[id] for id in plan.awaited if id in forks})
@@ -262,7 +263,7 @@ def _old_events(plan: Plan) -> int:
     return max(written, default=0)
 
 
-def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, risks: list[str]) -> list[RunRow]:
+def _children_to_repair(access: StoreAccess, run: RunRow, plan: Plan, risks: list[str]) -> list[RunRow]:
     """Those that are to be repaired with their parent. Adds what is risky about its plan to `risks`."""
     if plan.followers:
         risks.append(_went_on(run, "its code", plan.followers))
@@ -279,7 +280,7 @@ def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, risks: list[
             risks.append(f"the run {id!r}, which {run.id!r} waited for, is deleted and would start over")
             plan.redirect({id: None})
         elif is_child or child.parent in family:
-            if child.status in _UNHAPPY:
+            if child.status in _REPAIRABLE:
                 children.append(child)
             elif child.cancelling and not child.outcome and run.outcome:
                 raise RepairRefused(f"the child {id!r} is still being cancelled. Wait for it, or kill it")
@@ -289,9 +290,9 @@ def _unhappy_children(access: StoreAccess, run: RunRow, plan: Plan, risks: list[
 def _risks_above(access: StoreAccess, run: RunRow) -> list[str]:
     """A child's failure may have been made up for by its parent."""
     risks = []
-    while run.parent and run.status in _UNHAPPY and (parent := _find(access, run.parent)):
+    while run.parent and run.status in _REPAIRABLE and (parent := _find(access, run.parent)):
         plan, sequels = _parents_view(access, parent.id, parent.base, parent.length, parent.created_at)
-        failed_with_it = parent.status in _UNHAPPY and run.id in plan.awaited
+        failed_with_it = parent.status in _REPAIRABLE and run.id in plan.awaited
         if steps := plan.followers if failed_with_it else sequels.after(run.id):
             risks.append(_went_on(run, "its parent", steps))
         if not failed_with_it:

@@ -82,6 +82,7 @@ class Run(Generic[R]):
 
     @Method
     def status(self) -> Operation[Status]:
+        """Its status now, as the store has it. This starts no engine."""
         return (yield from call_store(self._mode, queries.get_run, self.id)).status
 
     @Method
@@ -110,6 +111,7 @@ class Run(Generic[R]):
 
     @Method
     def suspensions(self) -> Operation[list[Suspension]]:
+        """Its open suspensions, oldest first. Pass one's id to `answer`."""
         rows = yield from call_store(self._mode, queries.open_suspensions, self.id)
         return [Suspension.of(row.wait) for row in rows]
 
@@ -156,19 +158,23 @@ class Run(Generic[R]):
 
     @Method
     def set_attributes(self, /, **values: str | None) -> Operation[None]:
+        """Sets attributes by which `list_runs` can find it. None removes one."""
         checks.check_attributes(values)
         yield from ask(self._mode, rq.SetAttributes(self.id, values))
 
     @Method
     def attributes(self) -> Operation[dict[str, str]]:
+        """Its searchable attributes."""
         return (yield from call_store(self._mode, queries.attributes, self.id))
 
     @Method
     def history(self) -> Operation[list[AnyEvent]]:
+        """The events of its log, in order. `forerun.testing.replay` can check code against them."""
         return (yield from call_store(self._mode, queries.history, self.id))
 
     @Method
     def steps(self) -> Operation[list[StepRecord]]:
+        """A record of each step that its log has, in the order that they started."""
         return steps_of((yield from call_store(self._mode, queries.history, self.id)))
 
     @Method
@@ -236,10 +242,13 @@ register(Run, "Run", lambda run: run.id, Run)
 
 @dataclass(frozen=True)
 class Chunk:
+    """One value that a step passed to `emit`. `index` is its position in the stream, from 0."""
+
     index: int
     value: Any
     step_id: str
-    execution: str  # differs after a retry or a crash, so that a reader can drop an abandoned attempt
+    # This differs after a retry or a crash, so that a reader can drop an abandoned attempt's chunks.
+    execution: str
 
 
 class Stream:
@@ -273,7 +282,7 @@ class Stream:
             data = yield from load_if_large(mode, each.value)
             chunks.append(Chunk(start + len(chunks), decode(data), each.step_id, each.execution))
             if data is not each.value:
-                break  # one large value at a time
+                break  # Only one large value is held in memory at a time.
         return chunks
 
 
@@ -286,6 +295,7 @@ def ask_to_start(mode: Mode, request: rq.Start) -> Operation[rq.Outcome]:
 
 
 def result_of(mode: Mode, run_id: str, outcome: rq.Outcome) -> Operation[Any]:
+    """The value of a run that has ended or stalled with this outcome. Raises if it has none."""
     in_workflow = isinstance(mode, InWorkflow)
     if isinstance(mode, Client):
         mode.before_result()
@@ -320,6 +330,7 @@ def send(token: str, value: Any, key: str | None = None) -> Operation[Verdict]:
 
 @function
 def get_run(id: str) -> Operation[Run[Any]]:
+    """A handle on the run with this id. Outside a workflow, it raises `NotFound` if there is none."""
     checks.check_name(id, "a run's id")
     if isinstance(mode := mode_for(), Client):
         yield from call_store(mode, queries.get_run, id)

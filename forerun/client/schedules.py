@@ -27,6 +27,8 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True)
 class ScheduleInfo:
+    """A schedule's settings and progress, as `Schedule.describe` gives them."""
+
     id: str
     workflow: str
     cron: str
@@ -35,10 +37,12 @@ class ScheduleInfo:
     paused: bool
     next_tick: datetime | None
     last_run: str | None
-    skipped: int  # ticks that started no run, because the last one was still under way
+    skipped: int  # This counts ticks that started no run, because the last one was still under way.
 
 
 class Schedule:
+    """A handle on a stored schedule, which starts a workflow at each tick of a cron expression."""
+
     def __init__(self, id: str, address: Address | None = None) -> None:
         self.id = id
         self._address = address
@@ -48,6 +52,7 @@ class Schedule:
 
     @Method
     def describe(self) -> Operation[ScheduleInfo]:
+        """Its settings, its next tick and its last run."""
         row = yield from call_store(mode_for(self._address), schedules.get, self.id)
         tick = None if row.due_at is None else datetime.fromtimestamp(row.due_at, ZoneInfo(row.zone))
         name = row.start.workflow.partition(":")[2]
@@ -57,6 +62,7 @@ class Schedule:
 
     @Method
     def pause(self) -> Operation[None]:
+        """Starts no more runs until `resume`. Those under way go on."""
         yield from call_store(mode_for(self._address), schedules.set_paused, self.id, True)
 
     @Method
@@ -66,7 +72,7 @@ class Schedule:
 
     @Method
     def delete(self) -> Operation[None]:
-        """Runs that it has started go on."""
+        """Removes the schedule. Runs that it has started go on."""
         yield from call_store(mode_for(self._address), schedules.delete, self.id)
 
 
@@ -113,6 +119,7 @@ class Cron(Generic[P]):
 
 @function
 def list_schedules() -> Operation[list[Schedule]]:
+    """A handle on each of the store's schedules."""
     client = outside_workflow(mode_for())
     ids = yield from list_from_store(client, schedules.ids)
     return [Schedule(id, client.address) for id in ids]
@@ -120,6 +127,7 @@ def list_schedules() -> Operation[list[Schedule]]:
 
 @function
 def get_schedule(id: str) -> Operation[Schedule]:
+    """A handle on the schedule with this id. Raises `NotFound` if there is none."""
     client = outside_workflow(mode_for())
     id = yield from call_store(client, schedules.id_for, check_name(id, "a schedule's id"))
     return Schedule(id, client.address)

@@ -64,6 +64,7 @@ class Queue:
         self.limits()
 
     def limits(self) -> QueueLimits:
+        """The limits in the form that a start carries. Raises `InvalidInput` if one is wrong."""
         checks.check_name(self.name, "a queue's name")
         return QueueLimits(self.name, self._concurrency(), self._rate())
 
@@ -89,6 +90,8 @@ class Queue:
 
 
 class Choices(TypedDict, total=False):
+    """The options that `@workflow` and `Workflow.options` take."""
+
     id: str | None
     dedicated: bool | None
     run_ahead: int | None
@@ -102,6 +105,11 @@ class Choices(TypedDict, total=False):
 
 
 class Workflow(Definition, Generic[P, R]):
+    """What `@workflow` makes of an `async def`.
+
+    A program calls `run` or `start`. Another workflow awaits it, which runs it as a child.
+    """
+
     _config: ClientConfig | None = None  # It is set if the workflow came from another process.
 
     def __init__(self, fn: Callable[P, Coroutine[Any, Any, R]]) -> None:
@@ -165,6 +173,10 @@ class Workflow(Definition, Generic[P, R]):
 
     @Method
     def get(self, id: str) -> Operation[Run[R]]:
+        """A handle on this workflow's run with that id.
+
+        Outside a workflow, it raises `NotFound` if there is none, and `RunConflict` for another workflow's.
+        """
         checks.check_name(id, "a run's id")
         if isinstance(mode := mode_for(self._config), InWorkflow):
             return Run(id)
@@ -204,14 +216,17 @@ class Workflow(Definition, Generic[P, R]):
 
     @cached_property
     def reference(self) -> str:
+        """Where a run actor finds its function, as `module:name`."""
         return snapshot.reference(self.fn)
 
     @cached_property
     def references(self) -> tuple[str, ...]:
+        """Every reference that its runs may have, since a file may be both imported and run as a script."""
         return references_of(self.fn)
 
     @property
     def full_name(self) -> str:
+        """`module.name`, which is also its schedule's default id."""
         return full_name(self.references[0])
 
     def _pack(self) -> PackedWorkflow:

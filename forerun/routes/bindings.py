@@ -16,6 +16,8 @@ from forerun.workflows.failover.verdicts import Classification
 
 
 class Binding(NamedTuple):
+    """A route's caller and links, which are valid while `choice.target()` gives `target`."""
+
     target: object
     backend: Backend
     caller: Caller
@@ -23,6 +25,8 @@ class Binding(NamedTuple):
 
 
 class Bindings:
+    """Makes and keeps one `Binding` for each event loop that calls the route."""
+
     def __init__(self, plan: RoutePlan) -> None:
         self._plan = plan
         self._made: dict[asyncio.AbstractEventLoop, Binding] = {}

@@ -18,8 +18,11 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, eq=False)
 class Candidate(Generic[T_co]):
+    """One provider or model that a route may call. `forerun.candidate` makes it."""
+
     cls: type | None
-    args: tuple[Any, ...] = field(default=(), repr=False)  # these may hold keys
+    # The arguments may hold API keys, so the repr leaves them out.
+    args: tuple[Any, ...] = field(default=(), repr=False)
     kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
     runtime_env: dict[str, Any] | None = field(default=None, repr=False)
     needs: dict[str, float] = field(default_factory=dict)
@@ -58,6 +61,8 @@ class Candidate(Generic[T_co]):
 
 
 class _Candidates:
+    """`candidate(cls, *args)` describes a class for a route to call, and `.named` an existing actor."""
+
     def __call__(self, cls: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Candidate[T]:
         """A plain class with its constructor's arguments. Each replica is a Ray actor."""
         if not isinstance(cls, type):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class RouterHandle:
+    """A handle on a route's router, which tracks the health of its candidates."""
+
     def __init__(self, plan: RoutePlan) -> None:
         self._name = plan.name
         self._keys = [key for key, _ in plan.replicas()]
@@ -26,7 +28,10 @@ class RouterHandle:
     @Method
     def health(self) -> Operation[dict[str, HealthState]]:
         """Each key's state. It is read from the store, so this starts no engine."""
-        states = yield self._saved
+        try:
+            states = (yield lambda: current().access.call(load_route, self._name))["states"]
+        except NotFound:  # There is no store yet.
+            states = {}
         return {key: HealthState(**states.get(key, {})) for key in self._keys}
 
     @Method
@@ -38,17 +43,13 @@ class RouterHandle:
 
     @Method
     def actor(self) -> Operation["ActorHandle[Any]"]:
+        """The router's Ray actor. This starts an engine if the store has none."""
         actor: ActorHandle[Any] = yield lambda: find_backend().router(self._name)
         return actor
 
-    def _saved(self) -> Any:
-        try:
-            return current().access.call(load_route, self._name)["states"]
-        except NotFound:  # no store yet
-            return {}
-
 
 def router(route: object) -> RouterHandle:
+    """A handle for reading and resetting the health of what `forerun.route` returned."""
     if not isinstance(route, Route):
         raise InvalidInput(f"router takes what forerun.route returned: got a {type(route).__name__}")
     return RouterHandle(route._plan)

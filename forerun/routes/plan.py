@@ -15,6 +15,8 @@ from forerun.workflows.failover.router import replicas_of
 
 @dataclass(frozen=True, eq=False)
 class RoutePlan:
+    """The arguments of `forerun.route`. Making one checks them."""
+
     name: str
     candidates: Mapping[str, Candidate[Any]]
     retry: Retry | None

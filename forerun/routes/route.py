@@ -21,7 +21,8 @@ from forerun.workflows.vm.calls import encode_as
 from forerun.workflows.vm.core import current_vm
 
 T = TypeVar("T")
-_TRACE_ENTRIES = 256  # the latest are kept, for a step that calls routes in a long loop
+# A step that calls routes in a long loop keeps only this many of its latest trace entries.
+_TRACE_ENTRIES = 256
 _faking: ContextVar[tuple[object, ...]] = ContextVar("forerun.faked_streams", default=())
 
 
@@ -63,7 +64,7 @@ class Route:
         return f"<route {self._plan.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Route, (self._plan,)  # a Ray task that mentions it makes links of its own
+        return Route, (self._plan,)  # A Ray task that gets the route makes its own links.
 
     def __getattr__(self, method: str) -> Step[Any, Any]:
         if method.startswith("_"):
@@ -162,7 +163,8 @@ async def _faked(method: _StreamingMethod, frames: Any) -> AsyncGenerator[Any, N
         return
     frames = aiter(frames)
     while True:
-        token = _faking.set((*_faking.get(), method))  # only meanwhile: the reader shares this context
+        # The mark is set only while the mock runs, since the stream's reader shares this context.
+        token = _faking.set((*_faking.get(), method))
         try:
             frame = await anext(frames)
         except StopAsyncIteration:

@@ -14,6 +14,8 @@ class _LocalCode(Snapshot):
 
 
 class Versions:
+    """Gives each workflow function a version of its own, and finds the function from that version."""
+
     def __init__(self) -> None:
         self._snapshots: dict[Body, Snapshot] = {}
         self._bodies: dict[str, dict[str, Body]] = {}
@@ -40,7 +42,7 @@ def _enclosed(fn: Body) -> dict[str, Body]:
             continue
         found[name] = body
         for cell in getattr(inspect.unwrap(body), "__closure__", None) or ():
-            with suppress(ValueError):  # not assigned yet
+            with suppress(ValueError):  # The variable may not be assigned yet.
                 if isinstance(enclosed := under_decorators(cell.cell_contents), Definition):
                     pending.append(enclosed.fn)
     return found

@@ -52,16 +52,17 @@ class LocalEngine(Observer):
         self.access = StoreAccess(self.address, self.store)
         self._loop = asyncio.new_event_loop()
         self._log = Log(self.store)
-        self._shelf = BlobCache(self.access)
+        self._blobs = BlobCache(self.access)
         self._runner = MockingRunner(self._loop, mocks)
         self.loop = self._runner.body_loop  # Async steps and candidates run here.
         self.versions = Versions()
         self._holders: dict[str, Holder] = {}
-        self._letters: list[Letter] = []
+        self._mail: list[Letter] = []
         self._pending: dict[int, Pending] = {}
-        self._askers: dict[int, RunningStep] = {}  # The steps that are waiting, by request number.
+        self._waiting_steps: dict[int, RunningStep] = {}  # The steps that are waiting, by request number.
         self._undelivered: list[Commit] = []
-        self._skips: list[tuple[float, Future[None]]] = []  # each ends when `skipped` is that much
+        # Each call of `skip` returns when `skipped` has reached its number.
+        self._skips: list[tuple[float, Future[None]]] = []
         self._asked_at = time.monotonic()
         self._scheduled = self._closed = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -126,7 +127,7 @@ class LocalEngine(Observer):
             check_replay(
                 fn,
                 queries.events_between(self.store, run_id, base, 1 << 62),
-                self._shelf.fetch,
+                self._blobs.fetch,
             )
         except Divergence as error:
             self.divergences[run_id] = Divergence(
@@ -137,7 +138,7 @@ class LocalEngine(Observer):
         self._fail_all(EngineError("the testing.local() block has ended"))
         for holder in self._holders.values():
             holder.close()
-        self._shelf.save()
+        self._blobs.save()
         for status in ("running", "waiting", "suspended"):
             for run in browse.find_runs(self.store, status, limit=1 << 30):
                 self._check(run.id, self.versions.body(run.version, run.workflow), run.base)
@@ -150,24 +151,24 @@ class LocalEngine(Observer):
             ):
                 raise DefinitionError(_BLOCKS)
 
-    def _accept(self, new: Sequence[Pending], asker: RunningStep | None) -> None:
+    def _accept(self, new: Sequence[Pending], step: RunningStep | None) -> None:
         self._asked_at = time.monotonic()
         for pending in new:
             self._pending[pending.number] = pending
-            if asker:
-                self._askers[pending.number] = asker
-            self._letters.append((_CLIENT, Ask(pending.number, pending.request)))
+            if step:
+                self._waiting_steps[pending.number] = step
+            self._mail.append((_CLIENT, Ask(pending.number, pending.request)))
 
     def _forget(self, abandoned: Sequence[Pending]) -> None:
         for pending in abandoned:
             self._pending.pop(pending.number, None)
-            self._askers.pop(pending.number, None)
-            self._letters.append((_CLIENT, Forget(pending.number)))
+            self._waiting_steps.pop(pending.number, None)
+            self._mail.append((_CLIENT, Forget(pending.number)))
 
     def _fail_all(self, error: Exception) -> None:
         failed, self._pending = self._pending, {}
         settle((pending, error) for pending in failed.values())
-        self._askers.clear()
+        self._waiting_steps.clear()
         while self._skips:
             self._skips.pop()[1].set_exception(error)
 
@@ -185,11 +186,11 @@ class LocalEngine(Observer):
             for name, holder in self._holders.items():
                 if holder.advance():
                     self._schedule()
-                self._letters += [(name, append) for append in holder.take()]
+                self._mail += [(name, append) for append in holder.take()]
             due = self._log.next_due()
-            if self._letters or (due is not None and due <= self.now()):
+            if self._mail or (due is not None and due <= self.now()):
                 replies = self._commit()
-                self._deliver()  # first, since that is where a run is checked by replay
+                self._deliver()  # This comes before the replies, since it checks ended runs by replay.
                 self._close_dedicated_holders()
                 self._reply(replies)
             elif not self._scheduled:
@@ -199,8 +200,8 @@ class LocalEngine(Observer):
             raise
 
     def _commit(self) -> list[Reply]:
-        self._shelf.save()
-        letters, self._letters = self._letters, []
+        self._blobs.save()
+        letters, self._mail = self._mail, []
         commit = self._log.commit(letters, sweep=True)
         self._undelivered.append(commit)
         self._schedule()
@@ -214,19 +215,19 @@ class LocalEngine(Observer):
         for pool in commit.short_pools - self._holders.keys():
             holder = self._holders[pool] = Holder(
                 self._runner,
-                self._shelf,
+                self._blobs,
                 self.now,
                 self._schedule,
                 linger=0,
                 observer=self,
                 body_of=partial(self.versions.body, Pool.named(pool).version),
             )
-            self._letters += [(pool, mail) for mail in holder.hello(pool, 1 << 30)]
+            self._mail += [(pool, mail) for mail in holder.hello(pool, 1 << 30)]
         for name, mail in commit.mail.items():
             self._holders[name].receive(mail)
 
     def _close_dedicated_holders(self) -> None:
-        writing = {name for name, _ in self._letters}
+        writing = {name for name, _ in self._mail}
         for pool, holder in list(self._holders.items()):
             if Pool.named(pool).kind == "run" and not holder.holds and pool not in writing:
                 self._log.disconnect(pool)
@@ -235,7 +236,7 @@ class LocalEngine(Observer):
     def _reply(self, replies: list[Reply]) -> None:
         outcomes: list[tuple[Pending, Outcome | Exception]] = []
         for reply in replies:
-            self._askers.pop(reply.ticket, None)
+            self._waiting_steps.pop(reply.ticket, None)
             if pending := self._pending.pop(reply.ticket, None):
                 request = pending.request
                 fault = self.divergences.pop(request.run_id, None) if commands.waits(request) else None
@@ -245,9 +246,10 @@ class LocalEngine(Observer):
     def _pass_time(self, due: float) -> None:
         """Jumps at once for a caller who waits. Else the test gets a moment to send something first."""
         due = min([due, *(holder.next_due() for holder in self._holders.values())])
-        waiting = set(self._askers.values())  # a step that waits for a run is as idle as that run
+        # A step that waits for a run doesn't keep the clock from jumping.
+        waiting = set(self._waiting_steps.values())
         idle = all(each in waiting for each in self._runner.executions())
-        asked = len(self._pending) > len(self._askers)
+        asked = len(self._pending) > len(self._waiting_steps)
         quiet_for = time.monotonic() - self._asked_at
         if idle and (self._skips or (due < math.inf and (asked or quiet_for >= _QUIET_SECONDS))):
             self._jump(max(due - self.now(), 0.0))

@@ -35,6 +35,7 @@ class Local(Client):
         self._engine, self._retention = engine, retention
 
     def now(self) -> datetime:
+        """The time on the test's clock, which includes all that has been skipped."""
         return datetime.fromtimestamp(self._engine.now(), UTC)
 
     def skip(self, duration: Duration = 0) -> None:
@@ -44,6 +45,7 @@ class Local(Client):
             pass
 
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
+        """A version that stands for the function itself, so that a test needs no snapshot."""
         return self._engine.versions.capture(fn)
 
 

@@ -20,6 +20,8 @@ _inside: ContextVar[tuple[Step[Any, Any], ...]] = ContextVar("forerun.mocks", de
 
 
 class MockingRunner(InlineRunner):
+    """Runs a step's mock if it has one, and tracks which steps are running."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop, mocks: Mocks) -> None:
         super().__init__(loop, BodyLoop())
         self._mocks = mocks

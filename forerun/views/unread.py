@@ -13,6 +13,8 @@ from forerun.storage.model.stretches import in_force
 
 
 class Unread:
+    """A run's unread messages. Counting them needs only the log, and listing them may need the store."""
+
     def __init__(self, events: Sequence[ev.AnyEvent]) -> None:
         events = in_force(events)
         self._read = Counter[str]()

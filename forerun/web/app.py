@@ -23,10 +23,11 @@ def make_app(
     app = FastAPI(
         title="Forerun",
         version=version("forerun"),
-        docs_url=None,  # these two load scripts from other sites
+        docs_url=None,  # Both documentation pages would load scripts from other sites.
         redoc_url=None,
         redirect_slashes=False,
-        telemetry={"tracing": False, "logs": False},  # these would export paths, which hold hook tokens
+        # Traces and logs would export request paths, which hold hook tokens.
+        telemetry={"tracing": False, "logs": False},
         responses={"4XX": {"model": Problem}, 503: {"model": Problem}},
         generate_unique_id_function=lambda route: route.name,
     )

@@ -17,7 +17,8 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.StoreError, 503),
     (errors.EngineError, 503),
 )
-# How `schemas.list_faults` begins each fault: `$.lines[0]['unit price']: `.
+# A refusal by the run's own validators is stored as text alone, so its faults can only be read back from
+# that. `json_schema.list_faults` begins each one like this: `$.lines[0]['unit price']: `.
 _FAULT = re.compile(r"[:;] (\$(?:\.[^\s.\[:;]+|\[\d+\]|\['(?:[^'\\]|\\.){0,255}'\])*): ")
 
 
@@ -35,7 +36,8 @@ class JsonReply(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return json.dumps(content, separators=(",", ":")).encode()  # as ASCII: text may hold lone surrogates
+        # The JSON is ASCII, since text may hold lone surrogates.
+        return json.dumps(content, separators=(",", ":")).encode()
 
 
 def problem(status: int, message: str, faults: list[dict[str, str]] | None = None) -> JsonReply:

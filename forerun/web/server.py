@@ -25,7 +25,7 @@ def listen(host: str, port: int) -> socket.socket:
 def make_server(token: str | None, max_body: int, hosts: Iterable[str] = ()) -> uvicorn.Server:
     config = uvicorn.Config(
         make_app(token, max_body, hosts, stopping=lambda: server.should_exit),
-        access_log=False,  # it would print hook tokens
+        access_log=False,  # It would print hook tokens.
         log_config=None,
         lifespan="off",
         ws="none",

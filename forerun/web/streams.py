@@ -15,7 +15,7 @@ from forerun.storage.codec.values import encode
 from forerun.web.parameters import RunId, segment
 
 router = APIRouter(prefix="/api", tags=["reading"])
-_QUIET_SECONDS = 2.0  # also how long an open stream can delay the server's exit
+_QUIET_SECONDS = 2.0  # This is also how long an open stream can delay the server's exit.
 _LAST_INDEX = 2**31 - 2
 
 
@@ -48,7 +48,7 @@ async def _events(run: Run[Any], name: str, index: int, stopping: Callable[[], b
                 index = chunk.index + 1
             yield _event("event: end", {"status": await run.status.aio()})
         except WaitTimeout:
-            yield ":\n\n"  # keeps proxies from closing the connection
+            yield ":\n\n"  # An empty comment keeps proxies from closing the connection.
             continue
         except RunStalled:
             yield _event("event: end", {"status": "stalled"})

@@ -276,7 +276,9 @@ def test_up_passes_its_settings_to_init(monkeypatch):
 
 
 def test_the_command_that_goes_on_keeps_the_cluster():
-    advice = running._how_to_go_on(common.Call(None, False), fr.get_run("asleep"), ["a.py:b", "1"], "auto")
+    advice = running._how_to_go_on(
+        common.Invocation(None, False), fr.get_run("asleep"), ["a.py:b", "1"], "auto"
+    )
     assert "forerun run a.py:b 1 --id asleep --address auto" in advice
 
 
@@ -358,7 +360,7 @@ def test_following_prints_changes(store, monkeypatch):
 
 
 def test_a_follower_keeps_no_dropped_timer():
-    with common.Call(None, False).reading() as store:
+    with common.Invocation(None, False).reading() as store:
         follower = Follower(store, "asleep")
         follower.new_events()
     assert [span["name"] for span in follower._timeline.spans()] == ["sleep"]

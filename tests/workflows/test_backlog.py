@@ -62,8 +62,8 @@ def test_order_holds_however_messages_and_logs_interleave(local, monkeypatch, se
 
 @pytest.mark.parametrize("arriving", [0, 2])
 def test_a_backlog_is_not_copied_at_each_new_log(local, monkeypatch, arriving):
-    fetched, fetch = [], local.transport._shelf.fetch
-    monkeypatch.setattr(local.transport._shelf, "fetch", lambda key: fetched.append(key) or fetch(key))
+    fetched, fetch = [], local.transport._blobs.fetch
+    monkeypatch.setattr(local.transport._blobs, "fetch", lambda key: fetched.append(key) or fetch(key))
     run, count = worker.start(), 150
     feed(run, range(count), size=2000)
     for turn in range(count):

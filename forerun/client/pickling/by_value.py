@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.workflows.code import sources
 
-lock = threading.RLock()  # cloudpickle's list of such modules is the whole process's
+lock = threading.RLock()  # Cloudpickle has one list of by-value modules for the whole process.
 
 
 @contextmanager

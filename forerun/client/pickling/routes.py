@@ -44,7 +44,7 @@ def _parts(value: Any) -> list[object]:
     if isinstance(value, FunctionType):
         cells = []
         for cell in value.__closure__ or ():
-            with suppress(ValueError):  # a variable that is not set yet
+            with suppress(ValueError):  # The variable may not be assigned yet.
                 cells.append(cell.cell_contents)
         place = module_name(value.__module__), value.__code__.co_firstlineno
         return [place, value.__defaults__, value.__kwdefaults__, cells]
@@ -57,7 +57,8 @@ def _parts(value: Any) -> list[object]:
     if is_dataclass(value):
         return [type(value), *(getattr(value, each.name, None) for each in fields(value))]
     state = getattr(value, "__dict__", {}) if callable(value) else {}
-    return [type(value), state | {"__module__": None}]  # a wrapper copies `__main__`, which actors rename
+    # A wrapper's `__module__` is left out, since `__main__` has another name in actors.
+    return [type(value), state | {"__module__": None}]
 
 
 def for_candidate(fn: Callable[..., Any] | None) -> bytes:
@@ -88,7 +89,7 @@ class Portable:
 def for_router(fn: Callable[..., Any]) -> Portable:
     try:
         hash(fn)
-    except TypeError:  # such as a dataclass with `__call__`
+    except TypeError:  # A dataclass with `__call__`, for one, can't be a cache key.
         return _portable.__wrapped__(fn)
     return _portable(fn)
 

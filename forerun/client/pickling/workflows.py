@@ -125,7 +125,7 @@ def _load(data: bytes, script: str) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data))
     contents = unpickler.load()
     for cls, qualname in unpickler.load():
-        cls.__qualname__ = qualname  # cloudpickle drops the outer names of a nested class
+        cls.__qualname__ = qualname  # Cloudpickle drops the outer names of a nested class.
         _restore_sentinels(cls)
         classes.adopt(cls, script if cls.__module__ == "__main__" else cls.__module__)
     return contents

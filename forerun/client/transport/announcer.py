@@ -15,14 +15,19 @@ _LOOK_SECONDS = 1.0
 
 
 class Announcer:
-    """Any engine may take over at any time, so a thread keeps looking at the lease."""
+    """Tells each engine of this program's environment.
+
+    Another engine may take over at any time, so a thread keeps checking who holds the store's lease.
+    """
 
     def __init__(self, access: StoreAccess, launcher: Launcher) -> None:
-        self.id: str | None = None  # what a run that starts now should name; None before `begin`
+        # This is the environment that a run which starts now should name. It is None before `begin`.
+        self.id: str | None = None
         self._access, self._launcher = access, launcher
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._told: dict[str, tuple[str, float]] = {}  # by id: which engine was given it, and when
+        # For each environment's id, this has the engine that was given it, and when.
+        self._told: dict[str, tuple[str, float]] = {}
 
     def begin(self) -> str:
         with self._lock:

@@ -31,7 +31,7 @@ class OnRay(Backend):
 
     def sender(self, plan: RoutePlan) -> Send:
         link = RouterLink(self._address, plan.name)
-        _policies(plan)  # one that can't be sent is refused now
+        _policies(plan)  # A policy that can't be pickled is refused now.
         return lambda report: link.report(_policies(plan), report)
 
     def reset(self, route: str, key: str) -> None:

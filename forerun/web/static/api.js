@@ -45,11 +45,11 @@ export async function post(path, body, headers = {}) {
   return (await request(path, options)).json();
 }
 
-/** Reads `path()` again and again until `signal` aborts, and shows what changed. `poke` reads it now. */
+/** Reads `path()` again and again until `signal` aborts, and shows what changed. `refresh` reads it now. */
 export function watch(path, show, { signal, report }) {
   let tag, timer;
   let turn = 0;
-  async function poke() {
+  async function refresh() {
     clearTimeout(timer);
     const [mine, began] = [++turn, performance.now()];
     if (signal.aborted) return;
@@ -67,10 +67,10 @@ export function watch(path, show, { signal, report }) {
     }
     // A read that is slow for the server is made less often.
     if (mine === turn)
-      timer = setTimeout(poke, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
+      timer = setTimeout(refresh, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
   }
-  poke();
-  return poke;
+  refresh();
+  return refresh;
 }
 
 /** Yields batches of server-sent events. EventSource can't send the token. */

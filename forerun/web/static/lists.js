@@ -42,14 +42,14 @@ export function runsView(params, scope) {
   function change() {
     Object.assign(filter, { q: search.value.trim(), status: status.value, before: null });
     history.replaceState(null, "", hash());
-    poke();
+    refresh();
   }
   function show({ runs, next }) {
     sync(body, runs, runRow);
     empty.hidden = runs.length > 0;
     pages.show(filter.before && hash(), next && hash(next));
   }
-  const poke = watch(() => `api/runs${query(filter)}`, show, scope);
+  const refresh = watch(() => `api/runs${query(filter)}`, show, scope);
   const title = heading(filter.parent ? `Children of ${filter.parent}` : "Runs");
   return [title, h("div.bar.filters", search, status), runTable(body), empty, pages.node];
 }
@@ -77,14 +77,14 @@ export function inboxView(params, scope) {
         h("h2", runLink(wait.run_id)),
         h("span.quiet", `${wait.workflow} asked `, when(wait.since)),
       ),
-      answerForm(wait, () => poke()),
+      answerForm(wait, () => refresh()),
     );
   function show({ suspensions, next }) {
     sync(cards, suspensions, card);
     empty.hidden = suspensions.length > 0;
     pages.show(after && "#/inbox", next && `#/inbox?after=${next}`);
   }
-  const poke = watch(() => `api/inbox${query({ after, limit: 20 })}`, show, scope);
+  const refresh = watch(() => `api/inbox${query({ after, limit: 20 })}`, show, scope);
   return [heading("Inbox"), cards, empty, pages.node];
 }
 

@@ -73,7 +73,7 @@ export function runView(params, scope) {
     h("a", { href: `#/runs${query({ parent: id })}` }),
     h("p.quiet"),
   ];
-  const timeline = timelinePanel(() => poke());
+  const timeline = timelinePanel(() => refresh());
   const section = (title, ...parts) => h("section", { hidden: true }, h("h2", title), parts);
   const [forked, waiting, family, streaming] = [
     section("Forks", runTable(forks)),
@@ -98,9 +98,9 @@ export function runView(params, scope) {
       else if (await confirm(`${REPAIRS[action]} all the same?`, capital(error.message), `Force the ${action}`))
         return act(action, true);
     }
-    poke();
+    refresh();
   }
-  const loadWhole = () => ((whole = true), poke());
+  const loadWhole = () => ((whole = true), refresh());
 
   function show(run) {
     const { workflow, status, cancelling, created_at, ended_at, attributes, parent, forked_from } = run;
@@ -109,7 +109,7 @@ export function runView(params, scope) {
     sync(head, [heading], (each) => header(each, act));
     sync(ending, ended_at ? [ended_at] : [], () => h("div", outcome(run, act), unreadMessages(run)));
     sync(forks, run.forks, runRow);
-    sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, poke));
+    sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, refresh));
     sync(children, run.children, runRow);
     sync(streams, Object.keys(run.streams), (name) => streamPanel(id, name, run.streams[name], scope.signal));
     sync(values, valuesOf(run), ([title, value]) => valueCard(title, value, whole ? null : loadWhole));
@@ -123,7 +123,7 @@ export function runView(params, scope) {
     streaming.hidden = !streams.firstChild;
     page.hidden = false;
   }
-  const poke = watch(() => runPath(id, [], { spans: timeline.wanted(), whole }), show, scope);
+  const refresh = watch(() => runPath(id, [], { spans: timeline.wanted(), whole }), show, scope);
   return page;
 }
 
