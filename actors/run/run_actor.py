@@ -92,9 +92,9 @@ class RunActor:
     async def runs(self) -> list[str]:
         return self._driver.held()
 
-    async def holding(self, run_id: str, token: int) -> None:
+    async def holding(self, run_id: str, epoch: int) -> None:
         """Shows a hold in the dashboard, as a task. Cancelling it does nothing to the run."""
-        await self._monitor.show(run_id, token)
+        await self._monitor.show(run_id, epoch)
 
     async def end_spans(self) -> None:
         """The engine is about to end."""
@@ -137,7 +137,7 @@ class RunActor:
             "run_id": run_id,
             "workflow": hold.claim.workflow,
             "pid": os.getpid(),
-            "token": hold.token,
+            "token": hold.epoch,
             "alone": hold.alone,
             "steps": {position: each.call.step.name for position, each in hold.attempts.live.items()},
             "unconfirmed": hold.pipeline.written - hold.pipeline.confirmed,

@@ -37,7 +37,7 @@ class Blockage:
 
     run_id: str  # empty if no run is to blame
     # `stall` and `isolate` need the actor's end, which the supervisor decides on.
-    verdict: Literal["keep", "isolate", "stall"]
+    remedy: Literal["explain", "isolate", "stall"]
     reason: str
     spared: frozenset[str]  # the runs that can't move yet
 
@@ -91,12 +91,12 @@ class Watchdog:
         if probe.blocked_for < settings.stuck_after:
             return None
         patience = _ABANDONED_FACTOR * settings.stuck_after if abandoned else settings.hung_after
-        verdict: Literal["keep", "isolate"] = "isolate" if probe.suspect_for >= patience else "keep"
+        remedy: Literal["explain", "isolate"] = "isolate" if probe.suspect_for >= patience else "explain"
         place = _place(_stack(driver.runner.body_loop.thread))
         if execution is None:
-            return Blockage("", verdict, f"a step blocks its actor's loop at {place}", driver.retire())
+            return Blockage("", remedy, f"a step blocks its actor's loop at {place}", driver.retire())
         reason = f"the async step {execution.attempt.call.step.name} blocks its actor's loop at {place}"
-        return Blockage(execution.attempt.hold.run_id, verdict, reason, driver.retire())
+        return Blockage(execution.attempt.hold.run_id, remedy, reason, driver.retire())
 
     def _check_workflows(self) -> Blockage | None:
         driver, probe, settings = self._driver, self._holds, self._settings
@@ -120,7 +120,7 @@ class Watchdog:
         reason = f"its workflow code runs on and on without waiting for anything, at {_place(stack)}"
         spared = driver.retire()
         if probe.suspect_for < patience * _STALL_FACTOR:
-            return Blockage(run_id, "keep", reason, spared)
+            return Blockage(run_id, "explain", reason, spared)
         if spared <= {run_id} or probe.suspect_for >= settings.hung_after:
             return Blockage(run_id, "stall", reason, spared)
         # Ending the process would crash the other runs' steps, so the code is stopped from within.
@@ -130,7 +130,7 @@ class Watchdog:
                     hold.interruption = reason
                 ident = ctypes.c_ulong(thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(Interrupted))
-        return Blockage(run_id, "keep", reason, spared)
+        return Blockage(run_id, "explain", reason, spared)
 
 
 def _stack(thread: threading.Thread | None) -> list[FrameType]:

@@ -141,17 +141,17 @@ class WatchedActor:
 
     async def _judge(self, blockage: Blockage) -> Evict | None:
         """Returns the order that releases its runs, if the actor must end."""
-        run_id, verdict, reason = blockage.run_id, blockage.verdict, blockage.reason
+        run_id, remedy, reason = blockage.run_id, blockage.remedy, blockage.reason
         holds_others_up = bool(blockage.spared - {run_id}) or self._holds_up_a_pool
-        if verdict == "stall" or (verdict == "isolate" and holds_others_up):
+        if remedy == "stall" or (remedy == "isolate" and holds_others_up):
             logger.warning("run %s: %s. It doesn't stop, so its actor is ended", run_id, reason)
-            return Evict(self.name, 0 if run_id else 1, run_id, verdict, reason)
+            return Evict(self.name, 0 if run_id else 1, run_id, remedy, reason)
         if Pool.named(self.pool).kind != "shared" and not self.draining:
             await self.drain()  # It could take another run, which the order below would not spare.
         elif run_id != self._blamed:
             logger.warning("run %s: %s", run_id, reason)
             self._blamed = run_id
-            await self._order(Evict(self.name, 0, run_id, "keep", reason, blockage.spared - {run_id}))
+            await self._order(Evict(self.name, 0, run_id, "explain", reason, blockage.spared - {run_id}))
             self.draining = True
         return None
 

@@ -289,12 +289,12 @@ class Supervisor:
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")
             logger.warning("run %s: %s", pool.key, reason)
-            await self._order(Evict(backlog_of(name), 0, pool.key, "keep", reason))
+            await self._order(Evict(backlog_of(name), 0, pool.key, "explain", reason))
 
     async def _stall(self, pool: str, reason: str) -> None:
         """Stalls the runs that wait for an actor in this pool."""
         self._failed_starts.pop(pool, None)
-        await self._order(Evict(backlog_of(pool), verdict="stall", reason=reason))
+        await self._order(Evict(backlog_of(pool), remedy="stall", reason=reason))
 
 
 def _not_started(error: str) -> str:

@@ -69,8 +69,8 @@ class Monitor(Observer):
                 self._ticked_at = now + _PAUSE_AFTER_FAULT
                 logger.exception("a run actor's telemetry failed, and will pause")
 
-    async def show(self, run_id: str, token: int) -> None:
-        if over := self._shown.get((run_id, token)):
+    async def show(self, run_id: str, epoch: int) -> None:
+        if over := self._shown.get((run_id, epoch)):
             await over.wait()
 
     def _publish(self, holders: Sequence[Holder]) -> None:
@@ -89,7 +89,7 @@ class Monitor(Observer):
         holds = [list(holder.holds.values()) for holder in holders]  # each with its oldest first
         by_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*holds)))
         oldest = set(itertools.islice(by_turns, SHOWN_HOLDS))
-        lasting, self._seen = {(hold.run_id, hold.token): hold for hold in oldest & self._seen}, oldest
+        lasting, self._seen = {(hold.run_id, hold.epoch): hold for hold in oldest & self._seen}, oldest
         for key in self._shown.keys() - lasting.keys():
             self._shown.pop(key).set()
         for key in lasting.keys() - self._shown.keys():

@@ -1,4 +1,4 @@
-"""The engine's lease. It keeps two engines from competing; safety itself rests on fencing tokens."""
+"""The engine's lease. It keeps two engines from competing; safety itself rests on each run's epoch."""
 
 import math
 import os

@@ -68,7 +68,7 @@ class Database(Protocol):
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None: ...
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
-        """The log's `run_id`, `seq`, `token` and `data`, in any order, for each run from start to stop."""
+        """The log's `run_id`, `seq`, epoch (the column `token`) and `data`, in any order, for each range."""
 
     def table_names(self) -> set[str]: ...
 

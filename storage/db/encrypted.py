@@ -44,7 +44,7 @@ class Encrypted:
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[Any]:
         entries = self.raw.read_ranges(ranges)
-        return [(id, seq, token, self._decrypt(data)) for id, seq, token, data in entries]
+        return [(id, seq, epoch, self._decrypt(data)) for id, seq, epoch, data in entries]
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
         self.raw.insert(table, columns, self._encrypted(columns, rows), ignore)

@@ -40,7 +40,7 @@ class StandIn:
 
 
 class DamagedRun(RunRow, StandIn):
-    """Stays stalled until it is killed. Its token is zero, which fences every holder."""
+    """Stays stalled until it is killed. Its epoch is zero, which fences every holder."""
 
 
 class DamagedWatcher(WatcherRow, StandIn):

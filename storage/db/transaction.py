@@ -31,7 +31,7 @@ from forerun.storage.model.rows import (
 logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
-OUTSIDE = 0  # the token on entries that no holder wrote
+OUTSIDE = 0  # the epoch of entries that no holder wrote
 
 
 @cache
@@ -202,8 +202,8 @@ class Transaction:
             raise NotFound(f"there is no run {run_id!r}")
         return run
 
-    def append(self, run: RunRow, data: bytes, token: int = OUTSIDE) -> None:
-        self._entries[run.id].append((run.id, run.length, token, data))
+    def append(self, run: RunRow, data: bytes, epoch: int = OUTSIDE) -> None:
+        self._entries[run.id].append((run.id, run.length, epoch, data))
         run.length += 1
         run.size += len(data)
         run.updated_at = self.now
@@ -227,7 +227,7 @@ class Transaction:
         self.runs.put(run)
 
     def read_logs(self, ranges: Sequence[tuple[str, int, int]]) -> list[list[tuple[int, bytes]]]:
-        """The token and data of each range's entries, with those that this transaction has added.
+        """The epoch and data of each range's entries, with those that this transaction has added.
 
         The data is empty for an entry that is missing or damaged.
         """
@@ -236,12 +236,12 @@ class Transaction:
         for run_id, start, stop in ranges:
             if fresh := self._entries.get(run_id):
                 stop = min(stop, fresh[0][1])
-                for _, seq, token, data in fresh:
-                    found[run_id, seq] = token, data
+                for _, seq, epoch, data in fresh:
+                    found[run_id, seq] = epoch, data
             if start < stop:
                 stored.append((run_id, start, stop))
-        for run_id, seq, token, data in self.db.read_ranges(stored) if stored else ():
-            found[run_id, seq] = token, unseal(data)
+        for run_id, seq, epoch, data in self.db.read_ranges(stored) if stored else ():
+            found[run_id, seq] = epoch, unseal(data)
         lost = OUTSIDE, b""
         return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
 
@@ -251,9 +251,9 @@ class Transaction:
         db = self.db
         if self._entries:
             entries = [
-                (id, seq, token, seal(data))
+                (id, seq, epoch, seal(data))
                 for some in self._entries.values()
-                for id, seq, token, data in some
+                for id, seq, epoch, data in some
             ]
             db.insert("log", ("run_id", "seq", "token", "data"), entries)
             self._entries.clear()

@@ -44,7 +44,7 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
 
 
 def is_fenced(run: RunRow, append: Append) -> bool:
-    return run.token != append.token
+    return run.epoch != append.epoch
 
 
 def has_unseen_events(run: RunRow, append: Append) -> bool:
@@ -63,7 +63,7 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
     run.appended = append.number
     tx.runs.put(run)
     if append.events:
-        tx.append(run, append.events, run.token)
+        tx.append(run, append.events, run.epoch)
         run.seen = run.length
     if append.progress:
         run_states.note_progress(run)

@@ -55,8 +55,8 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
 
 
 def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
-    # Tokens begin at the time, so that a stale holder of a pruned run can't write to a new one with its id.
-    return RunRow(id, workflow, version, digest, options, tx.now, tx.now, token=int(tx.now * 1e6))
+    # Epochs begin at the time, so that a stale holder of a pruned run can't write to a new one with its id.
+    return RunRow(id, workflow, version, digest, options, tx.now, tx.now, epoch=int(tx.now * 1e6))
 
 
 def _check(request: Start) -> None:
@@ -98,16 +98,16 @@ def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
     """Applies the order to one of the runs that its holder has."""
     if run.id in order.spared:
         return
-    is_blamed = run.id == order.culprit or (not order.culprit and order.verdict == "stall")
-    if run.outdated_hold == run.token and order.verdict != "keep":
+    is_blamed = run.id == order.culprit or (not order.culprit and order.remedy == "stall")
+    if run.outdated_hold == run.epoch and order.remedy != "explain":
         fence(tx, run)  # The fault is in code that the run has since been upgraded from.
     elif not is_blamed:
         run_states.suspect(run, order.strikes)
         fence(tx, run)
-    elif order.verdict == "keep":
+    elif order.remedy == "explain":
         run_states.explain(run, order.reason)
         tx.runs.put(run)
-    elif order.verdict == "isolate":
+    elif order.remedy == "isolate":
         run_states.explain(run, order.reason)
         run_states.isolate(run, crashed=run.alone)
         fence(tx, run)

@@ -82,9 +82,9 @@ class Log:
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
         self._incarnation: object = None
-        # A failover can take back claims. Their tokens, which holders and cached VMs still carry, are all
+        # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
         # below the time at which this log began, so none of them is given out again.
-        self._first_token = int(store.clock() * 1e6)
+        self._first_epoch = int(store.clock() * 1e6)
 
     def next_due(self) -> float | None:
         """When a sweep is next needed. Other writers can change this at any time."""
@@ -205,7 +205,7 @@ class Log:
                 self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
                 self._backlogs[mail.pool] = None
                 for run in self._held_by(tx, peer):
-                    if mail.holds.get(run.id) != run.token:  # its claim never arrived
+                    if mail.holds.get(run.id) != run.epoch:  # its claim never arrived
                         lifecycle.fence(tx, run)
             case Capacity() if seat := self.placement.seats.get(peer):
                 seat.change_capacity(mail.runs, mail.number)
@@ -217,18 +217,18 @@ class Log:
     def _confirm(
         self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
     ) -> None:
-        released = run is None or run.holder != peer or run.token != append.token
+        released = run is None or run.holder != peer or run.epoch != append.epoch
         held = self.placement.holds.get(append.run_id)
-        if held and held[0].name == peer and held[1] == append.token:
+        if held and held[0].name == peer and held[1] == append.epoch:
             held[0].unheard.discard(append.run_id)
             if released:
                 self.placement.release(append.run_id)
         if run is None or appends.is_fenced(run, append):
-            if (row := tx.runs.get(append.run_id)) and (row.holder, row.token) == (peer, append.token):
+            if (row := tx.runs.get(append.run_id)) and (row.holder, row.epoch) == (peer, append.epoch):
                 lifecycle.fence(tx, row)  # The hold rests on writes that a failover has lost.
-            commit.mail[peer].append(Fenced(append.run_id, append.token))
+            commit.mail[peer].append(Fenced(append.run_id, append.epoch))
             return
-        confirm = Confirm(run.id, append.token, append.number, [], run.length, released)
+        confirm = Confirm(run.id, append.epoch, append.number, [], run.length, released)
         commit.mail[peer].append(confirm)
         if released:
             commit.due(run.due_at if run.status in PARKED else None)
@@ -250,7 +250,7 @@ class Log:
 
     def _release_if_lost(self, run: RunRow, commit: Commit) -> None:
         held = self.placement.holds.get(run.id)
-        if held and (held[1] != run.token or held[0].name != run.holder):
+        if held and (held[1] != run.epoch or held[0].name != run.holder):
             self.placement.release(run.id)
             commit.mail[held[0].name].append(Fenced(run.id, held[1]))
 
@@ -292,13 +292,13 @@ class Log:
 
     def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
-        crashed = run_states.claim(run, seat.name, self._first_token)
+        crashed = run_states.claim(run, seat.name, self._first_epoch)
         if seat.runs:
             commit.short_pools.add(seat.pool)
-        self.placement.hold(seat, run.id, run.token)
+        self.placement.hold(seat, run.id, run.epoch)
         seat.unheard.add(run.id)
         claim = Claim(
-            run.id, run.token, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
+            run.id, run.epoch, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
         claim.leeway = run.leeway
         commit.mail[seat.name].append(claim)
@@ -308,7 +308,7 @@ class Log:
         if commit.unfilled:
             pages = tx.read_logs([bounds for _, bounds in commit.unfilled])
             for (mail, (_, start, _)), page in zip(commit.unfilled, pages, strict=True):
-                mail.entries = [None if token == mail.token else data for token, data in page]
+                mail.entries = [None if epoch == mail.epoch else data for epoch, data in page]
                 if b"" in mail.entries:
                     self._stall_damaged(tx, mail, start + mail.entries.index(b""), commit)
 
@@ -316,8 +316,8 @@ class Log:
         """Takes back the mail that would have carried a damaged entry, and the hold with it."""
         run = tx.run(mail.run_id)
         for letters in commit.mail.values():
-            letters[:] = [Fenced(run.id, mail.token) if each is mail else each for each in letters]
-        if run.token == mail.token and not run.outcome:
+            letters[:] = [Fenced(run.id, mail.epoch) if each is mail else each for each in letters]
+        if run.epoch == mail.epoch and not run.outcome:
             self.placement.release(run.id)
             lifecycle.stall(tx, run, f"entry {seq} of its log is damaged or missing in the store")
             self._end_waits(tx, run, commit)
@@ -342,8 +342,8 @@ def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str
     assert isinstance(mail, Append)
     if mail.events:
         stall = Park("stalled", reason, force=True)
-        letters.append((peer, Append(mail.run_id, mail.token, mail.number, mail.known, leave=stall)))
-    return peer, Fenced(mail.run_id, mail.token)
+        letters.append((peer, Append(mail.run_id, mail.epoch, mail.number, mail.known, leave=stall)))
+    return peer, Fenced(mail.run_id, mail.epoch)
 
 
 def _page(run: RunRow, start: int) -> tuple[str, int, int]:

@@ -52,10 +52,10 @@ class Placement:
         self.leave(name)
         seat = self.seats[name] = Seat(name, pool, capacity)
         self._pools.setdefault(pool, []).append(seat)
-        for run_id, token in holds.items():
+        for run_id, epoch in holds.items():
             # A stale holder's word must not displace the hold that replaced it.
-            if token > self.holds.get(run_id, (seat, 0))[1]:
-                self.hold(seat, run_id, token)
+            if epoch > self.holds.get(run_id, (seat, 0))[1]:
+                self.hold(seat, run_id, epoch)
 
     def leave(self, name: str) -> None:
         if seat := self.seats.pop(name, None):
@@ -70,9 +70,9 @@ class Placement:
         if len(self._drained) > _DRAINED_REMEMBERED:
             del self._drained[next(iter(self._drained))]
 
-    def hold(self, seat: Seat, run_id: str, token: int) -> None:
+    def hold(self, seat: Seat, run_id: str, epoch: int) -> None:
         self.release(run_id)
-        self.holds[run_id] = seat, token
+        self.holds[run_id] = seat, epoch
         seat.runs.add(run_id)
 
     def release(self, run_id: str) -> None:

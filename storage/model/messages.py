@@ -47,7 +47,7 @@ class Append(Mail):
     """A hold's next writes. With none, it just reads the log on from `known`."""
 
     run_id: str
-    token: int
+    epoch: int
     number: int  # counts this hold's appends from 1, so that a resent one is stored once
     known: int  # how many of the log's entries the holder has
     events: bytes = b""
@@ -80,8 +80,8 @@ class Evict(Mail):
 
     holder: str
     strikes: int = 0
-    culprit: str = ""  # the run that `verdict` is for. Without one, a stall is for them all
-    verdict: Literal["keep", "isolate", "stall"] = "keep"
+    culprit: str = ""  # the run that `remedy` is for. Without one, a stall is for them all
+    remedy: Literal["explain", "isolate", "stall"] = "explain"
     reason: str = ""
     spared: frozenset[str] = frozenset()  # runs that stay with the holder
 
@@ -98,7 +98,7 @@ class Capacity(Mail):
 
 class Claim(Mail):
     run_id: str
-    token: int
+    epoch: int
     workflow: str
     seen: int
     base: int  # where the current log begins
@@ -112,7 +112,7 @@ class Claim(Mail):
 
 class Confirm(Mail):
     run_id: str
-    token: int
+    epoch: int
     number: int
     entries: list[bytes | None]  # the log from `known` on, with None for the append's own entry
     length: int
@@ -121,7 +121,7 @@ class Confirm(Mail):
 
 class Fenced(Mail):
     run_id: str
-    token: int
+    epoch: int
 
 
 class LogGrew(Mail):

@@ -122,7 +122,8 @@ class RunRow(Row):
     outcome: Outcome | None = None
     due_at: float | None = None  # when its log actor should look at it next
 
-    token: int = 0
+    # Rises whenever the run changes hands. A write that carries an earlier one is refused, or "fenced".
+    epoch: int = field(default=0, name="token")
     holder: str | None = None
     appended: int = 0  # the number of this hold's last append
     strikes: int = 0
@@ -142,7 +143,7 @@ class RunRow(Row):
     earlier_forks: list[str] = []  # the last few before that one
     forked_from: str | None = None
     retries: int = 0  # of the current log
-    outdated_hold: int = 0  # the token of a hold that an upgrade has overtaken
+    outdated_hold: int = 0  # the epoch of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py
     admitted: bool = field(default=False, name="has_slot")  # It counts against its queue's concurrency.
     has_children: bool = False

@@ -36,7 +36,7 @@ STATE_FIELDS = frozenset(
         "status",
         "detail",
         "holder",
-        "token",
+        "epoch",
         "strikes",
         "progressed",
         "parked_by",
@@ -131,15 +131,15 @@ def backlog(run: RunRow, pool: str) -> None:
     run.holder = backlog_of(pool)
 
 
-def claim(run: RunRow, holder: str, lowest_token: int) -> bool:
-    """Gives the run to a holder, under a new fencing token. Returns whether it had crashed in isolation."""
+def claim(run: RunRow, holder: str, lowest_epoch: int) -> bool:
+    """Gives the run to a holder, under a new epoch. Returns whether it had crashed in isolation."""
     _check(run, "claim")
     crashed = run.strikes > ISOLATED_STRIKES
     if crashed:
         run.strikes = ISOLATED_STRIKES
     elif run.strikes < ISOLATED_STRIKES:  # An isolated run goes on showing why it is.
         run.detail = ""
-    run.token = max(run.token + 1, lowest_token)
+    run.epoch = max(run.epoch + 1, lowest_epoch)
     run.holder, run.appended, run.progressed, run.parked_by = holder, 0, False, ""
     return crashed
 
@@ -158,13 +158,13 @@ def release(run: RunRow, request: Park) -> None:
 
 def leave(run: RunRow, request: Park) -> None:
     """Ends a hold as its holder asks: by `park`, `release` or `stall`."""
-    if run.outdated_hold == run.token:  # Whatever stopped the old code, the upgraded code gets its turn.
+    if run.outdated_hold == run.epoch:  # Whatever stopped the old code, the upgraded code gets its turn.
         release(run, Park("running", "", force=True))
     elif request.status == "running":
         release(run, request)
     elif request.status == "stalled":
         _check(run, "stall")
-        _end_hold(run, request)  # The token stays, so that a resent append is confirmed and not refused.
+        _end_hold(run, request)  # The epoch stays, so that a resent append is confirmed and not refused.
     else:
         park(run, request)
 
@@ -191,9 +191,9 @@ def wake(run: RunRow) -> None:
 
 
 def fence(run: RunRow) -> None:
-    """Takes the run from its holder or backlog. A raised fencing token refuses that holder's later writes."""
+    """Takes the run from its holder or backlog. The new epoch has that holder's later writes refused."""
     _check(run, "fence")
-    run.token += 1
+    run.epoch += 1
     run.holder, run.parked_by, run.appended = None, "", 0
 
 
@@ -215,7 +215,7 @@ def upgrade(run: RunRow) -> None:
     _check(run, "upgrade")
     run.strikes = 0
     if run.held:
-        run.outdated_hold = run.token
+        run.outdated_hold = run.epoch
     else:
         fence(run)
 

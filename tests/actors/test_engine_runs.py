@@ -83,7 +83,7 @@ def test_a_cancelled_sleep_leaves_no_timer(engine, tmp_path):
     parked = engine.access.call(get_run, run.id)
     assert parked.due_at is None
     until(lambda: time.time() > parked.updated_at + 0.7)
-    assert engine.access.call(get_run, run.id).token == parked.token
+    assert engine.access.call(get_run, run.id).epoch == parked.epoch
     run.send("end", 1)
     assert run.result(PATIENCE) == 1
     assert not marks(tmp_path / "marks")

@@ -183,7 +183,7 @@ class Desk(_Line):
             if isinstance(each, Capacity):
                 world.happened["capacity changes"] += 1
                 continue
-            world.ledger.authors[each.run_id, each.events] = each.token
+            world.ledger.authors[each.run_id, each.events] = each.epoch
             if isinstance(each.leave, Park):
                 world.happened["parks"] += 1
                 if each.leave.isolate:

@@ -76,8 +76,8 @@ class LogRecord:
 
     run: "RunRecord"
     events: list = field(default_factory=list)
-    started: dict = field(default_factory=dict)  # the token that wrote each position's latest start
-    settled: dict = field(default_factory=dict)  # the token that wrote each position's outcome
+    started: dict = field(default_factory=dict)  # the epoch that wrote each position's latest start
+    settled: dict = field(default_factory=dict)  # the epoch that wrote each position's outcome
     views: list = field(default_factory=list)  # of the VMs that have run it
     cancel_requested: bool = False
     cancel_delivered_by: int | None = None
@@ -93,9 +93,9 @@ class RunRecord:
     entries: list = field(default_factory=list)
     logs: dict = field(default_factory=dict)  # by their first entry
     results: list = field(default_factory=list)
-    token: int = 0  # no holder with a lower one may write
-    holders: dict = field(default_factory=dict)  # each claim's host, by its token
-    taken_at: int = 0  # the latest token that a retry has fenced
+    epoch: int = 0  # no holder with a lower one may write
+    holders: dict = field(default_factory=dict)  # each claim's host, by its epoch
+    taken_at: int = 0  # the latest epoch that a retry has fenced
     ending: ev.Event | None = None
     queue: object = None
     admitted: bool = False
@@ -125,10 +125,10 @@ class Ledger:
         self.suspensions = []
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
         self.digest = hashlib.blake2b(digest_size=8)
-        self.authors = {}  # the token of the hold that sent each entry
+        self.authors = {}  # the epoch of the hold that sent each entry
         self.claims = {}  # the log that each was for
         self.lost_hosts = set()  # those that died, or were taken for dead
-        self.on_event = lambda log, token, event: None  # hears of what holders write
+        self.on_event = lambda log, epoch, event: None  # hears of what holders write
         self._sends = Counter()
         self._arrived = []
         self._admissions = defaultdict(list)
@@ -145,23 +145,23 @@ class Ledger:
             for run_id, seq, *_, events in unpacked
             if isinstance(events[-1], ev.Forked | ev.Retried)
         }
-        for run_id, seq, token, data, events in unpacked:
+        for run_id, seq, epoch, data, events in unpacked:
             if run_id not in self.runs or (self.runs[run_id].pruned and not seq):
                 self.runs[run_id] = RunRecord(run_id)
             run = self.runs[run_id]
             self.expect(seq == len(run.entries), f"the log of {run_id} has a gap before entry {seq}")
             run.copied = copied.get(run_id, run.copied)
-            if token and seq >= run.copied:
-                author = self.authors[run_id, data]  # the entry's own token is only the store's word
-                self.expect(author == token >= run.token, f"a stale holder wrote to {run_id}")
+            if epoch and seq >= run.copied:
+                author = self.authors[run_id, data]  # the entry's own epoch is only the store's word
+                self.expect(author == epoch >= run.epoch, f"a stale holder wrote to {run_id}")
                 self.expect(not run.ending, f"a holder wrote to {run_id} after its end")
-                run.token = token
-            run.entries.append((token, data))
+                run.epoch = epoch
+            run.entries.append((epoch, data))
             for event in events:
-                self.digest.update(f"{run_id} {seq} {token} {type(event).__name__} {event.at}".encode())
+                self.digest.update(f"{run_id} {seq} {epoch} {type(event).__name__} {event.at}".encode())
                 if self._tell:
-                    self._tell(f"    {run_id}[{seq}] token {token}: {event!r:.200}")
-                self._note(run, seq, token, event)
+                    self._tell(f"    {run_id}[{seq}] epoch {epoch}: {event!r:.200}")
+                self._note(run, seq, epoch, event)
         for run_id, seq, _, _, events in unpacked:
             if seq >= self.runs[run_id].copied:
                 self._check_children(run_id, events)
@@ -174,17 +174,17 @@ class Ledger:
     def version_of(self, run):
         return run.version or self.versions[run.id.partition("@")[0]]  # a tick has its schedule's
 
-    def was_lost(self, run, token):
+    def was_lost(self, run, epoch):
         """Whether that hold or a later one has ended in a crash, or by an operator's hand."""
-        hosts = [host for each, host in run.holders.items() if each >= token]
-        return token <= run.taken_at or not self.lost_hosts.isdisjoint(hosts)
+        hosts = [host for each, host in run.holders.items() if each >= epoch]
+        return epoch <= run.taken_at or not self.lost_hosts.isdisjoint(hosts)
 
     def claimed(self, claim, host, version):
-        run_id, token = claim.run_id, claim.token
+        run_id, epoch = claim.run_id, claim.epoch
         run = self.runs[run_id]
         self.claims[id(claim)] = claim, run.logs[claim.base]
-        self.expect(token > run.token, f"{run_id} was claimed twice with token {token}")
-        run.token, run.holders[token] = token, host
+        self.expect(epoch > run.epoch, f"{run_id} was claimed twice with epoch {epoch}")
+        run.epoch, run.holders[epoch] = epoch, host
         self.expect(
             self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
         )
@@ -192,13 +192,13 @@ class Ledger:
     def slots_taken(self, name):
         return sum(run.admitted and not run.ending and run.queue.name == name for run in self.runs.values())
 
-    def _note(self, run, seq, token, event):
+    def _note(self, run, seq, epoch, event):
         kind, own = type(event), seq >= run.copied
         self._happened[kind.__name__] += 1
         if kind is ev.Started:
             if run.logs and not own:
                 self.expect(run.ending and type(run.ending) is not ev.Completed, f"{run.id} needed no retry")
-                run.ending, run.admitted, run.taken_at = None, False, run.token
+                run.ending, run.admitted, run.taken_at = None, False, run.epoch
             elif run.logs:
                 self.expect(type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
             run.logs[seq], run.queue = LogRecord(run), event.options.queue
@@ -211,20 +211,20 @@ class Ledger:
             return
         if kind is ev.SetAside:
             log.aside = event.count
-        if own and token:
-            self.on_event(log, token, event)
+        if own and epoch:
+            self.on_event(log, epoch, event)
         if kind is ev.StepStarted:
-            log.started[event.position] = token if own else 0
+            log.started[event.position] = epoch if own else 0
         elif isinstance(event, ev.StepOutcome):
             self.expect(event.position not in log.settled, f"{run.id} has two outcomes at {event.position}")
-            log.settled[event.position] = token if own else 0
+            log.settled[event.position] = epoch if own else 0
             if kind is ev.StepCompleted:
                 self.results.add(serial := decode(self._expand(event.value))[0])
                 run.results += [serial] if own else []
         elif kind is ev.CancelRequested:
             log.cancel_requested = True
         elif kind is ev.CancelDelivered:
-            log.cancel_delivered_by = token if own else 0
+            log.cancel_delivered_by = epoch if own else 0
         elif kind is ev.HookOpened:
             self.tokens.append(event.token)
         elif kind is ev.Suspended:

@@ -39,7 +39,7 @@ class Watch:
         if host.is_stuck:  # The watchdog would find the culprit on that thread's stack.
             self._stuck_for += _INTERVAL
             if self._stuck_for >= _SETTINGS.stuck_after:
-                blockage = Blockage(self._culprit, "keep", "its code runs on and on", host.retire())
+                blockage = Blockage(self._culprit, "explain", "its code runs on and on", host.retire())
         blocked = host.is_stuck or host.bodies.blocked_until is not None
         self.due = self.world.now + _INTERVAL if blocked else math.inf
         self.world.supervisor_due = True

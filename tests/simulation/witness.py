@@ -128,7 +128,7 @@ class Witness:
         body = BodyRecord(len(self.bodies), execution, view, label, self.world.now)
         self.bodies.append(body)
         if self.world.tell:
-            self.world.tell(f"    body {body.serial}: {body}, {body.step.name}, token {body.hold.token}")
+            self.world.tell(f"    body {body.serial}: {body}, {body.step.name}, epoch {body.hold.epoch}")
         self._check_start(body)
         self._check_repeat(body)
         self._check_lateness(body)
@@ -150,9 +150,9 @@ class Witness:
         return self.ledger.results.issuperset(body.rests_on)
 
     def _check_start(self, body):
-        expect, log, position, token = self.ledger.expect, body.log, body.position, body.hold.token
+        expect, log, position, epoch = self.ledger.expect, body.log, body.position, body.hold.epoch
         # A stale holder can't know what its successor has committed. `_check_lateness` bounds it.
-        expect(log.settled.get(position, token + 1) > token, f"{body} ran after its outcome")
+        expect(log.settled.get(position, epoch + 1) > epoch, f"{body} ran after its outcome")
         expect(body.info.attempt <= body.step.retry.attempts, f"{body} had too many attempts")
         if body.step.barrier:
             expect(position in log.started, f"{body} is a barrier, and ran before its start was stored")
@@ -170,7 +170,7 @@ class Witness:
                 expect(earlier.step is not body.step, f"{body} ran more than once")
             if earlier.info.attempt == body.info.attempt:
                 self._happened["repeated executions"] += 1
-                lost = self.ledger.was_lost(body.log.run, min(earlier.hold.token, body.hold.token))
+                lost = self.ledger.was_lost(body.log.run, min(earlier.hold.epoch, body.hold.epoch))
                 interrupted = earlier.hold.broken and earlier.execution.cancelling
                 expect(lost or interrupted, f"{body} ran twice with no crash")
         self._executions[place].append(body)
@@ -179,8 +179,8 @@ class Witness:
         """After a cancel, kill or takeover, a chain starts at most depth + 1 steps, or one ordinary one."""
         hold, log = body.hold, body.log
         delivered_by = log.cancel_delivered_by
-        unheard = log.cancel_requested and (delivered_by is None or hold.token < delivered_by)
-        if unheard or log.ending or hold.token < log.run.token:
+        unheard = log.cancel_requested and (delivered_by is None or hold.epoch < delivered_by)
+        if unheard or log.ending or hold.epoch < log.run.epoch:
             late = self._late[hold, body.position.rpartition(".")[0]]
             late[body.position] = self._is_ordinary(body)
             self._happened["steps started too late"] += 1
@@ -211,7 +211,7 @@ class Witness:
     def claimed(self, run):
         for body in self.running:
             if body.log.run is run and not body.is_overdue(self.world.now):
-                lost = self.ledger.was_lost(run, body.hold.token)
+                lost = self.ledger.was_lost(run, body.hold.epoch)
                 self.ledger.expect(lost, f"{run.id} moved while {body} was in flight")
                 self._happened["bodies that outlived their hold"] += 1
 
@@ -220,14 +220,14 @@ class Witness:
         guilty = any(owner.attempt.hold is hold for owner, _, _ in blocks)
         self.ledger.expect(guilty, f"{hold.run_id} was isolated, and had blocked nobody")
 
-    def committed(self, log, token, event):
+    def committed(self, log, epoch, event):
         """Judges one of a holder's events."""
         if type(event) is ev.StepAttributesSet:
             self.published(self.bodies[int(event.values["body"])], "an attribute")
         elif isinstance(event, ev.StepCompleted | ev.StepFailed | ev.StepRetrying):
             executions = self._executions[log, event.position]
             found = [
-                each for each in executions if (each.hold.token, each.info.attempt) == (token, event.attempt)
+                each for each in executions if (each.hold.epoch, each.info.attempt) == (epoch, event.attempt)
             ]
             body = found[-1] if found else None
             if type(event) is ev.StepCompleted:

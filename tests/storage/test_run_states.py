@@ -71,8 +71,8 @@ def test_isolation_rises_with_each_lost_actor_and_ends_with_progress():
 
 
 def test_renamed_fields_keep_their_stored_names():
-    run = stored_row(has_slot=True, tokens=3, has_more_schemas=True)
-    assert (run.admitted, run.hook_tokens, run.hook_types_overflowed) == (True, 3, True)
+    run = stored_row(has_slot=True, tokens=3, has_more_schemas=True, token=7)
+    assert (run.admitted, run.hook_tokens, run.hook_types_overflowed, run.epoch) == (True, 3, True, 7)
 
 
 def assignments(source):

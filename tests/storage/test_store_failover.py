@@ -49,7 +49,7 @@ def test_work_goes_on_from_what_a_lagging_standby_has(postgres_installed, connec
         mail = post(
             log,
             "holder",
-            Hello("v1", 100, {each.run_id: each.token for each in holds}),
+            Hello("v1", 100, {each.run_id: each.epoch for each in holds}),
             append(ahead, step("1"), number=2, known=2),
             append(sound, step()),
             append(uploading, step(), blobs=[blobs.blob_key(large)]),
@@ -66,10 +66,10 @@ def test_work_goes_on_from_what_a_lagging_standby_has(postgres_installed, connec
         }
         assert logged(store, "ahead", ev.StepCompleted) == logged(store, "uploading", ev.StepCompleted) == []
 
-        # Neither the lost claim's holder nor its cached VM, which needs the next token, may pass for current.
+        # Neither the lost claim's holder nor its cached VM, which needs the next epoch, may pass for current.
         (again,) = log.commit([("client", *asks([Cancel("parked")]))]).mail["holder"]
-        assert again.token > reclaimed.token + 1
-        assert post(log, "stale", append(reclaimed, done())) == [Fenced("parked", reclaimed.token)]
+        assert again.epoch > reclaimed.epoch + 1
+        assert post(log, "stale", append(reclaimed, done())) == [Fenced("parked", reclaimed.epoch)]
 
         replies = post(log, "client", *asks([AwaitResult("lost"), start("large", large)]))
         assert "there is no run" in replies[0].outcome.failure.message

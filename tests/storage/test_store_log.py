@@ -39,8 +39,8 @@ def test_a_stale_holder_is_refused_even_by_a_stale_log(store, log, connect, stor
     (old,) = claims(log, start("a"))
     newer = Log(connect(store_url))
     (new,) = newer.commit([("heir", Hello("v1", 1, {})), ("boss", Evict("holder"))]).mail["heir"]
-    assert new.token > old.token
-    assert post(log, "holder", append(old, step("stale"))) == [Fenced("a", old.token)]
+    assert new.epoch > old.epoch
+    assert post(log, "holder", append(old, step("stale"))) == [Fenced("a", old.epoch)]
     post(newer, "heir", append(new, step("fresh")))
     assert logged(store, "a", ev.StepCompleted) == [step("fresh")]
 
@@ -50,7 +50,7 @@ def test_a_resent_append_is_stored_once_and_a_gap_is_refused(store, log):
     first = append(claim, step(), chunks=[Chunk("out", VALUE, "0", "x")])
     assert post(log, "holder", first) == post(Log(store), "holder", first)
     fenced, afresh = post(log, "holder", append(claim, step("2"), number=3))
-    assert fenced == Fenced("a", claim.token) and afresh.token > claim.token
+    assert fenced == Fenced("a", claim.epoch) and afresh.epoch > claim.epoch
     assert logged(store, "a", ev.StepCompleted) == [step()]
     assert len(queries.chunks(store, "a", "out", 0)) == 1
 
@@ -74,7 +74,7 @@ def test_a_sweep_finds_what_was_written_straight_to_the_store(store, log, connec
     assert log.next_due() <= store.clock()
     (first,) = post(log, "holder", sweep=True)
     assert queries.loads(store) == ({"holder": 1}, {"v1": 1})
-    _, second = post(Log(store), "holder", Hello("v1", 1, {first.run_id: first.token}), append(first, done()))
+    _, second = post(Log(store), "holder", Hello("v1", 1, {first.run_id: first.epoch}), append(first, done()))
     assert {first.run_id, second.run_id} == {"a", "b"}
 
 
@@ -82,7 +82,7 @@ def test_a_run_that_cannot_be_read_fails_alone(store, log):
     bad, good = claims(log, start("bad"), start("good"))
     store.transact(lambda tx: tx.db.update("runs", ("state",), [(b"\xc1", "bad")]))
     mail = post(log, "holder", append(bad, step()), append(good, step()), Ask(1, Kill("bad")))
-    assert Fenced("bad", bad.token) in mail
+    assert Fenced("bad", bad.epoch) in mail
     assert [each.run_id for each in mail if isinstance(each, Confirm)] == ["good"]
     assert [each.outcome.status for each in mail if isinstance(each, Reply)] == ["ok"]
     assert logged(store, "good", ev.StepCompleted) == [step()]
@@ -209,7 +209,7 @@ def test_a_long_log_is_read_in_pages(store, log):
     entries, number = [], 0
     while len(entries) < 3000:
         number += 1
-        entries += post(log, "holder", Append("a", claim.token, number, 1 + len(entries)))[0].entries
+        entries += post(log, "holder", Append("a", claim.epoch, number, 1 + len(entries)))[0].entries
     assert number > 1
     assert [event for entry in entries for event in ev.unpack_events(entry)] == logged(store, "a")[1:]
 
@@ -244,7 +244,7 @@ def test_the_lease_passes_on_only_when_it_ends_and_fences_every_hold(store, log)
     assert not lease.renew(store, old)
     lease.release(store, "old")
     assert lease.live_lease(store).engine == "new"
-    assert post(log, "holder", append(claim, step())) == [Fenced("a", claim.token)]
+    assert post(log, "holder", append(claim, step())) == [Fenced("a", claim.epoch)]
 
 
 def test_a_start_is_repeated_whatever_the_order_of_its_dicts(store):

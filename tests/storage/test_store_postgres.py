@@ -123,7 +123,7 @@ def test_nothing_is_read_until_a_commit_that_is_still_on_its_way_has_landed(prox
     threading.Timer(0.3, proxy.resume.set).start()
     # The holder never heard of that claim, so it must get the run afresh.
     (claim,) = post(Log(store), "holder", Hello("v1", 1, {}))
-    assert isinstance(claim, Claim) and claim.token > 1
+    assert isinstance(claim, Claim) and claim.epoch > 1
 
 
 def test_it_reconnects_after_a_crash_and_keeps_what_it_confirmed(postgres_installed, connect):

@@ -37,7 +37,7 @@ def done():
 def append(claim, *events, number=1, known=None, **more):
     effects = [event for event in events if isinstance(event, ev.Effect)]
     data = ev.pack(events) if events else b""
-    return Append(claim.run_id, claim.token, number, known or claim.length, data, effects, **more)
+    return Append(claim.run_id, claim.epoch, number, known or claim.length, data, effects, **more)
 
 
 def post(log, peer, *mail, sweep=False):

@@ -27,7 +27,7 @@ class HeldRun(Protocol):
     """What attempts and their runners need of the hold that they belong to."""
 
     run_id: str
-    token: int
+    epoch: int
     alone: bool
     harms_neighbours: bool
     broken: Park | None
@@ -111,7 +111,7 @@ class Attempt:
     def emit(self, stream: str, value: bytes) -> None:
         if self.live:
             hold = self.hold
-            execution = f"{hold.token}.{self.number}"
+            execution = f"{hold.epoch}.{self.number}"
             self.attempts.log_start(self)
             hold.pipeline.write_chunk(
                 Chunk(stream, hold.vm.core.shrink(value), self.call.position, execution)

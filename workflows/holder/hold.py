@@ -63,8 +63,8 @@ class Hold:
         self.holder = holder
         self.clock: Callable[[], float] = holder.clock
         self.claim = claim
-        self.run_id, self.token, self.alone = claim.run_id, claim.token, claim.alone
-        self.pipeline = Pipeline(claim.run_id, claim.token)
+        self.run_id, self.epoch, self.alone = claim.run_id, claim.epoch, claim.alone
+        self.pipeline = Pipeline(claim.run_id, claim.epoch)
         self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
         if claim.leeway:
             self.vm.allow(claim.leeway)

@@ -66,12 +66,12 @@ class Holder:
         self._advanced: dict[Hold, None] = {}
         self._agenda = Agenda()
         self._cached_vms = cached_vms
-        self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last token, oldest first
+        self._cache: dict[str, tuple[VM, int]] = {}  # parked VMs with their last epoch, oldest first
         self._cached_bytes = 0
 
     def hello(self, pool: str, capacity: int) -> list[ToLog]:
         """Opens a session. Anything may have been missed, so every hold asks again."""
-        mail: list[ToLog] = [Hello(pool, capacity, {id: hold.token for id, hold in self.holds.items()})]
+        mail: list[ToLog] = [Hello(pool, capacity, {id: hold.epoch for id, hold in self.holds.items()})]
         self.advance()  # so that each has read all that it was sent
         for hold in self.holds.values():
             hold.length = hold.known  # A failover may have lost entries that it was told of.
@@ -86,7 +86,7 @@ class Holder:
                 if isinstance(each, LogGrew):
                     hold.length = max(hold.length, each.length)
                     self.stir(hold)
-                elif each.token != hold.token:
+                elif each.epoch != hold.epoch:
                     continue
                 elif isinstance(each, Fenced):
                     self._end(hold, fenced=True)
@@ -156,11 +156,11 @@ class Holder:
 
     def _claim(self, claim: Claim) -> None:
         if old := self.holds.get(claim.run_id):
-            if old.token >= claim.token:
+            if old.epoch >= claim.epoch:
                 return
             self._end(old, fenced=True)
         cached = self._uncache(claim.run_id)
-        if cached and (cached[1] != claim.token - 1 or claim.start == claim.base):
+        if cached and (cached[1] != claim.epoch - 1 or claim.start == claim.base):
             self.unwind(cached[0])
             cached = None
         hold = self.holds[claim.run_id] = Hold(self, claim, cached[0] if cached else None)
@@ -195,7 +195,7 @@ class Holder:
         del hold.attempts.hold  # a cycle, which would keep the VM's memory until a collection
 
     def _keep(self, hold: Hold) -> None:
-        self._cache[hold.run_id] = hold.vm, hold.token
+        self._cache[hold.run_id] = hold.vm, hold.epoch
         self._cached_bytes += hold.vm.loaded_bytes
         while len(self._cache) > self._cached_vms or self._cached_bytes > _CACHED_BYTES:
             self.evict(next(iter(self._cache)))

@@ -17,9 +17,9 @@ _INPUTS = frozenset((*get_args(ev.StepOutcome), ev.TimerFired, ev.Aborted, ev.Ca
 
 
 class Pipeline:
-    def __init__(self, run_id: str, token: int) -> None:
+    def __init__(self, run_id: str, epoch: int) -> None:
         self._run_id = run_id
-        self._token = token
+        self._epoch = epoch
         self._appends = 0
         self.unsent: deque[ev.Event | Chunk] = deque()
         self.flight: Append | None = None
@@ -57,7 +57,7 @@ class Pipeline:
     def send(self, known: int, room: int) -> Append:
         """Makes the next append, from as many of the unsent writes as fit."""
         self._appends += 1
-        append = self.flight = Append(self._run_id, self._token, self._appends, known)
+        append = self.flight = Append(self._run_id, self._epoch, self._appends, known)
         unsent, packed, size, inputs = self.unsent, [], 0, 0
         while unsent and size < room:
             item = unsent.popleft()
