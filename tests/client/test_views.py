@@ -7,7 +7,7 @@ import pytest
 import forerun as fr
 from forerun.storage.admin import browse
 from forerun.storage.admin.lease import Lease, Owner, acquire
-from forerun.storage.codec.values import encode
+from forerun.storage.codec.values import decode, encode
 from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
@@ -140,3 +140,8 @@ def test_every_query_works_on_both_databases(store, monkeypatch, few):
     assert found("order-") == found("id=order-1") == found("wf", before="order/2") == ["order-1"]
     assert (found(status="cancelled"), found(status="running", limit=1)) == (["orders"], ["Order-3"])
     assert found(parent="orders") == reports.inbox(store) == []
+
+
+def test_a_step_record_is_stored_under_the_module_that_it_was_released_in():
+    record = fr.StepRecord("1", "ship", 0.0)
+    assert b"forerun.client.steps" in encode(record) and decode(encode(record)) == record

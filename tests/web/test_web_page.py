@@ -142,6 +142,23 @@ def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     expect(page.locator("form [role=alert]")).to_contain_text("$.approved 1 is not of type 'boolean'")
 
 
+def test_a_plain_schema_s_missing_fields_are_marked_beside_their_inputs(page):
+    numbers = {name: {"type": "integer", "minimum": 1} for name in ("width", "height", "depth")}
+
+    @fr.workflow
+    async def measures():
+        return await fr.suspend("Size?", {"type": "object", "properties": numbers, "required": list(numbers)})
+
+    measures.start()
+    page.goto("/#/inbox")
+    page.get_by_label("Depth").fill("0")
+    press(page, "Answer")
+    for name in ("width", "height"):
+        expect(page.get_by_label(name.title())).to_have_accessible_description(f"$.{name} is required")
+    expect(page.get_by_text("less than the minimum")).to_have_count(1)
+    expect(page.get_by_text("required property")).to_have_count(0)
+
+
 def test_streams_and_hooks_are_live(page):
     kit.talks.options(id="r").start(kit.MARKUP)
     page.goto("/#/run?id=r")
