@@ -121,7 +121,7 @@ def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restar
         if isinstance(run, StandIn):
             raise RepairRefused(f"the row of the run {run.id!r} is damaged. Fork it to go on from its log")
         if run.forked_to:
-            risks.append(f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone")
+            risks.append(_has_a_fork(run))
         plan = forking.from_failure(_log(client.access, run), in_place=True)
         children = _children_to_repair(client.access, run, plan, risks)
         restarts.append(Restart(run, plan, run.id))
@@ -229,6 +229,12 @@ def plan_fork(
     while pending:
         run, fork_id, parent, reference = pending.popleft()
         if from_step is None:
+            if (
+                run.status in _REPAIRABLE
+                and run.forked_to
+                and fork_id not in (run.forked_to, *run.earlier_forks)
+            ):
+                risks.append(_has_a_fork(run))
             # New code may be the fix for an error of the workflow's own.
             may_guess = force or target is None or target.snapshot.version == run.version
             plan = forking.from_failure(_log(access, run), in_place=False, may_guess=may_guess)
@@ -313,6 +319,10 @@ def _find(access: StoreAccess, run_id: str) -> RunRow | None:
     with suppress(NotFound):
         return access.call(queries.get_run, run_id)
     return None
+
+
+def _has_a_fork(run: RunRow) -> str:
+    return f"the run {run.id!r} has the fork {run.forked_to!r}, which does what it left undone"
 
 
 def _went_on(run: RunRow, who: str, steps: list[str]) -> str:

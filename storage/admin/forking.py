@@ -221,22 +221,28 @@ class _Planner:
 
 
 class Sequels:
-    """The steps that a run completed after each of its children had failed."""
+    """The steps that a run completed, and the runs that it started, after each of its children had failed."""
 
     def __init__(self, history: History) -> None:
-        self._steps: list[str] = []
-        self._steps_before: dict[str, int] = {}  # by a child's id
+        self._effects: list[tuple[str, str]] = []  # each in words, with its workflow if it is a start
+        self._effects_before: dict[str, int] = {}  # by a child's id
+        self._workflows: dict[str, str] = {}  # likewise
         asked: dict[str, str] = {}
         for event in history:
             if isinstance(event, ev.StepCompleted):
-                self._steps.append(_name(event))
+                self._effects.append((_name(event), ""))
             elif isinstance(event, ev.Requested):
                 asked[event.position] = event.request.run_id
+                if isinstance(request := event.request, Start):
+                    self._workflows[request.run_id] = request.workflow
+                    self._effects.append((_name(event), request.workflow))
             elif isinstance(event, ev.Replied) and event.outcome.status in ("failed", "cancelled"):
-                self._steps_before[asked.get(event.position, "")] = len(self._steps)
+                self._effects_before[asked.get(event.position, "")] = len(self._effects)
 
     def after(self, child_id: str) -> list[str]:
-        return self._steps[self._steps_before.get(child_id, len(self._steps)) :]
+        """Runs of the child's own workflow don't count, since they are the other items of its batch."""
+        later = self._effects[self._effects_before.get(child_id, len(self._effects)) :]
+        return [name for name, workflow in later if workflow != self._workflows.get(child_id)]
 
 
 def _mark(event: ev.AnyEvent) -> ev.Mark | None:

@@ -92,6 +92,8 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None
                 raise RunConflict(
                     f"the run {each.run_id!r} exists already, and is not this fork. Choose another id"
                 )
+            if source.forked_to != each.source.forked_to and not force:
+                raise RepairRefused(f"the run {source.id!r} has just been forked, as {source.forked_to!r}")
             options = replace(source.options, environment=code.environment)
             run = lifecycle.new_run(tx, each.run_id, code.workflow, code.version, digest, options)
             run.receipts = run.judged = source.receipts  # so that the copied log's mean nothing here

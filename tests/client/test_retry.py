@@ -460,6 +460,34 @@ def test_a_run_that_has_a_fork_is_not_retried_as_well():
         run.retry()
 
 
+def test_a_second_fork_does_not_repeat_the_first():
+    run = failing(gathers, "c")
+    run.fork(id="first").result()
+    run.fork(id="first")
+    with pytest.raises(fr.RepairRefused, match="has the fork 'first'"):
+        run.fork()
+    assert sorted(done) == ITEMS
+
+
+def test_a_child_is_not_retried_after_another_child_has_compensated():
+    @fr.workflow
+    async def refund():
+        await work("undo")
+
+    @fr.workflow
+    async def order():
+        try:
+            await child("ship")
+        except fr.FatalError:
+            await refund()
+
+    broken.add("ship")
+    order.run()
+    (shipment,) = fr.list_runs("failed")
+    with pytest.raises(fr.RepairRefused, match=r"its parent went on to \S*refund"):
+        shipment.retry()
+
+
 def test_a_child_is_not_retried_behind_the_back_of_a_parent_that_went_on():
     @fr.workflow
     async def flow():
