@@ -45,7 +45,7 @@ class HoldLoop:
         )
         self.retired = False
         self.busy_at = time.monotonic()
-        self._scheduled = False
+        self._scheduled = True  # A channel may call back from the loop's thread before all of them exist.
         self._draining_lock = threading.Lock()
         self._alarm = Alarm(self.loop, self.schedule)
         self._lines = [
@@ -53,7 +53,7 @@ class HoldLoop:
             for index in range(address.shards)
         ]
         self.holders = [line.holder for line in self._lines]
-        self.loop.call_soon_threadsafe(self.schedule)
+        self.loop.call_soon_threadsafe(self._round)
 
     def hold_of(self, run_id: str) -> Hold | None:
         return next((hold for line in self._lines if (hold := line.holder.holds.get(run_id))), None)
