@@ -27,8 +27,8 @@ OWN_IMPORTS = {
     "forerun": r"\w+",
     "forerun/errors.py": "",
     "forerun/checks.py": "",
-    "forerun/client": r"(?!cli\b|web|testing|views)\w+",
-    "forerun/routes": r"(?!cli\b|web|testing|views)\w+",
+    "forerun/client": r"(?!cli\b|web|testing)\w+",
+    "forerun/routes": r"(?!cli\b|web|testing)\w+",
     "forerun/views": r"(?!cli\b|web|testing)\w+",
     "forerun/web": r"(?!cli\b|testing)\w+",
 }
