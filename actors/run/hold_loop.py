@@ -39,7 +39,7 @@ class HoldLoop:
         self.paused = False  # Its bodies' loop is blocked.
         bodies = BodyLoop(PunctualSelector())
         self.loop = GuestLoop(bodies, lambda: self.paused)
-        self.shelf = BlobCache(worker.access)
+        self.blobs = BlobCache(worker.access)
         self.runner = RemoteRunner(
             self.loop, bodies, address, environment, name, Pool.named(pool).version, monitor
         )
@@ -124,7 +124,7 @@ class _Line:
         self._capacity = self._offered = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
         self.holder = Holder(
             driver.runner,
-            driver.shelf,
+            driver.blobs,
             time.time,
             driver.schedule,
             observer=driver.monitor,
@@ -154,8 +154,8 @@ class _Line:
         return True
 
     def preparation(self) -> Callable[[], object] | None:
-        shelf = self._driver.shelf
-        return shelf.save if shelf.unsaved else None
+        blobs = self._driver.blobs
+        return blobs.save if blobs.unsaved else None
 
     def receive(self, mail: list[FromLog]) -> None:
         self.holder.receive(mail)

@@ -100,7 +100,7 @@ class Monitor(Observer):
 
 
 def _outcome(hold: Hold) -> str:
-    flight = hold.pipeline.flight
+    flight = hold.pipeline.in_flight
     if flight and isinstance(flight.leave, Park):
         return flight.leave.status
     # With no ending either, the run has killed itself.

@@ -31,7 +31,7 @@ class Replay:
 
 
 def replay(world, log):
-    vm = VM(lambda: program.fn, world.shelf)
+    vm = VM(lambda: program.fn, world.blob_cache)
     vm.allow(ev.Leeway(forced=True))
     try:
         with vm:
@@ -183,7 +183,7 @@ class Audit:
         received = [sight[1] for sight in sights if sight[0] == "message"]
         mailboxes = defaultdict(list)
         for event in self._messages_in(in_force(log.events)):
-            value = decode(self.world.shelf.expand(event.value))
+            value = decode(self.world.blob_cache.expand(event.value))
             if event.name != "number" or isinstance(value, int):
                 mailboxes[event.token or event.name].append(value)
         unread = []
@@ -192,7 +192,9 @@ class Audit:
             require(read == values[: len(read)], f"{log.run.id} was sent {values}, and received {read}")
             unread += values[len(read) :]
         if type(last := log.events[-1]) is ev.Continued:
-            carried = [decode(self.world.shelf.expand(each.value)) for each in self._messages_in(last.unread)]
+            carried = [
+                decode(self.world.blob_cache.expand(each.value)) for each in self._messages_in(last.unread)
+            ]
             require(not Counter(unread) - Counter(carried), f"{log.run.id} lost some of {unread}")
             twice = Counter(value for value in carried if value in received) - Counter(unread)
             require(not twice, f"{log.run.id} carried over what it had read")
@@ -200,7 +202,7 @@ class Audit:
     def _messages_in(self, events):
         for event in events:
             if type(event) is ev.Backlog:
-                yield from (message for _, message in event.messages(self.world.shelf.fetch))
+                yield from (message for _, message in event.messages(self.world.blob_cache.fetch))
             elif type(event) is ev.Message:
                 yield event
 

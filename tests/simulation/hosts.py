@@ -48,7 +48,7 @@ class Runner(RemoteRunner):
 
 
 class Host(HoldLoop, Observer):
-    """It is also its holders' shelf and observer, and its runner's monitor."""
+    """It is also its holders' blob store and observer, and its runner's monitor."""
 
     tracing = None
 
@@ -84,15 +84,15 @@ class Host(HoldLoop, Observer):
 
     def schedule(self):
         for desk in self.desks:
-            desk.stirred = True
+            desk.scheduled = True
 
     def keep(self, key, data):
-        self.world.shelf.keep(key, data)
+        self.world.blob_cache.keep(key, data)
 
     def fetch(self, key):
         if self.world.strikes("failed fetch", 10):
             raise StoreUnavailable(FAILED_FETCH)
-        return self.world.shelf.fetch(key)
+        return self.world.blob_cache.fetch(key)
 
     def began(self, hold):
         self.world.witness.hold_began(hold)
@@ -132,12 +132,12 @@ class Desk(_Line):
         rng = host.world.rng
         self.host = self._driver = host
         self._capacity = self._offered = host.capacity
-        self.stirred = self.advanced = False
+        self.scheduled = self.advanced = False
         self.holder = Holder(
             host.runner,
             host,
             host.clock,
-            partial(setattr, self, "stirred", True),
+            partial(setattr, self, "scheduled", True),
             linger=rng.choice((0, 0.02, 0.5)),
             cached_vms=rng.choice((0, 1, 100, 100)),
             append_bytes=rng.choice((1, 150, 1 << 20, 1 << 20, 1 << 20)),
@@ -147,12 +147,12 @@ class Desk(_Line):
         self.line = Line(host.name, self, log)
 
     def is_due(self):
-        return self.stirred or self.holder.next_due() <= self.host.clock()
+        return self.scheduled or self.holder.next_due() <= self.host.clock()
 
     def advance(self):
         if not self.is_due():
             return
-        self.stirred = False
+        self.scheduled = False
         with self.host.loop:
             self.advanced = self.holder.advance() or self.advanced
         for hold in self.holder.holds.values():
@@ -168,7 +168,7 @@ class Desk(_Line):
 
     def work(self):
         self.advance()
-        if self.host.world.rng.random() < 0.7 or not self.stirred:
+        if self.host.world.rng.random() < 0.7 or not self.scheduled:
             self.line.flush()
 
     def hello(self):

@@ -231,7 +231,7 @@ class Witness:
             ]
             body = found[-1] if found else None
             if type(event) is ev.StepCompleted:
-                own = body and decode(self.world.shelf.expand(event.value))[0] == body.serial
+                own = body and decode(self.world.blob_cache.expand(event.value))[0] == body.serial
                 self.ledger.expect(own, f"{log.run.id} has another attempt's result at {event.position}")
             else:
                 self._check_failure(log, event, body)

@@ -129,8 +129,8 @@ class World:
         self.happened = Counter()
         self.db = TappedDatabase(db)
         self.store = Store(self.db, lambda: self.now, lambda: rng.randbytes(16))
-        self.shelf = Shelf(self.store)
-        self.ledger = Ledger(self.shelf.expand, self.happened, tell)
+        self.blob_cache = Shelf(self.store)
+        self.ledger = Ledger(self.blob_cache.expand, self.happened, tell)
         self.db.on_commit = self.ledger.record
         self.witness = Witness(self)
         self.ledger.on_event = self.witness.committed

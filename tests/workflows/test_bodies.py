@@ -178,11 +178,11 @@ def test_a_plain_step_waits_as_long_as_its_error_asks(local):
 def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
     outage, calls = threading.Event(), []
 
-    def fetch(shelf, key, fetch=BlobCache.fetch):
+    def fetch(blobs, key, fetch=BlobCache.fetch):
         if not outage.is_set():
             outage.set()
             raise fr.StoreUnavailable("the store is away")
-        return fetch(shelf, key)
+        return fetch(blobs, key)
 
     monkeypatch.setattr(BlobCache, "fetch", fetch)
 
@@ -207,10 +207,10 @@ def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
 def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, monkeypatch):
     outages = [fr.StoreUnavailable("the store is away")]
 
-    def fetch(shelf, key, fetch=BlobCache.fetch):
+    def fetch(blobs, key, fetch=BlobCache.fetch):
         if outages:
             raise outages.pop()
-        return fetch(shelf, key)
+        return fetch(blobs, key)
 
     monkeypatch.setattr(BlobCache, "fetch", fetch)
     monkeypatch.setattr(hold, "PATIENCE_SECONDS", 0.05)

@@ -18,9 +18,9 @@ from forerun.workflows.vm.calls import StepCall
 from forerun.workflows.vm.vm import VM
 
 _OUTCOMES_TO_REJOIN = 20
-_START_LOGGED_AFTER = 0.02  # A quicker step saves a commit, since only its outcome is written.
+_START_LOGGED_AFTER = 0.02  # A step that ends sooner has only its outcome written, which saves a commit.
 _BATCH_SECONDS = 0.001
-COPIED_BYTES = 256 << 20  # of the arguments of one run's running bodies
+COPIED_BYTES = 256 << 20  # One run's running steps may hold this much in copies of their arguments.
 
 
 class HeldRun(Protocol):
@@ -42,7 +42,7 @@ class HeldRun(Protocol):
     @property
     def is_stopping(self) -> bool: ...
 
-    def stir(self) -> None: ...
+    def schedule(self) -> None: ...
 
     def write(self, event: ev.Event) -> None: ...
 
@@ -71,7 +71,8 @@ class Attempt:
         self.call = call
         self.number = call.failed + 1
         self.began = attempts.hold.clock()
-        self.rests_on = attempts.hold.pipeline.seen_through  # so many writes hold the results seen so far
+        # Once this many writes are confirmed, every result that the code had seen is committed.
+        self.rests_on = attempts.hold.pipeline.seen_through
         self.live = True
         self.listens_to: tuple[str, ...] = ()
         self.work: Any = None  # the runner's own; None until the runner has it
@@ -106,7 +107,7 @@ class Attempt:
             self._end(ev.StepCancelled(*self.head()))
         elif self.live:  # The code didn't ask for it, so the step is left to the run's next hold.
             self.attempts.close(self)
-            self.hold.stir()
+            self.hold.schedule()
 
     def emit(self, stream: str, value: bytes) -> None:
         if self.live:
@@ -116,7 +117,7 @@ class Attempt:
             hold.pipeline.write_chunk(
                 Chunk(stream, hold.vm.core.shrink(value), self.call.position, execution)
             )
-            hold.stir()
+            hold.schedule()
 
     def set_attributes(self, values: dict[str, str | None]) -> None:
         if self.live:
@@ -124,13 +125,13 @@ class Attempt:
             self.hold.write(ev.StepAttributesSet(self.hold.clock(), values))
 
     def when_room(self, after_large_value: bool, then: Callable[[], object]) -> None:
-        """A large value waits beside the pipeline, which doesn't weigh it, so those go one at a time."""
+        """Calls `then` when the step may emit more. Blobs aren't counted, so they go one at a time."""
         pipeline = self.hold.pipeline
         stored_at = pipeline.written if after_large_value else 0
         self._when(lambda: not pipeline.is_backed_up and pipeline.confirmed >= stored_at, then)
 
     def when_committed(self, then: Callable[[bool], object]) -> None:
-        """Tells whether the results that it rests on were committed, once that is known."""
+        """Calls `then` with whether the results that this attempt started on were committed."""
         self._when(lambda: not self.ahead, lambda: then(not self.ahead))
 
     def listen(self, position: str, on_abort: Callable[[bytes], object]) -> None:
@@ -161,7 +162,7 @@ class Attempt:
         self.attempts.ended(self, event)
 
     def _pause(self, error: Exception, wait: float | None) -> float | None:
-        """How long to rest before the next attempt, or None if there is to be none."""
+        """How long to wait before the next attempt, or None if there is to be none."""
         retry = self.call.step.retry
         if self.number >= retry.attempts or isinstance(error, FatalError) or self.call.waiter.held_back:
             return None
@@ -174,6 +175,8 @@ class Attempt:
 
 
 class Attempts:
+    """All the attempts of one hold, and the rules for when each may start."""
+
     def __init__(self, hold: HeldRun, runner: Runner) -> None:
         self.hold = hold
         self._runner = runner
@@ -181,7 +184,7 @@ class Attempts:
         self.abandoned = False
         self.on_confirm: list[Callable[[], object]] = []
         self.listeners: dict[str, dict[Attempt, Callable[[bytes], object]]] = {}  # by an `Abort`'s position
-        self._settled: set[str] = set()  # Their outcome is written, and the code hasn't had it.
+        self._settled: set[str] = set()  # calls whose outcome is written, but not yet given to the code
         self._unlogged: dict[Attempt, float] = {}  # when each one's start is due in the log, earliest first
         self._gated: deque[tuple[int, Attempt]] = deque()  # Each waits until so many writes are confirmed.
         self._awaiting_memory: dict[str, StepCall] = {}
@@ -189,7 +192,7 @@ class Attempts:
         self._latest_ahead: Attempt | None = None
         self._batch_began = 0.0
         self._last_effect = 0  # the write that holds the latest outcome of a step that isn't speculative
-        self._floor = self._outcomes = 0
+        self._required_writes = self._outcomes = 0
         self._abort_reasons: dict[str, bytes] = {}
         self._reasons_of_code = hold.vm.aborts.reasons
 
@@ -203,7 +206,7 @@ class Attempts:
 
     def wait_for_writes(self) -> None:
         """No step starts until all that is written so far is committed."""
-        self._floor = self.hold.pipeline.written
+        self._required_writes = self.hold.pipeline.written
 
     def recover(self, crashed: bool) -> None:
         """Deals with the attempts that an earlier holder started and never ended."""
@@ -220,10 +223,8 @@ class Attempts:
             self._withdraw_unbegun()
             if not self.live:
                 return
-        if (
-            ev.CancelDelivered in vm.owed_events and not hold.broken
-        ):  # Nothing new starts before the code has heard of it.
-            return
+        if ev.CancelDelivered in vm.owed_events and not hold.broken:
+            return  # No step starts until the code has been told of the cancellation.
         for call in () if hold.broken else vm.take_changed_calls():
             position = call.position
             if position in self._settled:
@@ -253,7 +254,7 @@ class Attempts:
         hold = self.hold
         if self._latest_ahead is None or self._last_effect > hold.pipeline.sent:
             return -math.inf
-        # If the clock was set back, that moment would last too long.
+        # There is no wait if the clock was set back, since it would last too long.
         return self._batch_began + _BATCH_SECONDS if self._batch_began <= hold.now else -math.inf
 
     def ended(self, attempt: Attempt, event: ev.StepOutcome | ev.StepRetrying) -> None:
@@ -315,7 +316,7 @@ class Attempts:
             self._latest_ahead = None
         self._copied_bytes -= _copied_bytes(attempt.call)
         room = COPIED_BYTES - self._copied_bytes
-        # With nothing live the run may move, and its VM must then know of every call that waits.
+        # With no live attempt the run may be released, so every waiting call goes back to the VM.
         while self._awaiting_memory and (room > 0 or not self.live):
             call = self._awaiting_memory.pop(next(iter(self._awaiting_memory)))
             room -= _copied_bytes(call)
@@ -330,7 +331,11 @@ class Attempts:
             pipeline.write(ev.StepStarted(*attempt.head(), at_most_once=_runs_at_most_once(call)))
             needed = pipeline.written
         else:
-            needed = self._floor if self._may_run_ahead(call) else max(self._floor, attempt.rests_on)
+            needed = (
+                self._required_writes
+                if self._may_run_ahead(call)
+                else max(self._required_writes, attempt.rests_on)
+            )
         if needed > pipeline.confirmed:
             self._gated.append((needed, attempt))
         else:
@@ -348,7 +353,7 @@ class Attempts:
             self.log_start(attempt)
 
     def _withdraw_unbegun(self) -> None:
-        """A run that merely should move goes on as usual while it has a body in flight."""
+        """Takes back the steps that haven't begun, unless the run is only draining and has one running."""
         waiting = [each for each in self.live.values() if not self._is_in_flight(each)]
         if len(waiting) == len(self.live) or self.hold.is_stopping:
             for attempt in waiting:

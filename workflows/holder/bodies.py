@@ -53,7 +53,7 @@ class Body(Owner):
 
 
 class BodyExecutor:
-    """Any thread may call it."""
+    """Starts and cancels bodies, with at most `THREADS` on threads at once. Any thread may call it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread_name: str = "forerun-step") -> None:
         self.inbox = Inbox(loop)

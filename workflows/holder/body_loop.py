@@ -27,6 +27,8 @@ current_owner: ContextVar[Owner | None] = ContextVar("forerun.owner", default=No
 
 
 class BodyLoop(asyncio.SelectorEventLoop):
+    """An asyncio loop that times each callback, and extends timeouts by the time that others blocked it."""
+
     def __init__(self, selector: BaseSelector | None = None) -> None:
         super().__init__(selector)
         self.running: tuple[Owner | None, float] | None = None  # the current callback's owner and start
@@ -75,7 +77,9 @@ class BodyLoop(asyncio.SelectorEventLoop):
     def call_at(  # type: ignore[override]
         self, when: float, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        if getattr(callback, "__name__", "") == "_set_result_unless_cancelled":  # a sleep is no timeout
+        if (
+            getattr(callback, "__name__", "") == "_set_result_unless_cancelled"
+        ):  # `asyncio.sleep` isn't extended.
             return super().call_at(when, callback, *args, context=context)
         owner = current_owner.get() if context is None else context.get(current_owner)
         call_at, lost_before = super().call_at, self.time_lost(owner)

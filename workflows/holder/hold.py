@@ -23,7 +23,8 @@ from forerun.workflows.vm.monkeypatches import muting_repeats
 from forerun.workflows.vm.vm import VM
 
 DEFAULT_DEPTH = 2
-# A broken hold lets its bodies go on for this long. Some end only when the code, which is gone, stops them.
+# When workflow code has failed, its running steps get this long to end before they are cancelled. Some would
+# never end by themselves, because they wait for that code to stop them.
 PATIENCE_SECONDS = 10.0
 
 
@@ -39,7 +40,7 @@ class HoldOwner(Protocol):
     """What a hold needs of its holder."""
 
     runner: Runner
-    shelf: BlobStore
+    blobs: BlobStore
     clock: Callable[[], float]
     body_of: Callable[[str], Body]
     linger: float
@@ -51,7 +52,7 @@ class HoldOwner(Protocol):
     running: tuple[str, VM] | None
     lock: threading.Lock
 
-    def stir(self, hold: "Hold") -> None: ...
+    def schedule(self, hold: "Hold") -> None: ...
 
     def trace_of(self, hold: "Hold") -> dict[str, str] | None: ...
 
@@ -59,13 +60,19 @@ class HoldOwner(Protocol):
 
 
 class Hold:
+    """A holder's possession of one run, from a claim until the run parks, ends or is fenced.
+
+    It replays the log into the VM, starts the steps that the code calls, and queues every new event for
+    the log.
+    """
+
     def __init__(self, holder: HoldOwner, claim: Claim, cached: VM | None) -> None:
         self.holder = holder
         self.clock: Callable[[], float] = holder.clock
         self.claim = claim
         self.run_id, self.epoch, self.alone = claim.run_id, claim.epoch, claim.alone
         self.pipeline = Pipeline(claim.run_id, claim.epoch)
-        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.shelf)
+        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.blobs)
         if claim.leeway:
             self.vm.allow(claim.leeway)
         self.now = 0.0  # The clock's reading when the latest `advance` began.
@@ -74,7 +81,7 @@ class Hold:
         self.length = claim.length
         self.caught_up = False
         self._replays = cached is None and claim.seen > claim.base
-        # The VM is of no more use. What is written is sound, and so are the outcomes of bodies in flight.
+        # This is set when the VM can't go on. Earlier writes and running steps' outcomes are still committed.
         self.broken: Park | None = None
         self.interruption = ""  # why another thread has raised `Interrupted` in its code
         self.harms_neighbours = False
@@ -85,7 +92,7 @@ class Hold:
         self._delivering: set[type] = set()
         self._ending_written = False
         self._drained_at = -1
-        self._patient_until = math.inf
+        self._cancel_bodies_at = math.inf
 
     @property
     def name(self) -> str:
@@ -106,12 +113,12 @@ class Hold:
         """Whether a body, or the record of one, would be lost if the run were taken away now."""
         return bool(self.attempts.live) or self.pipeline.written > self.pipeline.confirmed
 
-    def stir(self) -> None:
-        self.holder.stir(self)
+    def schedule(self) -> None:
+        self.holder.schedule(self)
 
     def write(self, event: ev.Event) -> None:
         self.pipeline.write(event)
-        self.holder.stir(self)
+        self.holder.schedule(self)
 
     def confirm(self, confirm: Confirm) -> None:
         self._confirmed = self.pipeline.confirm()
@@ -122,7 +129,7 @@ class Hold:
 
     def advance(self) -> None:
         """Gives the code all that it may have now, and acts on what it decides."""
-        flight, vm = self.pipeline.flight, self.vm
+        flight, vm = self.pipeline.in_flight, self.vm
         if flight and flight.leave:
             return
         self.now = self.clock()
@@ -132,21 +139,21 @@ class Hold:
                 self._feed()
             except (Exception, Interrupted) as error:
                 self._break(error)
-        if self.interruption and not self.broken:  # The code caught it, so its decisions are not to be kept.
+        if self.interruption and not self.broken:  # The code caught `Interrupted`, and can't be trusted.
             self._break(Interrupted())
         if not self.broken and (self.caught_up or self._catch_up()):
             self._act()
         elif self.broken:
             with self.holder.lock:
                 self.attempts.review()
-            if self.now >= self._patient_until:
-                self._patient_until = math.inf
+            if self.now >= self._cancel_bodies_at:
+                self._cancel_bodies_at = math.inf
                 self.attempts.interrupt()
 
     def take(self) -> Append | None:
         """The next append, if one is needed and none is in flight. Call it after `advance`."""
         pipeline = self.pipeline
-        if pipeline.flight:
+        if pipeline.in_flight:
             return None
         leave = None if self.attempts.live else self.broken or self._leaving()
         if not (pipeline.unsent or leave or (self.known < self.length and not self.broken)):
@@ -165,10 +172,10 @@ class Hold:
         return self.pipeline.send(self.known, room=0)
 
     def next_due(self) -> float:
-        flight, vm = self.pipeline.flight, self.vm
+        flight, vm = self.pipeline.in_flight, self.vm
         busy = self.caught_up and not self.broken and not vm.ending and not (flight and flight.leave)
         if not busy:
-            return self._patient_until if self.attempts.live else math.inf
+            return self._cancel_bodies_at if self.attempts.live else math.inf
         due = min(vm.next_due(), self.attempts.next_start_due())
         return min(due, until) if (until := self.attempts.batch_until()) > self.now else due
 
@@ -267,12 +274,12 @@ class Hold:
         for decision in decisions:
             self.pipeline.write(self._traced(decision) if type(decision) is ev.Requested else decision)
             if isinstance(decision, ev.HookOpened):
-                self.attempts.wait_for_writes()  # a step may hand out its token
+                self.attempts.wait_for_writes()  # The next step may give the hook's token to outsiders.
             elif isinstance(decision, ev.AbortRaised):
                 self.attempts.spread_abort(decision.position, decision.reason)
 
     def _traced(self, asked: ev.Requested) -> ev.Requested:
-        """The context is added on the way to the log, so the code's own decision never has one."""
+        """Adds the trace context to a child's start. The VM never sees it, so it can't affect a replay."""
         if isinstance(asked.request, Start) and (trace := self.holder.trace_of(self)):
             return replace(asked, request=replace(asked.request, trace=trace))
         return asked
@@ -297,7 +304,7 @@ class Hold:
         return replace(park or Park("running", ""), isolate=self.harms_neighbours)
 
     def _break(self, error: BaseException) -> None:
-        self._patient_until = self.clock() + PATIENCE_SECONDS
+        self._cancel_bodies_at = self.clock() + PATIENCE_SECONDS
         if isinstance(error, _Superseded):
             self.broken = Park("running", "", force=True)
             return

@@ -1,4 +1,4 @@
-"""The holder's state machine: mail from one log in, appends out. A driver brings clock and runner."""
+"""The holder's state machine: messages from one log go in, and appends come out."""
 
 import math
 import threading
@@ -20,7 +20,7 @@ _CACHED_BYTES = 256 << 20
 
 
 class Observer:
-    """Hears of holds, for telemetry."""
+    """Is told when holds begin and end, for telemetry."""
 
     def began(self, hold: Hold) -> None: ...
 
@@ -32,10 +32,16 @@ class Observer:
 
 
 class Holder:
+    """Runs the workflows that one log has given it.
+
+    It does no I/O. Its driver supplies a clock and a step runner, passes it the log's messages (`receive`),
+    lets it work (`advance`), and sends the log what it has written (`take`).
+    """
+
     def __init__(
         self,
         runner: Runner,
-        shelf: BlobStore,
+        blobs: BlobStore,
         clock: Callable[[], float],
         on_work: Callable[[], object],
         *,
@@ -47,22 +53,22 @@ class Holder:
     ) -> None:
         """`on_work` is called when `advance` has something to do."""
         self.runner = runner
-        self.shelf = shelf
+        self.blobs = blobs
         self.clock = clock
         self.linger = linger
         self.append_bytes = append_bytes
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
-        self.inert_boundaries = self.drains = 0  # of all its holds so far
-        self.draining = False  # Its runs leave as soon as they have no body in flight.
-        self.stopping = False  # Nor do they start another step meanwhile.
+        self.inert_boundaries = self.drains = 0  # These count over all its holds, for metrics.
+        self.draining = False  # If true, each run is released as soon as none of its steps is running.
+        self.stopping = False  # If true, no run starts another step here.
         # These two are for a watchdog on another thread. While it has the lock, no step starts and
         # `running`, which is the run whose code has this thread, is not cleared.
         self.running: tuple[str, VM] | None = None
         self.lock = threading.Lock()
         self._on_work = on_work
         self._observer = observer
-        self._stirred: dict[Hold, None] = {}
+        self._ready: dict[Hold, None] = {}
         self._advanced: dict[Hold, None] = {}
         self._agenda = Agenda()
         self._cached_vms = cached_vms
@@ -70,22 +76,22 @@ class Holder:
         self._cached_bytes = 0
 
     def hello(self, pool: str, capacity: int) -> list[ToLog]:
-        """Opens a session. Anything may have been missed, so every hold asks again."""
-        mail: list[ToLog] = [Hello(pool, capacity, {id: hold.epoch for id, hold in self.holds.items()})]
-        self.advance()  # so that each has read all that it was sent
+        """Opens a session with the log. Messages may have been lost, so every hold resends or asks again."""
+        messages: list[ToLog] = [Hello(pool, capacity, {id: hold.epoch for id, hold in self.holds.items()})]
+        self.advance()  # Each hold first reads what it has been sent already.
         for hold in self.holds.values():
             hold.length = hold.known  # A failover may have lost entries that it was told of.
-            mail.append(hold.pipeline.flight or hold.ask_for_news())
-        return mail
+            messages.append(hold.pipeline.in_flight or hold.ask_for_news())
+        return messages
 
-    def receive(self, mail: Iterable[FromLog]) -> None:
-        for each in mail:
+    def receive(self, messages: Iterable[FromLog]) -> None:
+        for each in messages:
             if isinstance(each, Claim):
                 self._claim(each)
             elif isinstance(each, Confirm | Fenced | LogGrew) and (hold := self.holds.get(each.run_id)):
                 if isinstance(each, LogGrew):
                     hold.length = max(hold.length, each.length)
-                    self.stir(hold)
+                    self.schedule(hold)
                 elif each.epoch != hold.epoch:
                     continue
                 elif isinstance(each, Fenced):
@@ -93,16 +99,17 @@ class Holder:
                 else:
                     self._confirm(hold, each)
 
-    def stir(self, hold: Hold) -> None:
-        if not self._stirred:
+    def schedule(self, hold: Hold) -> None:
+        """Marks the hold as having work for the next `advance`."""
+        if not self._ready:
             self._on_work()
-        self._stirred[hold] = None
+        self._ready[hold] = None
 
     def drain(self, draining: bool = True) -> None:
         """Begins or stops giving runs up. The driver also tells the log to send none meanwhile."""
         self.draining = draining
         for hold in self.holds.values():
-            self.stir(hold)
+            self.schedule(hold)
 
     def surrender(self) -> list[str]:
         """Drains, from any thread. Returns the runs that must stay: the rest may be taken away at once."""
@@ -114,19 +121,19 @@ class Holder:
         """Runs every hold to its next boundary. False if none had anything to do."""
         if self._agenda.times:
             for run_id in self._agenda.pop_due(self.clock()):
-                self._stirred[self.holds[run_id]] = None
-        stirred, self._stirred = self._stirred, {}
-        for hold in stirred:
+                self._ready[self.holds[run_id]] = None
+        ready, self._ready = self._ready, {}
+        for hold in ready:
             hold.advance()
             self._advanced[hold] = None
             if (due := hold.next_due()) < math.inf:
                 self._agenda.set(hold.run_id, due)
-        return bool(stirred)
+        return bool(ready)
 
     def take(self) -> list[Append]:
         """What to send now. Call it when the runs can go no further, so that batches are large."""
         advanced, self._advanced = self._advanced, {}
-        return [append for hold in advanced if hold not in self._stirred and (append := hold.take())]
+        return [append for hold in advanced if hold not in self._ready and (append := hold.take())]
 
     def next_due(self) -> float:
         return self._agenda.first()
@@ -166,23 +173,23 @@ class Holder:
         hold = self.holds[claim.run_id] = Hold(self, claim, cached[0] if cached else None)
         if self._observer:
             self._observer.began(hold)
-        self.stir(hold)
+        self.schedule(hold)
 
     def _confirm(self, hold: Hold, confirm: Confirm) -> None:
-        flight = hold.pipeline.flight
+        flight = hold.pipeline.in_flight
         if flight is None or flight.number != confirm.number:
             return
         if confirm.released:
-            hold.pipeline.confirmed = hold.pipeline.sent  # Its flight stays, to tell how the hold ended.
+            hold.pipeline.confirmed = hold.pipeline.sent  # `in_flight` stays set, for the observer.
             parked = flight.leave is not None and not isinstance(flight.leave, Continued) and not hold.broken
             self._end(hold, fenced=False, keep=parked)
         else:
             hold.confirm(confirm)
-            self.stir(hold)
+            self.schedule(hold)
 
     def _end(self, hold: Hold, fenced: bool, keep: bool = False) -> None:
         del self.holds[hold.run_id]
-        self._stirred.pop(hold, None)
+        self._ready.pop(hold, None)
         self._advanced.pop(hold, None)
         self._agenda.discard(hold.run_id)
         if self._observer:
@@ -192,7 +199,7 @@ class Holder:
             self._keep(hold)
         else:
             hold.drop()
-        del hold.attempts.hold  # a cycle, which would keep the VM's memory until a collection
+        del hold.attempts.hold  # This reference cycle would keep the VM's memory until a collection.
 
     def _keep(self, hold: Hold) -> None:
         self._cache[hold.run_id] = hold.vm, hold.epoch

@@ -12,7 +12,7 @@ _WAITS_NAMED = 10
 
 
 def reason_to_park(vm: VM, keep_until: float) -> Park | None:
-    """None if it should be kept, because a timer is due by `keep_until`."""
+    """How to park the run. None if it should stay held, because a timer is due by `keep_until`."""
     due = vm.next_due()
     if due <= keep_until:
         return None

@@ -17,15 +17,17 @@ _INPUTS = frozenset((*get_args(ev.StepOutcome), ev.TimerFired, ev.Aborted, ev.Ca
 
 
 class Pipeline:
+    """Queues a hold's events and stream chunks, and counts how many are written, sent and confirmed."""
+
     def __init__(self, run_id: str, epoch: int) -> None:
         self._run_id = run_id
         self._epoch = epoch
         self._appends = 0
         self.unsent: deque[ev.Event | Chunk] = deque()
-        self.flight: Append | None = None
-        self.inputs: deque[ev.Event] = deque()  # unconfirmed
+        self.in_flight: Append | None = None
+        self.inputs: deque[ev.Event] = deque()  # the unconfirmed events that the code is to be given
         self.ahead = 0  # how many of `inputs` the code has been given already
-        self.written = 0  # events and chunks, as are the next three
+        self.written = 0  # This and the next three count events and chunks since the hold began.
         self.confirmed = 0
         self.sent = 0
         self.seen_through = 0  # `written` as of the last input that the code has been given early
@@ -57,7 +59,7 @@ class Pipeline:
     def send(self, known: int, room: int) -> Append:
         """Makes the next append, from as many of the unsent writes as fit."""
         self._appends += 1
-        append = self.flight = Append(self._run_id, self._epoch, self._appends, known)
+        append = self.in_flight = Append(self._run_id, self._epoch, self._appends, known)
         unsent, packed, size, inputs = self.unsent, [], 0, 0
         while unsent and size < room:
             item = unsent.popleft()
@@ -86,5 +88,5 @@ class Pipeline:
             self._input_ends.popleft()
         seen = min(self.ahead, len(stored))
         self.ahead -= seen
-        self.flight, self.confirmed = None, self.sent
+        self.in_flight, self.confirmed = None, self.sent
         return stored[seen:]

@@ -20,7 +20,7 @@ from forerun.workflows.holder.pipeline import CHUNK_OVERHEAD
 from forerun.workflows.vm.abort import Abort
 
 GRACE_SECONDS = 5.0
-_UNCHECKED_BYTES = 64 << 10  # An emitter asks for room after this much.
+_UNCHECKED_BYTES = 64 << 10  # After emitting this much, a step waits until the pipeline has room.
 _SHORTEST_EXTENSION = 0.05
 
 
@@ -90,7 +90,7 @@ class Execution(Body):
 
 
 class InlineRunner:
-    """Lives on the holder's `loop`."""
+    """The `Runner` that runs bodies in this process, and enforces their timeouts from the holder's `loop`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, body_loop: BodyLoop) -> None:
         self.loop = loop
@@ -139,7 +139,7 @@ class InlineRunner:
             attempt.cancelled()
 
     def release(self, execution: Execution, outcome: bytes | BaseException) -> None:
-        """The runner is done with it. A driver extends this to hear of that."""
+        """Called when the runner is done with an execution. A driver extends this to record the outcome."""
         if execution.timer:
             execution.timer.cancel()
         # These cycles would keep the run's memory until a collection.
