@@ -93,6 +93,11 @@ def test_a_package_in_an_ignored_folder_keeps_its_data_but_not_its_secrets(proje
     assert travelling(project.folder / "build/shop") == {"a.sql"}
 
 
+def test_a_package_that_is_ignored_by_name_takes_no_data(project):
+    project.write({".gitignore": "shop/", "shop/key.json": "", "shop/sql/a.sql": ""})
+    assert travelling(project.folder / "shop") == set()
+
+
 def test_too_much_data_is_refused_by_name(project, monkeypatch):
     project.write({"shop/weights.bin": "", "shop/a.sql": ""})
     os.truncate(project.folder / "shop/weights.bin", 2**40)

@@ -50,7 +50,10 @@ def of_package(name: str, folder: Path, with_source: bool = False) -> Bundle:
     folder, prefix = folder.resolve(), name.replace(".", "/")
     found: dict[str, Path] = {}
     links: list[Path] = []
-    for path in _walk(folder, IgnoreRules.above(folder)):
+    rules = IgnoreRules.above(folder)
+    if rules.ignores(folder, True) and not with_source:  # A rule names the package, as `secrets/` does.
+        return Bundle([name], {}, "")
+    for path in _walk(folder, rules):
         if path.is_symlink():
             links.append(path)
         elif with_source or path.suffix != ".py":

@@ -19,6 +19,7 @@ class _Pattern:
         parts = glob.rstrip().strip("/").split("/")
         is_anchored = "/" in glob.rstrip().rstrip("/")
         self._depth = len(parts) if is_anchored and "**" not in parts else None
+        self.is_catch_all = not parts[-1].strip("*")
         self._only_folders = glob.rstrip().endswith("/")
         self._whole, self._last = (GitIgnoreSpec.from_lines([each]) for each in (glob, f"/{parts[-1]}"))
 
@@ -50,7 +51,8 @@ class IgnoreRules:
             rules = rules.within(folder)
         # A package may be ignored whole, as by a `*` in a build folder. That says nothing of its files.
         if rules.ignores(package, True):
-            return cls(tuple(each for each in rules.patterns if not each.matches(package, True)))
+            void = [each for each in rules.patterns if each.is_catch_all and each.matches(package, True)]
+            return cls(tuple(each for each in rules.patterns if each not in void))
         return rules
 
     def within(self, folder: Path) -> "IgnoreRules":
