@@ -257,6 +257,18 @@ async def as_a_child():
         raise
 
 
+async def in_a_state_machine():
+    state = "ship"
+    while state:
+        try:
+            await work(state)
+            if state == "undo":
+                raise RuntimeError("the order was undone")
+            state = ""
+        except fr.FatalError:
+            state = "undo"
+
+
 async def after_a_child():
     try:
         await child("ship")
@@ -275,6 +287,7 @@ async def after_a_child():
         in_a_cancelled_sibling,
         in_a_task_that_is_told,
         as_a_child,
+        in_a_state_machine,
         after_a_child,
     ],
 )

@@ -4,17 +4,20 @@ A repair needs both, and has none of the run's code, so the VM finds them and th
 Nothing is traced before the first failure. From then on, a task is influenced by a failure if it gets that
 failure, if an influenced task starts, wakes or cancels it, or if an influenced task of its own ends. Being
 let through by a semaphore or a lock is no influence. A call follows from a failure if an influenced task
-makes it, unless it is made where the failed call was, which is a loop going on to its next item.
+makes it, unless it is made where the failed call was, by a batch that goes on to its next item.
 
 Influence is a graph whose nodes are numbered in the order of their making. Node 0 stands for none.
 """
 
 import asyncio
+import dis
 import gc
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from traceback import walk_tb
+from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -37,6 +40,7 @@ class _Setback:
     site: int
     task: Task | None
     errors: list[BaseException] = field(default_factory=list)  # what the code got for it
+    is_one_item: bool = False  # whether later calls from its site are other items of a batch
 
     def task_error(self) -> BaseException | None:
         task = self.task
@@ -132,6 +136,7 @@ class Causes:
         task = self._task_at(position)
         self._parents.append((0, 0))
         self._setbacks.append(setback := _Setback(mark, len(self._parents) - 1, _site(task, name), task))
+        setback.is_one_item = _works_through_items(task)
         self._all = self._join(self._all, setback.node)
         if task:
             self._influence(task, setback.node)
@@ -190,9 +195,14 @@ class Causes:
         causes = [*named, *left]
         if is_guess := not causes:
             causes = [each for each in self._setbacks if each.site == self._setbacks[-1].site]
-        first, sites = min(each.node for each in causes), {each.site for each in causes}
+        first, marks = min(each.node for each in causes), {each.mark for each in causes}
+        sites = {each.site for each in causes if each.is_one_item}
         reached = self._reached_from(causes)
-        followers = [each for each in self._calls if reached[each.node] and each.site not in sites]
+        followers = [
+            each
+            for each in self._calls
+            if reached[each.node] and each.site not in sites and each.mark not in marks
+        ]
         stopped = [each for each in self._cut_short if each.node > first and not each.task_returned()]
         return Blame(
             [each.mark for each in (*causes, *stopped)],
@@ -267,6 +277,26 @@ def _site(task: Task | None, name: str) -> int:
     if task is None:
         return hash(name)
     return hash((name, task.spawn_site, *((id(frame.f_code), frame.f_lasti) for frame in _frames(task))))
+
+
+def _works_through_items(task: Task | None) -> bool:
+    """True in a `for` loop, and in a task that the workflow started, such as one worker of a pool.
+
+    A `while` loop in the workflow's own task may be a state machine, whose next call is a compensation.
+    """
+    if task is None or task.parent is not None:
+        return True
+    return any(frame.f_lasti in loop for frame in _frames(task) for loop in _for_loops(frame.f_code))
+
+
+@lru_cache(maxsize=256)
+def _for_loops(code: CodeType) -> list[range]:
+    """The bytecode offsets of each `for` loop. An `async for` doesn't say where it ends."""
+    return [
+        range(each.offset, each.argval if each.opname == "FOR_ITER" else len(code.co_code))
+        for each in dis.get_instructions(code)
+        if each.opname in ("FOR_ITER", "GET_ANEXT")
+    ]
 
 
 def _is_timeout(error: BaseException) -> bool:
