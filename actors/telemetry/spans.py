@@ -25,7 +25,7 @@ from forerun.workflows.failover.trace import describe
 from forerun.workflows.holder import gate
 from forerun.workflows.holder.attempts import Attempt
 from forerun.workflows.holder.hold import Hold
-from forerun.workflows.vm.core import Phase
+from forerun.workflows.vm.core import VMPhase
 from forerun.workflows.vm.output import is_repeat
 
 # The SDK's own 5 s is longer than an idle dedicated actor lives.
@@ -156,7 +156,7 @@ class Tracing:
             "forerun.inert_boundaries": hold.inert_boundaries,
         }
         # A hold that gave up has closed its VM already.
-        if seen := hold.observation or (None if vm.phase is Phase.CLOSED else gate.observe(vm, hold.now)):
+        if seen := hold.observation or (None if vm.phase is VMPhase.CLOSED else gate.observe(vm, hold.now)):
             attributes |= {f"forerun.{name}": value for name, value in seen._asdict().items()}
         parent = trace.set_span_in_context(run)
         span = self._tracer.start_span(

@@ -23,11 +23,15 @@ _USEFUL_METADATA = ("METADATA", "entry_points.txt")  # The rest differs from ins
 
 
 class File(NamedTuple):
+    """One file's content, as a snapshot stores it."""
+
     data: bytes
     executable: bool
 
 
 class Bundle(NamedTuple):
+    """Files that go into a snapshot together, whenever it includes one of their modules."""
+
     modules: list[str]  # It travels with any of these, and with any module below them.
     files: dict[str, File]  # The paths are relative to a folder on `sys.path`.
     platform: str  # where its compiled files work, or "" if it has none
@@ -42,6 +46,7 @@ class Bundle(NamedTuple):
 
 
 def is_compiled(path: str) -> bool:
+    """Whether the file is compiled code, which works on only one platform."""
     return _COMPILED.search(path) is not None
 
 
@@ -164,6 +169,7 @@ _REMEDY = "List what runs don't need in a .gitignore file, or move it out of the
 
 
 def check_size(what: str, sizes: dict[str, int]) -> None:
+    """Refuses files that are too large for a snapshot, and names the largest."""
     if sum(sizes.values()) > MAX_SNAPSHOT_BYTES:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
         named = ", ".join(f"{name} ({sizes[name] / 2**20:.1f} MiB)" for name in largest)

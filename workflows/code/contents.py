@@ -32,6 +32,8 @@ class Supply(Protocol):
 
 @dataclass
 class Contents:
+    """The modules and data files of one code snapshot."""
+
     modules: dict[str, Source] = field(default_factory=dict)
     bundles: list[Bundle] = field(default_factory=list)
     places: dict[str, str] = field(default_factory=dict)  # where the scripts that use `__file__` were

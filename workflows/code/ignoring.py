@@ -37,6 +37,8 @@ class _Pattern:
 
 @dataclass(frozen=True)
 class IgnoreRules:
+    """The ignore patterns that apply in one folder, in the order in which Git reads them."""
+
     patterns: tuple[_Pattern, ...] = ()
 
     @classmethod

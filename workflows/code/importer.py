@@ -27,6 +27,8 @@ importing: ContextVar[str | None] = ContextVar("forerun_importing", default=None
 
 
 class Importer(MetaPathFinder, InspectLoader):
+    """An import hook that serves one snapshot's modules. Only the engine's processes install it."""
+
     def __init__(self, version: str, contents: Contents) -> None:
         self.version = version
         self.contents = contents
@@ -39,6 +41,7 @@ class Importer(MetaPathFinder, InspectLoader):
         return self.contents.source_of(name) is not None or bool(self.contents.bundles_of(name))
 
     def take_precedence(self) -> None:
+        """Makes imports find the snapshot first, and forgets other copies of its modules."""
         for name in filter(self.holds, list(sys.modules)):
             del sys.modules[name]
         sys.meta_path.insert(0, self)

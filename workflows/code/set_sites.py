@@ -14,6 +14,7 @@ _ITERATORS = frozenset({"list", "tuple", "iter", "enumerate", "zip", "map", "fil
 
 
 def wrap_set_sites(module: ast.Module) -> ast.Module:
+    """Rewrites the module in place, and returns it."""
     for node in list(_nodes_of_async_code(module)):
         for field, value in ast.iter_fields(node):
             if isinstance(value, list):

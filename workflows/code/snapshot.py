@@ -24,6 +24,8 @@ _GUARD = 'if __name__ == "__main__":'
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One version of the user's code: its compressed contents, and their hash as its name."""
+
     version: str
     data: bytes = field(repr=False)
 
@@ -127,15 +129,18 @@ def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
 
 
 def pack(contents: Contents) -> Snapshot:
+    """Compresses the contents into a snapshot."""
     packed = contents.encode()
     return Snapshot(version_of(packed), zlib.compress(packed))
 
 
 def version_of(packed: bytes) -> str:
+    """The name of the code version with these encoded contents."""
     return hashlib.sha256(packed).hexdigest()[:20]
 
 
 def unpack(data: bytes) -> tuple[str, Contents]:
+    """The version and contents of a snapshot's data."""
     try:
         packed = zlib.decompress(data)
         return version_of(packed), Contents.decode(packed)
@@ -207,7 +212,10 @@ def install(data: bytes) -> None:
 
 
 def check_guard(snapshot: Snapshot) -> None:
-    """Refuses a start that importing the snapshot would repeat. Call it on the user's own thread."""
+    """Refuses to start a run from top-level code, which every actor that imports it would run again.
+
+    Call it on the user's own thread, since it reads the stack.
+    """
     if name := importing.get():
         raise _unguarded(name)
     if snapshot.version in _guarded:

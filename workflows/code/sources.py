@@ -93,6 +93,7 @@ def remember(name: str) -> None:
 
 
 def is_top_level(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether this is the code that runs when the module with these globals is imported."""
     return code.co_name == "<module>" and code.co_filename == file_of(namespace)
 
 
@@ -163,6 +164,7 @@ class _Program:
 
 
 def is_users(name: str, namespace: dict[str, Any]) -> bool:
+    """Whether a module is the user's own code, which belongs in snapshots, and not a library."""
     if not (path := file_of(namespace)):
         return False
     if name == "__main__" and namespace.get("__spec__") is None:

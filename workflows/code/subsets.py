@@ -10,7 +10,10 @@ from forerun.workflows.code.snapshot import Snapshot
 
 @lru_cache(maxsize=256)
 def code_for(*definitions: type) -> Snapshot:
-    """In a run actor `capture` gives the run's whole snapshot, which differs from workflow to workflow."""
+    """The smallest snapshot that has these definitions.
+
+    `capture` won't do, because in a run actor it gives the run's whole snapshot.
+    """
     known = Contents()
     for definition in definitions:
         more = snapshot.unpack(snapshot.capture(definition).data)[1]

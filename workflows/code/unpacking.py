@@ -17,20 +17,21 @@ from forerun.workflows.code.bundles import File
 
 
 def unpack_files(version: str, files: Mapping[str, File]) -> Path:
-    shelter = Path(tempfile.gettempdir(), f"forerun-code-{os.getuid()}")
+    """Returns the folder with this version's files, and writes them if no process has yet."""
+    root = Path(tempfile.gettempdir(), f"forerun-code-{os.getuid()}")
     try:
-        turn = _open_private(shelter)
+        turn = _open_private(root)
         try:
             fcntl.flock(turn, fcntl.LOCK_EX)
-            _remove_unused(shelter)
+            _remove_unused(root)
             # A folder is locked only once it is whole, so one that a crash left half written is gone by now.
-            if not (folder := shelter / version).exists():
+            if not (folder := root / version).exists():
                 _write(folder, files)
             fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
         finally:
             os.close(turn)
     except OSError as error:
-        raise EngineError(f"The files of code version {version} can't be put in {shelter}: {error}") from None
+        raise EngineError(f"The files of code version {version} can't be put in {root}: {error}") from None
     return folder
 
 
@@ -42,8 +43,8 @@ def _open_private(folder: Path) -> int:
     return os.open(folder, os.O_RDONLY)
 
 
-def _remove_unused(shelter: Path) -> None:
-    for folder in filter(Path.is_dir, shelter.iterdir()):
+def _remove_unused(root: Path) -> None:
+    for folder in filter(Path.is_dir, root.iterdir()):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -19,6 +19,7 @@ def check_type(annotation: Any, rule: str) -> None:
 
 
 def adapter(annotation: Any) -> Any:
+    """Pydantic's `TypeAdapter` for an annotation, from a cache."""
     try:
         hash(annotation)
     except TypeError:
@@ -52,7 +53,7 @@ def explain(error: Exception) -> str:
 
 @lru_cache(maxsize=1024)
 def json_schema(checker: Any) -> Any:
-    """None if the type has none."""
+    """The JSON Schema of an adapter's type, or None if it has none."""
     from pydantic import PydanticUserError
 
     try:
@@ -112,6 +113,8 @@ def _parameter_types(fn: Callable[..., Any], signature: inspect.Signature) -> di
 
 
 def resolve_annotation(annotation: Any, namespace: dict[str, Any]) -> Any:
+    """Evaluates an annotation that may be a string. One that is missing or unknown gives `Any`."""
+
     def holder() -> None: ...
 
     holder.__annotations__ = {} if annotation is inspect.Parameter.empty else {"value": annotation}

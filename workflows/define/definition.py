@@ -23,10 +23,13 @@ _defined_twice: set[str] = set()
 
 
 class Definition:
+    """The base of `Workflow`, by which this layer recognises one without importing the client."""
+
     fn: Body
 
 
 def define(fn: Any) -> None:
+    """Checks that a function can be a workflow, and registers it under its reference."""
     if not inspect.iscoroutinefunction(fn):
         raise DefinitionError(f"a workflow is an `async def` that returns, and {fn!r} is not")
     if not hasattr(fn, "__qualname__"):
@@ -40,6 +43,7 @@ def define(fn: Any) -> None:
 
 @lru_cache(maxsize=1024)
 def parameters_of(fn: Body) -> Parameters:
+    """The checker for a workflow's arguments, from a cache."""
     return Parameters(fn)
 
 
@@ -71,6 +75,7 @@ def under_decorators(found: Any, kind: type = Definition) -> Any:
 
 
 def body_of(reference: str) -> Body:
+    """Imports the workflow that a `module:qualname` reference names, and returns its function."""
     found = under_decorators(snapshot.resolve(reference))
     if isinstance(found, Definition):
         return found.fn

@@ -12,6 +12,7 @@ Duration = float | timedelta
 
 
 def seconds(duration: Duration, what: str = "a duration") -> float:
+    """A duration in seconds. `what` names it in the error for a bad one."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
         raise InvalidInput(
@@ -21,13 +22,16 @@ def seconds(duration: Duration, what: str = "a duration") -> float:
 
 
 def backoff(failed: int, error: BaseException) -> float:
-    """Up to 0.5 s, doubling to at most a minute. The jitter keeps runs from retrying in step."""
+    """The default delay: up to 0.5 s, doubling to at most a minute. Jitter spreads out runs' retries."""
     return min(0.25 * 2.0 ** min(failed, 10), 60.0) * random.uniform(0.5, 1.0)
 
 
 @dataclass(frozen=True)
 class Retry:
-    """`attempts` includes the first. `delay` is a duration, or `(failed, error) -> duration`."""
+    """How often a step is tried, and how long it waits between attempts.
+
+    `attempts` includes the first. `delay` is a duration, or `(failed, error) -> duration`.
+    """
 
     attempts: int = 4
     delay: Duration | Callable[[int, BaseException], Duration] = backoff

@@ -35,6 +35,8 @@ R = TypeVar("R")
 
 
 class Step(Generic[P, R]):
+    """A function under `@step`. In a workflow its outcome is logged; elsewhere it simply runs."""
+
     def __init__(
         self,
         fn: Callable[P, Any],
@@ -98,6 +100,7 @@ stand_ins: dict[Step[Any, Any], Callable[..., Awaitable[Any]]] = {}
 
 
 def not_importable(name: str) -> DefinitionError:
+    """The error for a remote step that another process couldn't import."""
     return DefinitionError(
         f"the step {name} asks for resources or a runtime_env, so it runs in another process, which can't "
         "import it by that name. Define it as a function at the top level of a module"
@@ -158,6 +161,7 @@ def step(
 
 
 def check_runtime_env(runtime_env: object) -> None:
+    """Refuses a `runtime_env` that isn't a dict."""
     if runtime_env is not None and not isinstance(runtime_env, dict):
         raise InvalidInput(f"runtime_env must be a dict: got a {type(runtime_env).__name__}")
 
@@ -180,6 +184,8 @@ def ray_needs(
 
 @dataclass(frozen=True)
 class StepInfo:
+    """Identifies the running attempt of a step. `idempotency_key` is the same for all its attempts."""
+
     run_id: str
     step_id: str
     attempt: int
@@ -191,7 +197,7 @@ class RunningStep(Protocol):
 
     trace: Any  # plain data that is stored with the outcome
     final: bool  # if set when the body raises, the step is not retried
-    ahead: bool  # it started before the results that it rests on were committed
+    ahead: bool  # Whether it started before the results that it depends on were committed.
 
     def info(self) -> StepInfo: ...
 
@@ -210,12 +216,14 @@ running_step: ContextVar[RunningStep | None] = ContextVar("forerun.step", defaul
 
 
 def require_step(name: str) -> RunningStep:
+    """The running step. Outside one it raises, naming the function that the user called."""
     if (running := running_step.get()) is None:
         raise DefinitionError(f"{name} works only in a step that a workflow has called")
     return running
 
 
 def step_info() -> StepInfo:
+    """The run, step id, attempt number and idempotency key of the step that calls this."""
     return require_step("step_info()").info()
 
 

@@ -50,6 +50,7 @@ class Abort:
         self._lock = threading.Lock()
 
     def abort(self, reason: Any = None) -> None:
+        """Aborts the signal for the workflow and all its steps. Only the first reason counts."""
         if not self.aborted:
             data = encode(reason)
             if len(data) > INLINE_BYTES:
@@ -89,6 +90,7 @@ class Abort:
                     self._callbacks.remove(wake)
 
     def trip(self, reason: bytes) -> None:
+        """Applies an abort on this side only: sets the reason and calls the callbacks."""
         value = decode(reason, importing=True)
         with self._lock:
             if self.aborted:
@@ -103,6 +105,8 @@ class Abort:
 
 
 class Aborts:
+    """The `Abort`s that one run's code has made, and the reasons of those that are aborted."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.made: dict[str, Abort] = {}
@@ -110,6 +114,7 @@ class Aborts:
 
     @property
     def open(self) -> int:
+        """How many have not been aborted."""
         return len(self.made) - len(self.reasons)
 
     def add(self, abort: Abort) -> None:
@@ -129,7 +134,7 @@ class Aborts:
 
 
 def _dump(abort: Abort) -> list[str]:
-    # Its position would mean nothing to another run, or name one of that run's own.
+    # An Abort is stored as its position, which in another run would mean nothing, or another Abort.
     vm = current_vm()
     if not abort.position or not (vm.part(Calls).encoding if vm else running_step.get()):
         raise UnstorableValue(

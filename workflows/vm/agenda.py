@@ -5,6 +5,8 @@ import math
 
 
 class Agenda:
+    """A priority queue of keys by due time, in which a key can be rescheduled or removed."""
+
     def __init__(self) -> None:
         self.times: dict[str, tuple[float, int, str]] = {}
         self._heap: list[tuple[float, int, str]] = []
@@ -21,6 +23,7 @@ class Agenda:
         self.times.pop(key, None)
 
     def first(self) -> float:
+        """The earliest due time, or infinity."""
         heap = self._heap
         while heap and self.times.get(heap[0][2]) is not heap[0]:
             heapq.heappop(heap)

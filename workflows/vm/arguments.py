@@ -32,14 +32,14 @@ class _Large:
 
 
 class Arguments:
-    """Made from the encoding of `[args, kwargs]`."""
+    """One call's arguments, made from the encoding of `[args, kwargs]`."""
 
     __slots__ = ("_large", "_rest", "copied_bytes")
 
     def __init__(self, data: bytes) -> None:
         self._rest = [data]  # the encoding, cut where the large arguments were taken out
         self._large: dict[int | str, _Large] = {}  # by index or keyword
-        self.copied_bytes = len(data)  # of what a body gets its own copy of
+        self.copied_bytes = len(data)  # How much of it each body gets its own copy of.
         if len(data) >= LARGE_BYTES:
             self._share(data)
 
@@ -51,7 +51,7 @@ class Arguments:
 
     def load(self) -> tuple[list[Any], dict[str, Any]]:
         """A copy, so that a body can't change the workflow's state."""
-        args, kwargs = decode(b"\xc0".join(self._rest), importing=True)  # None holds each gap
+        args, kwargs = decode(b"\xc0".join(self._rest), importing=True)  # A None fills each gap.
         for place, large in self._large.items():
             (kwargs if isinstance(place, str) else args)[place] = large.load()
         return args, kwargs

@@ -21,6 +21,7 @@ _PAGE_MESSAGES, _PAGE_BYTES = 128, 64 << 10
 
 
 def is_cheap_to_copy(messages: Sequence[Numbered]) -> bool:
+    """Whether these messages are few and small enough to be copied into the next log."""
     return len(messages) <= _COPIED_MESSAGES and sum(len(each.value) for _, each in messages) <= _COPIED_BYTES
 
 
@@ -42,7 +43,10 @@ class Carried:
         return self._loaded_count - len(self.loaded)
 
     def load(self) -> None:
-        """Call it once `loaded` is empty, and not from the run's code, which must not see a store's error."""
+        """Reads the next page, once `loaded` is empty.
+
+        Don't call it from workflow code, which must never see a store's error.
+        """
         left = self._left = self._rest()
         if left.front:
             page = ev.Page.read(self._vm.blob_store.fetch, left.front)
@@ -53,7 +57,7 @@ class Carried:
         self._loaded_count = len(self.loaded)
 
     def followed_by(self, newer: Sequence[Numbered]) -> ev.Backlog:
-        """What the next log gets. It writes pages, and changes nothing here."""
+        """The backlog for the next log: what is left here, and then `newer`, which is written to pages."""
         rest = self._rest()
         front, back = rest.front, rest.back
         if front or back:

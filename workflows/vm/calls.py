@@ -11,13 +11,13 @@ from forerun.storage.model import events as ev
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.arguments import Arguments
 from forerun.workflows.vm.core import Core
+from forerun.workflows.vm.digests import digest_of_call, overall_hash
 from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
-from forerun.workflows.vm.marks import digest_of_call, whole
 
 
 def encode_as(value: Any, what: str, name: str) -> bytes:
-    """Encodes, and if that fails says whose value it was."""
+    """Encodes a value. An error's message begins with `what` and `name`, to say whose value it was."""
     try:
         return encode(value)
     except (UnstorableValue, LimitExceeded) as error:
@@ -25,6 +25,8 @@ def encode_as(value: Any, what: str, name: str) -> bytes:
 
 
 class StepCall:
+    """One call of a step by a workflow, from the `await` until the code gets its outcome."""
+
     __slots__ = ("args", "calls", "digest", "failed", "position", "resting", "started", "step", "waiter")
 
     def __init__(self, calls: "Calls", position: str, step: Step[Any, Any], args: bytes) -> None:
@@ -34,26 +36,32 @@ class StepCall:
         self.args = Arguments(args)
         self.digest = digest_of_call(args)
         self.failed = 0
-        self.started = False  # the log has a start for the attempt after those that failed
-        self.resting = False  # between attempts
+        self.started = False  # Whether the log says that the current attempt has started.
+        self.resting = False  # Whether it is waiting out the delay before a retry.
         self.waiter: Waiter
 
     def mark_changed(self) -> bool:
-        """Asks the holder to look at it. As the answer to a cancellation: wait until the body has ended."""
+        """Puts the call among those that the driver takes next.
+
+        This also handles a cancellation, where True keeps the awaiting task waiting until the body has ended.
+        """
         self.calls.changed[self.position] = self
         return not self.calls.vm.closed
 
 
 class Calls:
+    """One run's open step calls. It applies the log's step events to them."""
+
     def __init__(self, vm: Core) -> None:
         self.vm = vm
         self.open_calls: dict[str, StepCall] = vm.open_calls
         self.changed: dict[str, StepCall] = {}
         self.count = 0
-        self.encoding = False  # a step's arguments, which alone may hold an `Abort`
+        self.encoding = False  # True while a step's arguments are encoded. Only they may hold an `Abort`.
         self.raised: deque[tuple[BaseException, Failure]] = deque(maxlen=16)
 
     def open(self, step: Step[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
+        """Begins a call, and returns the future of its outcome."""
         vm = self.vm
         self.count += 1
         if self.count > checks.STEPS:
@@ -88,13 +96,14 @@ class Calls:
         self.vm.agenda.set(call.position, event.retry_at)
 
     def end_rest(self, call: StepCall) -> None:
+        """Ends a call's wait between attempts, so that the driver starts the next one."""
         if call.resting:
             call.resting = False
             self.vm.agenda.discard(call.position)
             call.mark_changed()
 
     def settle(self, event: ev.StepOutcome, call: StepCall | None = None) -> None:
-        """A result that a repair has kept comes with its `call`, whose position may differ."""
+        """Gives the code a step's outcome. A kept result names its `call`, which may have moved."""
         vm, call = self.vm, call or self._find(event)
         waiter, causes = call.waiter, vm.causes
         if causes.is_tracing:
@@ -102,7 +111,7 @@ class Calls:
             if waiter.held_back and type(event) is not ev.StepCompleted:
                 causes.cut_short(call.position, (event.position, event.at))
         if waiter.held_back:
-            # Also if it finished at that instant: the code asked to stop, and must hear that it has.
+            # The code cancelled the call, so it gets the cancellation even if the step has just succeeded.
             waiter.release()
         elif type(event) is ev.StepCompleted:
             waiter.set_result(vm.load(event.value))
@@ -119,6 +128,7 @@ class Calls:
         vm.tick(event.at)
 
     def raise_again(self, failure: Failure) -> BaseException:
+        """Rebuilds a step's exception, and remembers its traceback in case it ends the run."""
         error = rebuild(failure, importing=True)
         self.raised.append((error, failure))
         return error
@@ -127,6 +137,6 @@ class Calls:
         call = self.open_calls.get(event.position)
         if call is None or call.step.name != event.name:
             raise divergence(self.vm, event.position, event)
-        if call.digest != event.digest and whole(call.digest) != whole(event.digest):
+        if call.digest != event.digest and overall_hash(call.digest) != overall_hash(event.digest):
             excuse_arguments(self.vm, event)
         return call

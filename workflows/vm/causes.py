@@ -65,6 +65,8 @@ class _Influenced:
 
 
 class Causes:
+    """Traces the influence of one run's failures, and produces the `Blame` when the run ends badly."""
+
     def __init__(self, loop: Loop) -> None:
         self.is_tracing = False
         self._loop = loop
@@ -105,7 +107,7 @@ class Causes:
         self._open.pop(position, None)
 
     def failed(self, position: str, mark: Mark, name: str, got: object) -> None:
-        """`got` is the exception, or the outcome that `explain` will be told of."""
+        """Notes a failed call. `got` is its exception, or an outcome that is later passed to `explain`."""
         setback = self._add(position, mark, name)
         if isinstance(got, BaseException):
             setback.errors.append(got)
@@ -118,7 +120,7 @@ class Causes:
             found[1].errors += errors
 
     def timed_out(self, position: str, mark: Mark) -> None:
-        setback = self._add(position, mark, "")  # first, since that may begin the tracing
+        setback = self._add(position, mark, "")  # This may begin the tracing, which makes `_timeouts`.
         self._timeouts.append(setback)
 
     def interrupted(self, mark: Mark) -> None:
@@ -183,7 +185,7 @@ class Causes:
     # The verdict.
 
     def blame(self, error: BaseException | None) -> Blame | None:
-        """For a run that ended with this error, or with none if it was cancelled."""
+        """The causes and their consequences, for a run that ended with `error`, or None for a cancel."""
         if not self.is_tracing:
             return None
         named = self._named_by(error)
@@ -213,7 +215,7 @@ class Causes:
         )
 
     def _named_by(self, error: BaseException | None) -> list[_Setback]:
-        """Those that the error is, holds in a group, or was raised from or while handling."""
+        """The setbacks whose exceptions are this error, its group's members, or in its chain of causes."""
         for timeout in {each.task: each for each in self._timeouts}.values():
             if (ended_with := timeout.task_error()) is not None and _is_timeout(ended_with):
                 timeout.errors.append(ended_with)
@@ -224,7 +226,7 @@ class Causes:
             if id(each := pending.pop()) in seen:
                 continue
             seen.add(id(each))
-            if id(each) in known:  # What the code was handling when this call failed, it had gone on from.
+            if id(each) in known:  # Its context is skipped, since the code had already handled that error.
                 named[known[id(each)]] = None
             elif _is_timeout(each) and self._timeouts:
                 named[self._timeouts[-1]] = None
@@ -236,7 +238,10 @@ class Causes:
         return [each for each in named if each]
 
     def _not_gone_on_from(self, named: list[_Setback]) -> list[_Setback]:
-        """The others after which the code made no new kind of call, except because of the named ones."""
+        """The other setbacks that the code never recovered from.
+
+        Recovering means making a call from a new place, unless one of the `named` setbacks led to that call.
+        """
         excused = self._reached_from(named)
         # Two sites are enough to know that one differs from a setback's own.
         sites: list[frozenset[int]] = [frozenset()] * len(self._parents)

@@ -25,7 +25,7 @@ from forerun.workflows.vm.vm import ContinueAsNew
 
 
 def now() -> datetime:
-    """The time of the latest event that the code has been given."""
+    """The workflow's clock: the time of the latest event that its code has been given."""
     vm = require_vm("now()")
     time = vm.now
     if vm.earlier and (earlier := vm.earlier_at(position := _coming_position())):
@@ -47,11 +47,13 @@ def random() -> Random:
 
 
 def uuid() -> UUID:
+    """A new version 4 UUID, which is the same on every replay."""
     vm = require_vm("uuid()")
     return UUID(vm.derive("uuid", vm.loop.next_position()), version=4)
 
 
 def run_id() -> str:
+    """The id of the run that this workflow code or step belongs to."""
     if running := running_step.get():
         return running.info().run_id
     vm = require_vm("run_id()")

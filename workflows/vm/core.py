@@ -20,7 +20,7 @@ P = TypeVar("P")
 _NO_LEEWAY = ev.Leeway()
 
 
-class Phase(Enum):
+class VMPhase(Enum):
     """Where a VM is in its life. It only moves down this list, and it can be closed in any phase."""
 
     NEW = auto()  # The code hasn't begun: the VM has had no `Started` event, or the run is in a queue.
@@ -53,7 +53,7 @@ class Core:
     fn: Callable[..., Any]  # The workflow function, known from the `Started` event on.
 
     def __init__(self, blob_store: BlobStore) -> None:
-        self.phase = Phase.NEW
+        self.phase = VMPhase.NEW
         self.replaying = False  # True while the code repeats what it did before, or is being unwound.
         self.run_id = ""
         self.nonce = b""
@@ -87,7 +87,7 @@ class Core:
 
     @property
     def closed(self) -> bool:
-        return self.phase is Phase.CLOSED
+        return self.phase is VMPhase.CLOSED
 
     def part(self, kind: type[P]) -> P:
         """The VM's part of that class, such as its `Hooks`."""

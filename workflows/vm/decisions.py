@@ -14,7 +14,7 @@ from typing import Any
 
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
-from forerun.workflows.vm.marks import digest, whole
+from forerun.workflows.vm.digests import digest, overall_hash
 
 Terms = dict[str, object]
 
@@ -70,7 +70,7 @@ def _kind_of_request(request: rq.Request) -> str:
 def _terms(event: ev.Event) -> Terms:
     match event:
         case ev.StepEvent():
-            return {"name": event.name, "arguments": whole(event.digest).hex()}
+            return {"name": event.name, "arguments": overall_hash(event.digest).hex()}
         case ev.Requested():
             return _request_terms(event.request)
         case ev.HookOpened():
@@ -158,7 +158,7 @@ def _without_prose(schema: Any) -> Any:
     return kept
 
 
-# Words. Nothing is compared by them.
+# The rest only words error messages, and takes no part in comparisons.
 
 
 def _show(name: str, term: Any) -> str:
@@ -171,6 +171,7 @@ def _show(name: str, term: Any) -> str:
 
 
 def describe(event: ev.Event) -> str:
+    """A short phrase for an event, for the message of a `Divergence`."""
     match event:
         case ev.StepEvent():
             return f"the step {event.name}"

@@ -6,7 +6,7 @@ from forerun.storage.model.requests import Start
 from forerun.workflows.define.definition import defined
 from forerun.workflows.vm.core import Core
 from forerun.workflows.vm.decisions import contrast, describe
-from forerun.workflows.vm.marks import changed_arguments, digest_of_call
+from forerun.workflows.vm.digests import changed_arguments, digest_of_call
 
 
 def excuse_arguments(vm: Core, logged: ev.StepEvent | ev.Decision) -> None:

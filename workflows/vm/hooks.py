@@ -24,11 +24,11 @@ from forerun.workflows.vm.sets import stable_within
 
 T = TypeVar("T")
 GENERATED_PREFIX = "frh_"
-_NOT_LOADED = 0  # in place of the number of a message that is still on its page
+_NOT_LOADED = 0  # Stands for the number of a backlog message that hasn't been loaded yet.
 
 
 class _Reader(NamedTuple):
-    """A hook's type."""
+    """Validates and decodes payloads as a hook's type."""
 
     validator: Any
     schema: bytes
@@ -104,7 +104,7 @@ class Hook(Generic[T]):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._vm.continuation is None:  # else the run keeps the token for its next log
+        if self._vm.continuation is None:  # A run that continues as new keeps the token.
             self.dispose()
 
     def dispose(self) -> None:
@@ -150,18 +150,21 @@ class Hook(Generic[T]):
 
 
 class Hooks:
+    """One run's hooks, and the messages that its code has not read yet."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, Hook[Any]] = {}
         self.observed: dict[str, Hook[Any]] = {}
-        self.claims: dict[str, Hook[Any]] = {}  # chosen tokens without a verdict yet
-        self.readers: dict[str, _Reader] = {}  # also of closed hooks, as a message may cross a disposal
+        self.claims: dict[str, Hook[Any]] = {}  # Hooks that don't know yet whether their token is free.
+        self.readers: dict[str, _Reader] = {}  # Kept after disposal, since a message may be on its way.
         self.deliverable: list[tuple[int, str]] = []  # a heap; some entries are out of date
         self._mailboxes: dict[str, _Mailbox] = {}  # by address, such as `ev.mailbox_of` gives
         self._read: Counter[str] = Counter()
         self._received = 0
 
     def buffer(self, event: ev.Message | ev.Backlog | ev.HookTaken) -> None:
+        """Puts a logged message, backlog or loss of a token into its mailbox."""
         address = f"taken:{event.position}" if isinstance(event, ev.HookTaken) else ev.mailbox_of(event)
         if isinstance(event, ev.Backlog):
             self._received = max(self._received, event.newest)
@@ -174,7 +177,7 @@ class Hooks:
         self._review(address)
 
     def _give_verdict(self, message: ev.Message) -> bool:
-        """Its sender is waiting, so it is judged as it arrives, and dropped if it is refused."""
+        """Validates a message on arrival, because its sender awaits the verdict. False if it is refused."""
         vm, refusal = self._vm, ""
         try:
             # A fork may have left that hook's opening out, and then its code reads the message as any other.
@@ -211,6 +214,7 @@ class Hooks:
         return False
 
     def deliver_oldest(self) -> None:
+        """Gives the oldest message that some code is waiting for to that code."""
         number, address = heapq.heappop(self.deliverable)
         mailbox = self._mailboxes.get(address)
         if mailbox is None or not mailbox.waiters or mailbox.first_number() != number:
@@ -231,7 +235,7 @@ class Hooks:
             hook._end(HookDisposed(f"another hook took the token of the hook {hook.name!r}"))
 
     def unread(self) -> list[ev.Message | ev.Backlog]:
-        """What the next log begins with."""
+        """The unread messages, as the events that begin the next log after `continue_as_new`."""
         items = sorted(item for mailbox in self._mailboxes.values() for item in mailbox.items)
         held = {hook.token for hook in self.open.values()}
         fresh = [
@@ -257,6 +261,7 @@ class Hooks:
         return self._mailboxes.get(address) or self._mailboxes.setdefault(address, _Mailbox())
 
     def _review(self, address: str) -> None:
+        """Queues a mailbox that has both a message and a waiter, and drops one that has neither."""
         mailbox = self._mailboxes[address]
         number = mailbox.first_number()
         if number is not None and mailbox.waiters:

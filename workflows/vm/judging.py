@@ -20,11 +20,11 @@ Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
 
 
 class Unfit(Exception):
-    """Its message lists each path at which the value is wrong."""
+    """A value fails validation. The message lists each path at which it is wrong."""
 
 
 class Misshapen(Unfit):
-    """The type's JSON Schema refuses it, so no class or validator of the run's can save it."""
+    """A value fails its type's JSON Schema, so the run's own classes and validators needn't be asked."""
 
 
 def read_answer(validator: Any, schema: bytes, data: bytes, screened: bool = False) -> Any:
@@ -59,10 +59,12 @@ def read_message(validator: Any, schema: bytes, data: bytes, importing: bool, sc
 
 
 def answer_refusal(unfit: Unfit) -> str:
+    """What the sender of an invalid answer is told."""
     return f"the answer doesn't fit the schema: {unfit}"
 
 
 def message_refusal(hook: str, unfit: Unfit) -> str:
+    """What the sender of an invalid message is told."""
     return f"the payload doesn't fit the type of the hook {hook!r}: {unfit}"
 
 

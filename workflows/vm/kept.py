@@ -1,4 +1,4 @@
-"""What a repair has kept of the stretch of log that it set aside.
+"""The results that a repair (a retry or a fork) keeps from the part of the log that it sets aside.
 
 After a retry the code may ask for things in another order than before: a step that runs again holds its
 semaphore for longer. So these results aren't fed to it in the log's order. Each waits until the code makes a
@@ -18,9 +18,9 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.requests import PENDING, Start, WorkflowRequest
 from forerun.workflows.vm.calls import Calls, StepCall
 from forerun.workflows.vm.core import Core, Earlier
+from forerun.workflows.vm.digests import overall_hash
 from forerun.workflows.vm.divergence import divergence
 from forerun.workflows.vm.hooks import Hooks
-from forerun.workflows.vm.marks import whole
 from forerun.workflows.vm.requests import PendingRequest, Requests
 from forerun.workflows.vm.suspension import Suspensions
 from forerun.workflows.vm.timers import Timer, Timers
@@ -34,14 +34,16 @@ _ADVICE = (
 class _Entry:
     order: int
     keep: ev.Keep
-    event: Any  # the outcome
-    asked: Any  # the event that says what was asked for
+    event: Any  # The event with the outcome.
+    asked: Any  # The event that says what was asked for.
     name: str
     content: Hashable
     key: str = ""  # what a step's idempotency key derives from
 
 
 class Kept:
+    """Matches the results that a retry or fork has kept with the operations that the code begins."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.stretch: list[ev.Event] = []
@@ -73,7 +75,7 @@ class Kept:
             asked = stretch[keep.asked]
             entry = _Entry(order, keep, event, asked, *_identity(asked))
             if keep.role == "again":
-                if entry.content in older:  # It is to keep the key that it had before that earlier retry.
+                if entry.content in older:  # The step keeps its idempotency key from an earlier retry.
                     continue
                 entry.key = self._key_at(keep.position, entry.content)
             self._by_content.setdefault(entry.content, {})[entry] = None
@@ -110,7 +112,7 @@ class Kept:
 
     def meet_call(self, call: StepCall, is_new: bool = True) -> None:
         calls, position = self._vm.part(Calls), call.position
-        content = call.step.name, whole(call.digest)
+        content = call.step.name, overall_hash(call.digest)
         entry = self._take(position, content) or self._take_changed(position, call.step.name)
         if entry and not entry.key:
             calls.changed.pop(position, None)
@@ -162,7 +164,7 @@ class Kept:
                 return entry
             if not vm.leeway.forced:
                 error = divergence(vm, position, entry.asked, _ADVICE)
-                self._offer(-1, partial(_throw, error))  # Raised here, the code could catch it.
+                self._offer(-1, partial(_throw, error))  # Deferred, so that the code can't catch it.
             elif entry.keep.run_id:
                 self.replaced.add(entry.keep.run_id)
         return None
@@ -172,7 +174,7 @@ class Kept:
         del self._by_content[entry.content][entry]
 
     def _key_at(self, position: str, content: Hashable) -> str:
-        """A key that another call has had would make the outside world take this one for a repeat."""
+        """What a call's idempotency key derives from. It must differ from that of any earlier call here."""
         return f"{position}/{content}" if position in self._vm.reused_positions else position
 
     def _offer(self, order: int, deliver: Callable[[], object]) -> None:
@@ -200,7 +202,7 @@ class Kept:
 def _identity(asked: ev.Event) -> tuple[str, Hashable]:
     """A call's name, if it has arguments that may change, and all that makes two calls the same."""
     if isinstance(asked, ev.StepEvent):
-        return asked.name, (asked.name, whole(asked.digest))
+        return asked.name, (asked.name, overall_hash(asked.digest))
     if isinstance(asked, ev.Requested):
         return _identity_of_request(asked.request)
     if isinstance(asked, ev.TimerSet):
@@ -217,7 +219,7 @@ def _identity_of_request(request: WorkflowRequest) -> tuple[str, Hashable]:
 
 
 def _note_operation(last_operations: dict[str, int], position: str) -> None:
-    """Also in the tasks above it, up to the operation that started each."""
+    """Records a position in its own task, and in each ancestor the operation that started that task."""
     while position:
         position, _, number = position.rpartition(".")
         if number.isdecimal():

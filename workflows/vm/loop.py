@@ -33,6 +33,8 @@ class Future(asyncio.Future[Any]):
 
 
 class Task(asyncio.Task[Any]):
+    """A task that hashes by creation order, and counts its operations to give each a position."""
+
     order: int
     path: str
     operations = 0
@@ -49,7 +51,10 @@ class Task(asyncio.Task[Any]):
 
 
 class Waiter(Future):
-    """What a durable operation awaits. Its owner hears of a cancellation at once, and can hold it back."""
+    """The future that a durable operation awaits.
+
+    Its owner is told of a cancellation at once, and can defer it (`held_back`) until the work has stopped.
+    """
 
     on_cancel: Callable[[], bool]  # returns True to keep the awaiting task waiting until `release`
     held_back = False
@@ -64,10 +69,13 @@ class Waiter(Future):
         return super().cancel(msg)
 
     def release(self) -> None:
+        """Lets the cancellation reach the awaiting task."""
         super().cancel(self.message)
 
 
 class Handle:
+    """A scheduled callback. It is a lighter form of `asyncio.Handle`."""
+
     __slots__ = ("args", "callback", "context")
 
     def __init__(
@@ -119,7 +127,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.unawaited = Unawaited()
         self.made = 0
         self.ready: deque[Handle] = deque()
-        self.path, self.operations = "c.", 0  # stands in for the task when a plain callback is running
+        self.path, self.operations = "c.", 0  # These give positions to callbacks that run in no task.
         self._tasks: list[Task] = []
         self.generators: list[Any] = []
         self._tidy_at = 64
@@ -132,11 +140,11 @@ class Loop(asyncio.AbstractEventLoop):
                 try:
                     handle.context.run(handle.callback, *handle.args)
                 except SystemExit:
-                    pass  # its task has kept it as its exception
+                    pass  # The task has already stored it as its exception.
                 except KeyboardInterrupt:
                     if threading.current_thread() is threading.main_thread():
-                        raise  # elsewhere it is no Ctrl-C, and as above
-                except BaseException as error:  # it must not end the loop that other runs share
+                        raise  # On other threads it can't be a Ctrl-C, and is treated like SystemExit.
+                except BaseException as error:  # It must not stop the thread that other runs share.
                     self.call_exception_handler({"message": "a callback raised", "exception": error})
         if len(self._tasks) + len(self.generators) > self._tidy_at:
             self._tidy()
@@ -169,7 +177,7 @@ class Loop(asyncio.AbstractEventLoop):
         return bool(self.generators or self.live_tasks())
 
     def unwind(self) -> None:
-        """Ends every task and generator here, while durable operations only ever wait."""
+        """Cancels every task and closes every async generator. Meanwhile no durable operation completes."""
         for _ in range(_UNWIND_ROUNDS):
             self._tidy()
             if not self._tasks:

@@ -8,9 +8,10 @@ from forerun.workflows.vm.core import Core, require_vm
 
 
 class Patches:
-    """A holder reads a log once, from its start, and can't see which code wrote what comes next.
+    """Answers `patched` for one run.
 
-    So the check before an upgrade counts the false answers, and the run's `Leeway` tells holders that number.
+    A holder reads a log once, from its start, so it can't know which code wrote the events that come next.
+    The check before an upgrade therefore counts the false answers, and the run's `Leeway` passes that on.
     """
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ class _ReadOnlyBlobs:
 
 
 class Fit(NamedTuple):
-    """What the store must know to move a run to the code that was checked."""
+    """The result of a successful check: what the store needs to move a run to the checked code."""
 
     leeway: ev.Leeway
     hooks: list[ev.HookOpened]  # the open ones, with the types that this code gives them
@@ -59,7 +59,7 @@ def check_replay(
                     made = vm.core.unwritten.get((ev.HookOpened, event.position))
                     if isinstance(made, ev.HookOpened):
                         hooks[event.position] = replace(made, at=event.at)
-                vm.patches.is_in_old_stretch = index < old_events
+                vm.set_old_stretch(index < old_events)
                 vm.feed(event, True)
                 if type(event) in _ENDINGS and is_live:
                     break

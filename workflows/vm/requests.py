@@ -1,4 +1,4 @@
-"""What a run's code asks of the store through its own pipeline: children, sends and the like."""
+"""The requests that a run's code makes of the store, such as to start a child or send a message."""
 
 from dataclasses import dataclass
 
@@ -24,10 +24,12 @@ class PendingRequest:
     waiter: Waiter
     id_is_derived: bool
     is_child: bool
-    workflow: str  # if it starts a run
+    workflow: str  # The workflow's reference if the request starts a run, or else empty.
 
 
 class Requests:
+    """One run's open requests to the store. Each is logged, and so is its reply."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, PendingRequest] = {}
@@ -36,7 +38,7 @@ class Requests:
     def ask(self, request: WorkflowRequest) -> Waiter:
         """Resolves to the request's `Outcome`, with any large value fetched."""
         vm = self._vm
-        request = decode(ev.pack(request), type=type(request))  # as a replay will find it, with no enums
+        request = decode(ev.pack(request), type=type(request))  # A replay will see this form, without enums.
         position = vm.loop.next_position()
         workflow, is_child = (request.workflow, request.wait) if isinstance(request, Start) else ("", False)
         waiter = vm.loop.waiter(lambda: self._cancel(position))
@@ -59,7 +61,7 @@ class Requests:
             vm.decide(ev.ChildCancelled(vm.wall, position, run_id))
 
     def reply(self, event: ev.Replied, position: str = "") -> None:
-        """A reply that a repair has kept comes with its request's `position`, which may differ."""
+        """Gives the code a reply. A kept one names its request's `position`, which may have moved."""
         vm, position, mark = self._vm, position or event.position, (event.position, event.at)
         if (pending := self.open.get(position)) is None:
             return
@@ -90,7 +92,7 @@ class Requests:
                 self._decide(position, self._with_own_id(position))
 
     def _with_own_id(self, position: str) -> WorkflowRequest:
-        """Before a repair, another child may have had this position."""
+        """The request with a derived child id, which differs from that of any child before a repair."""
         vm, request = self._vm, self.open[position].request
         place = f"{position}/{len(vm.earlier)}" if position in vm.reused_positions else position
         return replace(request, run_id=vm.derive("child", place))

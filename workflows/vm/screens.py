@@ -19,7 +19,7 @@ from forerun.workflows.define import annotations
 
 Schema = dict[str, Any]
 
-_BYTES = 256 << 10  # a larger one would weigh on every log, and is left to the run's code
+_BYTES = 256 << 10  # A larger screen would bloat every log, so the run's code validates instead.
 _PLAIN = (type(None), bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta)
 _LEAVES = {"none", "bool", "int", "float", "str", "bytes", "decimal", "uuid", "literal", "url"}
 _LEAVES |= {"date", "time", "datetime", "timedelta"}
@@ -47,6 +47,7 @@ def of_schema(schema: bytes) -> Screen:
 
 @lru_cache(maxsize=1024)
 def of_type(checker: Any) -> Screen:
+    """The screen for a pydantic adapter's type."""
     stripper = _Stripper()
     core = encode(stripper.strip(checker.core_schema))
     if len(core) > _BYTES:

@@ -128,11 +128,11 @@ class PoppedInOrder(set[Any]):
 
 
 class StableSet(_Stable, PoppedInOrder):
-    pass
+    """A `set` that iterates in the order of its members' stored bytes."""
 
 
 class StableFrozenSet(_Stable, frozenset[Any]):
-    pass
+    """A `frozenset` that iterates in the order of its members' stored bytes."""
 
 
 _STABLE_TYPES: dict[type, type] = {set: StableSet, frozenset: StableFrozenSet}

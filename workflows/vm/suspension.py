@@ -34,7 +34,7 @@ _SCHEMA_RULE = "a suspension's schema must be a dict, or a type that has a JSON 
 
 @dataclass(frozen=True)
 class Suspension:
-    """One wait: what it is for, and what may end it."""
+    """A run's wait for an answer: what it asks for, and the schema that the answer must fit."""
 
     id: str
     request: Any
@@ -104,7 +104,7 @@ def _describe(request: Any, schema: Any, backtracking: bool = False) -> tuple[by
 
 @contextmanager
 def _as_invalid_suspension() -> Iterator[None]:
-    """Each error is still of the class that it had, too."""
+    """Re-raises errors as subclasses that are `InvalidSuspension`s as well as what they were."""
     try:
         yield
     except LimitExceeded as error:
@@ -175,7 +175,7 @@ class _Wait:
         return (presented.id, described) == (self.event.suspension_id, self.event.fingerprint)
 
     async def _stop(self, why: str) -> NoReturn:
-        """Neither returns nor raises: an error could be caught, and the run would be past its wait."""
+        """Blocks for ever, which stalls the run. Code could catch an error and skip its wait."""
         stopped = self._suspensions.stopped
         stopped[self] = f"the suspension at {self.event.position} was never entered: {why}"
         try:
@@ -218,6 +218,8 @@ def _give_verdict(vm: Core, event: ev.Answered, refusal: str) -> None:
 
 
 class Suspensions:
+    """One run's suspensions: those that await an answer, and those that middleware has blocked."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, _Wait] = {}

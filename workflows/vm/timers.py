@@ -15,6 +15,8 @@ RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 
 
 class Timer(Handle):
+    """The handle that `call_later` returns in a workflow."""
+
     __slots__ = ("kind", "position", "time", "timers")
     kind: Kind
     position: str
@@ -30,6 +32,8 @@ class Timer(Handle):
 
 
 class Timers:
+    """One run's open timers, by position. A timer fires only when the log says that it has."""
+
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, Timer] = {}
@@ -64,6 +68,7 @@ class Timers:
         return self.open.pop(position, None)
 
     def restore(self, logged: TimerSet) -> None:
+        """Takes a timer's due time from the log, in place of the one that this replay worked out."""
         if logged.position in self.open:
             self._vm.agenda.set(logged.position, logged.due)
 
@@ -80,5 +85,6 @@ class Timers:
             vm.loop.ready.append(timer)
 
     def end_sleeps(self, at: float) -> None:
+        """Fires every sleep early, for a wake-up. Timeouts stay as they are."""
         for position in [position for position, timer in self.open.items() if timer.kind == "sleep"]:
             self.fire(position, at)

@@ -18,7 +18,7 @@ from forerun.errors import DefinitionError
 
 _CALLS_NAMED = 5
 # Where a task may keep the calls that it means to await later.
-_HOLDERS = (list, tuple, set, dict, deque, CellType, partial, asyncio.Queue, Coroutine, Iterator)
+_CONTAINERS = (list, tuple, set, dict, deque, CellType, partial, asyncio.Queue, Coroutine, Iterator)
 
 
 class Unawaited:
@@ -45,7 +45,7 @@ class Unawaited:
         pending = gc.get_referents(task.get_coro()) if self._calls else []
         while pending:
             held = pending.pop()
-            if isinstance(held, _HOLDERS) and id(held) not in self._searched:
+            if isinstance(held, _CONTAINERS) and id(held) not in self._searched:
                 # Tasks that are cancelled together often share a large list, which is searched once.
                 self._searched[id(held)] = held
                 pending += gc.get_referents(held)
@@ -61,7 +61,7 @@ class Unawaited:
         return DefinitionError(f"{'; '.join(places[:_CALLS_NAMED])}. {advice}")
 
     def close(self) -> None:
-        """Spares the log Python's own warning about each."""
+        """Closes the calls that never began, so that Python doesn't warn about each."""
         for coroutine in filter(_is_waiting, [*self._excused, *(call[0] for call in self._calls)]):
             coroutine.close()
 

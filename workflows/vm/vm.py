@@ -22,7 +22,7 @@ from forerun.workflows.define.definition import Body
 from forerun.workflows.vm import monkeypatches
 from forerun.workflows.vm.abort import Aborts
 from forerun.workflows.vm.calls import Calls, StepCall, encode_as
-from forerun.workflows.vm.core import BlobStore, Core, Phase
+from forerun.workflows.vm.core import BlobStore, Core, VMPhase
 from forerun.workflows.vm.decisions import contrast, describe, differences
 from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.hooks import Hooks
@@ -85,7 +85,7 @@ class VM:
         self._thread: monkeypatches.ThreadState | None = None
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> VMPhase:
         return self.core.phase
 
     @property
@@ -116,6 +116,10 @@ class VM:
     def allow(self, leeway: ev.Leeway) -> None:
         """Sets how far the code may differ from its log after an upgrade or a repair."""
         self.core.leeway = leeway
+
+    def set_old_stretch(self, is_old: bool) -> None:
+        """For a check: says whether older code wrote the next events, so that `patched` is false there."""
+        self.patches.is_in_old_stretch = is_old
 
     def feed(self, event: ev.Event, replaying: bool = False) -> None:
         """Gives the code an event, and runs it until it is idle. Call it inside `with vm`.
@@ -154,9 +158,9 @@ class VM:
     def close(self) -> None:
         """Unwinds the code. Nothing that it does from here on is logged or run."""
         core = self.core
-        if core.phase is Phase.CLOSED:
+        if core.phase is VMPhase.CLOSED:
             return
-        core.phase, core.replaying = Phase.CLOSED, True
+        core.phase, core.replaying = VMPhase.CLOSED, True
         core.causes.close()
         if core.loop.has_leftovers():
             with monkeypatches.muting_repeats(), self:
@@ -238,13 +242,13 @@ class VM:
 
     def _begin(self, event: ev.Event) -> None:
         self._is_queued = False
-        if self._root is not None:  # a fork or a retry, which has waited in its queue again
+        if self._root is not None:  # A fork or a retry has been admitted from its queue again.
             self.core.tick(event.at)
             return
         assert self.started is not None
         args, kwargs = self.core.load(self.started.args)
         self.core.tick(event.at)
-        self.core.phase = Phase.RUNNING
+        self.core.phase = VMPhase.RUNNING
         self._root = self.core.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
         if self.options.timeout is not None:
             timer = Timer(self._time_out, (), Context())
@@ -276,7 +280,7 @@ class VM:
         self._interrupt(_Interruption.TIMEOUT)
 
     def _interrupt(self, why: _Interruption) -> None:
-        # Only once, so that nothing interrupts the compensation.
+        # The code is cancelled only once, so that nothing interrupts its cleanup.
         if self._root is not None and self._interruption is None:
             self._interruption = why
             self._root.cancel()
@@ -311,7 +315,7 @@ class VM:
 
     def _check_ending(self, event: ev.Ending) -> None:
         if isinstance(event, ev.Cancelled) and self._is_queued:
-            return  # the store ends a queued run, without its code
+            return  # The store cancels a queued run without running its code.
         if self.core.ending is None:
             raise Divergence(f"the log ends with {describe(event)}, but the code has not ended")
         if differences(event, self.core.ending, self.core.log_format):
@@ -321,13 +325,13 @@ class VM:
 
     def _wind_up(self, root: Task) -> bool:
         """Cancels tasks that outlive the workflow, and ends once their steps and children have ended."""
-        if self.core.phase is Phase.RUNNING:
-            self.core.phase = Phase.WINDING_UP
+        if self.core.phase is VMPhase.RUNNING:
+            self.core.phase = VMPhase.WINDING_UP
             for task in self.core.loop.live_tasks():
                 task.cancel()
         elif not self.calls.open_calls and not self.requests.open and not self.kept.deliverable:
             self.core.ending = self._ending_of(root)
-            self.core.phase = Phase.ENDED
+            self.core.phase = VMPhase.ENDED
         else:
             return False
         return True
@@ -376,7 +380,7 @@ def _only_continues(error: BaseException) -> bool:
 
 
 def _ignore(vm: VM, event: ev.Event) -> None:
-    """The event is there for those who read the log."""
+    """Handles an event that only informs people who read the log."""
 
 
 _HANDLERS: dict[type, Callable[[VM, Any], object]] = {

@@ -13,17 +13,19 @@ from zlib import crc32
 
 import msgspec
 
-_WHOLE = 8
-_MARKED = 16
+_OVERALL_BYTES = 8
+_CHECKSUMMED = 16
 _split = msgspec.msgpack.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
 
 
 def digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=_WHOLE).digest()
+    """A short hash of some bytes."""
+    return hashlib.blake2b(data, digest_size=_OVERALL_BYTES).digest()
 
 
-def whole(call_digest: bytes) -> bytes:
-    return call_digest[:_WHOLE]
+def overall_hash(call_digest: bytes) -> bytes:
+    """The part of a call's digest that covers all its arguments, and decides whether two calls match."""
+    return call_digest[:_OVERALL_BYTES]
 
 
 def digest_of_call(data: bytes) -> bytes:
@@ -34,10 +36,10 @@ def digest_of_call(data: bytes) -> bytes:
     except (ValueError, RecursionError):  # a reference to a large value, or a keyword that is no valid text
         return result
     result += min(len(args), 255).to_bytes()
-    for each in args[:_MARKED]:
+    for each in args[:_CHECKSUMMED]:
         result += (crc32(each) & 0xFFFF).to_bytes(2)
-    if kwargs and len(args) < _MARKED:
-        for name, each in list(kwargs.items())[: _MARKED - len(args)]:
+    if kwargs and len(args) < _CHECKSUMMED:
+        for name, each in list(kwargs.items())[: _CHECKSUMMED - len(args)]:
             result += (crc32(each, crc32(name.encode())) & 0xFFFF).to_bytes(2)
     return result
 
@@ -45,16 +47,16 @@ def digest_of_call(data: bytes) -> bytes:
 def changed_arguments(logged: bytes, data: bytes, fn: Callable[..., Any] | None) -> str:
     """Names the arguments in `data` that the logged digest doesn't have. Empty if that can't be told."""
     made = digest_of_call(data)
-    if min(len(logged), len(made)) <= _WHOLE:
+    if min(len(logged), len(made)) <= _OVERALL_BYTES:
         return ""
     args, kwargs = _split(data)
-    old, new = _marks(logged), _marks(made)
-    old_count = logged[_WHOLE]
+    old, new = _checksums(logged), _checksums(made)
+    old_count = logged[_OVERALL_BYTES]
     names = [*_positional_names(fn, len(args)), *kwargs]
     changed = [
         f"`{name}`"
-        for index, (name, mark) in enumerate(zip(names, new, strict=False))
-        if mark not in (old[:old_count][index : index + 1] if index < len(args) else old[old_count:])
+        for index, (name, checksum) in enumerate(zip(names, new, strict=False))
+        if checksum not in (old[:old_count][index : index + 1] if index < len(args) else old[old_count:])
     ]
     parts = [f"{', '.join(changed)} {'differs' if len(changed) == 1 else 'differ'}"] if changed else []
     if len(old) != len(new):
@@ -62,8 +64,8 @@ def changed_arguments(logged: bytes, data: bytes, fn: Callable[..., Any] | None)
     return "; ".join(parts)
 
 
-def _marks(call_digest: bytes) -> list[bytes]:
-    return [call_digest[at : at + 2] for at in range(_WHOLE + 1, len(call_digest), 2)]
+def _checksums(call_digest: bytes) -> list[bytes]:
+    return [call_digest[at : at + 2] for at in range(_OVERALL_BYTES + 1, len(call_digest), 2)]
 
 
 def _positional_names(fn: Callable[..., Any] | None, count: int) -> list[str]:
