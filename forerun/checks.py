@@ -16,6 +16,7 @@ plain_text = str.__str__  # as the log gives it back; `str()` would give an enum
 
 
 def value_too_large(size: int, bound: str = "") -> LimitExceeded:
+    """The error for an oversized value. `bound` goes before the size, as in "at least "."""
     return LimitExceeded(
         f"The value takes {bound}{size:,} bytes, and the limit is {VALUE_BYTES:,} ({VALUE_BYTES >> 20} MiB). "
         "Keep it elsewhere and pass its address."
@@ -30,6 +31,7 @@ def check_name(text: object, what: str) -> str:
 
 
 def check_attributes(values: Mapping[str, str | None]) -> None:
+    """Checks the count, names and values of a change to a run's attributes."""
     if not isinstance(values, Mapping):
         raise InvalidInput(f"attributes map names to strings: got a {type(values).__name__}")
     _check_count(len(values))

@@ -127,5 +127,6 @@ def inbox(store: Store, limit: int, after: int) -> list[tuple[int, SuspensionRow
 
 
 def count_children(store: Store, run_id: str) -> int:
+    """How many stored runs this one has started."""
     count: int = store.query("SELECT count(*) FROM runs WHERE parent = ?", (run_id,))[0][0]
     return count

@@ -6,7 +6,9 @@ _OPEN = "queued", "running", "waiting", "suspended", "stalled"
 
 
 def runs_by_status(store: Store) -> dict[str, int]:
-    """Each part reads only an index. Completed runs have none of their own, so they are the rest."""
+    """Counts the runs of each status from indexes alone. Completed runs have no index, so they are the
+    rest.
+    """
     counts = dict.fromkeys((*_OPEN, "failed", "cancelled"), 0) | dict(
         store.query(
             "SELECT status, count(*) FROM runs WHERE ended_at IS NULL GROUP BY status UNION ALL"

@@ -19,6 +19,8 @@ _RUNS_A_COMMIT = 1000
 
 
 class EnvironmentRow(Row):
+    """One environment: the programs that have it, and its variables, sealed for one engine."""
+
     TABLE = "environments"
     COLUMNS = ("engine",)
 
@@ -31,6 +33,7 @@ class EnvironmentRow(Row):
 
 
 def job_of(id: str) -> str:
+    """The part of an environment's id that stands for a Ray job's `runtime_env`, or an empty string."""
     return id.partition(JOB)[2]
 
 
@@ -53,6 +56,7 @@ def announce(store: Store, id: str, program: Owner, engine: str, sealed: bytes, 
 
 
 def sealed_for(store: Store, engine: str, id: str) -> bytes | None:
+    """The environment's sealed variables, if this engine can open them."""
     for (state,) in store.query("SELECT state FROM environments WHERE id = ? AND engine = ?", (id, engine)):
         if row := read_row(EnvironmentRow, id, state):
             return row.sealed

@@ -84,6 +84,8 @@ def _family(store: Store, run_id: str) -> list[RunRow]:
 
 
 class Eraser:
+    """Deletes ended runs in commits of bounded size, and then the large values that only they used."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._released: set[str] = set()
@@ -92,9 +94,9 @@ class Eraser:
     def delete_runs(self, runs: Iterable[RunRow]) -> int:
         deleted = 0
         for batch, is_huge in self._batches(run for run in runs if run.ended_at is not None):
-            self._let_the_engine_notice(batch)
+            self._wait_for_the_engine(batch)
             if is_huge:
-                self._whittle(batch[0])
+                self._delete_in_parts(batch[0])
             deleted += self._store.transact_politely(partial(self._delete_whole, runs=batch))
         return deleted
 
@@ -111,8 +113,10 @@ class Eraser:
         self._released.clear()
         return deleted
 
-    def _let_the_engine_notice(self, runs: list[RunRow]) -> None:
-        """It answers those who wait for a run when it sees the end, which others may have written."""
+    def _wait_for_the_engine(self, runs: list[RunRow]) -> None:
+        """Gives the log actor time to see that these runs have ended, so that it answers those who wait
+        for them.
+        """
         ids = [run.id for run in runs if run.due_at is not None]
         sql = f"SELECT 1 FROM runs WHERE id IN ({','.join('?' * len(ids))}) AND due_at + 0 > 0 LIMIT 1"
         for _ in range(_LOOKS if ids and live_lease(self._store) else 0):
@@ -162,8 +166,10 @@ class Eraser:
             tx.db.delete(table, ("run_id",), [(id,) for id in doomed])
         return len(doomed)
 
-    def _whittle(self, seen: RunRow) -> None:
-        """From the first commit on the run can't be read, and any later prune finishes the job."""
+    def _delete_in_parts(self, seen: RunRow) -> None:
+        """Deletes a run that is too large for one commit. It is hidden at once, and any later prune can
+        finish.
+        """
 
         def work(tx: Transaction, table: str) -> bool:
             if (run := self._doomed(tx, seen)) is None:
@@ -205,8 +211,9 @@ def touched_if_unused(source: Store | Database, name: str) -> list[float]:
     """When the value was last stored. Empty if it is gone, or if a run or a schedule uses it."""
     sql = (
         "SELECT touched_at FROM blobs WHERE id = ? AND NOT EXISTS (SELECT 1 FROM blob_uses WHERE blob_id = ?)"
+        " AND NOT EXISTS (SELECT 1 FROM schedule_blobs WHERE blob_id = ?)"
     )
-    return [at for (at,) in source.query(sql, (name, name))]
+    return [at for (at,) in source.query(sql, (name, name, name))]
 
 
 def delete_blob(store: Store, name: str, touched_at: float) -> bool:

@@ -20,6 +20,8 @@ _SUCCEEDED = ("ok", "pending", "completed", "screen")
 
 @dataclass
 class Plan:
+    """The new log for a retry or a fork, and what the user should know before it is stored."""
+
     events: list[ev.AnyEvent]  # the new log, up to the event that marks the repair
     kept: list[ev.Keep] = field(default_factory=list)
     clock: dict[str, float] = field(default_factory=dict)

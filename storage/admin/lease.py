@@ -40,6 +40,8 @@ class Owner(msgspec.Struct, frozen=True):
 
 
 class Lease(msgspec.Struct, frozen=True):
+    """Says which engine runs this store's workflows, until when, and how to reach it."""
+
     engine: str  # also the Ray namespace of its actors
     owner: Owner
     private: bool  # its Ray belongs to one program, and no other may join it
@@ -58,6 +60,7 @@ class Lease(msgspec.Struct, frozen=True):
 
 @cache
 def this_machine() -> str:
+    """Identifies the set of processes whose ids this one can look up."""
     # Containers can share a host name and a store, but not their process ids.
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()}/{os.stat(namespace).st_ino if os.path.exists(namespace) else 0}"
@@ -68,6 +71,7 @@ def _born(process: psutil.Process) -> float:
 
 
 def live_lease(store: Store) -> Lease | None:
+    """The lease, unless it has expired or its owner has died."""
     lease = _parse(store.query(_READ)[0][0])
     return lease if lease and lease.is_live(store.clock()) else None
 
@@ -101,6 +105,8 @@ def renew(store: Store, lease: Lease, seconds: float = LEASE_SECONDS) -> bool:
 
 
 def release(store: Store, engine: str) -> None:
+    """Gives up the engine's lease, so that another engine can start at once."""
+
     def work(tx: Transaction) -> None:
         if (current := _locked(tx)) and current.engine == engine:
             _write(tx, current, _RELEASED)

@@ -22,6 +22,8 @@ GRACE_SECONDS = 3600.0
 
 @dataclass
 class Pruned:
+    """How much a prune has deleted, or would delete."""
+
     runs: int = 0
     values: int = 0  # large values
     code_versions: int = 0
@@ -29,6 +31,7 @@ class Pruned:
 
 
 def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
+    """Deletes the runs that ended more than `older_than` seconds ago, and whatever nothing needs any more."""
     cutoff, eraser, pruned = store.clock() - older_than, Eraser(store), Pruned()
     due = (run for run in _runs(store, "ended_at <= ?", cutoff) if is_due(run, cutoff))
     pruned.runs = sum(1 for _ in due) if dry_run else eraser.delete_runs(due)
@@ -49,7 +52,7 @@ def prune(store: Store, older_than: float, dry_run: bool = False) -> Pruned:
 
 
 def is_due(run: RunRow, cutoff: float) -> bool:
-    """The column that found the run has no checksum, so its row has the last word."""
+    """Checks the age in the run's row, since the column that a query found it by has no checksum."""
     return run.ended_at is not None and run.ended_at <= cutoff
 
 
@@ -66,7 +69,7 @@ def _runs(store: Store, condition: str, *params: object) -> Iterator[RunRow]:
 
 
 def forget_queues(store: Store, ids: list[str]) -> None:
-    """A program may name a queue for each of its customers."""
+    """Deletes those of these queues that are unused. A program may make one for each of its customers."""
 
     def work(tx: Transaction, ids: list[str]) -> None:
         tx.queues.load(ids)
@@ -154,6 +157,7 @@ def _would_collect(store: Store, names: Sequence[str], versions: Sequence[str], 
         "SELECT 1 FROM blobs WHERE id = ? AND NOT EXISTS ("
         " SELECT 1 FROM blob_uses LEFT JOIN runs ON runs.id = blob_uses.run_id"
         " WHERE blob_id = blobs.id AND (ended_at IS NULL OR ended_at > ?))"
+        " AND NOT EXISTS (SELECT 1 FROM schedule_blobs WHERE blob_id = blobs.id)"
         " AND (touched_at < ? OR EXISTS (SELECT 1 FROM blob_uses WHERE blob_id = blobs.id))"
     )
     stale = store.clock() - GRACE_SECONDS

@@ -15,10 +15,12 @@ _CHUNK_ROWS_A_READ = 8
 
 
 def get_run(store: Store, run_id: str) -> RunRow:
+    """The run's row, with the lengths of all its streams. Raises `NotFound`."""
     return with_all_streams(store, _run_row(store, run_id))
 
 
 def with_all_streams(store: Store, run: RunRow) -> RunRow:
+    """Adds the streams that overflowed from the row. The result must not be saved."""
     if streams.OVERFLOW.may_have_rows(run):
         rows = store.rows(StreamRow, "run_id = ?", run.id)
         run.streams.update(sorted((row.name, row.length) for row in rows))
@@ -39,6 +41,7 @@ def history(store: Store, run_id: str) -> list[AnyEvent]:
 
 
 def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:
+    """The events of the entries from `start` up to `stop`. Raises `StoreError` if one is damaged."""
     events = []
     for seq, entry in entries_between(store, run_id, start, stop).items():
         if entry is None:
@@ -54,11 +57,13 @@ def entries_between(store: Store, run_id: str, start: int, stop: int) -> dict[in
 
 
 def attributes(store: Store, run_id: str) -> dict[str, str]:
+    """The run's attributes, sorted by name."""
     _run_row(store, run_id)
     return dict(store.query("SELECT name, value FROM attributes WHERE run_id = ? ORDER BY name", (run_id,)))
 
 
 def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:
+    """The run's unanswered suspensions, oldest first."""
     return store.rows(
         SuspensionRow, "run_id = ? AND status = ? ORDER BY number LIMIT ?", run_id, "open", limit
     )

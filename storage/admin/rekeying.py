@@ -31,16 +31,19 @@ _DATA_TABLES = {
     "chunks": ("run_id", "stream", "stop"),
     "blob_parts": ("blob_id", "part"),
 }
-_WITHOUT_SECRETS = {"forerun_meta", "attributes", "blobs", "blob_uses"}
+_WITHOUT_SECRETS = {"forerun_meta", "attributes", "blobs", "blob_uses", "schedule_blobs"}
 
 
 @dataclass
 class Rekeyed:
+    """How many stored values `encrypt` has dealt with."""
+
     rewritten: int = 0
     damaged: int = 0  # values that no key can read, which are left as they are
 
 
 def encrypt(url: str, keys: Keys, report: Callable[[Rekeyed], None] = lambda done: None) -> Rekeyed:
+    """Encrypts all of the store with the newest key, and calls `report` after each commit."""
     raw = open_database(url, create=False)
     with closing(Store(raw, keys=keys, rekeying=True)) as store:
         record = _announce(store, keys)
@@ -126,9 +129,12 @@ class _Table:
 
 def _rename_blobs(store: Store, db: Encrypted) -> None:
     def work(tx: Transaction, digest: str) -> None:
-        for table, column in (("blob_parts", "blob_id"), ("blob_uses", "blob_id"), ("blobs", "id")):
+        for table in ("blob_parts", "blob_uses", "schedule_blobs", "blobs"):
+            column = "id" if table == "blobs" else "blob_id"
             tx.db.execute(f"UPDATE {table} SET {column} = ? WHERE {column} = ?", (db.hide(digest), digest))
 
-    names = store.query("SELECT id FROM blobs UNION SELECT blob_id FROM blob_uses")
+    names = store.query(
+        "SELECT id FROM blobs UNION SELECT blob_id FROM blob_uses UNION SELECT blob_id FROM schedule_blobs"
+    )
     for digest in filter(is_digest, (name for (name,) in names)):
         store.transact(partial(work, digest=digest))

@@ -12,6 +12,7 @@ _decode = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 
 def save_route(store: Store, name: str, data: dict[str, Any]) -> None:
+    """Replaces the route's saved health."""
     state = seal(msgspec.msgpack.encode(data))
 
     def work(tx: Transaction) -> None:
@@ -22,6 +23,7 @@ def save_route(store: Store, name: str, data: dict[str, Any]) -> None:
 
 
 def load_route(store: Store, name: str) -> dict[str, Any]:
+    """The route's saved health, which is empty if there is none."""
     rows = store.query("SELECT state FROM routes WHERE id = ?", (name,))
     return _health(rows[0][0] if rows else b"")
 

@@ -15,6 +15,7 @@ def blob_key(data: bytes) -> str | None:
 
 
 def code_key(version: str) -> str:
+    """The key under which a version's code snapshot is stored."""
     return f"code-{version}"
 
 
@@ -28,4 +29,5 @@ def shrink(data: bytes, keep: Callable[[str, bytes], object]) -> bytes:
 
 
 def expand(data: bytes, fetch: Callable[[str], bytes]) -> bytes:
+    """The reverse of `shrink`."""
     return fetch(key) if (key := blob_key(data)) else data

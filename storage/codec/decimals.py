@@ -26,6 +26,7 @@ def quote(schema: bytes, value: Any) -> Any:
 
 
 def quote_encoded(schema: bytes, data: bytes) -> bytes:
+    """As `quote`, for a value in its stored form."""
     if schema and long_floats.may_be_in(data) and long_floats.is_in(value := decode(data, keep_digits=True)):
         return encode(quote(schema, value))
     return data

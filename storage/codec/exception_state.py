@@ -66,6 +66,7 @@ def _dump(codec: Codec, error: BaseException, room: int) -> list[Any]:
 
 
 def load(codec: Codec, parts: list[Any], importing: bool) -> BaseException:
+    """Builds the exception that `dump` took apart, or a `StepError` if its class can't be had."""
     kind, message, data = parts
     error = None
     try:
@@ -230,6 +231,7 @@ def _with_fixed_text(cls: type) -> type:
 
 
 def safe_text(show: Callable[[Any], str], value: Any) -> str:
+    """`show(value)` as printable text, even if the user's `__str__` raises."""
     try:
         return printable(show(value))
     except BaseException:

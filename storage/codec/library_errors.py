@@ -16,10 +16,12 @@ _DROPPED_HEADERS = ("set-cookie", "content-encoding", "content-length", "transfe
 
 
 def is_validation_error(cls: type) -> bool:
+    """Recognises pydantic's `ValidationError` without importing pydantic."""
     return cls.__name__ == "ValidationError" and cls.__module__.startswith("pydantic_core")
 
 
 def dump_validation(error: Any, keep: Callable[[Any], Any], has_room: Callable[[], bool]) -> list[Any]:
+    """Takes a `ValidationError` apart. `keep` makes each part storable, until `has_room` says to stop."""
     hidden = "input_value=" not in str(error)
     lines = []
     for line in error.errors(include_url=False)[:_MAX_VALIDATION_ERRORS]:
@@ -32,6 +34,7 @@ def dump_validation(error: Any, keep: Callable[[Any], Any], has_room: Callable[[
 
 
 def load_validation(stored: list[Any]) -> BaseException:
+    """The reverse of `dump_validation`."""
     from pydantic_core import PydanticCustomError, PydanticKnownError, ValidationError
 
     title, hidden, lines = stored
@@ -69,6 +72,7 @@ def dump_http(value: Any) -> list[Any] | None:
 
 
 def load_http(stored: list[Any], importing: bool) -> Any:
+    """The reverse of `dump_http`. None if the HTTP library's class can't be found."""
     library, name, *parts = stored
     known = library in _HTTP_LIBRARIES and name in ("Request", "Response")
     cls = find(library, name, importing) if known else None

@@ -34,6 +34,7 @@ def prints_differently(number: float, text: str) -> bool:
 
 
 def is_in(value: Any) -> bool:
+    """Whether the value is a `LongFloat`, or has one in its lists and dicts."""
     if type(value) is dict:
         return any(map(is_in, value.values()))
     return any(map(is_in, value)) if type(value) is list else type(value) is LongFloat

@@ -16,6 +16,7 @@ _X87 = np.finfo(np.longdouble).nmant == 63
 
 
 def dump_for(cls: type) -> Dump | None:
+    """How to store a NumPy array or scalar. None for NumPy's other classes."""
     # Subclasses such as masked arrays hold more than their elements.
     return _dump if cls is np.ndarray or issubclass(cls, np.generic) else None
 
@@ -72,6 +73,7 @@ def _mask(dtype: Any) -> Any:
 
 
 def load(code: int, parts: Parts) -> Any:
+    """Builds an array or a scalar from its stored parts."""
     if code == Tag.OBJECT_ARRAY:
         start = parts[0] + 1
         return np.fromiter(parts[start:], object, len(parts) - start).reshape(parts[1:start])

@@ -33,6 +33,7 @@ _TEXT_TYPES: dict[str, Any] = {
 
 
 def flat_pairs(mapping: dict[Any, Any]) -> Parts:
+    """The keys and values in one list, by turns."""
     return list(chain.from_iterable(mapping.items()))
 
 

@@ -80,6 +80,7 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @lru_cache(maxsize=4096)
 def read_shape(data: bytes) -> Shape:
+    """Decodes the data of a head that `Shape.head` made."""
     return msgspec.convert(unpack(data), Shape)
 
 
@@ -89,6 +90,7 @@ new_packer = partial(msgpack.Packer, **_OPTIONS)
 
 
 def pack(tree: Any) -> bytes:
+    """Packs a tree that has only msgpack's own types."""
     return new_packer().pack(tree)
 
 

@@ -20,6 +20,7 @@ _SPECIAL_FORMS: dict[str, Any] = {"Any": Any, "None": NoneType, "...": ...}
 
 
 def tag_of(cls: type) -> Tag | None:
+    """Which of the four kinds the class is, if any."""
     pydantic = sys.modules.get("pydantic.main")
     if hasattr(cls, "__pydantic_fields__") and pydantic and issubclass(cls, pydantic.BaseModel):
         return Tag.MODEL
@@ -41,6 +42,7 @@ def native_base(cls: Any) -> Any:
 
 
 def slots(cls: type) -> dict[str, MemberDescriptorType]:
+    """The descriptors of the `__slots__` of the class and its bases, by name."""
     return {
         name: member
         for base in reversed(cls.__mro__)

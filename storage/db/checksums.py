@@ -25,6 +25,7 @@ def check_not_encrypted(stored: object) -> None:
 
 
 def seal(data: bytes) -> bytes:
+    """Puts a checksum before the data."""
     return _MARK + zlib.crc32(data).to_bytes(4) + data
 
 

@@ -76,7 +76,9 @@ class Database(Protocol):
         """Sets what lasts beyond the connection. Called once the store is known to be ours or empty."""
 
     def hide(self, digest: str) -> str:
-        """The name under which a large value is stored."""
+        """The name under which a large value is stored. In an encrypted store it doesn't reveal the
+        digest.
+        """
 
     def scrub(self, start: int = 0, limit: int | None = None) -> int:
         """Wipes what deleted and rewritten rows have left in the database's files, as far as it can.

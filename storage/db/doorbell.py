@@ -18,13 +18,17 @@ def _address(store_id: str) -> str:
 
 
 def ring(store_id: str) -> None:
+    """Signals the store's log actor, if one listens on this machine. It never blocks or fails."""
     if sys.platform == "linux":
         with suppress(OSError), _socket() as bell:
             bell.sendto(b"", _address(store_id))
 
 
 def install(store_id: str) -> socket.socket | None:
-    """None if there can be none, or if another engine has it, such as that of a copy of the store."""
+    """The socket that becomes readable at each ring.
+
+    None if this system has no doorbells, or if another engine has this one, as that of a copied store may.
+    """
     if sys.platform != "linux":
         return None
     bell = _socket()

@@ -17,6 +17,8 @@ SECRET_COLUMNS = ("state", "data")  # A table has at most one of them, and no ot
 
 
 class Encrypted:
+    """Wraps a `Database`, and has the same interface."""
+
     find_bytes = None
 
     def __init__(self, raw: Database, keys: Keys | None, record: KeyRecord) -> None:

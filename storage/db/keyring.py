@@ -93,11 +93,13 @@ def key_id(stored: bytes) -> bytes:
 
 
 def first_record(keys: Keys) -> KeyRecord:
+    """The record for a store that is being encrypted for the first time."""
     blank = KeyRecord(os.urandom(16), b"", b"")
     return with_newest_key(blank, Keyring(keys, blank.salt), os.urandom(32))
 
 
 def with_newest_key(record: KeyRecord, keyring: Keyring, naming_key: bytes) -> KeyRecord:
+    """The record that makes writers use the keyring's newest key."""
     newest = keyring.ids[0]
     keyring.write_with(newest)
     older = [each for each in (record.current, *record.older) if each and each != newest]

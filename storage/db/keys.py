@@ -18,10 +18,14 @@ _FORM = (
 
 @dataclass(frozen=True)
 class Keys:
+    """A program's encryption keys. The newest encrypts, and all of them decrypt."""
+
     secrets: tuple[bytes, ...] = field(repr=False)  # the newest first
 
     def disguise(self, version: str) -> str:
-        """A code version is readable in the store, where a plain digest would confirm a guess at the code."""
+        """Keys a code version's digest. Versions are stored unencrypted, and a plain one would confirm a
+        guess at the code.
+        """
         return hmac.digest(self.secrets[0], f"version {version}".encode(), "sha256").hex()[: len(version)]
 
     def __reduce__(self) -> tuple[Any, ...]:

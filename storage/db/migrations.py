@@ -80,6 +80,9 @@ MIGRATIONS = [
 
     CREATE TABLE hook_types (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX hook_types_run ON hook_types (run_id);
+
+    CREATE TABLE schedule_blobs (id TEXT PRIMARY KEY, blob_id TEXT NOT NULL);
+    CREATE INDEX schedule_blobs_blob ON schedule_blobs (blob_id);
     """,
 ]
 FORMAT = len(MIGRATIONS)
@@ -104,6 +107,7 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
         meta.append(("keys", first_record(keys).text if keys and not found else ""))
         if found == 1:
             _move_hook_types(db)
+            _move_schedule_blobs(db)
             # That release didn't make SQLite wipe what it freed.
             meta.append(("needs_vacuum", ""))
         db.insert("forerun_meta", ("id", "value"), meta, ignore=True)
@@ -124,6 +128,14 @@ def _move_hook_types(db: Database) -> None:
             moved.append((row.id, row.run_id, seal(pack(row))))
     db.insert("hook_types", ("id", "run_id", "state"), moved)
     db.delete("tokens", ("id",), [(id,) for id, _ in padded])
+
+
+def _move_schedule_blobs(db: Database) -> None:
+    """Format 1 listed a schedule in `blob_uses` as if it were a run, with ":" and padding after its id."""
+    padded = db.query("SELECT run_id, blob_id FROM blob_uses WHERE length(run_id) > ?", (NAME_BYTES,))
+    moved = [(id.rstrip("/").removesuffix(":"), blob) for id, blob in padded]
+    db.insert("schedule_blobs", ("id", "blob_id"), moved)
+    db.delete("blob_uses", ("run_id", "blob_id"), padded)
 
 
 def key_record(db: Database) -> str:

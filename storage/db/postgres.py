@@ -91,6 +91,8 @@ def _matching(table: str, columns: Sequence[str]) -> str:
 
 
 class Postgres:
+    """A `Database` on one PostgreSQL connection, which is opened again when it is lost."""
+
     find_bytes = "pg_catalog.position"
 
     def __init__(self, url: str, create: bool = True) -> None:

@@ -1,6 +1,6 @@
 """Talking to PostgreSQL: many statements a round trip, and errors that never hold the password.
 
-This uses psycopg's libpq layer, since its cursors cost more than the short statements that they would run.
+This uses psycopg's libpq layer. With its cursors and `pipeline()`, a small commit takes twice as long.
 
 A pooler may give each transaction another server connection, and lend that to other programs in between.
 So behind one, settings last for a transaction and statements have no names.
@@ -60,6 +60,8 @@ class Lost(Exception):
 
 
 class Address:
+    """A parsed URL. Its `label` is safe to show, since it has no password."""
+
     def __init__(self, url: str) -> None:
         self._options: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         if any(
@@ -100,6 +102,8 @@ def _parse(url: str) -> dict[str, Any]:
 
 
 class Wire:
+    """A connection in libpq's pipeline mode, with its prepared statements."""
+
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self._connection = connection
         self._pq = connection.pgconn

@@ -32,6 +32,8 @@ _LOCK_POLL_SECONDS = 0.0002
 
 
 class Scrubber:
+    """Wipes the unused bytes in the pages of one SQLite file."""
+
     def __init__(self, path: str, patience: float) -> None:
         self._path, self._patience = path, patience
         self._file = os.open(path, os.O_RDWR)

@@ -33,6 +33,8 @@ _SCRUB = str(Path(__file__).with_name("scrub.py"))
 
 
 class Sqlite:
+    """A `Database` on one connection to a SQLite file in WAL mode."""
+
     find_bytes = "instr"
     incarnation = None
 
@@ -74,7 +76,7 @@ class Sqlite:
             raise KeysChanged(f"the keys of the store at {self.label} have changed")
 
     def go_alone(self) -> None:
-        """Every transaction does."""
+        """SQLite has one writer at a time, so every transaction runs alone already."""
 
     def commit(self) -> None:
         self.execute("COMMIT")
@@ -119,7 +121,7 @@ class Sqlite:
         return self.query(f"SELECT id, state FROM {table} WHERE {condition}", params)
 
     def lock_store(self) -> None:
-        """A transaction has the whole file already."""
+        """A SQLite transaction has locked the whole file already."""
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
         verb = "INSERT OR IGNORE" if ignore else "INSERT"

@@ -54,6 +54,7 @@ def read_row(kind: type[R], id: str, state: bytes) -> R | None:
 
 
 def salvaged(db: Database, kind: type[R], id: str) -> R | None:
+    """What takes the place of a damaged row: see salvage.py."""
     if kind not in REPLACEMENTS:
         raise StoreError(f"the store is corrupt: the row {id!r} of {kind.TABLE} can't be read")
     return cast(R | None, REPLACEMENTS[kind](db, id))
@@ -78,6 +79,7 @@ class Rows(Generic[R]):
         self._flushed: dict[str, bytes] = {}
 
     def load(self, ids: Iterable[str]) -> None:
+        """Locks and reads those of the rows that aren't loaded yet, in one query."""
         if wanted := {id: None for id in ids if id not in self.loaded}:
             self.loaded.update(wanted)
             for id, state in self._db.lock(self._kind.TABLE, list(wanted)):
@@ -89,6 +91,9 @@ class Rows(Generic[R]):
         return self.loaded[id]
 
     def where(self, condition: str, *params: object) -> list[R]:
+        """Locks and returns the matching rows. Pending changes are written first, so that the query sees
+        them.
+        """
         self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
         self._write()
         found = self._db.lock_where(self._kind.TABLE, condition, params)
@@ -161,6 +166,8 @@ class Rows(Generic[R]):
 
 
 class Transaction:
+    """The changes of one commit. They gather in memory, and `flush` writes them in a few statements."""
+
     def __init__(self, db: Database, now: float, nonce: Callable[[], bytes]) -> None:
         self.db = db
         self.now = now
@@ -169,13 +176,14 @@ class Transaction:
         self.runs = self.table(RunRow)
         self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
         self.changed_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
-        self.tokenless: list[tuple[str]] = []  # ended runs, whose tokens are free again
+        self.freed_tokens: list[tuple[str]] = []  # the ids of ended runs, whose hooks' tokens are free
         self.chunks: list[tuple[str, str, int, bytes]] = []
         self.blob_uses: list[tuple[str, str]] = []
         self.attributes: dict[str, dict[str, str | None]] = {}  # changes, by run
         self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
 
     def table(self, kind: type[R]) -> Rows[R]:
+        """This transaction's rows of that kind."""
         if (rows := self._tables.get(kind)) is None:
             rows = self._tables[kind] = Rows(self.db, kind)
         return rows
@@ -197,12 +205,14 @@ class Transaction:
         return self.table(QueueRow)
 
     def run(self, run_id: str) -> RunRow:
+        """Locks and returns the run, or raises `NotFound`."""
         run = self.runs.get(run_id)
         if run is None or run.ended_at == BEING_DELETED:
             raise NotFound(f"there is no run {run_id!r}")
         return run
 
     def append(self, run: RunRow, data: bytes, epoch: int = OUTSIDE) -> None:
+        """Adds an entry, which is a packed list of events, to the run's log."""
         self._entries[run.id].append((run.id, run.length, epoch, data))
         run.length += 1
         run.size += len(data)
@@ -246,6 +256,7 @@ class Transaction:
         return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
 
     def flush(self) -> None:
+        """Writes all changes to the database, without committing them."""
         for rows in self._tables.values():
             rows.flush()
         db = self.db
@@ -257,9 +268,9 @@ class Transaction:
             ]
             db.insert("log", ("run_id", "seq", "token", "data"), entries)
             self._entries.clear()
-        if self.tokenless:
-            db.delete("tokens", ("run_id",), self.tokenless)
-            self.tokenless = []
+        if self.freed_tokens:
+            db.delete("tokens", ("run_id",), self.freed_tokens)
+            self.freed_tokens = []
         if self.chunks:
             db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)
             self.chunks = []

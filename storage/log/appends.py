@@ -1,4 +1,7 @@
-"""Stores a holder's writes: fenced, once, and together with what they cause."""
+"""Stores a holder's appends, together with what they cause.
+
+An append is refused if its hold is over, and is stored only once however often it is sent.
+"""
 
 from collections.abc import Sequence
 
@@ -44,10 +47,12 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
 
 
 def is_fenced(run: RunRow, append: Append) -> bool:
+    """Whether the run has changed hands since the append's hold began."""
     return run.epoch != append.epoch
 
 
 def has_unseen_events(run: RunRow, append: Append) -> bool:
+    """Whether someone else has written entries that the holder hadn't read when it sent the append."""
     return run.length > append.known + bool(append.events)
 
 
@@ -157,6 +162,7 @@ def _cancel_child(tx: Transaction, run: RunRow, child: RunRow, position: str) ->
 
 
 def open_hook(tx: Transaction, run: RunRow, hook: ev.HookOpened, force: bool) -> Outcome:
+    """Gives the hook its token, or refuses if an unfinished run has that token and `force` is off."""
     held = tx.tokens.get(hook.token)
     if held and (owner := tx.runs.get(held.run_id)) and not owner.outcome:
         from_earlier_log = held.base != owner.base

@@ -48,6 +48,7 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
 
 
 def perform(tx: Transaction, request: Request, caller: RunRow | None = None) -> Outcome:
+    """Carries out a request, or returns its refusal. `caller` is the run whose code made it, if any."""
     try:
         if isinstance(request, Start):
             return lifecycle.start(tx, request, caller)
@@ -59,6 +60,7 @@ def perform(tx: Transaction, request: Request, caller: RunRow | None = None) -> 
 
 
 def writes(request: Request) -> bool:
+    """Whether the request can change the store."""
     return not isinstance(request, Wait)
 
 
@@ -106,6 +108,7 @@ def _key(request: Send | Wake) -> str:
 
 
 def is_repeat(tx: Transaction, request: Send | Wake) -> bool:
+    """Whether a request with the same idempotency key has been stored already."""
     return bool(request.key) and tx.keys.get(_key(request)) is not None
 
 

@@ -1,4 +1,7 @@
-"""How a run begins, changes hands, continues and ends."""
+"""Starts, evicts, cancels, continues and ends runs.
+
+run_states.py changes the run's own row. This module adds what follows for its log, its queue and others.
+"""
 
 from collections.abc import Mapping
 
@@ -27,6 +30,7 @@ from forerun.storage.model.rows import RunRow, Watcher
 
 
 def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outcome:
+    """Creates the run. If its id is taken, the outcome says whether this start repeats the earlier one."""
     if run := tx.runs.get(request.run_id):
         return same_start.check(tx, run, request)
     _check(request)
@@ -55,6 +59,7 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
 
 
 def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
+    """The row of a run that has no log yet."""
     # Epochs begin at the time, so that a stale holder of a pruned run can't write to a new one with its id.
     return RunRow(id, workflow, version, digest, options, tx.now, tx.now, epoch=int(tx.now * 1e6))
 
@@ -71,11 +76,13 @@ def _check(request: Start) -> None:
 
 
 def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
+    """If the data refers to a large value, records that the run needs it, so that pruning keeps it."""
     if key := blob_key(data):
         tx.blob_uses.append((run.id, key))
 
 
 def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:
+    """Checks a change to the run's attributes, and adds it to the transaction."""
     check_attributes(values)
     if values:
         tx.attributes.setdefault(run.id, {}).update(values)
@@ -124,6 +131,7 @@ def release_senders(tx: Transaction, run: RunRow) -> None:
 
 
 def cancel(tx: Transaction, run: RunRow) -> None:
+    """Asks the run's code to cancel. A queued run has run no code, so it just ends."""
     # A second request would interrupt the compensation that the first one began.
     if run.outcome or run.cancelling:
         return
@@ -136,6 +144,7 @@ def cancel(tx: Transaction, run: RunRow) -> None:
 
 
 def kill(tx: Transaction, run: RunRow) -> None:
+    """Ends the run without running its code, and cancels the children that it was waiting for."""
     if run.outcome:
         return
     tx.append(run, pack([Killed(tx.now)]))
@@ -149,11 +158,12 @@ def kill(tx: Transaction, run: RunRow) -> None:
 
 
 def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
+    """Ends the run, frees what it held, and tells the workflows that wait for it."""
     queues.leave(tx, run)
     run_states.end(run, outcome, tx.now)
     hook_types.forget_all(tx, run)
     if run.hook_tokens:
-        tx.tokenless.append((run.id,))
+        tx.freed_tokens.append((run.id,))
     _close_suspensions(tx, run)
     for watcher in watchers.take(tx, run):
         tell(tx, watcher, outcome)
@@ -166,6 +176,7 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
 
 
 def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
+    """Has the watcher told of the run's outcome, at once if the run has ended."""
     if run.outcome:
         tell(tx, watcher, run.outcome)
     else:
@@ -173,6 +184,7 @@ def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
 
 
 def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
+    """Delivers an outcome to a waiting workflow, unless that has since ended or begun a new log."""
     run = tx.runs.get(watcher.run_id)
     if run and not run.outcome and watcher.is_in(run) and run.base == watcher.base:
         use_value(tx, run, outcome.value)
@@ -180,6 +192,7 @@ def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
 
 
 def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
+    """Ends the run's current log and begins the next, which starts with the unread messages."""
     tx.append(run, pack([event]))
     _close_suspensions(tx, run)
     # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.

@@ -54,7 +54,7 @@ Letter = tuple[str, ToLog]
 
 @dataclass
 class Commit:
-    """What follows from one commit."""
+    """What a log's driver has to do after one commit."""
 
     mail: defaultdict[str, list[FromLog]] = field(default_factory=lambda: defaultdict(list))
     other_shards: set[int] = field(default_factory=set)  # those that now have something due
@@ -69,11 +69,15 @@ class Commit:
 
 
 class _Poisoned(Exception):
+    """The letter at `index` made the transaction fail. A negative index stands for the batch's bulk read."""
+
     def __init__(self, index: int, error: Exception) -> None:
         self.index, self.error = index, error
 
 
 class Log:
+    """Commits the mail for one shard of the runs, and gives its runnable runs to holders."""
+
     def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
         self.store = store
         self.shard = shard
@@ -95,11 +99,17 @@ class Log:
         return due
 
     def disconnect(self, peer: str) -> None:
+        """Forgets a peer whose session has ended. Its runs stay its own in the store until they are
+        evicted.
+        """
         self.placement.leave(peer)
         self._waits.remove_peer(peer)
 
     def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
-        """With `sweep`, also takes up what is due: timers, queues and what others wrote to the store."""
+        """Applies the letters in one transaction, and returns the mail to send now that it is committed.
+
+        With `sweep`, it also takes up what is due: timers, queues, schedules and other programs' writes.
+        """
         letters, refusals, bulk = list(letters), list[tuple[str, FromLog]](), True
         backlogs = self._backlogs
         self.placement.mark()
@@ -269,6 +279,7 @@ class Log:
                     self._look_at(tx, run, commit)
 
     def _look_at(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        """Answers those who wait for the run, and finds it a holder if it needs one."""
         if self.shard.count > 1 and (owner := self.shard.owning(run.slot)) != self.shard.index:
             commit.other_shards.add(owner)
             return
@@ -305,6 +316,7 @@ class Log:
         commit.unfilled.append((claim, _page(run, start)))
 
     def _fill(self, tx: Transaction, commit: Commit) -> None:
+        """Reads the log entries that the outgoing claims and confirmations carry."""
         if commit.unfilled:
             pages = tx.read_logs([bounds for _, bounds in commit.unfilled])
             for (mail, (_, start, _)), page in zip(commit.unfilled, pages, strict=True):

@@ -1,4 +1,4 @@
-"""Which holder gets a runnable run. This is one log's view; the store has the last word."""
+"""Chooses the holder for a runnable run. This is only one log's memory: the store's rows are the truth."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ class Seat:
     pool: str
     capacity: int
     runs: set[str] = field(default_factory=set)
-    unheard: set[str] = field(default_factory=set)  # claimed, and not written to yet
+    unheard: set[str] = field(default_factory=set)  # runs that it was given and has sent no append for yet
     responsive: bool = True
     capacity_changes: int = 0
 
@@ -31,6 +31,8 @@ class Seat:
 
 
 class Placement:
+    """The holders that are connected to one log, and the runs that each has."""
+
     def __init__(self) -> None:
         self.seats: dict[str, Seat] = {}
         self.holds: dict[str, tuple[Seat, int]] = {}
@@ -39,6 +41,7 @@ class Placement:
         self._before: dict[str, tuple[Seat, int] | None] = {}
 
     def mark(self) -> None:
+        """Remembers the present holds, in case the transaction that is beginning has to run again."""
         self._before = {}
 
     def undo(self) -> None:
@@ -53,7 +56,7 @@ class Placement:
         seat = self.seats[name] = Seat(name, pool, capacity)
         self._pools.setdefault(pool, []).append(seat)
         for run_id, epoch in holds.items():
-            # A stale holder's word must not displace the hold that replaced it.
+            # A holder that has lost a run may still list it, which must not displace the newer hold.
             if epoch > self.holds.get(run_id, (seat, 0))[1]:
                 self.hold(seat, run_id, epoch)
 
@@ -66,6 +69,7 @@ class Placement:
                 del self._pools[seat.pool]
 
     def drain(self, name: str) -> None:
+        """Gives the holder no more runs."""
         self._drained[name] = None
         if len(self._drained) > _DRAINED_REMEMBERED:
             del self._drained[next(iter(self._drained))]

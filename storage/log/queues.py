@@ -1,4 +1,7 @@
-"""Admission. A slot is taken and given back in the commits that start and end its run, so none leaks."""
+"""Admits queued runs within their queues' limits.
+
+A queue's counts change in the same commits that admit and end its runs, so a crash can't leave them wrong.
+"""
 
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.model import run_states
@@ -28,6 +31,7 @@ def requeue(tx: Transaction, run: RunRow) -> None:
 
 
 def set_limits(tx: Transaction, asked: QueueLimits) -> None:
+    """Creates the queue, or changes those of its limits that `asked` names."""
     queue = ensure(tx, asked)
     if queue.limits != asked:
         queue.limits = changed(queue.limits, asked)
@@ -42,6 +46,7 @@ def ensure(tx: Transaction, asked: QueueLimits) -> QueueRow:
 
 
 def leave(tx: Transaction, run: RunRow) -> None:
+    """Takes a run that is about to end out of its queue's counts."""
     if run.queue is None or (queue := tx.queues.get(run.queue)) is None:
         return
     if run.status == "queued":
@@ -52,6 +57,7 @@ def leave(tx: Transaction, run: RunRow) -> None:
 
 
 def mark_due(tx: Transaction) -> None:
+    """Has `admit` look at the queues whose rate limit now allows more runs."""
     for queue in tx.queues.where("due_at <= ?", tx.now):
         _mark_changed(tx, queue)
 

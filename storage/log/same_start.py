@@ -18,13 +18,15 @@ _UNORDERED = [tag.head for tag in (tags.Tag.DICT, tags.Tag.COUNTER, tags.Tag.DEF
 
 
 def digest(request: Start) -> bytes:
+    """Identifies a start by its workflow and arguments."""
     return hashlib.blake2b(request.workflow.encode() + b"\0" + request.args, digest_size=16).digest()
 
 
 def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
-    """The log is read only if the digests differ, as after an upgrade or with a dict in another order.
+    """Accepts a start that repeats the run's own, and refuses any other.
 
-    A refusal for other arguments carries the run's own, so that the sender can try `is_reordering`.
+    The log is read only if the digests differ, as they do after an upgrade. A refusal for other arguments
+    carries the run's own, so that the sender can try `is_reordering`.
     """
     if run.ended_at == BEING_DELETED:
         return refusal(RunConflict(f"the run {run.id!r} is being deleted. Start it again once that is done"))

@@ -13,7 +13,7 @@ from forerun.errors import InvalidInput, LimitExceeded, NotFound, StoreError
 from forerun.storage.codec.blobs import blob_key
 from forerun.storage.db.database import Database
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
-from forerun.storage.db.transaction import Rows, Transaction
+from forerun.storage.db.transaction import Rows, Transaction, blob_name
 from forerun.storage.log import commands, queues
 from forerun.storage.log.store import Store
 from forerun.storage.model.requests import OK, Options, QueueLimits, Start
@@ -35,6 +35,8 @@ _SHORTHANDS = {
 
 
 class ScheduleRow(Row):
+    """A cron schedule, with the start that it repeats at each tick."""
+
     TABLE = "schedules"
     COLUMNS = ("version", "due_at")
 
@@ -66,6 +68,7 @@ REPLACEMENTS[ScheduleRow] = DamagedSchedule.of
 
 
 def check(id: str, cron: str, zone: str, overlap: str) -> None:
+    """Raises `InvalidInput` or `LimitExceeded` unless these make a valid schedule."""
     from cronsim import CronSimError
 
     if len(check_name(id, "a schedule's id").encode()) > _ID_BYTES:
@@ -84,9 +87,9 @@ def check(id: str, cron: str, zone: str, overlap: str) -> None:
 
 
 def put(store: Store, new: ScheduleRow, references: Collection[str] = ()) -> None:
-    """A schedule with the same id takes the new code and arguments, and keeps its place in time.
+    """Stores a schedule. One with the same id gets the new code and arguments, and keeps its next tick.
 
-    So does one that has another default id of the workflow with these `references`.
+    The same goes for one that was stored under another default id of the workflow with these `references`.
     """
 
     def work(tx: Transaction) -> None:
@@ -105,7 +108,7 @@ def put(store: Store, new: ScheduleRow, references: Collection[str] = ()) -> Non
                 row.due_at = old.due_at
         _drop_values(tx, new.id)
         if key := blob_key(new.start.args):
-            tx.blob_uses.append((_as_user(new.id), key))
+            tx.db.insert("schedule_blobs", ("id", "blob_id"), [(new.id, blob_name(tx.db, key))])
         schedules.put(row)
 
     store.transact(work)
@@ -145,6 +148,8 @@ def set_paused(store: Store, id: str, paused: bool) -> None:
 
 
 def delete(store: Store, id: str) -> None:
+    """Deletes the schedule. The runs that it has started go on."""
+
     def work(tx: Transaction) -> None:
         _existing(schedules := tx.table(ScheduleRow), id)
         schedules.delete(id)
@@ -154,6 +159,7 @@ def delete(store: Store, id: str) -> None:
 
 
 def get(store: Store, id: str) -> ScheduleRow:
+    """Raises `NotFound` if there is no such schedule."""
     for row in store.rows(ScheduleRow, "id = ?", id):
         return row
     raise _unknown(id)
@@ -173,10 +179,12 @@ def id_for(store: Store, name: str) -> str:
 
 
 def ids(store: Store) -> list[str]:
+    """The ids of all schedules, sorted."""
     return [id for (id,) in store.query("SELECT id FROM schedules ORDER BY id")]
 
 
 def fire_due(tx: Transaction) -> None:
+    """Starts a run for each schedule that is due. Of several missed ticks, only the latest runs."""
     schedules = tx.table(ScheduleRow)
     for row in schedules.where("due_at <= ? ORDER BY due_at", tx.now):
         if row.due_at is None or row.due_at > tx.now:
@@ -236,10 +244,5 @@ def _unknown(id: str) -> NotFound:
     return NotFound(f"there is no schedule {id!r}")
 
 
-def _as_user(id: str) -> str:
-    """Stands where a run's id would, in the record of who uses a large value. No run's id is this long."""
-    return f"{id}:".ljust(NAME_BYTES + 1, "/")
-
-
 def _drop_values(tx: Transaction, id: str) -> None:
-    tx.db.delete("blob_uses", ("run_id",), [(_as_user(id),)])
+    tx.db.delete("schedule_blobs", ("id",), [(id,)])

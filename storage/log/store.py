@@ -1,4 +1,4 @@
-"""The store: transactions, large values and the engine's lease, on whichever database the URL names."""
+"""The store: transactions, requests and large values, on whichever database the URL names."""
 
 import hashlib
 import io
@@ -49,14 +49,17 @@ def resolve_url(url: str | None) -> str:
 
 
 def sqlite_path(url: str) -> str | None:
+    """The file that a SQLite URL names, or None for any other URL."""
     return url.removeprefix(_SQLITE) if url.startswith(_SQLITE) else None
 
 
 def open_store(url: str, create: bool = True, keys: Keys | None = None) -> "Store":
+    """Opens the store at a resolved URL, and brings its format up to date."""
     return Store(open_database(url, create), keys=keys)
 
 
 def open_database(url: str, create: bool) -> Database:
+    """Connects to the database, without checking that it holds a store."""
     if path := sqlite_path(url):
         return Sqlite(path, create)
     from forerun.storage.db.postgres import Postgres
@@ -69,7 +72,7 @@ def _random_nonce() -> bytes:
 
 
 class Store:
-    """Safe to share between threads, which take turns."""
+    """An open store. Every write goes through `transact`. Threads may share it, and take turns."""
 
     def __init__(
         self,
@@ -83,7 +86,8 @@ class Store:
         self.db = self._raw = db
         self._keys, self._rekeying = keys, rekeying
         self.clock = clock
-        self.rings = db.label != MEMORY  # whether a commit that makes a run runnable tells the engine
+        # Whether a commit that makes a run runnable rings the engine's doorbell.
+        self.rings = db.label != MEMORY
         # The code that this program stored last, and the database's incarnation at the time.
         self.stored_code: dict[str, tuple[bytes, object]] = {}
         self._nonce = nonce
@@ -216,6 +220,7 @@ def perform_request(tx: Transaction, request: Request) -> Outcome:
 
 
 def has_blobs(db: Database, keys: Sequence[str]) -> bool:
+    """Whether every part of each of these large values is stored."""
     sql = "SELECT 1 FROM blobs WHERE id = ? AND parts <= (SELECT count(*) FROM blob_parts WHERE blob_id = ?)"
     return all(db.query(sql, (name, name)) for name in {blob_name(db, key) for key in keys})
 

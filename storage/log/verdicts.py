@@ -28,6 +28,7 @@ def ask_to_screen(hook: str, schema: bytes, screen: Screen) -> Outcome:
 
 
 def screen_in(outcome: Outcome) -> tuple[bytes, Screen]:
+    """The schema and the screen that `ask_to_screen` put in an outcome."""
     return decode(outcome.value, type=tuple[bytes, Screen])
 
 
@@ -49,6 +50,7 @@ def wait_in(outcome: Outcome) -> AwaitVerdict | None:
 
 
 def awaited(run: RunRow, receipt: int, find: Callable[[str], KeyRow | None]) -> Outcome | None:
+    """The verdict for a sender that waits for one, or None if it has to wait on."""
     if receipt > run.judged:
         return PENDING if run.status in ("stalled", "queued") else None
     row = find(row_id(run.id, receipt))
@@ -56,7 +58,7 @@ def awaited(run: RunRow, receipt: int, find: Callable[[str], KeyRow | None]) -> 
 
 
 def watch(tx: Transaction, wait: AwaitVerdict, watcher: Watcher) -> bool:
-    """False if there will be no verdict to wait for."""
+    """Has the watcher told of the verdict. Returns False if there will be none to wait for."""
     if tx.run(wait.run_id).status == "queued" or not (row := tx.keys.get(row_id(wait.run_id, wait.receipt))):
         return False
     row.watchers.append(watcher)
@@ -65,6 +67,7 @@ def watch(tx: Transaction, wait: AwaitVerdict, watcher: Watcher) -> bool:
 
 
 def give(tx: Transaction, run: RunRow, receipt: int, verdict: Outcome) -> News:
+    """Records the verdict on a receipt, and returns the workflows that were waiting for it."""
     if receipt <= run.judged:  # a fork has judged what was sent to its source
         return []
     run.judged = receipt
@@ -81,7 +84,7 @@ def give(tx: Transaction, run: RunRow, receipt: int, verdict: Outcome) -> News:
 
 
 def refuse_the_rest(tx: Transaction, run: RunRow, error: str) -> News:
-    """For a run that has ended."""
+    """Refuses every message and answer that a run has left unjudged at its end."""
     answers = {receipt for row in tx.suspensions.where("run_id = ?", run.id) for receipt in row.unjudged}
     news = []
     for receipt, _ in _unjudged(tx, run):
@@ -98,6 +101,7 @@ def stop_waiting(tx: Transaction, run: RunRow) -> News:
 
 
 def row_id(run_id: str, receipt: int | str) -> str:
+    """The id of a receipt's `KeyRow`."""
     return f"{receipt}/{run_id}"
 
 

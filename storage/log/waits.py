@@ -8,6 +8,10 @@ Key = tuple[str, int]  # a peer and its ticket
 
 
 class Waits:
+    """The open requests, by run and by peer. Changes can be undone, for a transaction that has to run
+    again.
+    """
+
     def __init__(self) -> None:
         self.by_run: dict[str, dict[Key, Request]] = {}
         self._by_peer: defaultdict[str, dict[int, str]] = defaultdict(dict)

@@ -12,6 +12,7 @@ OVERFLOW = Overflow(WatcherRow, lambda run: is_full(run.watchers) or isinstance(
 
 
 def add(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
+    """Adds a watcher to an unfinished run."""
     if is_full(run.watchers):
         OVERFLOW.put(tx, WatcherRow(_key(run, watcher), run.id, watcher))
     else:
@@ -20,6 +21,7 @@ def add(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
 
 
 def has(tx: Transaction, run: RunRow, watcher: Watcher) -> bool:
+    """Whether this watcher awaits the run."""
     if isinstance(run, StandIn):
         return watcher in _from_logs(tx, run)
     return watcher in run.watchers or OVERFLOW.get(tx, run, _key(run, watcher)) is not None

@@ -1,1 +1,1 @@
-"""The data that is stored and exchanged: events, requests, messages and rows."""
+"""The data that is stored and exchanged: events, requests, messages, rows and a run's states."""

@@ -16,6 +16,8 @@ from forerun.storage.model.requests import Options, Outcome, WorkflowRequest
 
 
 class Event(Struct, array_like=True, frozen=True, tag=True):
+    """One fact in a run's log. `at` is when it was recorded, in seconds since 1970."""
+
     at: float
 
 
@@ -23,6 +25,8 @@ class Event(Struct, array_like=True, frozen=True, tag=True):
 
 
 class Started(Event, frozen=True):
+    """The first event of every log. `nonce` is the secret that the run's keys and randomness derive from."""
+
     run_id: str
     workflow: str
     args: bytes
@@ -34,7 +38,7 @@ class Started(Event, frozen=True):
 
 
 class Admitted(Event, frozen=True):
-    pass
+    """The run's queue has let it begin."""
 
 
 class Message(Event, frozen=True):
@@ -89,14 +93,19 @@ class Backlog(Event, frozen=True):
 
 
 def mailbox_of(event: Message | Backlog) -> str:
+    """The name of the queue in which the message waits to be read."""
     return f"token:{event.token}" if event.token else f"name:{event.name}"
 
 
 class HookTaken(Event, frozen=True):
+    """Another hook has claimed, by force, the token of the hook at `position`."""
+
     position: str
 
 
 class Answered(Event, frozen=True):
+    """Someone has answered a suspension."""
+
     suspension_id: str
     value: bytes
     fingerprint: str
@@ -105,26 +114,28 @@ class Answered(Event, frozen=True):
 
 
 class AnswerUnused(Event, frozen=True):
+    """The code stopped waiting for a suspension just as its answer was stored."""
+
     suspension_id: str
 
 
 class Replied(Event, frozen=True):
-    """The verdict on a token's claim or on a `Requested`, which for an awaited child is its result."""
+    """The store's reply to a hook's claim of a token, or to a `Requested`. For a child, it is the result."""
 
     position: str
     outcome: Outcome
 
 
 class CancelRequested(Event, frozen=True):
-    pass
+    """Someone has asked the run to cancel. Its code learns of that at `CancelDelivered`."""
 
 
 class WakeRequested(Event, frozen=True):
-    pass
+    """Someone has asked to end the run's sleeps early, which happens at `Woken`."""
 
 
 class Killed(Event, frozen=True):
-    pass
+    """The run was ended from outside, without running any more of its code."""
 
 
 class Leeway(Struct, array_like=True, frozen=True):
@@ -142,7 +153,7 @@ class SetAside(Event, frozen=True):
 
 
 class Keep(Struct, array_like=True, frozen=True):
-    """What a repair makes of one event that it set aside. Indexes count within that stretch."""
+    """Says how a retry or a fork reuses one event that it set aside. Indexes count from the `SetAside`."""
 
     # A `result` or `follower` goes to the code when it asks. A step that runs `again` keeps its key.
     role: Literal["result", "follower", "again"]
@@ -174,6 +185,8 @@ class Retried(Event, frozen=True):
 
 
 class Upgraded(Event, frozen=True):
+    """The run has moved to another version of its code."""
+
     workflow: str
     version: str
     leeway: Leeway | None = None
@@ -186,6 +199,8 @@ Repair = Forked | Retried | Upgraded
 
 
 class StepEvent(Event, frozen=True):
+    """An event of the step call at `position`. `digest` identifies the call's arguments."""
+
     position: str
     name: str
     digest: bytes
@@ -193,13 +208,18 @@ class StepEvent(Event, frozen=True):
 
 
 class StepStarted(StepEvent, frozen=True):
-    """A remote step's is written again when it is found to fit no node, and when it fits one after all."""
+    """An attempt has begun.
+
+    For a remote step it is written again when no node has its resources, and when one has them after all.
+    """
 
     unmet: dict[str, float] | None = None  # its resources, while no node has them
     at_most_once: bool = False
 
 
 class StepRetrying(StepEvent, frozen=True):
+    """An attempt has failed, and the next is due at `retry_at`."""
+
     began: float
     failure: Failure
     retry_at: float
@@ -207,25 +227,31 @@ class StepRetrying(StepEvent, frozen=True):
 
 
 class StepCompleted(StepEvent, frozen=True):
+    """The step has returned `value`."""
+
     began: float
     value: bytes
     trace: Any = None
 
 
 class StepFailed(StepEvent, frozen=True):
+    """The step's last attempt has failed."""
+
     began: float
     failure: Failure
     trace: Any = None
 
 
 class StepCancelled(StepEvent, frozen=True):
-    pass
+    """The step was cancelled before it had an outcome."""
 
 
 # Written by the holder, and fed to the code like a step's outcome.
 
 
 class TimerFired(Event, frozen=True):
+    """The timer that was set at `position` has come due."""
+
     position: str
 
 
@@ -237,14 +263,16 @@ class Aborted(Event, frozen=True):
 
 
 class CancelDelivered(Event, frozen=True):
-    pass
+    """The point at which the code was told to cancel."""
 
 
 class Woken(Event, frozen=True):
-    pass
+    """The point at which the code's sleeps were ended early."""
 
 
 class StepAttributesSet(Event, frozen=True):
+    """A step's body has changed the run's attributes."""
+
     values: dict[str, str | None]
 
 
@@ -252,10 +280,16 @@ class StepAttributesSet(Event, frozen=True):
 
 
 class Decision(Event, frozen=True):
+    """Something that the workflow's code did. `position` is its task's path and that task's count of
+    calls.
+    """
+
     position: str
 
 
 class TimerSet(Decision, frozen=True):
+    """The code began a sleep or a timeout."""
+
     kind: Literal["sleep", "timeout"]
     due: float
 
@@ -269,6 +303,8 @@ class Screen(Struct, array_like=True, frozen=True):
 
 
 class HookOpened(Decision, frozen=True):
+    """The code opened a hook. `claim` says whether its token was generated, chosen, or taken by force."""
+
     name: str
     token: str
     schema: bytes  # empty if any payload will do
@@ -277,11 +313,15 @@ class HookOpened(Decision, frozen=True):
 
 
 class HookClosed(Decision, frozen=True):
+    """The code closed a hook, which frees its token."""
+
     name: str
     token: str
 
 
 class Suspended(Decision, frozen=True):
+    """The code asked a question, and waits for an answer that fits `schema`."""
+
     suspension_id: str
     request: bytes
     schema: bytes
@@ -316,18 +356,26 @@ class MessagesRead(Decision, frozen=True):
 
 
 class Requested(Decision, frozen=True):
+    """The code made a request of the store, such as starting a child or sending a message."""
+
     request: WorkflowRequest
 
 
 class ChildCancelled(Decision, frozen=True):
+    """The code cancelled its wait for a child, and so the child too."""
+
     child_id: str
 
 
 class AbortRaised(Decision, frozen=True):
+    """The code itself aborted an `Abort`."""
+
     reason: bytes
 
 
 class AttributesSet(Decision, frozen=True):
+    """The code changed the run's attributes. None removes one."""
+
     values: dict[str, str | None]
 
 
@@ -353,19 +401,27 @@ class Blame(Struct, array_like=True, frozen=True):
 
 
 class Completed(Event, frozen=True):
+    """The workflow has returned `value`."""
+
     value: bytes
 
 
 class Failed(Event, frozen=True):
+    """The workflow has raised an exception."""
+
     failure: Failure
     blame: Blame | None = None
 
 
 class Cancelled(Event, frozen=True):
+    """The run has ended because it was cancelled."""
+
     blame: Blame | None = None
 
 
 class Continued(Event, frozen=True):
+    """The code called `continue_as_new`. A new log follows, which inherits the unread messages."""
+
     args: bytes
     timeout: float | None  # what is left of the run's
     unread: list[Message | Backlog]

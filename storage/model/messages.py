@@ -10,7 +10,7 @@ from forerun.storage.model.requests import AnyRequest, Outcome
 
 
 class Mail(Struct, array_like=True, tag=True):
-    pass
+    """A message between a log and one of its peers."""
 
 
 class Chunk(Struct, array_like=True):
@@ -23,7 +23,7 @@ class Chunk(Struct, array_like=True):
 
 
 class Park(Struct, array_like=True, tag=True):
-    """Gives a run up. Unless forced, it is refused if the log has events that the holder hasn't seen."""
+    """Ends a hold. Unless forced, it is refused if the log has events that the holder hasn't seen."""
 
     status: Literal["waiting", "suspended", "stalled", "running"]
     detail: str
@@ -36,7 +36,10 @@ class Park(Struct, array_like=True, tag=True):
 
 
 class Hello(Mail):
-    """Opens a holder's session. Runs that the store has down as its own, and it doesn't, are released."""
+    """Opens a holder's session, and lists the epoch of each run that it holds.
+
+    The log takes back any other run that the store has recorded as this holder's.
+    """
 
     pool: str
     capacity: int
@@ -44,7 +47,7 @@ class Hello(Mail):
 
 
 class Append(Mail):
-    """A hold's next writes. With none, it just reads the log on from `known`."""
+    """A hold's next writes. One with no writes just asks for the log's entries from `known` on."""
 
     run_id: str
     epoch: int
@@ -59,12 +62,14 @@ class Append(Mail):
 
 
 class Ask(Mail):
+    """A client's request. Its `Reply` will carry the same `ticket`."""
+
     ticket: int
     request: AnyRequest
 
 
 class Forget(Mail):
-    """The asker no longer waits."""
+    """The client no longer waits for the reply to this ticket."""
 
     ticket: int
 
@@ -76,11 +81,16 @@ class Drain(Mail):
 
 
 class Evict(Mail):
-    """Take a holder's runs away, and add `strikes` to each."""
+    """Takes a holder's runs away, except those in `spared`, and adds `strikes` of suspicion to each.
+
+    The `culprit` gets the `remedy` instead. With `explain` it stays where it is, and shows `reason` to
+    users. With `isolate` it gets an actor to itself. With `stall` it stops until it is repaired, and if no
+    culprit is named, all of the holder's runs do.
+    """
 
     holder: str
     strikes: int = 0
-    culprit: str = ""  # the run that `remedy` is for. Without one, a stall is for them all
+    culprit: str = ""
     remedy: Literal["explain", "isolate", "stall"] = "explain"
     reason: str = ""
     spared: frozenset[str] = frozenset()  # runs that stay with the holder
@@ -97,20 +107,24 @@ class Capacity(Mail):
 
 
 class Claim(Mail):
+    """Gives a holder a run, with the first page of its log. The hold lasts as long as `epoch` is current."""
+
     run_id: str
     epoch: int
     workflow: str
-    seen: int
+    seen: int  # Earlier holders have run the code over this many entries, so those are a replay.
     base: int  # where the current log begins
     start: int  # where `entries` begins: later than `base` if this holder parked the run last
     entries: list[bytes | None]
     length: int
-    alone: bool
-    crashed: bool  # the last hold was alone too, and was lost
+    alone: bool  # The run is isolated on an actor of its own.
+    crashed: bool  # Its last hold was isolated too, and that actor was lost.
     leeway: Leeway | None = None
 
 
 class Confirm(Mail):
+    """An append is committed. `released` says whether the hold has ended with it."""
+
     run_id: str
     epoch: int
     number: int
@@ -120,18 +134,22 @@ class Confirm(Mail):
 
 
 class Fenced(Mail):
+    """The hold with this epoch is over, and its further appends will be refused."""
+
     run_id: str
     epoch: int
 
 
 class LogGrew(Mail):
-    """Someone else wrote to a held run."""
+    """Someone other than the holder has written to a held run, so the holder should read on."""
 
     run_id: str
     length: int
 
 
 class Reply(Mail):
+    """The outcome of the `Ask` that had this ticket."""
+
     ticket: int
     outcome: Outcome
 

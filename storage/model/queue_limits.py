@@ -6,6 +6,7 @@ LIFTED = 0  # As a start's concurrency, or its rate's count, it removes that lim
 
 
 def changed(limits: QueueLimits, asked: QueueLimits) -> QueueLimits:
+    """The queue's limits after a start that asked for these."""
     concurrency = limits.concurrency if asked.concurrency is None else asked.concurrency
     rate = limits.rate if asked.rate is None else asked.rate
     return QueueLimits(

@@ -8,6 +8,10 @@ from forerun.storage.codec.exceptions import Failure, capture
 
 
 class QueueLimits(Struct, array_like=True, frozen=True):
+    """A queue's name, how many of its runs may be unfinished at once, and how many may begin in some
+    seconds.
+    """
+
     name: str
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
@@ -45,6 +49,7 @@ PENDING = Outcome("pending")
 
 
 def refusal(error: Exception) -> Outcome:
+    """The outcome that makes the sender raise this error."""
     return Outcome("refused", failure=capture(error.with_traceback(None)))
 
 
@@ -55,6 +60,8 @@ class Request(Struct, array_like=True, frozen=True, tag=True):
 
 
 class Start(Request, frozen=True):
+    """Creates a run, unless the same start has created it already."""
+
     workflow: str  # module:qualname
     version: str  # empty from a workflow: its children inherit its version
     args: bytes
@@ -75,33 +82,39 @@ class Send(Request, frozen=True):
 
 
 class Answer(Request, frozen=True):
+    """Answers one of the run's suspensions."""
+
     suspension_id: str
     value: bytes  # canonical JSON
     screened: bytes | None = None  # as in `Send`
 
 
 class Cancel(Request, frozen=True):
-    pass
+    """Asks the run's code to cancel, which lets it clean up."""
 
 
 class Kill(Request, frozen=True):
-    pass
+    """Ends the run at once, without running its code."""
 
 
 class Wake(Request, frozen=True):
+    """Ends the run's sleeps early. `key` makes a resend harmless."""
+
     key: str
 
 
 class SetAttributes(Request, frozen=True):
+    """Changes the run's searchable attributes. None removes one."""
+
     values: dict[str, str | None]
 
 
 class AwaitResult(Request, frozen=True):
-    pass
+    """Answered once the run has ended or stalled."""
 
 
 class AwaitSuspension(Request, frozen=True):
-    pass
+    """Answered once the run has an open suspension, or has ended or stalled."""
 
 
 class AwaitChunks(Request, frozen=True):

@@ -26,6 +26,9 @@ def full_name(reference: str) -> str:
 
 
 def slot_of(run_id: str) -> int:
+    """The run's hash slot. Each shard has a range of slots, so the count of shards can change between
+    engines.
+    """
     return zlib.crc32(run_id.encode()) % SLOTS
 
 
@@ -44,7 +47,7 @@ class Shard(Struct, frozen=True):
 
 
 class Pool(NamedTuple):
-    """A pool's name, taken apart."""
+    """The parts of a pool's name. A pool is the set of actors that may hold a certain kind of run."""
 
     version: str
     kind: str = "shared"  # or "alone", for runs that may be crashing actors, or "run", for a dedicated one
@@ -60,6 +63,8 @@ class Pool(NamedTuple):
 
 
 class Row(Struct, omit_defaults=True):
+    """A row of `TABLE`."""
+
     TABLE: ClassVar[str]
     COLUMNS: ClassVar[tuple[str, ...]]
 
@@ -83,6 +88,8 @@ class Watcher(Struct, array_like=True, frozen=True):
 
 
 class TypedHook(Struct, array_like=True, frozen=True):
+    """What the store needs in order to have a message checked against an open hook's type."""
+
     position: str
     token: str
     screen_digest: bytes | None  # format 1 had no screens
@@ -96,6 +103,8 @@ class TypedHook(Struct, array_like=True, frozen=True):
 
 
 class RunRow(Row):
+    """All that the store knows of a run apart from its log. Only run_states.py changes its state."""
+
     TABLE = "runs"
     COLUMNS = (
         "slot",
@@ -124,25 +133,25 @@ class RunRow(Row):
 
     # Rises whenever the run changes hands. A write that carries an earlier one is refused, or "fenced".
     epoch: int = field(default=0, name="token")
-    holder: str | None = None
+    holder: str | None = None  # a holder's name, or `run_states.backlog_of` a pool
     appended: int = 0  # the number of this hold's last append
-    strikes: int = 0
-    progressed: bool = False
-    parked_by: str = ""
+    strikes: int = 0  # the stored form of `run_states.Isolation`
+    progressed: bool = False  # A step has reached its outcome during this hold.
+    parked_by: str = ""  # the last holder, if it may still have the run's VM in its cache
     seen: int = 0  # the length at a holder's last write: feeding those entries again is a replay
 
     base: int = 0  # the entry at which the current log begins; those before it were continued
-    length: int = 0
-    size: int = 0
+    length: int = 0  # in entries, those of earlier logs included
+    size: int = 0  # in bytes
 
-    leeway: Leeway | None = None  # for the current log
+    leeway: Leeway | None = None  # how the code may differ from the current log
 
     cancelling: bool = False
     parent: str | None = None
     forked_to: str | None = None  # its latest fork
     earlier_forks: list[str] = []  # the last few before that one
     forked_from: str | None = None
-    retries: int = 0  # of the current log
+    retries: int = 0  # how often the current log has been retried
     outdated_hold: int = 0  # the epoch of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py
     admitted: bool = field(default=False, name="has_slot")  # It counts against its queue's concurrency.
@@ -150,7 +159,7 @@ class RunRow(Row):
     hook_tokens: int = field(default=0, name="tokens")  # at least as many as it has rows in `tokens`
     open_suspensions: int = 0
     receipts: int = 0  # how many writes were left to its code to judge: see verdicts.py
-    judged: int = 0
+    judged: int = 0  # how many of those have their verdict
     typed_hooks: dict[str, TypedHook] = {}  # the first few, by name: see hook_types.py
     hook_schemas: dict[str, bytes] = {}  # what format 1 kept in their place
     # True if some typed hooks overflowed into their own table.
@@ -175,10 +184,12 @@ class RunRow(Row):
 
     @property
     def held(self) -> bool:
+        """Whether a holder is running it."""
         return self.holder is not None and self.holder[:1] != BACKLOG_PREFIX
 
     @property
     def alone(self) -> bool:
+        """Whether it is isolated, and so gets an actor to itself."""
         return self.strikes >= ISOLATED_STRIKES
 
     def pool(self, shard: Shard) -> str:
@@ -191,6 +202,8 @@ class RunRow(Row):
 
 
 class TokenRow(Row):
+    """An open hook, whose token is the row's id. `base` says which of the run's logs opened it."""
+
     TABLE = "tokens"
     COLUMNS = ("run_id",)
 
@@ -240,20 +253,22 @@ class HookTypeRow(OverflowRow):
 
 
 class KeyRow(Row):
-    """Remembers what became of a write, under its idempotency key or under its receipt."""
+    """Remembers what became of a message or an answer, under its idempotency key or under its receipt."""
 
     TABLE = "write_keys"
     COLUMNS = ("run_id",)
 
     run_id: str
-    receipt: int = 0  # under a key
-    # The rest are under a receipt, whose row is deleted if the write is accepted.
+    receipt: int = 0  # set in the row of an idempotency key
+    # The other fields are set in the row of a receipt, which is deleted if the write is accepted.
     key: str = ""
     watchers: list[Watcher] = []
     refusal: Outcome | None = None
 
 
 class SuspensionRow(Row):
+    """A question that a run has asked, and what has become of it."""
+
     TABLE = "suspensions"
     COLUMNS = ("run_id", "status")
 
@@ -265,7 +280,7 @@ class SuspensionRow(Row):
     unjudged: dict[int, bytes] = {}
 
     def judge(self, receipt: int, accepted: bool) -> bool:
-        """Returns whether that opens the wait again."""
+        """Records the verdict on an answer. Returns whether a refusal has opened the suspension again."""
         if (value := self.unjudged.pop(receipt, None)) is not None and accepted:
             self.answer = value
         reopens = self.status == "answered" and self.answer is None and not self.unjudged
@@ -280,6 +295,8 @@ class SuspensionRow(Row):
 
 
 class QueueRow(Row):
+    """A queue's limits, and the counts that they are checked against."""
+
     TABLE = "queues"
     COLUMNS = ("due_at",)
 

@@ -1,4 +1,4 @@
-"""Reads a log that retries or forks have left stretches in: see `events.SetAside`."""
+"""Reads a log in which retries or forks have set stretches of events aside: see `events.SetAside`."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ History = Sequence[ev.AnyEvent]
 
 
 def live_indexes(history: History) -> Iterator[int]:
-    """Of the events that a replay follows."""
+    """The indexes of the events that a replay follows."""
     index = 0
     while index < len(history):
         yield index

@@ -1,5 +1,6 @@
 """Unfinished runs that the release of format 1 stored open, replay and go on."""
 
+import hashlib
 import json
 from contextlib import closing
 from pathlib import Path
@@ -8,9 +9,12 @@ import format_1_flows as flows
 import pytest
 
 import forerun as fr
+from forerun.storage.admin import pruning, rekeying
 from forerun.storage.db import migrations
-from forerun.storage.log import lifecycle
-from forerun.storage.log.store import open_store
+from forerun.storage.db.keys import chosen_keys
+from forerun.storage.log import lifecycle, schedules
+from forerun.storage.log.store import get_blob, open_store, put_blob
+from forerun.storage.model.requests import Options, Start
 
 TABLES = json.loads((Path(__file__).parent / "golden" / "format-1-runs.json").read_text())
 
@@ -82,3 +86,28 @@ def test_its_runs_can_be_retried(old_store, local_on_each_database, verb):
         run.retry()
     local.skip()
     go_on()
+
+
+@pytest.mark.subprocess_without_ray
+def test_its_schedules_keep_their_large_arguments_until_they_are_deleted(store_url, monkeypatch):
+    id, digest, keys = "nightly:/", hashlib.sha256(b"large").hexdigest(), chosen_keys("k" * 32)
+
+    def fill_schedule(tx):
+        start = Start("", "app:flow", "v1", b"\xc1" + digest.encode(), Options())
+        tx.table(schedules.ScheduleRow).put(schedules.ScheduleRow(id, "@daily", "UTC", "skip", start))
+        tx.db.insert("blob_uses", ("run_id", "blob_id"), [(f"{id}:".ljust(256, "/"), digest)])
+        tx.db.execute("UPDATE blobs SET touched_at = 0")
+
+    with monkeypatch.context() as release:
+        release.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
+        release.setattr(migrations, "FORMAT", 1)
+        with closing(open_store(store_url)) as store:
+            put_blob(store, digest, b"large")
+            store.transact(fill_schedule)
+    rekeying.encrypt(store_url, keys)  # which also renames the large value
+    with closing(open_store(store_url, keys=keys)) as store:
+        assert store.query("SELECT run_id FROM blob_uses") == []
+        assert pruning.prune(store, 0, dry_run=True).values == pruning.prune(store, 0).values == 0
+        assert get_blob(store, digest) == b"large"
+        schedules.delete(store, id)
+        assert pruning.prune(store, 0, dry_run=True).values == pruning.prune(store, 0).values == 1

@@ -347,7 +347,8 @@ def test_keys_and_huge_integers_count_once_and_before_they_are_all_packed(monkey
 
 def test_sets_encode_alike_under_any_hash_seed_and_heavy_libraries_stay_unloaded():
     code = (
-        "import sys; from forerun.storage.codec.values import *; from forerun.storage import failures;"
+        "import sys; from forerun.storage.codec.values import *; import forerun.storage.codec.exceptions;"
+        "from forerun.storage.codec.json_view import to_json;"
         "data = encode({frozenset('abc'), *'defg', ('h', 1)}); decode(data); to_json(data);"
         "assert not {'pydantic', 'numpy'} & set(sys.modules); print(data.hex())"
     )

@@ -30,6 +30,7 @@ class Fault(NamedTuple):
 
 
 def kind_of(value: object) -> str:
+    """The name that JSON Schema has for the value's type."""
     return KINDS.get(type(value)) or next(kind for cls, kind in KINDS.items() if isinstance(value, cls))
 
 
@@ -39,6 +40,8 @@ def as_written(number: float) -> Fraction:
 
 
 class Bound(NamedTuple):
+    """A keyword that compares a value with a term, such as `minimum`."""
+
     kind: str  # of the values that it applies to
     holds: Callable[[Any, Any], bool]  # of the value and the keyword's term
     wording: str

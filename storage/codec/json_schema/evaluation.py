@@ -68,6 +68,8 @@ Steps = Generator[Visit, None, None]
 
 
 class Evaluation:
+    """Checks values against one schema, within a bounded amount of work."""
+
     def __init__(
         self, document: Document, pattern_of: Callable[[str], Pattern], thorough: bool = False
     ) -> None:

@@ -35,6 +35,8 @@ _TOKEN = re.compile(
 
 
 class Pattern(NamedTuple):
+    """A schema's compiled regular expression."""
+
     is_found_in: Callable[[str], bool]
     weight: int  # about how many steps the engine may need for each character
 

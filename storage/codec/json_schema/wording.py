@@ -15,6 +15,7 @@ _MESSAGE_SHOWN = 300
 
 
 def json_path(path: Path) -> str:
+    """Writes a path as in `$.items[0]`."""
     return "$" + "".join(map(_step, path))
 
 
@@ -29,6 +30,7 @@ def _step(key: str | int) -> str:
 
 
 def list_faults(faults: Iterable[tuple[Path, str]]) -> str:
+    """The first few faults as one line, each with its path."""
     shown = (f"{json_path(path)}: {_shorten(why)}" for path, why in islice(faults, FAULTS_SHOWN))
     return printable("; ".join(shown))
 
