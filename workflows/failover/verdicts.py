@@ -110,9 +110,11 @@ class Classification:
         return cls(kind, *KINDS[kind], status, retry_after)
 
     def observation(self) -> Observation:
+        """What this error says about its candidate's health."""
         return Observation(self.effect, self.kind, self.retry_after)
 
     def to_data(self) -> dict[str, Any]:
+        """Its fields as plain data, to store or send."""
         return {
             "kind": self.kind,
             "disposition": self.disposition.value,
@@ -123,4 +125,5 @@ class Classification:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Classification":
+        """Undoes `to_data`."""
         return cls(**data)

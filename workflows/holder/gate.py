@@ -23,6 +23,7 @@ class OutOfBandObservation(NamedTuple):
 
     @property
     def inert(self) -> bool:
+        """True if nothing from outside can change the run's next decision, so that it may run ahead."""
         return not (
             self.observed_hook_count
             or self.abort_signal_hook_count
