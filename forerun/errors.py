@@ -2,6 +2,9 @@
 
 from datetime import timedelta
 
+# Where a value fails its schema: each path, such as `$.lines[0].price`, with what is wrong there.
+Faults = tuple[tuple[str, str], ...]
+
 
 class ForerunError(Exception):
     """The base of every error that Forerun raises."""
@@ -13,6 +16,8 @@ class DefinitionError(ForerunError):
 
 class InvalidInput(ForerunError, ValueError):
     """An argument, option or payload is wrong. Nothing was stored."""
+
+    faults: Faults = ()
 
 
 class InvalidArguments(InvalidInput, TypeError):
@@ -95,7 +100,9 @@ class RepairRefused(ForerunError):
 
 
 class AnswerRefused(ForerunError):
-    """An answer was not accepted. The message lists each failing path."""
+    """An answer was not accepted. The message lists each failing path, and so does `faults`."""
+
+    faults: Faults = ()
 
 
 class AnswerTooLarge(AnswerRefused, LimitExceeded):
@@ -132,3 +139,10 @@ class RetryableError(ForerunError):
     def __init__(self, message: str = "", retry_after: float | timedelta | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after.total_seconds() if isinstance(retry_after, timedelta) else retry_after
+
+
+def invalid_value(message: str, faults: Faults, *, is_answer: bool) -> AnswerRefused | InvalidInput:
+    """The error for an answer or a message that fails validation."""
+    error = AnswerRefused(message) if is_answer else InvalidInput(message)
+    error.faults = faults
+    return error

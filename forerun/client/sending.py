@@ -13,7 +13,7 @@ from forerun import checks
 from forerun.client.operations import Exchange, Operation, accepted, ask, call_store, store_if_large
 from forerun.client.setup import Mode
 from forerun.client.transport.in_workflow import InWorkflow
-from forerun.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded
+from forerun.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded, invalid_value
 from forerun.storage.admin import queries
 from forerun.storage.codec import decimals, long_floats
 from forerun.storage.codec.blobs import blob_key
@@ -118,7 +118,7 @@ def _screen_answer(data: bytes, hook: str, schema: bytes, screen: Screen) -> boo
     try:
         judging.read_answer(validator, schema, data)
     except judging.Unfit as unfit:
-        raise AnswerRefused(judging.answer_refusal(unfit)) from None
+        raise invalid_value(judging.answer_refusal(unfit), unfit.faults, is_answer=True) from None
     return screen.exact
 
 
@@ -130,6 +130,6 @@ def _screen_message(data: bytes, hook: str, schema: bytes, screen: Screen) -> bo
     except judging.Unfit as unfit:
         # An instance of the type's own class, for one, fits it although the screen's stand-in refuses it.
         if isinstance(unfit, judging.Misshapen) or encode(to_json(data)) == data:
-            raise InvalidInput(judging.message_refusal(hook, unfit)) from None
+            raise invalid_value(judging.message_refusal(hook, unfit), unfit.faults, is_answer=False) from None
         return False
     return screen.exact

@@ -1,7 +1,6 @@
 """JSON replies, and the status code of each error."""
 
 import json
-import re
 from typing import Any
 
 from fastapi import Request, Response
@@ -17,9 +16,6 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.StoreError, 503),
     (errors.EngineError, 503),
 )
-# A refusal by the run's own validators is stored as text alone, so its faults can only be read back from
-# that. `json_schema.list_faults` begins each one like this: `$.lines[0]['unit price']: `.
-_FAULT = re.compile(r"[:;] (\$(?:\.[^\s.\[:;]+|\[\d+\]|\['(?:[^'\\]|\\.){0,255}'\])*): ")
 
 
 class Fault(BaseModel):
@@ -53,8 +49,6 @@ async def explain(request: Request, error: Exception) -> JsonReply:
     if isinstance(error, RequestValidationError):
         return problem(422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
     message = str(error)
-    _, *parts = _FAULT.split(message)
-    faults = [{"path": path, "message": text} for path, text in zip(parts[::2], parts[1::2], strict=True)]
-    if faults and isinstance(error, errors.AnswerRefused | errors.InvalidInput):
-        return problem(422, message, faults)
+    if isinstance(error, errors.AnswerRefused | errors.InvalidInput) and error.faults:
+        return problem(422, message, [{"path": path, "message": text} for path, text in error.faults])
     return problem(next((status for kind, status in _STATUSES if isinstance(error, kind)), 409), message)

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from forerun.errors import AnswerRefused, InvalidInput
 from forerun.storage.db.checksums import read_sealed
 from forerun.storage.db.database import Database
 from forerun.storage.model import events as ev
@@ -129,7 +128,7 @@ def _write_key(db: Database, id: str) -> KeyRow:
     row = KeyRow(id, _owner(db, KeyRow, id))
     for _, judged in _logged(db, row.run_id, ev.Judged):
         if judged.refusal and id == f"{judged.position}/{row.run_id}":
-            row.refusal = refusal((AnswerRefused if judged.suspension_id else InvalidInput)(judged.refusal))
+            row.refusal = refusal(judged.error())
     return row
 
 

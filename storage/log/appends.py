@@ -5,7 +5,7 @@ An append is refused if its hold is over, and is stored only once however often 
 
 from collections.abc import Sequence
 
-from forerun.errors import AnswerRefused, HookConflict, InvalidInput
+from forerun.errors import HookConflict
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import commands, hook_types, lifecycle, streams, verdicts, watchers
 from forerun.storage.model import events as ev
@@ -147,7 +147,7 @@ def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
 def _judge(tx: Transaction, run: RunRow, event: ev.Judged) -> None:
     receipt, verdict = int(event.position), OK
     if event.refusal:
-        verdict = refusal((AnswerRefused if event.suspension_id else InvalidInput)(event.refusal))
+        verdict = refusal(event.error())
     if event.suspension_id and (row := _suspension(tx, run, event.suspension_id)):
         run.open_suspensions += row.judge(receipt, accepted=not event.refusal)
         tx.suspensions.put(row)

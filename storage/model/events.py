@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from forerun.checks import plain_text
+from forerun.errors import AnswerRefused, Faults, InvalidInput, invalid_value
 from forerun.storage.codec.exceptions import Failure
 from forerun.storage.model.requests import Options, Outcome, WorkflowRequest
 
@@ -347,6 +348,11 @@ class Judged(Decision, frozen=True):
 
     refusal: str  # empty if it is accepted
     suspension_id: str = ""
+    faults: Faults = ()
+
+    def error(self) -> AnswerRefused | InvalidInput:
+        """What the sender of a refused value gets."""
+        return invalid_value(self.refusal, self.faults, is_answer=bool(self.suspension_id))
 
 
 class MessagesRead(Decision, frozen=True):

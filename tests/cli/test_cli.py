@@ -148,7 +148,7 @@ def test_a_suggested_command_has_no_password(url):
 @pytest.mark.parametrize("kind", [bool, list[int], tuple[int, str], flows.Size, flows.Parcel | None])
 def test_a_sample_fits_its_schema(kind):
     schema = adapter(kind).json_schema()
-    assert faults(json.dumps(schema).encode(), hints.sample(schema)) == ""
+    assert faults(json.dumps(schema).encode(), hints.sample(schema)) == ()
 
 
 def test_an_exported_history_replays():

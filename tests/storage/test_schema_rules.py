@@ -8,7 +8,7 @@ import pytest
 from jsonschema import validators
 
 from forerun.errors import InvalidInput
-from forerun.storage.codec.json_schema import check_schema, evaluation, faults
+from forerun.storage.codec.json_schema import check_schema, describe, evaluation, faults
 
 DRAFTS = {
     4: "http://json-schema.org/draft-04/schema#",
@@ -20,7 +20,7 @@ DRAFTS = {
 
 def judge(schema, value):
     check_schema(data := json.dumps(schema).encode())
-    return faults(data, value)
+    return describe(faults(data, value))
 
 
 @pytest.mark.parametrize(

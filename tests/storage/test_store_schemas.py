@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from forerun.errors import InvalidInput, LimitExceeded
-from forerun.storage.codec.json_schema import canonical_json, check_schema, faults
+from forerun.storage.codec.json_schema import canonical_json, check_schema, describe, faults
 
 
 @dataclass
@@ -45,7 +45,7 @@ def test_a_reference_must_lead_to_a_schema(schema, message):
 def test_a_recursive_schema_may_be_kept_under_any_key():
     schema = json.dumps({"$ref": "#/x", "x": {"type": "array", "items": {"$ref": "#/x"}}}).encode()
     check_schema(schema)
-    assert (faults(schema, [[]]), faults(schema, [[1]])) == ("", "$[0][0]: 1 is not of type 'array'")
+    assert (faults(schema, [[]]), faults(schema, [[1]])) == ((), (("$[0][0]", "1 is not of type 'array'"),))
 
 
 @pytest.mark.parametrize(
@@ -57,4 +57,4 @@ def test_a_recursive_schema_may_be_kept_under_any_key():
     ids=["loop", "surrogate"],
 )
 def test_a_value_that_trips_the_checker_is_a_fault_of_the_value(schema, value, message):
-    assert message in faults(json.dumps(schema).encode(), value)
+    assert message in describe(faults(json.dumps(schema).encode(), value))

@@ -217,6 +217,13 @@ def test_http_gives_a_validator_s_refusal_its_path(local):
     assert reply.json()["faults"] == [{"path": "$.count", "message": "Value error, it must be even"}]
 
 
+def test_a_value_that_reads_like_a_path_is_one_fault(local):
+    run, id = waiting(local, "answer", "schema")
+    with pytest.raises(fr.AnswerRefused) as refused:
+        run.answer(id, "a; $.b: c")
+    assert [path for path, _ in refused.value.faults] == ["$"]
+
+
 def test_the_store_looks_inside_no_value(no_engine):
     requests = [rq.Answer("schema", no_engine["schema"], b"no JSON"), rq.Send("hook", "in", "", b"\xff", "")]
     store = open_store(fr.init().access.address.url)

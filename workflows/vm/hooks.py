@@ -178,14 +178,17 @@ class Hooks:
 
     def _give_verdict(self, message: ev.Message) -> bool:
         """Validates a message on arrival, because its sender awaits the verdict. False if it is refused."""
-        vm, refusal = self._vm, ""
+        vm, receipt = self._vm, str(message.receipt)
         try:
             # A fork may have left that hook's opening out, and then its code reads the message as any other.
             self.readers.get(message.judge, _UNTYPED).read(vm.expand(message.value), message.strict)
         except judging.Unfit as unfit:
-            refusal = judging.message_refusal(message.name, unfit)
-        vm.decide(ev.Judged(vm.wall, str(message.receipt), refusal))
-        return not refusal
+            vm.decide(
+                ev.Judged(vm.wall, receipt, judging.message_refusal(message.name, unfit), "", unfit.faults)
+            )
+            return False
+        vm.decide(ev.Judged(vm.wall, receipt, ""))
+        return True
 
     def settle_claim(self, event: ev.Replied) -> None:
         """Tells a hook whether it got the token that it chose."""

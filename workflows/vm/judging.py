@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from forerun.errors import UnreadableValue
+from forerun.errors import Faults, UnreadableValue
 from forerun.storage.codec import json_schema
 from forerun.storage.codec.blobs import INLINE_BYTES
 from forerun.storage.codec.decimals import quote_encoded
@@ -21,6 +21,10 @@ Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
 
 class Unfit(Exception):
     """A value fails validation. The message lists each path at which it is wrong."""
+
+    def __init__(self, faults: Faults) -> None:
+        super().__init__(json_schema.describe(faults))
+        self.faults = faults
 
 
 class Misshapen(Unfit):

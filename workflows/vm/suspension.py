@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from forerun.checks import SUSPENSION_BYTES
 from forerun.errors import (
     DefinitionError,
+    Faults,
     InvalidInput,
     InvalidSuspension,
     LimitExceeded,
@@ -192,7 +193,7 @@ class _Wait:
             value = self._read(event.value, screened=not (event.strict if self._checker else event.receipt))
         except judging.Unfit as unfit:
             if event.receipt:
-                _give_verdict(vm, event, judging.answer_refusal(unfit))
+                _give_verdict(vm, event, judging.answer_refusal(unfit), unfit.faults)
             else:  # Format 1 stored it, or the run has been upgraded to a stricter type.
                 self._rejections += 1
                 position = f"{self.event.position}#{self._rejections}"
@@ -212,9 +213,9 @@ class _Wait:
         return stable_within(value, self.event.schema) if self._checker else value
 
 
-def _give_verdict(vm: Core, event: ev.Answered, refusal: str) -> None:
+def _give_verdict(vm: Core, event: ev.Answered, refusal: str, faults: Faults = ()) -> None:
     if event.receipt:
-        vm.decide(ev.Judged(vm.wall, str(event.receipt), refusal, event.suspension_id))
+        vm.decide(ev.Judged(vm.wall, str(event.receipt), refusal, event.suspension_id, faults))
 
 
 class Suspensions:

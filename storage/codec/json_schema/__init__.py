@@ -7,17 +7,18 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from forerun.errors import InvalidInput
+from forerun.errors import Faults, InvalidInput
 from forerun.storage.codec.json_schema.canonical import canonical_json
 from forerun.storage.codec.json_schema.evaluation import Document, Evaluation, Unfinished
 from forerun.storage.codec.json_schema.patterns import MATCHES_ANYTHING, Pattern, compile_pattern
 from forerun.storage.codec.json_schema.shapes import has_nan_or_infinity, shape_faults
-from forerun.storage.codec.json_schema.wording import list_faults
+from forerun.storage.codec.json_schema.wording import describe, list_faults
 
 __all__ = [
     "canonical_json",
     "check_schema",
     "choices",
+    "describe",
     "faults",
     "has_nan_or_infinity",
     "list_faults",
@@ -58,7 +59,7 @@ def check_schema(schema: bytes, backtracking: bool = False) -> None:
         raise InvalidInput(f"the schema can't check even {sample!r}: {error}") from None
 
 
-def faults(schema: bytes, value: object) -> str:
+def faults(schema: bytes, value: object) -> Faults:
     """Lists each path at which `value` fails a schema that has passed `check_schema`. Empty if it fits."""
     try:
         found = Evaluation(_document(schema), _any_pattern).faults(value)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from forerun.errors import Faults
 from forerun.storage.codec.exceptions import printable
 
 FAULTS_SHOWN = 50
@@ -29,10 +30,14 @@ def _step(key: str | int) -> str:
     return f"['{escaped}']"
 
 
-def list_faults(faults: Iterable[tuple[Path, str]]) -> str:
-    """The first few faults as one line, each with its path."""
-    shown = (f"{json_path(path)}: {_shorten(why)}" for path, why in islice(faults, FAULTS_SHOWN))
-    return printable("; ".join(shown))
+def list_faults(faults: Iterable[tuple[Path, str]]) -> Faults:
+    """The first few faults, with their paths and reasons as printable text."""
+    shown = islice(faults, FAULTS_SHOWN)
+    return tuple((printable(json_path(path)), printable(_shorten(why))) for path, why in shown)
+
+
+def describe(faults: Faults) -> str:
+    return "; ".join(f"{path}: {why}" for path, why in faults)
 
 
 def _shorten(message: str) -> str:
