@@ -63,7 +63,7 @@ class RunActor:
         return f"Forerun {whose}, code {pool.version[:8]}"
 
     async def heartbeat(self, at_once: bool = False) -> Heartbeat:
-        """The supervisor keeps one of these calls open. Each answer renews the actor's lease."""
+        """The supervisor keeps one of these calls open. Each answer shows that the actor is alive."""
         driver, blockage = self._driver, None
         if not at_once:
             await asyncio.sleep(self._interval)

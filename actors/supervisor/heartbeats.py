@@ -160,7 +160,7 @@ class WatchedActor:
         return self.is_in_the_way and Pool.named(self.pool).kind == "shared"
 
     async def _next_heartbeat(self) -> Heartbeat | None:
-        """None once its lease has run out."""
+        """None once the actor has been silent for too long."""
         silent_for = 0.0
         answer = asyncio.ensure_future(self._ask())
         try:
