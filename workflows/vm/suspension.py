@@ -44,6 +44,7 @@ class Suspension:
 
     @classmethod
     def of(cls, event: ev.Suspended) -> "Suspension":
+        """The suspension that a logged event opened."""
         return cls(
             event.suspension_id, json.loads(event.request), json.loads(event.schema), event.fingerprint
         )
