@@ -54,7 +54,7 @@ class Restart:
 
 
 def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
-    """False, with nothing changed, if any of the runs has changed since its log was read."""
+    """Reopens the runs. Returns False and does nothing if any has changed since its log was read."""
 
     def work(tx: Transaction) -> bool:
         if not _are_unchanged(tx, [each.source for each in restarts]):
@@ -78,7 +78,7 @@ def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
 
 
 def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None:
-    """The first is the run that was asked for, and the others are its descendants."""
+    """Creates the forks. The first is of the run that was asked for, and the rest of its descendants."""
 
     def work(tx: Transaction) -> None:
         for each in restarts:
@@ -96,7 +96,7 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None
                 raise RepairRefused(f"the run {source.id!r} has just been forked, as {source.forked_to!r}")
             options = replace(source.options, environment=code.environment)
             run = lifecycle.new_run(tx, each.run_id, code.workflow, code.version, digest, options)
-            run.receipts = run.judged = source.receipts  # so that the copied log's mean nothing here
+            run.receipts = run.judged = source.receipts  # The copied log's receipts count as judged.
             run.forked_from, run.leeway = source.id, each.leeway(force)
             marker = ev.Forked(tx.now, run.id, tx.nonce(), source.id, plan.kept, plan.clock, run.leeway)
             _begin_again(tx, run, each, marker)
@@ -115,7 +115,7 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None
 
 
 def upgrade(store: Store, moves: Sequence[tuple[RunRow, Code]]) -> bool:
-    """False, with nothing changed, if any of the runs has changed since its log was checked."""
+    """Moves the runs to new code. Returns False and does nothing if any has changed since its check."""
 
     def work(tx: Transaction) -> bool:
         if not _are_unchanged(tx, [checked for checked, _ in moves]):
@@ -173,7 +173,7 @@ def _open_hooks(events: History, retyped: dict[str, ev.HookOpened]) -> list[ev.H
 
 
 def _retype(tx: Transaction, run: RunRow, hook: ev.HookOpened) -> bool:
-    """Senders check their messages against what the token's row has."""
+    """Stores an open hook's new type, which senders check against. Returns whether it has changed."""
     held = tx.tokens.get(hook.token)
     if not held or (held.run_id, held.base, held.hook.position) != (run.id, run.base, hook.position):
         return False
@@ -188,7 +188,7 @@ def _retype(tx: Transaction, run: RunRow, hook: ev.HookOpened) -> bool:
 
 
 def _forget_suspensions(tx: Transaction, run: RunRow, events: History) -> None:
-    """The code may open them again, under the same ids."""
+    """Deletes the run's suspensions, since its code may open them again under the same ids."""
     keys = [
         SuspensionRow.key(run.id, each.suspension_id) for each in events if isinstance(each, ev.Suspended)
     ]

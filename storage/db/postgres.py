@@ -50,7 +50,7 @@ _RANGES = """
     LATERAL (SELECT run_id, seq, token, data FROM log
         WHERE run_id = wanted.id AND seq >= start AND seq < stop OFFSET 0) AS entry"""
 
-# It travels with other statements, so it has to answer by failing.
+# This check is sent with other statements and its result is never read, so it divides by zero to fail.
 _EXPECT_KEYS = "SELECT 1 / (value = ?)::int FROM forerun_meta WHERE id = 'keys'"
 
 _DIVISION_BY_ZERO = "22012"

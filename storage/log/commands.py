@@ -166,7 +166,7 @@ def _answer(tx: Transaction, request: Answer) -> Outcome:
         return verdicts.ask_to_screen("", row.wait.schema, screen)
     if len(row.unjudged) == UNJUDGED_ANSWERS:
         raise AnswerRefused(f"{UNJUDGED_ANSWERS} answers to the suspension {id} await a verdict already")
-    # An answer that is sure to fit still takes its turn after those that may.
+    # An answer that has passed the screen must still wait behind earlier ones that have no verdict yet.
     if screen and request.screened and not row.unjudged:
         receipt, row.answer = 0, request.value
     else:

@@ -10,7 +10,7 @@ OVERFLOW = Overflow(HookTypeRow, lambda run: run.hook_types_overflowed)
 
 
 def named(tx: Transaction, run: RunRow, name: str) -> TypedHook | None:
-    """None if no open hook of that name has a type."""
+    """The open hook of that name, or None if there is none with a type."""
     if run.hook_schemas:
         _convert_from_format_1(tx, run)
     row = OVERFLOW.get(tx, run, HookTypeRow.key(run.id, name))
@@ -30,7 +30,7 @@ def remember(tx: Transaction, run: RunRow, hook: HookOpened) -> None:
 
 
 def forget(tx: Transaction, run: RunRow, name: str) -> None:
-    """For a hook that has closed."""
+    """Stops checking the messages for this name, whose hook has closed."""
     run.typed_hooks.pop(name, None)
     run.hook_schemas.pop(name, None)
     if run.hook_types_overflowed:
@@ -38,7 +38,7 @@ def forget(tx: Transaction, run: RunRow, name: str) -> None:
 
 
 def forget_all(tx: Transaction, run: RunRow) -> None:
-    """For a run that has ended or continued as new."""
+    """Drops every hook's type, when a run ends or continues as new."""
     if run.hook_types_overflowed:
         OVERFLOW.delete_all(tx, run)
     run.typed_hooks, run.hook_schemas, run.hook_types_overflowed = {}, {}, False

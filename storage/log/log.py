@@ -137,7 +137,7 @@ class Log:
                     refusals.append(_set_aside(letters, poisoned.index, poisoned.error))
 
     def _check_incarnation(self) -> None:
-        """A connection can move to another server with no error. The peers must start over all the same."""
+        """Raises if the connection has silently moved to another server, so that the peers start over."""
         now = self.store.db.incarnation
         if self._incarnation not in (None, now):
             raise StoreUnavailable(f"the store at {self.store.db.label} has restarted or failed over")
@@ -215,7 +215,7 @@ class Log:
                 self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
                 self._backlogs[mail.pool] = None
                 for run in self._held_by(tx, peer):
-                    if mail.holds.get(run.id) != run.epoch:  # its claim never arrived
+                    if mail.holds.get(run.id) != run.epoch:  # The claim never reached the holder.
                         lifecycle.fence(tx, run)
             case Capacity() if seat := self.placement.seats.get(peer):
                 seat.change_capacity(mail.runs, mail.number)

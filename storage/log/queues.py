@@ -15,14 +15,14 @@ _TIMES_KEPT = 256
 
 
 def enqueue(tx: Transaction, run: RunRow) -> None:
-    """For a new start, whose limits become the queue's."""
+    """Queues a new run. The limits that its start names become the queue's."""
     assert run.options.queue is not None
     set_limits(tx, run.options.queue)
     requeue(tx, run)
 
 
 def requeue(tx: Transaction, run: RunRow) -> None:
-    """For a run with the options of an earlier start, whose limits may have been changed since."""
+    """Queues a retried or forked run, and leaves the queue's limits, which may be newer than the run's."""
     assert run.options.queue is not None
     queue = ensure(tx, run.options.queue)
     queue.waiting += 1
@@ -94,7 +94,7 @@ def admit(tx: Transaction) -> None:
 
 
 def _count(queue: QueueRow, admitted: int, now: float, per: float) -> None:
-    """Past a bound, close admissions count as one, at the later time. So the rate errs on the low side."""
+    """Records admissions. A long list merges close ones at the later time, which only lowers the rate."""
     times, grain = queue.admissions, per / _TIMES_KEPT
     if len(times) >= _TIMES_KEPT and times[-1][0] // grain == now // grain:
         admitted += times.pop()[1]

@@ -147,7 +147,7 @@ class Store:
                 return self._attempt(work, alone=True)
 
     def transact_politely(self, work: Callable[[Transaction], T], alone: bool = False) -> T:
-        """For one of many commits in a row. SQLite has no queue for its lock, so others need a gap."""
+        """Commits and then pauses, in a long job. SQLite has no queue for its lock, so others need a gap."""
         began = time.monotonic()
         result = self.transact(work, alone)
         if (spent := time.monotonic() - began) > _NOTICEABLE_SECONDS:

@@ -33,7 +33,7 @@ def screen_in(outcome: Outcome) -> tuple[bytes, Screen]:
 
 
 def issue(tx: Transaction, run: RunRow, key: str = "") -> int:
-    """A new receipt. `key` is the id of the write's own `KeyRow`, which a refusal frees again."""
+    """Gives out the next receipt. `key` is the id of the write's own `KeyRow`, which a refusal frees."""
     run.receipts += 1
     tx.keys.put(KeyRow(row_id(run.id, run.receipts), run.id, key=key))
     return run.receipts
@@ -93,7 +93,7 @@ def refuse_the_rest(tx: Transaction, run: RunRow, error: str) -> News:
 
 
 def stop_waiting(tx: Transaction, run: RunRow) -> News:
-    """For a run that has stalled, which must not hold up those that wrote to it."""
+    """Tells the senders to a stalled run that their verdicts are pending, so that they don't wait on."""
     watched = [row for _, row in _unjudged(tx, run) if row.watchers]
     for row in watched:
         tx.keys.put(row)

@@ -211,7 +211,7 @@ def request_cancel(run: RunRow) -> None:
 
 
 def upgrade(run: RunRow) -> None:
-    """For a run that has moved to other code. A holder keeps it until its running steps have ended."""
+    """Marks a move to other code. A holder keeps the run until its running steps have ended."""
     _check(run, "upgrade")
     run.strikes = 0
     if run.held:
@@ -257,7 +257,7 @@ def suspect(run: RunRow, degrees: int) -> None:
 
 
 def isolate(run: RunRow, crashed: bool = False) -> None:
-    """For a run that is known to have harmed its actor."""
+    """Gives an actor of its own to a run that is known to have harmed its last one."""
     run.strikes = ISOLATED_STRIKES + crashed
 
 
@@ -267,7 +267,7 @@ def explain(run: RunRow, reason: str) -> None:
 
 
 def restore_cancelling(run: RunRow, cancelling: bool) -> None:
-    """For a retry or a fork, whose log may or may not include the cancellation."""
+    """Sets whether a retried or forked run is cancelling, as its new log says."""
     run.cancelling = cancelling
 
 

@@ -33,8 +33,8 @@ ARGUMENTS = {
     "stall": ["a reason"],
     "end": [Outcome("completed"), 5.0],
 }
-# Variables whose attributes only share a name with a run's.
-NOT_RUNS = {"self", "row", "suspension"}
+# A suspension's row has a status too.
+NOT_RUNS = {"self.status", "row.status", "suspension.status"}
 
 
 def stored_row(**fields):
@@ -82,7 +82,7 @@ def assignments(source):
         if isinstance(node, ast.Attribute)
         and not isinstance(node.ctx, ast.Load)
         and node.attr in states.STATE_FIELDS
-        and ast.unparse(node.value) not in NOT_RUNS
+        and ast.unparse(node) not in NOT_RUNS
     ]
 
 
