@@ -21,7 +21,7 @@ class Session:
 
     def add(self, mail: list[FromLog]) -> None:
         self._mail += mail
-        # That a hold is over can wait for other mail. The open call then serves as the next poll.
+        # A release isn't urgent, so it goes out with the next reply, and the open call stays as the poll.
         self._urgent = self._urgent or any(type(each) is not Confirm or not each.released for each in mail)
 
     def answer(self, now: float) -> None:
