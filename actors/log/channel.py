@@ -66,7 +66,7 @@ class Peer(Protocol):
 
 
 class Channel:
-    """It lives on `loop`, where it calls its peer and must be called."""
+    """Keeps one peer connected to one log actor. All calls, in both directions, happen on `loop`."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, log: Any, name: str, peer: Peer) -> None:
         self._loop = loop

@@ -200,7 +200,7 @@ class LogActor:
 
     def _follow(self, commit: Commit) -> None:
         now = time.monotonic()
-        # Holders' mail tends to be made last, and they have work to do on it.
+        # Holders are answered first, since they have work to do, and their mail tends to be made last.
         for peer, mail in reversed(commit.mail.items()):
             if session := self._sessions.get(peer):
                 session.add(mail)
@@ -216,7 +216,7 @@ class LogActor:
             self._signal(SUPERVISOR, "grow", pools)
 
     def _signal(self, name: str, method: str, *args: object) -> None:
-        """Only saves time: each receiver also finds the same thing in the store."""
+        """Passes a commit's news to other actors. Losing it only delays them: the store has it too."""
         with suppress(ValueError):
             actor = self._actors.get(name) or self._actors.setdefault(name, self._address.actor(name))
             getattr(actor, method).remote(*args)

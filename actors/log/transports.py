@@ -60,7 +60,7 @@ class SocketTransport(asyncio.BufferedProtocol):
     def __init__(self, received: Send, lost: Callable[[Exception], object]) -> None:
         self._received = received
         self._lost = lost
-        self._landing = memoryview(bytearray(_READ_BYTES))  # Or asyncio would allocate it for each read.
+        self._landing = memoryview(bytearray(_READ_BYTES))  # This saves an allocation for each read.
         self._unread = bytearray()
 
     def send(self, data: bytes) -> None:

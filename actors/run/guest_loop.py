@@ -20,7 +20,7 @@ _ITERATIONS_A_TURN = 8  # The bodies get their turn even if this loop is never i
 
 
 class _Selector(selectors.DefaultSelector):
-    """It never waits, and asks the system only when told that a file may be ready."""
+    """A selector that never waits, and makes a system call only when a file may be ready."""
 
     may_be_ready = False
 

@@ -30,7 +30,7 @@ class PackageKeeper:
 
 
 class EnvironmentRegistry:
-    """Its methods block."""
+    """Opens and keeps the environments that programs have announced. Its methods block."""
 
     def __init__(
         self,
