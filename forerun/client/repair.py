@@ -301,6 +301,8 @@ def _risks_above(access: StoreAccess, run: RunRow) -> list[str]:
         failed_with_it = parent.status in _REPAIRABLE and run.id in plan.awaited
         if steps := plan.followers if failed_with_it else sequels.after(run.id):
             risks.append(_went_on(run, "its parent", steps))
+        elif parent.base and run.ended_at is not None and sequels.began_after(run.id, run.ended_at):
+            risks.append(f"the parent of the run {run.id!r} has continued as new, and may have compensated")
         if not failed_with_it:
             break
         run = parent

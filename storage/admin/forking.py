@@ -229,6 +229,7 @@ class Sequels:
         self._effects: list[tuple[str, str]] = []  # each in words, with its workflow if it is a start
         self._effects_before: dict[str, int] = {}  # by a child's id
         self._workflows: dict[str, str] = {}  # likewise
+        self._began = history[0].at if history else 0.0
         asked: dict[str, str] = {}
         for event in history:
             if isinstance(event, ev.StepCompleted):
@@ -240,6 +241,10 @@ class Sequels:
                     self._effects.append((_name(event), request.workflow))
             elif isinstance(event, ev.Replied) and event.outcome.status in ("failed", "cancelled"):
                 self._effects_before[asked.get(event.position, "")] = len(self._effects)
+
+    def began_after(self, child_id: str, ended_at: float) -> bool:
+        """Whether the child ended during an earlier log, so that this one can't tell what followed."""
+        return child_id not in self._workflows and ended_at <= self._began
 
     def after(self, child_id: str) -> list[str]:
         """Runs of the child's own workflow don't count, since they are the other items of its batch."""

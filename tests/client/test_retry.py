@@ -501,6 +501,24 @@ def test_a_child_is_not_retried_after_another_child_has_compensated():
         shipment.retry()
 
 
+@pytest.mark.parametrize("repair", ["retry", "fork"])
+def test_a_child_is_not_repaired_after_its_parent_has_compensated_and_continued(repair):
+    @fr.workflow
+    async def order(first=True):
+        if first:
+            try:
+                await child("ship")
+            except fr.FatalError:
+                await work("undo")
+            fr.continue_as_new(False)
+
+    broken.add("ship")
+    order.run()
+    (shipment,) = fr.list_runs("failed")
+    with pytest.raises(fr.RepairRefused, match="continued as new"):
+        getattr(shipment, repair)()
+
+
 def test_a_child_is_not_retried_behind_the_back_of_a_parent_that_went_on():
     @fr.workflow
     async def flow():
