@@ -22,7 +22,7 @@ FLOWS = """
 
     def seen():
         import shop_tools
-        (query,) = (SUPPORT / "sql").glob("*.sql")
+        (query,) = (Path(__file__).parent / "sql").glob("*.sql")
         with open(query) as file:
             return {
                 file.read(),
@@ -131,7 +131,7 @@ def test_two_copies_of_a_script_each_find_their_own_neighbours(run_program, tmp_
 
         @fr.step
         def read():
-            return (SUPPORT / "prompt.txt").read_text()
+            return (Path(__file__).parent / "prompt.txt").read_text()
 
         @fr.workflow
         async def ask():

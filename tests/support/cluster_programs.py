@@ -49,7 +49,7 @@ def forget_files():
 
 def version(run):
     from forerun.storage.admin.queries import get_run
-    return fr.client.client.current().access.call(get_run, run.id).version
+    return fr.client.setup.current().access.call(get_run, run.id).version
 
 def on(resource, fn):
     return ray.remote(fn).options(resources={resource: 0.01}, num_cpus=0)
