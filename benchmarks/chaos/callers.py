@@ -36,9 +36,8 @@ class Callers:
     def __init__(self, dice: random.Random) -> None:
         self.receipts: list[Receipt] = []
         self._dice = dice
-        self._loop = asyncio.new_event_loop()
         self._calls: list[Future[None]] = []
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self.resume()
 
     def start(self, id: str, workflow: Any, *args: Any) -> Receipt:
         self.receipts.append(receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2)))
@@ -47,6 +46,9 @@ class Callers:
 
     def pause(self) -> None:
         """Abandons the open calls, whose outcomes stay unknown."""
+        if not self._is_running:  # A fault that fails while the callers are paused is followed by clean-up.
+            return
+        self._is_running = False
         for call in self._calls:
             call.cancel()
         self._calls.clear()
@@ -59,6 +61,7 @@ class Callers:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def resume(self) -> None:
+        self._is_running = True
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         for receipt in self.receipts:

@@ -46,6 +46,7 @@ class Scene:
         ray.init(address, log_to_driver=False, logging_level="ERROR")
         self.client = fr.init(
             self.server.url,
+            address=address,  # Without it, nodes that are this process's children count as its own Ray.
             log_actors=LOG_ACTORS,
             add_nodes_after=None,
         )
