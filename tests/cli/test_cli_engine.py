@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import cli_flows as flows
 import pytest
+import ray
 from click.testing import CliRunner
 from paths import ROOT
 
@@ -49,7 +50,9 @@ def command_in(lines, name):
     return next(shlex.split(line[line.index(start) :])[1:] for line in lines if start in line)
 
 
-def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray):
+def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray, monkeypatch):
+    # Without an address, a Ray under this process is its own, and its engine ends with each command.
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     engine = json.loads(forerun("up", "--json").stdout)
     try:
         assert not engine["private"]
