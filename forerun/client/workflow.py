@@ -132,7 +132,7 @@ class Workflow(Definition, Generic[P, R]):
         return _unpack, (self._pack(), self._choices)
 
     def options(self, **choices: Unpack[Choices]) -> "Workflow[P, R]":
-        """A copy with these options. Exchange for Ray resources makes a run dedicated."""
+        """A copy with these options. Asking for Ray resources makes a run dedicated."""
         if unknown := choices.keys() - Choices.__annotations__.keys():
             raise InvalidInput(
                 f"{unknown.pop()!r} is no option. There are {', '.join(Choices.__annotations__)}"

@@ -91,13 +91,22 @@ class Rows(Generic[R]):
         return self.loaded[id]
 
     def where(self, condition: str, *params: object) -> list[R]:
-        """Locks and returns the matching rows. Pending changes are written first, so that the query sees
-        them.
-        """
+        """Locks and returns the matching rows."""
+        return [row for _, row in self._matching(condition, params) if row]
+
+    def delete_where(self, condition: str, *params: object) -> list[R]:
+        """Deletes the matching rows, also those that are damaged past reading, and returns the others."""
+        found = self._matching(condition, params)
+        for id, _ in found:
+            self.delete(id)
+        return [row for _, row in found if row]
+
+    def _matching(self, condition: str, params: tuple[object, ...]) -> list[tuple[str, R | None]]:
+        """Pending changes are written first, so that the query sees them."""
         self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
         self._write()
         found = self._db.lock_where(self._kind.TABLE, condition, params)
-        return [row for id, state in found if (row := self.loaded.get(id) or self._adopt(id, state))]
+        return [(id, self.loaded.get(id) or self._adopt(id, state)) for id, state in found]
 
     def _adopt(self, id: str, state: bytes) -> R | None:
         if (row := read_row(self._kind, id, state)) is None:

@@ -51,7 +51,6 @@ class Overflow(Generic[R]):
 
     def delete_all(self, tx: Transaction, run: RunRow) -> list[R]:
         """Returns the rows that it deletes."""
-        rows = self.all(tx, run)
-        for row in rows:
-            tx.table(self.kind).delete(row.id)
-        return rows
+        if not self.may_have_rows(run):
+            return []
+        return tx.table(self.kind).delete_where(f"run_id = ?{self.kind.ORDER}", run.id)

@@ -133,6 +133,24 @@ def test_other_rows_are_rebuilt(store, log, table):
     assert statuses(store) == {"a": "completed", "b": "running", "c": "queued"}
 
 
+def test_a_lost_hook_type_leaves_no_row_to_collide_with(store, log):
+    def hooks(prefix):
+        names = [f"h{index}" for index in range(IN_THE_ROW + 1)]
+        return [
+            ev.HookOpened(1.0, name, name, prefix + name, b'{"type":"integer"}', "generated")
+            for name in names
+        ]
+
+    first, other = claims(log, start("a"), start("other"))
+    post(log, "holder", append(first, *hooks("t")))
+    assert len(damage(store, "hook_types")) == 1
+    leaving = append(first, number=2, known=first.length + 1, leave=ev.Continued(1.0, VALUE, None, []))
+    (second,) = [each for each in post(log, "holder", leaving) if isinstance(each, Claim)]
+    assert store.query("SELECT id FROM hook_types") == []
+    post(log, "holder", append(second, *hooks("u")), append(other, done()))
+    assert statuses(store) == {"a": "running", "other": "completed"}
+
+
 def test_a_damaged_entry_stalls_its_run_and_never_reaches_a_holder(store, log):
     for claim in claims(log, start("bad"), start("good")):
         post(log, "holder", append(claim, step(), leave=WAITING))
