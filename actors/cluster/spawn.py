@@ -1,5 +1,6 @@
 """Makes and ends an engine's actors. They are detached and named, in a namespace of the engine's own."""
 
+import inspect
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -21,7 +22,9 @@ def _remote(cls: type) -> Any:
 
 
 def spawn(address: Address, name: str, cls: type, *args: object, **options: Any) -> Any:
-    defaults = {"num_cpus": 0, "max_concurrency": _OPEN_CALLS, "enable_task_events": False}
+    # For a class with no `async` method, Ray would start a thread for each call that may be open.
+    open_calls = _OPEN_CALLS if inspect.getmembers(cls, inspect.iscoroutinefunction) else 1
+    defaults = {"num_cpus": 0, "max_concurrency": open_calls, "enable_task_events": False}
     named = {"name": name, "namespace": address.engine, "lifetime": "detached", "get_if_exists": True}
     return _remote(cls).options(**(defaults | named | options)).remote(*args)
 

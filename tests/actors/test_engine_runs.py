@@ -8,10 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import engine_flows as flows
 import harness
+import psutil
 import pytest
+import ray
 from harness import PATIENCE, Program, marks, until
 
 import forerun as fr
+from forerun.actors.cluster import spawn
+from forerun.actors.supervisor.environment_registry import PackageKeeper
 from forerun.storage.admin.queries import get_run
 from forerun.storage.model import events
 
@@ -206,3 +210,9 @@ def test_a_run_says_which_resource_it_waits_for(engine):
     until(lambda: "a node with 1 telescope" in engine.access.call(get_run, run.id).detail)
     run.kill()
     until(lambda: not any(run.id in name for name in harness.run_actors(engine)))
+
+
+def test_an_actor_without_async_methods_starts_no_crowd_of_threads(engine):
+    keeper = spawn.spawn(engine.transport.address, "keeper", PackageKeeper)
+    assert ray.get(keeper.__ray_call__.remote(lambda _: psutil.Process().num_threads())) < 1000
+    ray.kill(keeper)
