@@ -175,7 +175,7 @@ def test_a_program_with_its_own_ray(tmp_path):
 
         if __name__ == "__main__":
             with contained():
-                ray.init(num_cpus=1, include_dashboard=False, logging_level=logging.ERROR)
+                ray.init("local", num_cpus=1, include_dashboard=False, logging_level=logging.ERROR)
                 run = where.start()
                 print(ray.get(result_of.remote(run)) == ray.get_runtime_context().get_node_id())
                 ray.shutdown()

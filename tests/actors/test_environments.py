@@ -121,7 +121,11 @@ def test_a_program_that_resumes_its_own_run_brings_the_environment_back(programs
             assert seen(staging) == ["staging", None, "stage"]
 
 
-OWN_RAY = "import ray; ray.init(include_dashboard=False, logging_level='ERROR')"
+# Uncontained, Ray would contact cloud metadata addresses. Without "local" it could join another test's Ray.
+OWN_RAY = (
+    "import containment; (contained := containment.contained()).__enter__(); "
+    "import ray; ray.init('local', include_dashboard=False, logging_level='ERROR')"
+)
 
 
 def test_a_program_s_own_ray_shows_others_neither_its_variables_nor_its_time_zone(programs):
