@@ -12,6 +12,7 @@ from forerun.storage.db.keys import Keys
 from forerun.storage.log.store import Store, open_store, sqlite_path
 
 SUPERVISOR = "supervisor"
+JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray sets it in a job's driver, to that job's settings.
 
 
 def has_joined_ray() -> bool:
@@ -27,7 +28,7 @@ def check_joined() -> None:
 
 def is_rays_child() -> bool:
     """Whether this is a Ray task, actor or job, whose current folder is Ray's and may be on any node."""
-    return "RAY_RAYLET_PID" in os.environ or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return "RAY_RAYLET_PID" in os.environ or JOB_VARIABLE in os.environ
 
 
 def log_name(shard: int) -> str:

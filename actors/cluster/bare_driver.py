@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from forerun.actors.cluster import joining
-from forerun.actors.cluster.environment import JOB_VARIABLE
+from forerun.actors.cluster.address import JOB_VARIABLE
 from forerun.errors import EngineError
 
 _OWN_TO_A_JOB = ("env_vars", "worker_process_setup_hook")

@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from forerun.actors.cluster.address import has_joined_ray
+from forerun.actors.cluster.address import JOB_VARIABLE, has_joined_ray
 from forerun.errors import EngineError
 from forerun.storage.admin.environments import JOB
 
-JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 # The engine puts these in its workers' runtime_env, and Ray passes them on to what those submit.
 # A store's key is listed too, since it must not reach an actor's runtime_env or the store.
 _OF_THE_ENGINE = re.compile(

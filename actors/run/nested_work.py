@@ -21,6 +21,7 @@ from ray.remote_function import RemoteFunction
 from ray.runtime_env import RuntimeEnv
 
 from forerun.actors.cluster.address import SUPERVISOR, log_name
+from forerun.actors.cluster.environment import merged
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.log.store import get_blob
@@ -129,4 +130,4 @@ def _task_environment(own: str, *added: tuple[str, str]) -> str:
 
 
 def _extended(environment: dict[str, Any], variables: dict[str, str]) -> RuntimeEnv:
-    return RuntimeEnv(**{**environment, "env_vars": {**environment.get("env_vars", {}), **variables}})
+    return RuntimeEnv(**merged(environment, {"env_vars": variables}))

@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, T
 
 from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import Address
-from forerun.actors.cluster.environment import Environment
+from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.spawn import resource_options
 from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
 from forerun.actors.run.step_worker import remote_function
@@ -293,8 +293,7 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
     if (found.fn if isinstance(found, Step) else found) is not step.fn:
         raise not_importable(step.name)
     # Ray reuses a process only for the same runtime_env, so this keeps versions and environments apart.
-    environment = dict((step.remote or {})["runtime_env"] or {})
-    environment["env_vars"] = {**environment.get("env_vars", {}), "FORERUN_WORKER": workers}
+    environment = merged((step.remote or {})["runtime_env"] or {}, {"env_vars": {"FORERUN_WORKER": workers}})
     needs = _needs(step) or {"CPU": 1}  # Otherwise every concurrent call would start a process.
     options = {"name": step.name, "runtime_env": environment, "enable_task_events": True}
     return reference, remote_function(needs).options(**options, **resource_options(needs))
