@@ -93,7 +93,8 @@ class Launcher:
         """Starts the engine on the node that has the store's file."""
         from forerun.actors.cluster.far_store import beside_file
 
-        started: Address | None = beside_file(address, _start_here, self._settings, self._starter())
+        starter = self._starter(self._is_on_cluster())
+        started: Address | None = beside_file(address, _start_here, self._settings, starter)
         return started
 
     def start(self, address: Address, store: Store, starter: Starter | None = None) -> Address | None:
@@ -106,7 +107,7 @@ class Launcher:
                 "this store's engine has run on a Ray cluster, so none is started on this machine. Start one "
                 "with `forerun up --address ADDRESS`. To run its steps here, give the address `local`"
             )
-        starter = starter or self._starter()
+        starter = starter or self._starter(on_cluster)
         if sqlite_path(address.url) and (self._settings.log_actors or 1) != 1:
             raise InvalidInput("a SQLite store has one log actor. Use PostgreSQL for more")
         # If it is unknown whether the lease was stored, the next try must ask under the same name.
@@ -171,8 +172,8 @@ class Launcher:
         self._started.clear()
         self._mortal = None
 
-    def _starter(self) -> Starter:
-        return Starter(self.environment, self.resident, owns_ray=not self._is_on_cluster())
+    def _starter(self, on_cluster: bool) -> Starter:
+        return Starter(self.environment, self.resident, owns_ray=not on_cluster)
 
     def _is_on_cluster(self) -> bool:
         return bool(self._ray_address) or (self.has_cluster and not _owns_its_ray())
