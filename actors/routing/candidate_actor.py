@@ -77,9 +77,8 @@ class CandidateActor:
         # The user's constructor runs at the first call, so one that kills the process can't loop.
         self._service = Service(blueprint.key, self._build, time.time, texts_in(decode(blueprint.arguments)))
         self._ending = False
-        self._loop = (
-            BodyLoop()
-        )  # The user's code may not stop Ray's own loop, as `sys.exit()` in a task would.
+        # The user's code gets a loop of its own, since `sys.exit()` in a task would stop Ray's.
+        self._loop = BodyLoop()
         self._watch = asyncio.run_coroutine_threadsafe(self._end_when_idle(), self._loop)
 
     def __repr__(self) -> str:

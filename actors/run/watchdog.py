@@ -107,9 +107,8 @@ class Watchdog:
         stack = _stack(thread)
         importing = any(frame.f_code.co_name == "_find_and_load" for frame in stack)
         in_code = importing or any(frame.f_code is Loop.run_until_idle.__code__ for frame in stack)
-        if (
-            holder is None or running is None or thread is None or not in_code
-        ):  # It may be waiting for the store.
+        if holder is None or running is None or thread is None or not in_code:
+            # The loop may be waiting for the store, which is no run's fault.
             probe.suspect(object())
             return None
         run_id, vm = running

@@ -13,9 +13,8 @@ _MISSES_WHILE_STARTING = 6
 
 async def restart_when_frozen(actor: Any, silence_limit: float) -> None:
     """The supervisor watches the log actors, and the first of those watches it."""
-    patience = 2 * max(
-        silence_limit, BUSY_SECONDS
-    )  # A log actor doesn't answer while it waits for the database.
+    # A log actor doesn't answer while it waits for the database.
+    patience = 2 * max(silence_limit, BUSY_SECONDS)
     misses_left = _MISSES_WHILE_STARTING
     while True:
         try:

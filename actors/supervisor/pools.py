@@ -93,13 +93,9 @@ class Pools:
 
     def _limit(self, pool: str, cpus: int) -> int:
         kind = Pool.named(pool).kind
-        return (
-            (self._pool_size or cpus)
-            if kind == "shared"
-            else 1
-            if kind == "run"
-            else _ACTORS_A_CPU[kind] * cpus
-        )
+        if kind == "shared":
+            return self._pool_size or cpus
+        return 1 if kind == "run" else _ACTORS_A_CPU[kind] * cpus
 
     def _growth(self, pool: str, actors: list[A], runs: int, crowded: bool, cpus: int) -> int:
         starting = sum(each.serving_since is None for each in actors)

@@ -13,9 +13,8 @@ from functools import partial
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent)
-sys.path.append(
-    str(Path(__file__).resolve().parents[2] / "tests/support")
-)  # its servers and its process helpers
+# The tests' servers and process helpers are used here too.
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 
 import chaos_flows as flows
 import faults
