@@ -60,7 +60,6 @@ class LocalEngine(Observer):
         self._mail: list[Letter] = []
         self._pending: dict[int, Pending] = {}
         self._waiting_steps: dict[int, RunningStep] = {}  # The steps that are waiting, by request number.
-        self._undelivered: list[Commit] = []
         # Each call of `skip` returns when `skipped` has reached its number.
         self._skips: list[tuple[float, Future[None]]] = []
         self._asked_at = time.monotonic()
@@ -182,15 +181,15 @@ class LocalEngine(Observer):
         if self._closed:
             return
         try:
-            self._deliver()
             for name, holder in self._holders.items():
                 if holder.advance():
                     self._schedule()
                 self._mail += [(name, append) for append in holder.take()]
             due = self._log.next_due()
             if self._mail or (due is not None and due <= self.now()):
-                replies = self._commit()
-                self._deliver()  # This comes before the replies, since it checks ended runs by replay.
+                commit = self._commit()
+                replies = [each for each in commit.mail.pop(_CLIENT, ()) if isinstance(each, Reply)]
+                self._deliver(commit)  # This comes before the replies, since it checks ended runs by replay.
                 self._close_dedicated_holders()
                 self._reply(replies)
             elif not self._scheduled:
@@ -199,19 +198,14 @@ class LocalEngine(Observer):
             self._fail_all(error)
             raise
 
-    def _commit(self) -> list[Reply]:
+    def _commit(self) -> Commit:
         self._blobs.save()
         letters, self._mail = self._mail, []
         commit = self._log.commit(letters, sweep=True)
-        self._undelivered.append(commit)
         self._schedule()
-        return [each for each in commit.mail.pop(_CLIENT, ()) if isinstance(each, Reply)]
+        return commit
 
-    def _deliver(self) -> None:
-        while self._undelivered:
-            self._deliver_one(self._undelivered.pop(0))
-
-    def _deliver_one(self, commit: Commit) -> None:
+    def _deliver(self, commit: Commit) -> None:
         for pool in commit.short_pools - self._holders.keys():
             holder = self._holders[pool] = Holder(
                 self._runner,
