@@ -121,5 +121,5 @@ def _check(store: Store, request: AnyRequest, live: bool) -> Outcome | Exception
 
 
 def _key_row(store: Store, id: str) -> KeyRow | None:
-    states = store.query("SELECT state FROM write_keys WHERE id = ?", (id,))
-    return store.row(KeyRow, id, states[0][0]) if states else None
+    rows = store.rows(KeyRow, "id = ?", id)
+    return rows[0] if rows else None
