@@ -17,7 +17,6 @@ from forerun.storage.admin import queries
 from forerun.views import reports
 from forerun.views.shapes import Json
 
-_REPAIRABLE = ("failed", "cancelled")
 _force_option = click.option("--force", is_flag=True, help="Go on although that is refused as unsafe.")
 
 
@@ -41,12 +40,12 @@ def retry(cli: Invocation, run_id: str | None, force: bool, **options: Any) -> N
             retry_one(run_id)
             run = reports.summary(client.access.call(queries.get_run, run_id))
             unchanged = f"Nothing changed: the run {line(run_id)} is {before}."
-            cli.print(run, f"Retried {line(run_id)}." if before in _REPAIRABLE else unchanged)
+            cli.print(run, f"Retried {line(run_id)}." if before in repair.REPAIRABLE else unchanged)
             if not run["ended_at"]:
                 cli.warn_if_no_engine(client)
             return
         # Someone meant those runs to stop, so filters bring them back only if they ask for them.
-        statuses = _REPAIRABLE if run_id is not None or "status" in selection.filters else ("failed",)
+        statuses = repair.REPAIRABLE if run_id is not None or "status" in selection.filters else ("failed",)
         bulk.change(
             cli, client, selection, bulk.Action("retry", "Retried", statuses, bulk.one_by_one(retry_one))
         )

@@ -32,10 +32,10 @@ from forerun.storage.model.stretches import live_indexes
 from forerun.workflows.define.definition import Body, Definition, body_of, defined
 from forerun.workflows.vm.replay import Fit, check_replay
 
+REPAIRABLE = ("failed", "cancelled")
 _TRIES = 5
 _PAGE = 500
 _NAMED = 10
-_REPAIRABLE = ("failed", "cancelled")
 
 
 class WorkflowCode(Protocol):
@@ -112,7 +112,7 @@ def upgrade(mode: Mode, run_id: str, workflow: WorkflowCode, check_arguments: bo
 def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restart]:
     """Raises what a retry would, and writes nothing. Returns nothing if the run needs none."""
     run = client.access.call(queries.get_run, run_id)
-    if run.status not in _REPAIRABLE:
+    if run.status not in REPAIRABLE:
         return []
     risks = _risks_above(client.access, run)
     restarts, pending, seen = [], deque([run]), {run.id}
@@ -230,7 +230,7 @@ def plan_fork(
         run, fork_id, parent, reference = pending.popleft()
         if from_step is None:
             if (
-                run.status in _REPAIRABLE
+                run.status in REPAIRABLE
                 and run.forked_to
                 and fork_id not in (run.forked_to, *run.earlier_forks)
             ):
@@ -286,7 +286,7 @@ def _children_to_repair(access: StoreAccess, run: RunRow, plan: Plan, risks: lis
             risks.append(f"the run {id!r}, which {run.id!r} waited for, is deleted and would start over")
             plan.redirect({id: None})
         elif is_child or child.parent in family:
-            if child.status in _REPAIRABLE:
+            if child.status in REPAIRABLE:
                 children.append(child)
             elif child.cancelling and not child.outcome and run.outcome:
                 raise RepairRefused(f"the child {id!r} is still being cancelled. Wait for it, or kill it")
@@ -296,9 +296,9 @@ def _children_to_repair(access: StoreAccess, run: RunRow, plan: Plan, risks: lis
 def _risks_above(access: StoreAccess, run: RunRow) -> list[str]:
     """A child's failure may have been made up for by its parent."""
     risks = []
-    while run.parent and run.status in _REPAIRABLE and (parent := _find(access, run.parent)):
+    while run.parent and run.status in REPAIRABLE and (parent := _find(access, run.parent)):
         plan, sequels = _parents_view(access, parent.id, parent.base, parent.length, parent.created_at)
-        failed_with_it = parent.status in _REPAIRABLE and run.id in plan.awaited
+        failed_with_it = parent.status in REPAIRABLE and run.id in plan.awaited
         if steps := plan.followers if failed_with_it else sequels.after(run.id):
             risks.append(_went_on(run, "its parent", steps))
         elif parent.base and run.ended_at is not None and sequels.began_after(run.id, run.ended_at):
