@@ -75,7 +75,7 @@ class InProcess(Backend):
 
 
 class BesideEngine(InProcess):
-    """BesideEngine another program's engine. Health starts from what that engine saved, and stays here."""
+    """Beside another program's engine. Health starts from what that engine saved, and stays here."""
 
     def __init__(self, access: StoreAccess) -> None:
         logger.warning("%s, so candidates run in this process, except those that need Ray", _ELSEWHERE)
