@@ -111,7 +111,6 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     arguments = _value(store, started.args, whole)
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
-    forks = [run.forked_to, *reversed(run.earlier_forks)] if run.forked_to else []
     unread = Unread(events) if run.outcome else None
     return {
         **outcome(store, run, whole),
@@ -124,7 +123,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "continued": started.at > run.created_at,
         "retries": run.retries,
         "forked_from": run.forked_from,
-        "forks": [summary(fork) for id in forks for fork in store.rows(RunRow, "id = ?", id)],
+        "forks": forks(store, run),
         "streams": run.streams,
         "engine": engine(store),
         "waits": waits(store, run, timeline),
@@ -133,6 +132,12 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "unread": [] if unread is None else _unread(store, unread, whole),
         "unread_count": 0 if unread is None else len(unread),
     }
+
+
+def forks(store: Store, run: RunRow) -> list[shapes.RunSummary]:
+    """The run's forks, newest first."""
+    ids = [run.forked_to, *reversed(run.earlier_forks)] if run.forked_to else []
+    return [summary(fork) for id in ids for fork in store.rows(RunRow, "id = ?", id)]
 
 
 def _unread(store: Store, unread: Unread, whole: bool) -> list[shapes.Message]:

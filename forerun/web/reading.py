@@ -72,7 +72,8 @@ def _version(store: Store, run_id: str, *options: object) -> str:
     """Changes whenever the detail does, and reads none of the log."""
     run = queries.get_run(store, run_id)
     children = reports.search(store, parent=run_id, limit=reports.CHILDREN_SHOWN) if run.has_children else []
-    state = run, queries.attributes(store, run_id), children, reports.engine(store), options
+    relatives = children, reports.forks(store, run)
+    state = run, queries.attributes(store, run_id), relatives, reports.engine(store), options
     return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
 
 

@@ -241,6 +241,18 @@ def test_an_unchanged_run_is_not_read_again(local, api):
     assert api.get("/api/runs/r", headers=seen).json()["attributes"] == {"a": "b"}
 
 
+def test_a_run_is_read_again_when_its_fork_has_changed(local, api):
+    run = parked(local, kit.collects)
+    run.kill()
+    fork = run.fork()
+    local.skip()
+    seen = {"If-None-Match": api.get("/api/runs/r").headers["etag"]}
+    fork.kill()
+    reply = api.get("/api/runs/r", headers=seen)
+    assert reply.status_code == 200
+    assert [each["status"] for each in reply.json()["forks"]] == ["cancelled"]
+
+
 def test_answers_are_refused_by_path(local, api):
     run = parked(local, kit.decides)
     (wait,) = api.get("/api/inbox").json()["suspensions"]
