@@ -30,8 +30,6 @@ from forerun.storage.model.requests import (
 )
 from forerun.storage.model.rows import KeyRow, RunRow, SuspensionRow, TypedHook
 
-__all__ = ["awaited", "end_of_wait", "is_repeat", "perform", "preload", "refusal", "waits", "writes"]
-
 
 def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str] = ()) -> None:
     """Reads what these requests will need, in a number of queries that doesn't grow with them."""

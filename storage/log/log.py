@@ -35,7 +35,7 @@ from forerun.storage.model.messages import (
     Reply,
     ToLog,
 )
-from forerun.storage.model.requests import OK, Outcome
+from forerun.storage.model.requests import OK, Outcome, refusal
 from forerun.storage.model.rows import PARKED, RunRow, Shard
 
 logger = logging.getLogger("forerun")
@@ -121,8 +121,8 @@ class Log:
             self._waits.undo()
             self._backlogs = dict(backlogs)
             commit = Commit()
-            for peer, refusal in refusals:
-                commit.mail[peer].append(refusal)
+            for peer, mail in refusals:
+                commit.mail[peer].append(mail)
             self._work(tx, letters, sweep, bulk, commit)
             self._check_incarnation()
             return commit
@@ -349,8 +349,8 @@ def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str
     logger.error("a write could not be stored", exc_info=error)
     reason = printable(f"a write could not be stored: {error!r}")
     if isinstance(mail, Ask):
-        refusal = commands.refusal(error if isinstance(error, ForerunError) else StoreError(reason))
-        return peer, Reply(mail.ticket, refusal)
+        outcome = refusal(error if isinstance(error, ForerunError) else StoreError(reason))
+        return peer, Reply(mail.ticket, outcome)
     assert isinstance(mail, Append)
     if mail.events:
         stall = Park("stalled", reason, force=True)

@@ -21,7 +21,7 @@ from forerun.storage.db.keys import VARIABLE, Keys
 from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.db.transaction import Transaction, blob_name, read_row, salvaged
 from forerun.storage.log import commands, queues
-from forerun.storage.model.requests import Outcome, Request, Send, Start
+from forerun.storage.model.requests import Outcome, Request, Send, Start, refusal
 from forerun.storage.model.rows import Row
 
 T = TypeVar("T")
@@ -213,9 +213,7 @@ def perform_request(tx: Transaction, request: Request) -> Outcome:
     """Carries out a program's request, unless a failover has lost the large value that it stored for it."""
     data = request.args if type(request) is Start else request.value if type(request) is Send else b""
     if (key := blob_key(data)) and not has_blobs(tx.db, [key]):
-        return commands.refusal(
-            StoreUnavailable("a failover or a deletion took this call's large value. Call again")
-        )
+        return refusal(StoreUnavailable("a failover or a deletion took this call's large value. Call again"))
     return commands.perform(tx, request)
 
 
