@@ -74,7 +74,7 @@ def forget_queues(store: Store, ids: list[str]) -> None:
     def work(tx: Transaction, ids: list[str]) -> None:
         tx.queues.load(ids)
         for id in ids:
-            if (queue := tx.queues.get(id)) and queues.is_unused(queue, tx.now):
+            if (queue := tx.queues.get(id)) and queues.is_unused(queue):
                 tx.queues.delete(id)
 
     for start in range(0, len(ids), RUNS_A_COMMIT):

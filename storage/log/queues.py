@@ -101,7 +101,7 @@ def _count(queue: QueueRow, admitted: int, now: float, per: float) -> None:
     times.append((now, admitted))
 
 
-def is_unused(queue: QueueRow, now: float) -> bool:
+def is_unused(queue: QueueRow) -> bool:
     """Whether a new row would behave the same. Limits are kept, since the next start may omit them."""
     return not queue.running and not queue.waiting and queue.limits == QueueLimits(queue.id)
 
