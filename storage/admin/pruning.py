@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from forerun.errors import StoreError
+from forerun.storage.admin import queries
 from forerun.storage.admin.erasure import RUNS_A_COMMIT, Eraser, delete_blob, touched_if_unused
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.db.checksums import read_sealed
@@ -109,18 +110,12 @@ def _release_pages(store: Store, run: RunRow, old: range) -> None:
     seen: set[str] = set()
 
     def new_pages(seqs: range) -> Iterator[str]:
-        sql = "SELECT data FROM log WHERE run_id = ? AND seq >= ? AND seq < ?"
-        for (data,) in store.query(sql, (run.id, seqs.start, seqs.stop)):
-            events = read_sealed(unpack_events, data)
-            if events is None:
-                raise StoreError(f"the log of the run {run.id!r} is damaged")
-            for key in (
-                key for each in events if isinstance(each, Backlog) for key in (each.front, each.back)
-            ):
-                while key and key not in seen:
-                    seen.add(key)
-                    yield key
-                    key = _link_of(store, key)
+        events = queries.events_between(store, run.id, seqs.start, seqs.stop)
+        for key in (key for each in events if isinstance(each, Backlog) for key in (each.front, each.back)):
+            while key and key not in seen:
+                seen.add(key)
+                yield key
+                key = _link_of(store, key)
 
     # What a damaged entry or page refers to is unknown, so the rest is kept.
     with suppress(StoreError):
