@@ -120,7 +120,8 @@ def _release_pages(store: Store, run: RunRow, old: range) -> None:
     # What a damaged entry or page refers to is unknown, so the rest is kept.
     with suppress(StoreError):
         # Later logs reach only pages that the current one does, and new ones.
-        list(new_pages(range(run.base, run.base + 1)))
+        for start in range(run.base, run.length, RUNS_A_COMMIT):
+            list(new_pages(range(start, min(start + RUNS_A_COMMIT, run.length))))
         for start in old[::RUNS_A_COMMIT]:
             if uses := [
                 (run.id, blob_name(store.db, key))

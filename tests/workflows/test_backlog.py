@@ -160,3 +160,27 @@ def test_a_run_that_ends_shows_what_it_did_not_read(local, ending):
     assert (shown["unread_count"], len(shown["unread"])) == (24, reports.UNREAD_SHOWN)
     text = layout.detail(shown, Hints(None), whole=False)
     assert "Unread messages (24" in text and '"000001"' in text.partition("Unread")[2]
+
+
+def test_pruning_keeps_the_pages_of_a_retried_run_with_many_mailboxes(local, monkeypatch):
+    count = 140  # A retry's log then needs a second entry for its backlogs.
+
+    @fr.workflow
+    async def reader(first=True):
+        await fr.hook("go")
+        if first:
+            fr.continue_as_new(False)
+        return [await fr.hook(f"m{index}") for index in range(count)]
+
+    monkeypatch.setattr(pruning, "GRACE_SECONDS", -1)
+    run = reader.start()
+    for index in range(count):
+        run.send(f"m{index}", index)
+    run.send("go", None)
+    local.skip(10)
+    run.kill()
+    run.retry()
+    local.skip(10)
+    fr.prune(older_than=1)
+    run.send("go", None)
+    assert run.result() == list(range(count))
