@@ -53,6 +53,17 @@ def find_runs(
     return rows
 
 
+def newest_first(store: Store, runs: Sequence[RunRow]) -> list[RunRow]:
+    """In the order that `before` pages by. Their times won't do, since one commit's runs share a time."""
+    numbers: dict[str, int] = {}
+    for start in range(0, len(runs), _ROWS_A_QUERY):
+        ids = [run.id for run in runs[start : start + _ROWS_A_QUERY]]
+        numbers.update(
+            store.query(f"SELECT id, number FROM runs WHERE id IN ({','.join('?' * len(ids))})", ids)
+        )
+    return sorted((run for run in runs if run.id in numbers), key=lambda run: -numbers[run.id])
+
+
 def _newest(store: Store, filters: Sequence[_Filter], top: int, limit: int) -> list[int]:
     """Starts from a filter's index if it has few matches, and otherwise walks back in time.
 

@@ -29,15 +29,19 @@ def find_runs(
     """
     find = partial(browse.find_runs, store, status, attributes=attributes, parent=parent)
     if workflow:
-        return _newest(partial(find, text=text), workflow, limit, before)
+        return _newest(store, partial(find, text=text), workflow, limit, before)
     rows = find(limit=limit, before=before, text=text)
     if text and ("." in text or ":" in text):
-        return _merged([rows, _newest(find, text, limit, before)], limit)
+        return _merged(store, [rows, _newest(store, find, text, limit, before)], limit)
     return rows
 
 
 def _newest(
-    find: Callable[..., list[RunRow]], workflow: str | Collection[str], limit: int, before: str | None
+    store: Store,
+    find: Callable[..., list[RunRow]],
+    workflow: str | Collection[str],
+    limit: int,
+    before: str | None,
 ) -> list[RunRow]:
     def pages(name: str, before: str | None) -> Iterator[RunRow]:
         size = min(limit, _PAGE)
@@ -61,11 +65,11 @@ def _newest(
     else:
         names = {reference.partition(":")[2] for reference in workflow}
     found = [list(islice(filter(is_wanted, pages(name, before)), limit)) for name in sorted(names) if name]
-    return _merged(found, limit)
+    return _merged(store, found, limit)
 
 
-def _merged(lists: list[list[RunRow]], limit: int) -> list[RunRow]:
+def _merged(store: Store, lists: list[list[RunRow]], limit: int) -> list[RunRow]:
     runs = list({run.id: run for each in lists for run in each}.values())
     if sum(map(bool, lists)) > 1:
-        runs.sort(key=lambda run: run.created_at, reverse=True)
+        runs = browse.newest_first(store, runs)
     return runs[:limit]
