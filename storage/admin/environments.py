@@ -8,6 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from forerun.storage.admin.lease import LEASE_SECONDS, Owner
+from forerun.storage.db.salvage import REPLACEMENTS
 from forerun.storage.db.transaction import Transaction, read_row
 from forerun.storage.log import lifecycle
 from forerun.storage.log.store import Store
@@ -30,6 +31,10 @@ class EnvironmentRow(Row):
 
     def live_programs(self, now: float) -> list[tuple[Owner, float]]:
         return [(each, at) for each, at in self.programs if now < at + LEASE_SECONDS and not each.is_dead()]
+
+
+# A damaged row counts as missing, since each live program announces its environment again.
+REPLACEMENTS[EnvironmentRow] = lambda db, id: None
 
 
 def job_of(id: str) -> str:

@@ -1,12 +1,13 @@
 """A changed byte in the store is never read as a value, and harms only the run that it belongs to."""
 
+import os
 import random
 
 import pytest
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
 
 from forerun.errors import StoreError
-from forerun.storage.admin import browse, lease, pruning, queries, routes
+from forerun.storage.admin import browse, environments, lease, pruning, queries, routes
 from forerun.storage.codec import blobs
 from forerun.storage.db import checksums
 from forerun.storage.log import schedules
@@ -263,3 +264,12 @@ def test_a_refused_answer_stays_refused(store, log, table):
         "pending"
     ] * 2
     assert [each.receipt for each in logged(store, "a", ev.Answered)] == [1, 2, 3]
+
+
+def test_a_damaged_environment_is_replaced_when_it_is_next_announced(store):
+    program = lease.Owner.of(os.getpid())
+    environments.announce(store, "id", program, "first", b"old", False)
+    damage(store, "environments")
+    environments.forget_earlier(store, "second")
+    environments.announce(store, "id", program, "second", b"new", False)
+    assert environments.sealed_for(store, "second", "id") == b"new"
