@@ -12,6 +12,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from paths import ROOT
 
 
 def install(site, name, version, files):
@@ -27,7 +28,7 @@ def install(site, name, version, files):
     with zipfile.ZipFile(wheel, "w") as archive:
         for path, data in files.items():
             archive.writestr(path, data)
-    own = Path(__file__).parent.parent / ".tools/bin"
+    own = ROOT / ".tools/bin"
     uv = shutil.which("uv", path=f"{os.environ['PATH']}{os.pathsep}{own}") or pytest.skip("there is no uv")
     options = ["--quiet", "--offline", "--no-index", "--no-cache", "--no-config", "--python", sys.executable]
     subprocess.run([uv, "pip", "install", *options, "--target", site, wheel], check=True)
