@@ -11,7 +11,7 @@ from forerun.storage.model import events as ev
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.arguments import Arguments
 from forerun.workflows.vm.core import Core
-from forerun.workflows.vm.digests import digest_of_call, overall_hash
+from forerun.workflows.vm.digests import argument_checksums, digest, overall_hash
 from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
 
@@ -27,18 +27,38 @@ def encode_as(value: Any, what: str, name: str) -> bytes:
 class StepCall:
     """One call of a step by a workflow, from the `await` until the code gets its outcome."""
 
-    __slots__ = ("args", "calls", "digest", "failed", "position", "resting", "started", "step", "waiter")
+    __slots__ = (
+        "_checksums",
+        "args",
+        "calls",
+        "failed",
+        "overall_hash",
+        "position",
+        "resting",
+        "started",
+        "step",
+        "waiter",
+    )
 
     def __init__(self, calls: "Calls", position: str, step: Step[Any, Any], args: bytes) -> None:
         self.calls = calls
         self.position = position
         self.step = step
         self.args = Arguments(args)
-        self.digest = digest_of_call(args)
+        self.overall_hash = digest(args)
+        # Only new events need these, and most replayed calls get none.
+        self._checksums = None if calls.vm.replaying else argument_checksums(args)
         self.failed = 0
         self.started = False  # Whether the log says that the current attempt has started.
         self.resting = False  # Whether it is waiting out the delay before a retry.
         self.waiter: Waiter
+
+    @property
+    def digest(self) -> bytes:
+        """What the call's events hold in place of its arguments."""
+        if self._checksums is None:
+            self._checksums = argument_checksums(self.args.encoded())
+        return self.overall_hash + self._checksums
 
     def mark_changed(self) -> bool:
         """Puts the call among those that the driver takes next.
@@ -137,6 +157,6 @@ class Calls:
         call = self.open_calls.get(event.position)
         if call is None or call.step.name != event.name:
             raise divergence(self.vm, event.position, event)
-        if call.digest != event.digest and overall_hash(call.digest) != overall_hash(event.digest):
+        if call.overall_hash != overall_hash(event.digest):
             excuse_arguments(self.vm, event)
         return call

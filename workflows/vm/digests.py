@@ -30,12 +30,16 @@ def overall_hash(call_digest: bytes) -> bytes:
 
 def digest_of_call(data: bytes) -> bytes:
     """`data` is the encoding of `[args, kwargs]`."""
-    result = digest(data)
+    return digest(data) + argument_checksums(data)
+
+
+def argument_checksums(data: bytes) -> bytes:
+    """The part of a call's digest that follows the overall hash. Only error messages read it."""
     try:
         args, kwargs = _split(data)
     except (ValueError, RecursionError):  # a reference to a large value, or a keyword that is no valid text
-        return result
-    result += min(len(args), 255).to_bytes()
+        return b""
+    result = min(len(args), 255).to_bytes()
     for each in args[:_CHECKSUMMED]:
         result += (crc32(each) & 0xFFFF).to_bytes(2)
     if kwargs and len(args) < _CHECKSUMMED:

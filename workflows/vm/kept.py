@@ -112,7 +112,7 @@ class Kept:
 
     def meet_call(self, call: StepCall, is_new: bool = True) -> None:
         calls, position = self._vm.part(Calls), call.position
-        content = call.step.name, overall_hash(call.digest)
+        content = call.step.name, call.overall_hash
         entry = self._take(position, content) or self._take_changed(position, call.step.name)
         if entry and not entry.key:
             calls.changed.pop(position, None)
