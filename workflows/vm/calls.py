@@ -85,9 +85,7 @@ class Calls:
         vm = self.vm
         self.count += 1
         if self.count > checks.STEPS:
-            raise LimitExceeded(
-                f"a run can have {checks.STEPS:,} steps. StepCall continue_as_new before that"
-            )
+            raise LimitExceeded(f"a run can have {checks.STEPS:,} steps. Call continue_as_new before that")
         self.encoding = True
         try:
             data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
