@@ -40,13 +40,6 @@ def _codec(kind: type[Row]) -> tuple[Any, Any]:
     return msgspec.msgpack.Decoder(kind).decode, get if len(kind.COLUMNS) > 1 else lambda row: (get(row),)
 
 
-def unpack_row(kind: type[R], state: bytes) -> R:
-    """Raises `StoreError` if the row is damaged. `Rows` and `Store.rows` salvage such a row instead."""
-    if (row := read_sealed(_codec(kind)[0], state)) is None:
-        raise StoreError(f"the store is corrupt: a row of {kind.TABLE} can't be read")
-    return cast(R, row)
-
-
 def read_row(kind: type[R], id: str, state: bytes) -> R | None:
     """None if it is damaged."""
     row: R | None = read_sealed(_codec(kind)[0], state)

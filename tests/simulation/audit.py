@@ -7,7 +7,7 @@ from forerun.errors import Divergence
 from forerun.storage.admin import queries
 from forerun.storage.codec.values import decode
 from forerun.storage.db.checksums import unseal
-from forerun.storage.db.transaction import unpack_row
+from forerun.storage.db.transaction import read_row
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import QueueRow
 from forerun.storage.model.run_states import backlog_of
@@ -140,8 +140,9 @@ class Audit:
         for run in self.ledger.runs.values():
             if not run.pruned:
                 self.check_run(run)
-        for (state,) in self.store.query("SELECT state FROM queues"):
-            queue = unpack_row(QueueRow, state)
+        for id, state in self.store.query("SELECT id, state FROM queues"):
+            queue = read_row(QueueRow, id, state)
+            require(queue is not None, f"the row of the queue {id} is damaged")
             require((queue.running, queue.waiting) == (0, 0), f"a slot has leaked: {queue}")
         for table in ("tokens", "suspensions WHERE status = 'open'", "runs WHERE ended_at IS NULL"):
             require(not self.store.query(f"SELECT id FROM {table}"), f"rows are left in {table}")
