@@ -84,6 +84,9 @@ MIGRATIONS = [
     CREATE TABLE schedule_blobs (id TEXT PRIMARY KEY, blob_id TEXT NOT NULL);
     CREATE INDEX schedule_blobs_blob ON schedule_blobs (blob_id);
     """,
+    # So has format 3, for the release of format 2.
+    """
+    """,
 ]
 FORMAT = len(MIGRATIONS)
 
