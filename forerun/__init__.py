@@ -2,9 +2,10 @@
 
 from forerun import testing
 from forerun.client.retention import Pruned, prune
-from forerun.client.runs import Chunk, Run, get_run, list_runs, log_actor, send
+from forerun.client.runs import Run, get_run, list_runs, log_actor, send
 from forerun.client.schedules import Schedule, get_schedule, list_schedules
 from forerun.client.setup import Client, init, shutdown
+from forerun.client.streams import Chunk, Retraction
 from forerun.client.workflow import Queue, Workflow, workflow
 from forerun.errors import (
     AnswerRefused,
@@ -83,6 +84,7 @@ __all__ = [
     "Queue",
     "Record",
     "RepairRefused",
+    "Retraction",
     "Retry",
     "RetryableError",
     "RouterHandle",

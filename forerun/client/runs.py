@@ -1,8 +1,7 @@
 """Run handles, and finding runs."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
 
 from msgspec.structs import replace
 
@@ -10,7 +9,6 @@ from forerun import checks
 from forerun.actors.cluster.address import Address, log_name
 from forerun.client import repair, sending
 from forerun.client.operations import (
-    ClientCall,
     Exchange,
     Method,
     Operation,
@@ -26,6 +24,7 @@ from forerun.client.operations import (
 from forerun.client.repair import WorkflowCode
 from forerun.client.sending import Verdict
 from forerun.client.setup import Client, ClientConfig, Mode, check_count, config_of, current, mode_for
+from forerun.client.streams import Chunk, Stream
 from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import (
     EngineError,
@@ -222,10 +221,19 @@ class Run(Generic[R]):
         except ValueError:
             return None
 
-    def stream(self, name: str = "default", start: int = 0, timeout: Duration | None = None) -> "Stream":
-        """The stream's chunks, live, until the run ends. `timeout` bounds each wait for the next."""
+    @Method
+    def stream(
+        self, name: str = "default", start: int | Literal["now"] = 0, timeout: Duration | None = None
+    ) -> Operation[Stream[Chunk]]:
+        """The stream's chunks, live, until the run ends. `timeout` bounds each wait for the next.
+
+        With `start="now"` it has what is committed after this call, which then reads the store.
+        """
+        name, resumes = checks.check_name(name, "a stream's name"), start not in (0, "now")
+        if start == "now":
+            start = (yield from call_store(self._mode, queries.get_run, self.id)).streams.get(name, 0)
         check_count(start, "start", least=0)
-        return Stream(self, checks.check_name(name, "a stream's name"), start, timeout)
+        return Stream(self.id, name, start, timeout, lambda: self._mode, self._wait, resumes)
 
     def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
         if outcomes := (yield Exchange(self._mode, (request,), deadline)):
@@ -238,52 +246,6 @@ class Run(Generic[R]):
 
 
 register(Run, "Run", lambda run: run.id, Run)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """One value that a step passed to `emit`. `index` is its position in the stream, from 0."""
-
-    index: int
-    value: Any
-    step_id: str
-    # This differs after a retry or a crash, so that a reader can drop an abandoned attempt's chunks.
-    execution: str
-
-
-class Stream:
-    """Read it with `for` or `async for`. It is read by cursor, so a slow reader holds nothing up."""
-
-    def __init__(self, run: Run[Any], name: str, start: int, timeout: Duration | None) -> None:
-        self._run, self._name, self._start, self._timeout = run, name, start, timeout
-
-    def __iter__(self) -> Iterator[Chunk]:
-        index = self._start
-        while chunks := ClientCall(self._read)(index):
-            yield from chunks
-            index += len(chunks)
-
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        index = self._start
-        while chunks := await ClientCall(self._read).aio(index):
-            for chunk in chunks:
-                yield chunk
-            index += len(chunks)
-
-    def _read(self, start: int) -> Operation[list[Chunk]]:
-        run, mode = self._run, self._run._mode
-        outcome = yield from run._wait(
-            rq.AwaitChunks(run.id, self._name, start), deadline_after(self._timeout)
-        )
-        if outcome.status == "stalled":
-            yield from result_of(mode, run.id, outcome)
-        chunks: list[Chunk] = []
-        for each in (yield from call_store(mode, queries.chunks, run.id, self._name, start)):
-            data = yield from load_if_large(mode, each.value)
-            chunks.append(Chunk(start + len(chunks), decode(data), each.step_id, each.execution))
-            if data is not each.value:
-                break  # Only one large value is held in memory at a time.
-        return chunks
 
 
 def ask_to_start(mode: Mode, request: rq.Start) -> Operation[rq.Outcome]:

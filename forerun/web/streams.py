@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Header, Request
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from forerun.checks import check_name
 from forerun.client.runs import Run, get_run
+from forerun.client.streams import Chunk, Cursor, Retraction
 from forerun.errors import ForerunError, RunStalled, WaitTimeout
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import encode
@@ -28,24 +30,31 @@ async def follow_stream(
     request: Request,
     run_id: RunId,
     name: str,
-    start: Annotated[int, Query(ge=0, le=_LAST_INDEX)] = 0,
-    last_event_id: Annotated[int | None, Header(ge=0, le=_LAST_INDEX)] = None,
+    start: Annotated[int, Field(ge=0, le=_LAST_INDEX)] | Literal["now"] = 0,
+    last_event_id: Annotated[int | None, Header(ge=-1, le=_LAST_INDEX)] = None,
 ) -> _Events:
-    """A message for each chunk, whose id is its index. The last event is `end`, or else `error`."""
+    """A message for each chunk, whose id is its index, and a `retraction` for chunks that became void.
+
+    The last event is `end`, or else `error`.
+    """
     run, name = await get_run.aio(run_id), check_name(segment(name), "a stream's name")
     start = start if last_event_id is None else last_event_id + 1
-    events = _events(run, name, start, request.app.state.stopping)
+    stream = await run.stream.aio(name, start, _QUIET_SECONDS)
+    # An id with no data tells the client where to resume, should it be cut off before the first chunk.
+    opening = f"id: {stream.start - 1}\n\n" if start == "now" else ""
+    events = _events(run, opening, Cursor(stream.with_retractions()), request.app.state.stopping)
     return _Events(events, headers={"X-Accel-Buffering": "no"})
 
 
-async def _events(run: Run[Any], name: str, index: int, stopping: Callable[[], bool]) -> AsyncIterator[str]:
+async def _events(
+    run: Run[Any], opening: str, cursor: Cursor, stopping: Callable[[], bool]
+) -> AsyncIterator[str]:
+    yield opening
     while not stopping():
         try:
-            async for chunk in run.stream(name, index, _QUIET_SECONDS):
-                if stopping():
-                    return
-                yield _event(f"id: {chunk.index}", {**vars(chunk), "value": to_json(encode(chunk.value))})
-                index = chunk.index + 1
+            if items := await cursor.read.aio():
+                yield "".join(map(_item, items))
+                continue
             yield _event("event: end", {"status": await run.status.aio()})
         except WaitTimeout:
             yield ":\n\n"  # An empty comment keeps proxies from closing the connection.
@@ -55,6 +64,12 @@ async def _events(run: Run[Any], name: str, index: int, stopping: Callable[[], b
         except ForerunError as error:
             yield _event("event: error", {"error": str(error)})
         return
+
+
+def _item(item: Chunk | Retraction) -> str:
+    if isinstance(item, Retraction):
+        return _event("event: retraction", vars(item))
+    return _event(f"id: {item.index}", {**vars(item), "value": to_json(encode(item.value))})
 
 
 def _event(head: str, data: object) -> str:

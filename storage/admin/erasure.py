@@ -27,6 +27,7 @@ _RUN_TABLES = {
     "suspensions": (("id",), "length(state)"),
     "hook_types": (("id",), "0"),
     "streams": (("id",), "0"),
+    "executions": (("id",), "0"),
     "tokens": (("id",), "0"),
     "watchers": (("id",), "0"),
     "write_keys": (("id",), "0"),

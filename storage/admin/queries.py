@@ -9,9 +9,10 @@ from forerun.storage.log.store import Store
 from forerun.storage.model import run_states
 from forerun.storage.model.events import AnyEvent, unpack_events
 from forerun.storage.model.messages import Chunk, unpack_chunks
-from forerun.storage.model.rows import BEING_DELETED, RunRow, StreamRow, SuspensionRow
+from forerun.storage.model.rows import BEING_DELETED, ExecutionRow, RunRow, StreamRow, SuspensionRow
 
 _CHUNK_ROWS_A_READ = 8
+_IDS_A_QUERY = 500
 
 
 def get_run(store: Store, run_id: str) -> RunRow:
@@ -89,6 +90,33 @@ def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
             )
         found += some[index - stop :]
     return found
+
+
+class StreamBatch(NamedTuple):
+    """Some chunks, and which executions were running or abandoned when the log had that length."""
+
+    chunks: list[Chunk]
+    running: set[str]
+    abandoned: set[str]
+    log_length: int
+
+
+def stream_batch(store: Store, run_id: str, stream: str, start: int, also: set[str] | None) -> StreamBatch:
+    """Tells of the chunks' own executions and of those in `also`. If that is None, of all the run's."""
+    found = chunks(store, run_id, stream, start)
+    # The run is read between the two. So it is no older than a chunk, and an execution that it shows to have
+    # lost its hold can't complete after its row is read.
+    run = _run_row(store, run_id)
+    if also is None:
+        rows = store.rows(ExecutionRow, "run_id = ?", run_id)
+    else:
+        rows = []
+        ids = [ExecutionRow.new(run_id, name).id for name in also.union(each.execution for each in found)]
+        for at in range(0, len(ids), _IDS_A_QUERY):
+            some = ids[at : at + _IDS_A_QUERY]
+            rows += store.rows(ExecutionRow, f"id IN ({','.join('?' * len(some))})", *some)
+    running = {row.execution for row in rows if row.is_running(run)}
+    return StreamBatch(found, running, {row.execution for row in rows} - running, run.length)
 
 
 class Loads(NamedTuple):

@@ -86,6 +86,8 @@ MIGRATIONS = [
     """,
     # So has format 3, for the release of format 2.
     """
+    CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX executions_run ON executions (run_id);
     """,
 ]
 FORMAT = len(MIGRATIONS)

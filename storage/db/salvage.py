@@ -16,6 +16,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.queue_limits import changed
 from forerun.storage.model.requests import AwaitResult, Options, Outcome, QueueLimits, Start, refusal
 from forerun.storage.model.rows import (
+    ExecutionRow,
     HookTypeRow,
     KeyRow,
     QueueRow,
@@ -146,6 +147,7 @@ REPLACEMENTS: dict[type[Row], Callable[[Database, str], Any]] = {
     TokenRow: _token,
     SuspensionRow: _suspension,
     StreamRow: _stream,
+    ExecutionRow: lambda db, id: ExecutionRow.new(_owner(db, ExecutionRow, id), id.partition("/")[0]),
     KeyRow: _write_key,
     HookTypeRow: lambda db, id: None,  # Messages to that name are then checked only when they are read.
     WatcherRow: lambda db, id: DamagedWatcher(id, _owner(db, WatcherRow, id), Watcher("", 0.0, 0, "")),

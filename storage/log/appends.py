@@ -76,6 +76,8 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
         tx.blob_uses += [(run.id, key) for key in append.blobs]
     if append.chunks:
         streams.add(tx, run, append.chunks)
+    if append.executions:
+        streams.mark(tx, run, append.executions)
     for effect in append.effects:
         if not run.outcome:  # a run can kill itself
             _take_effect(tx, run, effect)

@@ -72,7 +72,8 @@ def waits(request: Request) -> bool:
 def awaited(run: RunRow, request: Request) -> Outcome | None:
     """The answer to a request that waits, or None if it has to wait on."""
     if isinstance(request, AwaitChunks):
-        return OK if run.streams.get(request.stream, 0) > request.start else _halted(run)
+        has_grown = request.log_length is not None and run.length > request.log_length
+        return OK if has_grown or run.streams.get(request.stream, 0) > request.start else _halted(run)
     if isinstance(request, AwaitSuspension) and run.open_suspensions:
         return OK
     return _halted(run)

@@ -1,4 +1,4 @@
-"""Stores the chunks of durable streams, and counts each stream's chunks."""
+"""Stores the chunks of durable streams, counts them, and records which came from a failed execution."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,9 +7,9 @@ from forerun.storage.db.checksums import seal
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log.overflow import Overflow, is_full
 from forerun.storage.model.events import pack
-from forerun.storage.model.messages import Chunk
+from forerun.storage.model.messages import Chunk, ExecutionState
 from forerun.storage.model.requests import AwaitChunks
-from forerun.storage.model.rows import RunRow, StreamRow
+from forerun.storage.model.rows import ExecutionRow, RunRow, StreamRow
 
 OVERFLOW = Overflow(StreamRow, lambda run: is_full(run.streams))
 
@@ -35,6 +35,19 @@ def add(tx: Transaction, run: RunRow, chunks: list[Chunk]) -> None:
             stop = row.length = row.length + len(some)
             OVERFLOW.put(tx, row)
         tx.chunks.append((run.id, name, stop, seal(pack(some))))
+
+
+def mark(tx: Transaction, run: RunRow, executions: dict[str, ExecutionState]) -> None:
+    """Keeps a row for each execution until it completes, so a stream that never failed leaves none."""
+    table = tx.table(ExecutionRow)
+    rows = [(ExecutionRow.new(run.id, name), state) for name, state in executions.items()]
+    table.load(row.id for row, state in rows if state == "abandoned")
+    for row, state in rows:
+        row.abandoned = state == "abandoned"
+        if state == "completed":
+            table.delete(row.id)
+        else:
+            table.put(row)
 
 
 def has_reached(tx: Transaction, run: RunRow, wait: AwaitChunks) -> bool:

@@ -22,6 +22,10 @@ class Chunk(Struct, array_like=True):
     execution: str
 
 
+# How an execution that has emitted chunks stands. One that is cut off by a crash stays "running".
+ExecutionState = Literal["running", "completed", "abandoned"]
+
+
 class Park(Struct, array_like=True, tag=True):
     """Ends a hold. Unless forced, it is refused if the log has events that the holder hasn't seen."""
 
@@ -59,6 +63,7 @@ class Append(Mail):
     chunks: list[Chunk] = []
     progress: bool = False  # a step reached its outcome
     leave: Park | Continued | None = None
+    executions: dict[str, ExecutionState] = {}
 
 
 class Ask(Mail):

@@ -122,6 +122,7 @@ class AwaitChunks(Request, frozen=True):
 
     stream: str
     start: int
+    log_length: int | None = None  # If set, it is also answered once the log is longer than this.
 
 
 class AwaitVerdict(Request, frozen=True):

@@ -244,6 +244,30 @@ class StreamRow(OverflowRow):
     length: int = 0
 
 
+class ExecutionRow(Row):
+    """An execution of a step that has emitted chunks and has not completed."""
+
+    TABLE = "executions"
+    COLUMNS = ("run_id",)
+
+    run_id: str
+    execution: str
+    abandoned: bool = False
+
+    @staticmethod
+    def name_of(epoch: int, attempt: int, position: str) -> str:
+        """A name for an execution that no other in its run has."""
+        return f"{epoch}.{attempt}:{position}"
+
+    @classmethod
+    def new(cls, run_id: str, execution: str) -> "ExecutionRow":
+        return cls(f"{execution}/{run_id}", run_id, execution)
+
+    def is_running(self, run: RunRow) -> bool:
+        """A hold that crashes can't mark its executions, so they end with its epoch."""
+        return not self.abandoned and run.held and self.execution.startswith(f"{run.epoch}.")
+
+
 class HookTypeRow(OverflowRow):
     """The typed hook that gets the messages which are sent to a run under one name."""
 

@@ -295,6 +295,8 @@ def test_a_stream_is_followed_live_and_resumed(local, api):
         assert list(data) == [{"status": "completed"}]
     resumed = api.get(path, headers={"Last-Event-ID": "1"}).text
     assert [block.split("\n")[0] for block in resumed.split("\n\n")] == ["id: 2", "event: end", ""]
+    assert api.get(f"{path}?start=now").text.startswith("id: 2\n\nevent: end")
+    assert api.get(f"{path}?start=-1").status_code == 422
     assert api.get(path, headers={"Last-Event-ID": "x"}).status_code == 422
 
 

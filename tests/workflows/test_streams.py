@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from itertools import islice
 
 import pytest
 import ray
@@ -72,6 +73,28 @@ async def two_parts():
     await count(2)
 
 
+@fr.step(retry=fr.Retry(delay=0))
+async def breaks_off(path):
+    if fr.step_info().attempt == 1:
+        await fr.emit("half an ans")
+        while not path.exists():
+            await asyncio.sleep(0.01)
+        raise ConnectionError
+
+
+@fr.workflow
+async def falls_silent(path):
+    await breaks_off(path)
+    await fr.hook("go")
+
+
+@fr.workflow
+async def rounds(left):
+    await flaky()
+    if left > 1:
+        fr.continue_as_new(left - 1)
+
+
 @fr.workflow
 async def emits_itself():
     await fr.emit(1)
@@ -95,6 +118,47 @@ def test_a_reader_can_drop_an_abandoned_attempt(anywhere):
     ]
 
 
+def test_a_try_is_retracted_although_the_next_emits_nothing(anywhere, tmp_path):
+    run = falls_silent.start(tmp_path / "read")
+    items = iter(run.stream().with_retractions())
+    first = next(items)
+    assert (first.value, first.abandoned) == ("half an ans", False)
+    (tmp_path / "read").touch()
+    assert next(items) == fr.Retraction(first.execution)
+    assert next(iter(run.stream(start=1).with_retractions())) == fr.Retraction(first.execution)
+    run.send("go", None)
+    assert list(items) == []
+    assert [chunk.abandoned for chunk in run.stream().with_retractions()] == [True]
+
+
+def test_chunks_stand_across_continue_as_new(local_on_each_database):
+    run = rounds.start(3)
+    run.result()
+    chunks = list(run.stream().with_retractions())
+    assert values(each for each in chunks if not each.abandoned) == [(2, n) for n in range(5)] * 3
+    assert len({chunk.execution for chunk in chunks}) == 6
+    assert local_on_each_database.access.open().query("SELECT count(*) FROM executions") == [(3,)]
+    run.delete()
+    assert local_on_each_database.access.open().query("SELECT count(*) FROM executions") == [(0,)]
+
+
+def test_a_kill_retracts_what_was_running(local, tmp_path):
+    run = one.start("wait_for_reader", tmp_path / "never")
+    items = iter(run.stream().with_retractions())
+    first = next(items)
+    run.kill()
+    assert list(items) == [fr.Retraction(first.execution)]
+
+
+def test_now_is_when_the_stream_is_asked_for(local):
+    run = two_parts.start()
+    assert values(islice(run.stream(), 3)) == [0, 1, 2]
+    stream = run.stream(start="now")
+    run.send("go", None)
+    run.result()
+    assert [chunk.index for chunk in stream] == [3, 4]
+
+
 def test_a_stream_is_live_and_closes_with_its_run(anywhere, tmp_path):
     run = one.start("wait_for_reader", tmp_path / "read")
     chunks = iter(run.stream())
@@ -107,9 +171,10 @@ def test_a_stream_is_live_and_closes_with_its_run(anywhere, tmp_path):
 
 def test_a_crash_shows_as_a_new_execution(engine, tmp_path):
     run = one.start("wait_for_reader", tmp_path / "read")
-    chunks = iter(run.stream())
+    chunks = iter(run.stream().with_retractions())
     before = next(chunks)
     os.kill(ray.get(run.actor().describe.remote(run.id))["pid"], signal.SIGKILL)
+    assert next(chunks) == fr.Retraction(before.execution)
     after = next(chunks)
     (tmp_path / "read").touch()
     assert (before.value, after.value, after.index, values(chunks)) == ("first", "first", 1, ["second"])

@@ -10,6 +10,7 @@ from forerun.errors import FatalError, StepCrashed
 from forerun.storage.codec.exceptions import capture
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Park
+from forerun.storage.model.rows import ExecutionRow
 from forerun.workflows.define.steps import StepInfo
 from forerun.workflows.failover.classify import asked_delay
 from forerun.workflows.holder.pipeline import Pipeline
@@ -63,7 +64,18 @@ class Runner(Protocol):
 class Attempt:
     """One execution of a step's body. Once it has ended, or its hold has, its methods do nothing."""
 
-    __slots__ = ("attempts", "began", "call", "hold", "listens_to", "live", "number", "rests_on", "work")
+    __slots__ = (
+        "attempts",
+        "began",
+        "call",
+        "execution",
+        "hold",
+        "listens_to",
+        "live",
+        "number",
+        "rests_on",
+        "work",
+    )
 
     def __init__(self, attempts: "Attempts", call: StepCall) -> None:
         self.attempts = attempts
@@ -74,6 +86,7 @@ class Attempt:
         # Once this many writes are confirmed, every result that the code had seen is committed.
         self.rests_on = attempts.hold.pipeline.seen_through
         self.live = True
+        self.execution = ""  # its name in the run's streams, once it has emitted
         self.listens_to: tuple[str, ...] = ()
         self.work: Any = None  # the runner's own; None until the runner has it
 
@@ -112,10 +125,12 @@ class Attempt:
     def emit(self, stream: str, value: bytes) -> None:
         if self.live:
             hold = self.hold
-            execution = f"{hold.epoch}.{self.number}"
-            self.attempts.log_start(self)
+            if not self.execution:
+                self.execution = ExecutionRow.name_of(hold.epoch, self.number, self.call.position)
+                self.attempts.log_start(self)
+                hold.pipeline.mark(self.execution, "running")
             hold.pipeline.write_chunk(
-                Chunk(stream, hold.vm.core.shrink(value), self.call.position, execution)
+                Chunk(stream, hold.vm.core.shrink(value), self.call.position, self.execution)
             )
             hold.schedule()
 
@@ -158,6 +173,10 @@ class Attempt:
             self.attempts.on_confirm.append(lambda: self._when(condition, then))
 
     def _end(self, event: ev.StepOutcome | ev.StepRetrying) -> None:
+        if self.execution:
+            self.hold.pipeline.mark(
+                self.execution, "completed" if type(event) is ev.StepCompleted else "abandoned"
+            )
         self.hold.write(event)
         self.attempts.ended(self, event)
 

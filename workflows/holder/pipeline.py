@@ -1,12 +1,12 @@
 """A hold's writes on their way to the log: in order, with one append in flight."""
 
 from collections import deque
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from msgspec import Raw
 
 from forerun.storage.model import events as ev
-from forerun.storage.model.messages import Append, Chunk
+from forerun.storage.model.messages import Append, Chunk, ExecutionState
 
 _BACKLOG_BYTES = 2 << 20
 CHUNK_OVERHEAD = 64
@@ -16,6 +16,13 @@ _PROGRESS = frozenset((ev.StepCompleted, ev.StepFailed))
 _INPUTS = frozenset((*get_args(ev.StepOutcome), ev.TimerFired, ev.Aborted, ev.CancelDelivered, ev.Woken))
 
 
+class Mark(NamedTuple):
+    """An execution's new state. It takes no room in an append, so the write after it shares its commit."""
+
+    execution: str
+    state: ExecutionState
+
+
 class Pipeline:
     """Queues a hold's events and stream chunks, and counts how many are written, sent and confirmed."""
 
@@ -23,7 +30,7 @@ class Pipeline:
         self._run_id = run_id
         self._epoch = epoch
         self._appends = 0
-        self.unsent: deque[ev.Event | Chunk] = deque()
+        self.unsent: deque[ev.Event | Chunk | Mark] = deque()
         self.in_flight: Append | None = None
         self.inputs: deque[ev.Event] = deque()  # the unconfirmed events that the code is to be given
         self.ahead = 0  # how many of `inputs` the code has been given already
@@ -52,6 +59,10 @@ class Pipeline:
         self.written += 1
         self._chunk_bytes += len(chunk.value) + CHUNK_OVERHEAD
 
+    def mark(self, execution: str, state: ExecutionState) -> None:
+        self.unsent.append(Mark(execution, state))
+        self.written += 1
+
     @property
     def is_backed_up(self) -> bool:
         return self._chunk_bytes > _BACKLOG_BYTES
@@ -67,6 +78,9 @@ class Pipeline:
                 append.chunks.append(item)
                 size += (weight := len(item.value) + CHUNK_OVERHEAD)
                 self._chunk_bytes -= weight
+                continue
+            if type(item) is Mark:
+                append.executions[item.execution] = item.state
                 continue
             data, kind = ev.pack(item), type(item)
             packed.append(Raw(data))
