@@ -1,8 +1,9 @@
 """Durable workflows for Python on Ray."""
 
 from forerun import testing
+from forerun.client.finding import count_runs, list_runs
 from forerun.client.retention import Pruned, prune
-from forerun.client.runs import Run, get_run, list_runs, log_actor, send
+from forerun.client.runs import Run, get_run, log_actor, send
 from forerun.client.schedules import Schedule, get_schedule, list_schedules
 from forerun.client.setup import Client, init, shutdown
 from forerun.client.streams import Chunk, Retraction
@@ -41,6 +42,7 @@ from forerun.routes.candidates import Candidate, candidate
 from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
 from forerun.storage.codec.tags import Record
+from forerun.views.info import RunInfo
 from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry
 from forerun.workflows.define.steps import Step, StepInfo, emit, step, step_info
@@ -93,6 +95,7 @@ __all__ = [
     "RunConflict",
     "RunEnded",
     "RunFailed",
+    "RunInfo",
     "RunStalled",
     "Schedule",
     "Step",
@@ -111,6 +114,7 @@ __all__ = [
     "Workflow",
     "candidate",
     "continue_as_new",
+    "count_runs",
     "emit",
     "get_run",
     "get_schedule",

@@ -1,10 +1,13 @@
-"""Reads the JSON, durations and attributes that a command or a request is given."""
+"""Reads the JSON, durations, times and attributes that a command or a request is given."""
 
 import json
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +80,19 @@ def read_duration(word: str) -> float:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", word):
         return float(match[1]) * _SECONDS_IN[match[2]]
     raise InvalidInput(f"a duration is a number and s, m, h, d or w, such as 30d: got {word!r}")
+
+
+def read_time(word: str) -> float:
+    """A date or time, which is local unless it has an offset, a duration ago, or seconds since the epoch."""
+    with suppress(InvalidInput):
+        return time.time() - read_duration(word)
+    if re.fullmatch(r"\d{9,12}(\.\d+)?", word):  # Eight digits are a date.
+        return float(word)
+    try:
+        return datetime.fromisoformat(word).timestamp()
+    except (ValueError, OverflowError):
+        forms = "2027-01-31, 2027-01-31T09:00Z, a duration ago such as 2h, or seconds since the epoch"
+        raise InvalidInput(f"a time is {forms}: got {word!r}") from None
 
 
 def read_pairs(words: Sequence[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ray.util import metrics
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.errors import StoreError
 from forerun.storage.admin.census import runs_by_status
+from forerun.storage.model.rows import Status
 from forerun.workflows.failover.health import HealthState
 
 PERIOD = 2.0  # Ray forgets a gauge that isn't set between two of its reports
@@ -108,7 +109,7 @@ class LogMetrics:
     def __init__(self, access: StoreAccess, counts_runs: bool) -> None:
         self.seconds, self.sizes = Sample(), Sample()
         self._meter = Meter(access.address.engine)
-        self._runs: dict[str, int] = {}
+        self._runs: dict[Status, int] = {}
         work = [self._publish(), self._count_runs(access)] if counts_runs else [self._publish()]
         self._tasks = [asyncio.get_running_loop().create_task(each) for each in work]
 

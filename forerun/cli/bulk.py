@@ -28,6 +28,11 @@ FILTERS = (
     click.option("--workflow", metavar="NAME", help="MODULE.NAME, or NAME in any module."),
     click.option("--attribute", "pairs", metavar="NAME=VALUE", multiple=True),
     click.option("--parent", metavar="RUN", help="Only this run's children."),
+    click.option("--version", metavar="VERSION", help="Only runs on this code version."),
+    click.option(
+        "--since", type=inputs.read_time, metavar="TIME", help="Started since then: 2h, or 2027-01-31T09:00."
+    ),
+    click.option("--until", type=inputs.read_time, metavar="TIME", help="Started before then."),
 )
 _BULK_OPTIONS = (
     *FILTERS,

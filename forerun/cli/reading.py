@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -18,10 +18,11 @@ from forerun.cli.terminal import line, note, relative, status
 from forerun.errors import NotFound, StoreError
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
+from forerun.storage.model.rows import Status
 from forerun.views import export, reports
 from forerun.views.shapes import OpenSuspension, RunSummary, Wait
 
-Row = TypeVar("Row")
+T = TypeVar("T")
 _SPANS_SHOWN = 50
 _LIST_POLL_SECONDS = 0.5
 _limit_option = click.option(
@@ -40,23 +41,46 @@ _limit_option = click.option(
 @_limit_option
 @click.option("--before", metavar="RUN", help="The page after this run.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing runs as they start and change status.")
-def ls(cli: Invocation, pairs: Sequence[str], follow: bool, limit: int, **filters: Any) -> None:
-    """Lists runs, newest first.
+@click.option("--count", is_flag=True, help="Print only how many of the runs have each status.")
+def ls(
+    cli: Invocation,
+    pairs: Sequence[str],
+    follow: bool,
+    count: bool,
+    limit: int,
+    before: str | None,
+    **filters: Any,
+) -> None:
+    """Lists runs, newest first, and says how many have each status.
 
     TEXT is the start of an id, a workflow's name, or NAME=VALUE.
     """
-    search = partial(reports.search, attributes=inputs.read_pairs(pairs), **filters)
+    filters["attributes"] = inputs.read_pairs(pairs)
+    search, tally = partial(reports.search, before=before, **filters), partial(reports.counts, **filters)
+    if count:
+        if follow or before:
+            raise click.UsageError("--count takes neither --follow nor --before.")
+        counts = _read(cli, tally, dict.fromkeys(reports.STATUSES, 0))
+        cli.print(counts, _in_words(counts))
+        return
     if follow:
         _follow_list(cli, partial(search, limit=limit))
-    rows = _page(cli, partial(search, limit=limit + 1))
+    rows = _read(cli, partial(search, limit=limit + 1), list[RunSummary]())
     cli.print(rows[:limit], lambda: layout.runs(rows[:limit]))
-    if len(rows) > limit and not cli.as_json:
-        note(f"There are more. For the next page add: --before {quote(rows[limit - 1]['id'])}")
-    elif not rows and not cli.as_json:
-        note("No runs.")
+    if not cli.as_json:
+        note(_in_words(_read(cli, tally, {}) if rows else {}))
+        if len(rows) > limit:
+            note(f"There are more. For the next page add: --before {quote(rows[limit - 1]['id'])}")
 
 
-def _page(cli: Invocation, read: Callable[[Store], list[Row]]) -> list[Row]:
+def _in_words(counts: Mapping[Status, int]) -> str:
+    if not (total := sum(counts.values())):
+        return "No runs."
+    parts = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    return f"{total:,} run{'s' * (total != 1)}: {parts}."
+
+
+def _read(cli: Invocation, read: Callable[[Store], T], without_a_store: T) -> T:
     """A folder with no store has no runs."""
     with ExitStack() as stack:
         try:
@@ -65,7 +89,7 @@ def _page(cli: Invocation, read: Callable[[Store], list[Row]]) -> list[Row]:
             if cli.names_store:
                 raise
             note(f"note: {line(error)}")
-            return []
+            return without_a_store
         return read(store)
 
 
@@ -160,7 +184,7 @@ def inbox(cli: Invocation, limit: int, after: int) -> None:
         wait = layout.wait(row["run_id"], asked, cli.hints)
         return f"{line(row['run_id'])} ({line(row['workflow'])}) since {relative(row['since'])}\n{wait}"
 
-    rows = _page(cli, partial(reports.inbox, limit=limit + 1, after=after))
+    rows = _read(cli, partial(reports.inbox, limit=limit + 1, after=after), list[OpenSuspension]())
     cli.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
     if len(rows) > limit and not cli.as_json:
         note(f"There are more. For the next page add: --after {rows[limit - 1]['cursor']}")

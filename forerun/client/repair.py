@@ -21,7 +21,7 @@ from forerun.errors import (
     RunEnded,
     RunStalled,
 )
-from forerun.storage.admin import by_workflow, forking, queries, repair
+from forerun.storage.admin import browse, forking, queries, repair
 from forerun.storage.admin.forking import Plan, Sequels
 from forerun.storage.admin.repair import Code, Restart
 from forerun.storage.db.salvage import StandIn
@@ -359,7 +359,7 @@ def _until_stored(attempt: Callable[[], bool], complaint: str) -> Operation[None
 def _unforked_failures(client: Client, references: tuple[str, ...], limit: int | None) -> list[str]:
     found: list[str] = []
     before = None
-    while page := client.access.call(by_workflow.find_runs, "failed", references, None, _PAGE, before):
+    while page := client.access.call(browse.find_runs, "failed", references, None, _PAGE, before):
         found += [run.id for run in page if run.forked_to is None]
         before = page[-1].id
     return found[::-1][:limit]

@@ -1,7 +1,6 @@
-"""Run handles, and finding runs."""
+"""Run handles."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +16,6 @@ from forerun.client.operations import (
     call_store,
     deadline_after,
     function,
-    list_from_store,
     load_if_large,
     outside_workflow,
 )
@@ -28,23 +26,23 @@ from forerun.client.streams import Chunk, Stream
 from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import (
     EngineError,
-    InvalidInput,
     RunCancelled,
     RunEnded,
     RunFailed,
     RunStalled,
     WaitTimeout,
 )
-from forerun.storage.admin import by_workflow, erasure, queries
+from forerun.storage.admin import erasure, queries
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.codec.values import decode, register
 from forerun.storage.log import commands, same_start
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
 from forerun.storage.model.rows import Shard, Status, slot_of
+from forerun.views.info import RunInfo, info_of
 from forerun.views.steps import StepRecord, steps_of
 from forerun.views.unread import unread_messages
-from forerun.workflows.define.definition import Definition, under_decorators
+from forerun.workflows.define.definition import under_decorators
 from forerun.workflows.define.retry import Duration
 from forerun.workflows.vm.suspension import Suspension
 
@@ -83,6 +81,11 @@ class Run(Generic[R]):
     def status(self) -> Operation[Status]:
         """Its status now, as the store has it. This starts no engine."""
         return (yield from call_store(self._mode, queries.get_run, self.id)).status
+
+    @Method
+    def info(self) -> Operation[RunInfo]:
+        """Its workflow, version, parent, status and times, as the store has them now."""
+        return info_of((yield from call_store(self._mode, queries.get_run, self.id)))
 
     @Method
     def result(self, timeout: Duration | None = None) -> Operation[R]:
@@ -297,29 +300,6 @@ def get_run(id: str) -> Operation[Run[Any]]:
     if isinstance(mode := mode_for(), Client):
         yield from call_store(mode, queries.get_run, id)
     return Run(id, mode.address)
-
-
-@function
-def list_runs(
-    status: Status | None = None,
-    workflow: Any = None,
-    attributes: Mapping[str, str] | None = None,
-    limit: int | None = 100,
-    before: str | None = None,
-) -> Operation[list[Run[Any]]]:
-    """Newest first. `workflow` is a workflow or its name, and `before` the previous page's last id."""
-    if status is not None and status not in get_args(Status):
-        raise InvalidInput(f"a status is one of {', '.join(get_args(Status))}: got {status!r}")
-    check_count(limit := 2**31 - 1 if limit is None else limit, "limit", least=0)
-    if not isinstance(under_decorators(workflow), str | Definition | None):
-        raise InvalidInput(f"workflow must be a workflow or its name: got {workflow!r}")
-    before = None if before is None else checks.check_name(before, "before, a run's id,")
-    checks.check_attributes(attributes or {})
-    if None in (attributes or {}).values():
-        raise InvalidInput("an attribute to search for must be a string, not None")
-    client, name = outside_workflow(mode_for()), getattr(workflow, "references", workflow)
-    rows = yield from list_from_store(client, by_workflow.find_runs, status, name, attributes, limit, before)
-    return [Run(row.id, client.address) for row in rows]
 
 
 @function

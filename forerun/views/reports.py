@@ -4,77 +4,52 @@ Times are seconds since the epoch. Text is as users gave it, so whoever shows it
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 from forerun import checks
 from forerun.client.setup import check_count
-from forerun.errors import InvalidInput
-from forerun.storage.admin import browse, by_workflow, queries
+from forerun.storage.admin import browse, census, queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.admin.routes import all_routes
+from forerun.storage.admin.search import ENDED as ENDED
+from forerun.storage.admin.search import STATUSES as STATUSES
+from forerun.storage.admin.search import Search
 from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
 from forerun.views import shapes
 from forerun.views.export import plain_value, readable
+from forerun.views.info import info_of
 from forerun.views.timeline import Timeline, error_view
 from forerun.views.unread import Unread
 
-STATUSES: tuple[str, ...] = get_args(Status)
-ENDED = browse.ENDED
 CHILDREN_SHOWN = 100
 UNREAD_SHOWN = 20
 
 
 def summary(run: RunRow) -> shapes.RunSummary:
     """`detail` is one line: what it waits for, or why it stalled, failed or was cancelled."""
-    detail = run.detail
-    if outcome := run.outcome:
-        detail = f"{outcome.failure.kind}: {outcome.failure.message}" if outcome.failure else outcome.reason
-    return {
-        "id": run.id,
-        "workflow": run.name,
-        "status": run.status,
-        "detail": detail,
-        "created_at": run.created_at,
-        "updated_at": run.updated_at,
-        "ended_at": run.ended_at,
-        "parent": run.parent,
-        "queue": run.queue,
-        "version": run.version,
-    }
+    return cast(shapes.RunSummary, vars(info_of(run)))
 
 
 def search(
-    store: Store,
-    text: str | None = None,
-    *,
-    status: str | None = None,
-    workflow: str | None = None,
-    attributes: Mapping[str, str] | None = None,
-    parent: str | None = None,
-    limit: int = 50,
-    before: str | None = None,
+    store: Store, /, text: str | None = None, *, limit: int = 50, before: str | None = None, **filters: Any
 ) -> list[shapes.RunSummary]:
-    """Summaries, newest first. `before` is the id of the previous page's last run.
-
-    `text` is the start of an id, a workflow's name, or an attribute as `name=value`.
-    """
-    if status is not None and status not in STATUSES:
-        raise InvalidInput(f"a status is one of {', '.join(STATUSES)}: got {status!r}")
+    """Summaries, newest first. The filters are those of `Search`, and `before` is a page's last id."""
     check_count(limit, "limit", least=0)
-    if text and "=" in text:
-        name, _, value = text.partition("=")
-        text, attributes = None, {**(attributes or {}), name: value}
-    checks.check_attributes(attributes or {})
-    for word in (text or None, workflow, parent, before):
-        if word is not None:
-            checks.check_name(word, "an id or name to search for")
-    rows = by_workflow.find_runs(store, status, workflow, attributes, limit, before, parent=parent, text=text)
-    return [summary(row) for row in rows]
+    if before is not None:
+        checks.check_name(before, "before, a run's id,")
+    return [
+        summary(row) for row in browse.newest(store, Search(text=text, **filters).checked(), limit, before)
+    ]
+
+
+def counts(store: Store, /, **filters: Any) -> dict[Status, int]:
+    """How many runs have each status, of those that `search` finds."""
+    return census.runs_by_status(store, Search(**filters).checked())
 
 
 def inbox(store: Store, limit: int = 50, after: int = 0) -> list[shapes.OpenSuspension]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from forerun.storage.model.rows import Status
 from forerun.views.shapes import CandidateHealth, Engine, OpenSuspension, RunSummary, Time
 
 
@@ -15,6 +16,10 @@ class EngineState(BaseModel):
 class RunPage(BaseModel):
     runs: list[RunSummary]
     next: str | None
+
+
+class RunCounts(BaseModel):
+    counts: dict[Status, int]
 
 
 class InboxPage(BaseModel):

@@ -8,8 +8,10 @@ from starlette.requests import ClientDisconnect
 
 from forerun.checks import check_name
 from forerun.errors import InvalidInput
-from forerun.inputs import parse_json, with_all_digits
+from forerun.inputs import parse_json, read_pairs, read_time, with_all_digits
+from forerun.storage.admin.search import STATUSES
 
+_TIME = "ISO 8601, seconds since the epoch, or a duration ago such as `2h`."
 # For OpenAPI, as `Payload` reads the body itself.
 JSON_BODY = {"requestBody": {"description": "Any JSON.", "content": {"application/json": {"schema": {}}}}}
 
@@ -45,6 +47,22 @@ async def _payload(request: Request) -> Any:
         raise HTTPException(400, str(error)) from None
 
 
+async def _filters(
+    q: Annotated[str | None, Query(description="An id's start, a workflow's name, or `name=value`.")] = None,
+    status: Annotated[str | None, Query(description=", ".join(STATUSES))] = None,
+    workflow: str | None = None,
+    attribute: Annotated[list[str] | None, Query(description="`name=value`")] = None,
+    parent: str | None = None,
+    version: str | None = None,
+    since: Annotated[str | None, Query(description=f"Started at or after this. {_TIME}")] = None,
+    until: Annotated[str | None, Query(description=f"Started before this. {_TIME}")] = None,
+) -> dict[str, Any]:
+    times = {name: read_time(word) for name, word in (("since", since), ("until", until)) if word is not None}
+    words = {"text": q, "status": status, "workflow": workflow, "parent": parent, "version": version}
+    return {**words, **times, "attributes": read_pairs(attribute or ())}
+
+
+Filters = Annotated[dict[str, Any], Depends(_filters)]
 RunId = Annotated[str, Depends(_run_id)]
 Payload = Annotated[Any, Depends(_payload)]
 Key = Annotated[

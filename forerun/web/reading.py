@@ -7,13 +7,12 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Response
 
 from forerun.client.setup import current
-from forerun.inputs import read_pairs
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
 from forerun.views import reports, shapes
 from forerun.views.export import export
 from forerun.web import pages
-from forerun.web.parameters import Limit, RunId
+from forerun.web.parameters import Filters, Limit, RunId
 from forerun.web.replies import JsonReply
 
 router = APIRouter(prefix="/api", tags=["reading"])
@@ -27,26 +26,25 @@ def engine() -> JsonReply:
 
 @router.get("/runs", response_model=pages.RunPage)
 def list_runs(
-    q: Annotated[str | None, Query(description="An id's start, a workflow's name, or `name=value`.")] = None,
-    status: Annotated[str | None, Query(description=", ".join(reports.STATUSES))] = None,
-    workflow: str | None = None,
-    attribute: Annotated[list[str] | None, Query(description="`name=value`")] = None,
-    parent: str | None = None,
+    filters: Filters,
     limit: Limit = 50,
     before: Annotated[str | None, Query(description="The previous page's `next`.")] = None,
 ) -> JsonReply:
     """`runs`, newest first. `next` is null on the last page."""
-    runs = current().access.call(
-        reports.search,
-        q,
-        status=status,
-        workflow=workflow,
-        attributes=read_pairs(attribute or ()),
-        parent=parent,
-        limit=limit + 1,
-        before=before,
-    )
+    runs = current().access.call(reports.search, limit=limit + 1, before=before, **filters)
     return JsonReply({"runs": runs[:limit], "next": runs[limit - 1]["id"] if runs[limit:] else None})
+
+
+@router.get("/counts", response_model=pages.RunCounts)
+def count_runs(filters: Filters) -> JsonReply:
+    """The `counts` of the matching runs, with an entry for every status."""
+    return JsonReply({"counts": current().access.call(reports.counts, **filters)})
+
+
+@router.get("/runs/{run}/info", response_model=shapes.RunSummary)
+def run_info(run_id: RunId) -> JsonReply:
+    """Its workflow, version, parent, status and times. This reads none of its log."""
+    return JsonReply(reports.summary(current().access.call(queries.get_run, run_id)))
 
 
 @router.get(

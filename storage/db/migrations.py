@@ -4,9 +4,10 @@ import secrets
 
 from forerun.checks import NAME_BYTES
 from forerun.errors import StoreError
+from forerun.storage.db.backfill import fill_origins
 from forerun.storage.db.checksums import seal
 from forerun.storage.db.database import Database
-from forerun.storage.db.keyring import first_record
+from forerun.storage.db.keyring import KeyRecord, first_record, unlock
 from forerun.storage.db.keys import Keys
 from forerun.storage.db.transaction import read_row
 from forerun.storage.model.events import pack
@@ -86,6 +87,10 @@ MIGRATIONS = [
     """,
     # So has format 3, for the release of format 2.
     """
+    ALTER TABLE runs ADD COLUMN workflow TEXT;
+    ALTER TABLE runs ADD COLUMN created_at {real};
+    DROP INDEX runs_named;
+    CREATE INDEX runs_named ON runs (name, number, created_at, version, workflow);
     CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX executions_run ON executions (run_id);
     """,
@@ -115,6 +120,9 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
             _move_schedule_blobs(db)
             # That release didn't make SQLite wipe what it freed.
             meta.append(("needs_vacuum", ""))
+        if found in (1, 2):
+            record = KeyRecord.parse(key_record(db))
+            fill_origins(db, unlock(record, keys, db.label)[0] if record else None)
         db.insert("forerun_meta", ("id", "value"), meta, ignore=True)
         db.update("forerun_meta", ("value",), [(str(FORMAT), "format")])
         db.commit()

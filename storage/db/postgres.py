@@ -206,7 +206,7 @@ class Postgres:
         """One statement for any number of rows, which `sql` finds in `{given}`."""
         if not rows:
             return
-        if (table, columns[0]) not in self._kinds and table not in self.table_names():
+        if not all((table, each) in self._kinds for each in columns) and table not in self.table_names():
             raise StoreError(f"the store at {self.label} is corrupt: it has no table {table}")
         kinds = [self._kinds[table, column] for column in columns]
         given = f"unnest({','.join(f'?::{kind}[]' for kind in kinds)}) AS given ({','.join(columns)})"

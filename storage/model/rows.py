@@ -117,6 +117,8 @@ class RunRow(Row):
         "parent",
         "queue",
         "priority",
+        "workflow",
+        "created_at",
     )
 
     workflow: str

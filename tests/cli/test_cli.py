@@ -386,3 +386,13 @@ def test_reading_imports_nothing_heavy():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_ls_counts_every_matching_run_and_not_only_the_page():
+    assert "6 runs: 2 waiting, 1 suspended, 1 completed, 2 failed." in forerun("ls", "-n", "1").stderr
+    assert forerun("ls", "--count", "--workflow", "broken").stdout == "2 runs: 2 failed.\n"
+    assert json.loads(forerun("ls", "--count", "--json", "--since", "1h").stdout)["failed"] == 2
+    for empty in (["--until", "1h"], ["--until", "2001-02-03T04:05Z"], ["--version", "other"]):
+        assert forerun("ls", *empty).stderr == "No runs.\n"
+    for command in ("ls", "cancel"):
+        assert "a time is" in forerun(command, "--since", "noon", code=2).stderr

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 
 import forerun as fr
-from forerun.storage.admin import by_workflow
+from forerun.storage.admin import browse
 from forerun.storage.log import schedules
 from forerun.storage.model.requests import Options, Start
 from forerun.views import reports
@@ -109,6 +109,6 @@ def test_lists_and_forks_keep_to_one_workflow(load, local):
 def test_pages_over_several_names_give_each_run_of_one_commit_once(store):
     store.perform([Start(f"r{index}", "m:" + "ab"[index % 2], "v", b"\x90", Options()) for index in range(6)])
     found = []
-    while page := by_workflow.find_runs(store, None, ["m:a", "m:b"], None, 2, found[-1] if found else None):
+    while page := browse.find_runs(store, None, ["m:a", "m:b"], None, 2, found[-1] if found else None):
         found += [run.id for run in page]
     assert found == [f"r{index}" for index in reversed(range(6))]

@@ -346,3 +346,14 @@ def test_an_ended_run_can_be_deleted(api, local):
     assert api.post("/api/runs/r/delete").status_code == 409
     run.kill()
     assert [api.post("/api/runs/r/delete").status_code for _ in range(2)] == [200, 404]
+
+
+def test_counts_take_the_filters_of_the_list_and_info_is_its_row(api):
+    cli_flows.twice.options(id="a/b=c").run(1)
+    (row,) = api.get("/api/runs", params={"q": "a/b=", "since": "1h"}).json()["runs"]
+    assert api.get("/api/runs/a%2Fb=c/info").json() == row
+    assert api.get("/api/runs/nobody/info").status_code == 404
+    for filters, completed in (({}, 1), ({"version": row["version"]}, 1), ({"until": row["created_at"]}, 0)):
+        counts = api.get("/api/counts", params=filters).json()["counts"]
+        assert (counts["completed"], counts["stalled"]) == (completed, 0)
+    assert "a time is" in api.get("/api/counts", params={"since": "noon"}).text
