@@ -53,6 +53,7 @@ from forerun.workflows.holder.gate import OutOfBandObservation
 from forerun.workflows.vm.abort import Abort
 from forerun.workflows.vm.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
 from forerun.workflows.vm.hooks import Hook, hook
+from forerun.workflows.vm.maps import map
 from forerun.workflows.vm.patches import patched
 from forerun.workflows.vm.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
 
@@ -123,6 +124,7 @@ __all__ = [
     "list_runs",
     "list_schedules",
     "log_actor",
+    "map",
     "now",
     "patched",
     "prune",

@@ -15,6 +15,7 @@ from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED
 from forerun.views import reports
+from forerun.views.maps import Maps
 from forerun.views.shapes import Wait
 from forerun.views.timeline import Timeline
 
@@ -31,6 +32,7 @@ class Follower:
     def __init__(self, store: Store, run_id: str) -> None:
         self._store = store
         self._timeline = Timeline()
+        self.maps = Maps()
         self._read = 0
         self._announced: set[tuple[str, str, str]] = set()
         self.run = queries.get_run(store, run_id)
@@ -38,10 +40,11 @@ class Follower:
     def new_events(self) -> list[ev.AnyEvent]:
         before, self.run = self.run, queries.get_run(self._store, self.run.id)
         if self.run.base != before.base:
-            self._timeline = Timeline()
+            self._timeline, self.maps = Timeline(), Maps()
         start, self._read = max(self._read, self.run.base), self.run.length
         events = queries.events_between(self._store, self.run.id, start, self._read)
         self._timeline.feed(events)
+        self.maps.feed(events)
         if self.run.status in PARKED:
             self._timeline.settle_timers(self.run.due_at)
         self._timeline.forget_ended()
@@ -90,6 +93,8 @@ class Progress:
             click.echo(_ERASE_LINE, err=True, nl=False)
 
     def _summary(self) -> str:
+        if maps := [each for each in self._follower.maps.latest() if each["status"] == "running"]:
+            return layout.map_progress(maps[0]) + (f" (and {len(maps) - 1} more maps)" if maps[1:] else "")
         done, failed = self._counts[ev.StepCompleted], self._counts[ev.StepFailed]
         parts = [f"{done:,} {'step' if done == 1 else 'steps'} done"]
         parts += [f"{failed:,} failed"] if failed else []

@@ -1,11 +1,12 @@
 """Lays out the views as text."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 
 from forerun.cli.hints import Hints
 from forerun.cli.terminal import block, line, moment, relative, span, status, table, value
-from forerun.views.shapes import DamagedRun, Error, Json, RunDetail, RunSummary, Span, Wait
+from forerun.views.shapes import DamagedRun, Error, Json, MapProgress, RunDetail, RunSummary, Span, Wait
 
 _BAR = 20
 _BRIEF = 80
@@ -31,6 +32,8 @@ def runs(rows: Sequence[RunSummary], header: bool = True) -> str:
 
 def detail(run: RunDetail, hints: Hints, whole: bool) -> str:
     sections = [table(_facts(run, None if whole else _LONG))]
+    if run["maps"]:
+        sections.append("Maps\n" + _indented("\n".join(map(map_progress, run["maps"]))))
     if run["timeline"]:
         left_out = run["span_count"] - len(run["timeline"])
         title = f"Timeline (--all shows {left_out:,} earlier)" if left_out else "Timeline"
@@ -51,6 +54,19 @@ def detail(run: RunDetail, hints: Hints, whole: bool) -> str:
         more = [f"{len(waits) - len(shown):,} more, which --all shows"] if len(shown) < len(waits) else []
         sections.append("Waits for\n" + _indented("\n".join(shown + more)))
     return "\n\n".join(sections)
+
+
+def map_progress(progress: MapProgress) -> str:
+    """One line. In its bar, `#` stands for items that are done, and `x` for those that have failed."""
+    total, done, failed = progress["total"], progress["done"], progress["failed"]
+    bar = share = ""
+    if total:
+        ended = max(_BAR * (done + failed) // total, bool(failed))
+        crosses = min(math.ceil(_BAR * failed / total), ended)
+        bar, share = f" [{'#' * (ended - crosses) + 'x' * crosses:.<{_BAR}}]", f" of {total:,}"
+    last = f"{progress['running']:,} running" if progress["status"] == "running" else progress["status"]
+    last = "stopped" if last == "failed" else last
+    return f"{line(progress['name'], _BRIEF // 2)}{bar} {done:,}{share} done, {failed:,} failed, {last}"
 
 
 def error(failure: Error, indent: str = "") -> str:

@@ -23,6 +23,7 @@ from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, Suspens
 from forerun.views import shapes
 from forerun.views.export import plain_value, readable
 from forerun.views.info import info_of
+from forerun.views.maps import Maps
 from forerun.views.timeline import Timeline, error_view
 from forerun.views.unread import Unread
 
@@ -102,6 +103,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "streams": run.streams,
         "engine": engine(store),
         "waits": waits(store, run, timeline),
+        "maps": Maps(events).latest(),
         "timeline": timeline.spans(spans),
         "span_count": len(timeline),
         "unread": [] if unread is None else _unread(store, unread, whole),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic can't read the standard one.
 
+from forerun.storage.model.events import MapStatus
 from forerun.storage.model.rows import Status
 
 T = TypeVar("T")
@@ -157,6 +158,18 @@ class Message(TypedDict):
     value: Value
 
 
+class MapProgress(TypedDict):
+    """How far one `map` has come. A completed one may have failed items, which it has tolerated."""
+
+    id: str
+    name: Annotated[str, Described("That of its step or workflow.")]
+    status: MapStatus
+    total: Annotated[int | None, Described("Null while a generator of items has more to give.")]
+    done: Annotated[int, Described("The items that have succeeded.")]
+    failed: int
+    running: int
+
+
 class RunDetail(RunOutcome):
     arguments: Value
     attributes: dict[str, str]
@@ -171,6 +184,7 @@ class RunDetail(RunOutcome):
     streams: Annotated[dict[str, int], Described("Each stream's number of chunks.")]
     engine: Engine | None
     waits: list[Wait]
+    maps: Annotated[list[MapProgress], Described("The latest 20, oldest first.")]
     timeline: Annotated[list[Span], Described("The last ones, of `span_count`.")]
     span_count: int
     unread: Annotated[list[Message], Described("The oldest ones, of `unread_count`.")]

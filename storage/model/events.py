@@ -385,6 +385,20 @@ class AttributesSet(Decision, frozen=True):
     values: dict[str, str | None]
 
 
+MapStatus = Literal["running", "completed", "failed", "cancelled"]
+
+
+class MapProgress(Decision, frozen=True):
+    """How far the map at `position` has come. It is for people to read, so a replay need not agree."""
+
+    name: str
+    status: MapStatus
+    total: int | None  # None while a generator of items has more to give
+    done: int
+    failed: int
+    running: int
+
+
 class Patched(Decision, frozen=True):
     """The patch named `position` is in force from here on. Later code need not ask about it."""
 
@@ -469,6 +483,7 @@ AnyEvent = (
     | SetAside
     | Repair
     | Patched
+    | MapProgress
     | StepStarted
     | StepRetrying
     | StepOutcome

@@ -21,6 +21,8 @@ from types import CodeType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from msgspec import Struct, json
+
 from forerun.storage.model.events import Blame, Mark
 from forerun.workflows.vm.loop import Loop, Task
 
@@ -54,8 +56,7 @@ class _Setback:
         return task is not None and task.done() and not task.cancelled() and task.exception() is None
 
 
-@dataclass
-class _Influenced:
+class _Influenced(Struct, array_like=True):
     """A call that an influenced task made, and that has ended."""
 
     mark: Mark
@@ -78,11 +79,12 @@ class Causes:
         self._nodes: dict[str, int] = {}  # by a task's path
         self._tasks = WeakValueDictionary({task.path: task for task in self._loop.live_tasks()})
         self._open: dict[str, int] = {}  # by a call's position
-        self._calls: list[_Influenced] = []
+        self._calls = bytearray()  # Each `_Influenced` is a line of JSON, since there can be a million.
         self._setbacks: list[_Setback] = []
         self._timeouts: list[_Setback] = []
         self._cut_short: list[_Setback] = []  # calls that were cancelled, and didn't succeed all the same
         self._by_outcome: dict[int, tuple[object, _Setback]] = {}
+        self._represented: dict[int, list[BaseException]] = {}  # by the id of the first of them
         self._interruption: _Setback | None = None
         self._all = 0
         # Set on the instance, so that a run without a failure pays nothing for it.
@@ -101,7 +103,7 @@ class Causes:
     def ended(self, position: str, mark: Mark, name: str | None, is_harmless: bool = False) -> None:
         if node := self._open.pop(position, 0):
             site = None if name is None else _site(self._task_at(position), name)
-            self._calls.append(_Influenced(mark, node, site, is_harmless))
+            self._calls += json.encode(_Influenced(mark, node, site, is_harmless)) + b"\n"
 
     def dropped(self, position: str) -> None:
         self._open.pop(position, None)
@@ -118,6 +120,11 @@ class Causes:
         """Says which exceptions stand for a failed outcome."""
         if self.is_tracing and (found := self._by_outcome.pop(id(outcome), None)):
             found[1].errors += errors
+
+    def stands_for(self, error: BaseException, others: Iterable[BaseException]) -> None:
+        """Says that a run which ends with `error` has ended because of the `others` too."""
+        if self.is_tracing:
+            self._represented.setdefault(id(error), [error]).extend(others)
 
     def timed_out(self, position: str, mark: Mark) -> None:
         setback = self._add(position, mark, "")  # This may begin the tracing, which makes `_timeouts`.
@@ -189,7 +196,8 @@ class Causes:
         if not self.is_tracing:
             return None
         named = self._named_by(error)
-        left = self._not_gone_on_from(named)
+        calls = json.Decoder(_Influenced).decode_lines(self._calls)
+        left = self._not_gone_on_from(named, calls)
         if named and left:
             # Of several failures that the code has collected, it often raises only one.
             held = _held_by(error)
@@ -201,9 +209,7 @@ class Causes:
         sites = {each.site for each in causes if each.is_one_item}
         reached = self._reached_from(causes)
         followers = [
-            each
-            for each in self._calls
-            if reached[each.node] and each.site not in sites and each.mark not in marks
+            each for each in calls if reached[each.node] and each.site not in sites and each.mark not in marks
         ]
         stopped = [each for each in self._cut_short if each.node > first and not each.task_returned()]
         return Blame(
@@ -226,6 +232,7 @@ class Causes:
             if id(each := pending.pop()) in seen:
                 continue
             seen.add(id(each))
+            pending += self._represented.get(id(each), ())
             if id(each) in known:  # Its context is skipped, since the code had already handled that error.
                 named[known[id(each)]] = None
             elif _is_timeout(each) and self._timeouts:
@@ -237,7 +244,7 @@ class Causes:
                 pending += [link for link in (each.__cause__, each.__context__, *members) if link is not None]
         return [each for each in named if each]
 
-    def _not_gone_on_from(self, named: list[_Setback]) -> list[_Setback]:
+    def _not_gone_on_from(self, named: list[_Setback], calls: list[_Influenced]) -> list[_Setback]:
         """The other setbacks that the code never recovered from.
 
         Recovering means making a call from a new place, unless one of the `named` setbacks led to that call.
@@ -250,7 +257,7 @@ class Causes:
             if len(sites[node]) < 2:
                 sites[node] = sites[node].union(more)
 
-        for call in self._calls:
+        for call in calls:
             if call.site is not None and not excused[call.node]:
                 add(call.node, [call.site])
         for node in reversed(range(len(sites))):

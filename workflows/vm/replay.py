@@ -51,6 +51,8 @@ def check_replay(
     vm = VM(lambda: fn, _ReadOnlyBlobs(fetch))
     vm.allow(leeway := _leeway(events, check_arguments))
     hooks: dict[str, ev.HookOpened] = {}
+    children: dict[str, str] = {}
+    vm.requests.started = children
     try:
         with muting_repeats(), vm:
             for index, event in enumerate(events):
@@ -70,7 +72,7 @@ def check_replay(
                 )
         leeway = replace(leeway, unpatched=leeway.unpatched | vm.patches.false_answers)
         open_hooks = [hook for position, hook in hooks.items() if position in vm.hooks.open]
-        return Fit(leeway, open_hooks, vm.requests.started, vm.kept.replaced)
+        return Fit(leeway, open_hooks, children, vm.kept.replaced)
     finally:
         vm.close()
 

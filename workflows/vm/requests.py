@@ -33,7 +33,8 @@ class Requests:
     def __init__(self, vm: Core) -> None:
         self._vm = vm
         self.open: dict[str, PendingRequest] = {}
-        self.started: dict[str, str] = {}  # the workflow of each run that the code has started, by its id
+        # Only a check asks for this: the workflow of each run that the code has started, by its id.
+        self.started: dict[str, str] | None = None
 
     def ask(self, request: WorkflowRequest) -> Waiter:
         """Resolves to the request's `Outcome`, with any large value fetched."""
@@ -100,7 +101,7 @@ class Requests:
     def _decide(self, position: str, request: WorkflowRequest) -> None:
         pending = self.open[position]
         pending.request = request
-        if pending.workflow:
+        if pending.workflow and self.started is not None:
             self.started[request.run_id] = pending.workflow
         self._vm.decide(ev.Requested(self._vm.wall, position, request))
 

@@ -27,6 +27,7 @@ class Unawaited:
     def __init__(self) -> None:
         # Each call's coroutine, with the code and the bytecode offset that made it, oldest first.
         self._calls: list[tuple[Any, CodeType, int]] = []
+        self._tidy_at = 64
         self._excused: set[Any] = set()
         self._searched: dict[int, object] = {}  # by id, and kept so that no other object gets that id
 
@@ -35,6 +36,9 @@ class Unawaited:
         while calls and calls[-1][0].cr_frame is None:  # It has finished.
             calls.pop()
         calls.append((coroutine, code, offset))
+        if len(calls) > self._tidy_at:  # Calls that overlap would otherwise keep all those before them.
+            calls[:] = [call for call in calls if _is_waiting(call[0])]
+            self._tidy_at = 64 + 2 * len(calls)
         if self._searched:
             self._searched.clear()
 

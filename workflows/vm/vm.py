@@ -307,10 +307,10 @@ class VM:
         if isinstance(event, ev.TimerSet):
             self.timers.restore(event)
 
-    def _skip_if_logged(self, event: ev.MessagesRead) -> None:
-        """A replay may meet messages earlier than the live run did, and so have read more by now."""
+    def _skip_if_logged(self, event: ev.MessagesRead | ev.MapProgress) -> None:
+        """A replay may meet other events earlier than the live run did, and so have counted more by now."""
         made = self.core.unwritten.get(key := (type(event), event.position))
-        if isinstance(made, ev.MessagesRead) and made.count == event.count:
+        if made is not None and replace(made, at=event.at) == event:
             del self.core.unwritten[key]
 
     def _check_ending(self, event: ev.Ending) -> None:
@@ -394,6 +394,7 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.CancelDelivered: VM._cancel,
     ev.Woken: VM._wake,
     ev.MessagesRead: VM._skip_if_logged,
+    ev.MapProgress: VM._skip_if_logged,
     ev.StepAttributesSet: VM._count_step_attributes,
     ev.CancelRequested: lambda vm, event: vm.owed_events.add(ev.CancelDelivered),
     ev.WakeRequested: lambda vm, event: vm.owed_events.add(ev.Woken),
