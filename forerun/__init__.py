@@ -52,6 +52,7 @@ from forerun.workflows.failover.verdicts import Classification, Observation
 from forerun.workflows.holder.gate import OutOfBandObservation
 from forerun.workflows.vm.abort import Abort
 from forerun.workflows.vm.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.workflows.vm.core import in_workflow, is_replaying
 from forerun.workflows.vm.hooks import Hook, hook
 from forerun.workflows.vm.maps import map
 from forerun.workflows.vm.patches import patched
@@ -120,7 +121,9 @@ __all__ = [
     "get_run",
     "get_schedule",
     "hook",
+    "in_workflow",
     "init",
+    "is_replaying",
     "list_runs",
     "list_schedules",
     "log_actor",

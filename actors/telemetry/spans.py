@@ -25,8 +25,7 @@ from forerun.workflows.failover.trace import describe
 from forerun.workflows.holder import gate
 from forerun.workflows.holder.attempts import Attempt
 from forerun.workflows.holder.hold import Hold
-from forerun.workflows.vm.core import VMPhase
-from forerun.workflows.vm.output import is_repeat
+from forerun.workflows.vm.core import VMPhase, is_replaying
 
 # The SDK's own 5 s is longer than an idle dedicated actor lives.
 _DEFAULTS = {"OTEL_BSP_SCHEDULE_DELAY": "500", "OTEL_BSP_MAX_QUEUE_SIZE": "16384"}
@@ -45,7 +44,7 @@ class _Ids(RandomIdGenerator):
 
 class _Processor(BatchSpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
-        if not is_repeat():
+        if not is_replaying():
             super().on_end(span)
 
 

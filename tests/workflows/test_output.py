@@ -126,3 +126,19 @@ def test_tracing_that_cannot_start_says_why(more, message, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "opentelemetry.exporter.otlp.proto.http.trace_exporter", None)
     assert switch.start(ENDPOINT | more) is None
     assert message in caplog.text
+
+
+def test_code_can_ask_where_it_runs(local):
+    seen = []
+
+    def look():
+        seen.append((fr.in_workflow(), fr.is_replaying()))
+
+    @fr.workflow
+    async def asking():
+        look()
+        await fr.step(look)()
+
+    look()
+    asking.run()
+    assert seen == [(False, False), (True, False), (False, False), (True, True)]

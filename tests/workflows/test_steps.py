@@ -225,3 +225,35 @@ def test_an_isolated_run_rejoins_the_pool_once_it_makes_progress(local):
     local.access.open().transact(isolate)
     run.send("go", None)
     assert run.result() == [True] * 20 + [False] * 5
+
+
+@pytest.mark.parametrize(
+    ("on", "error", "attempts"),
+    [
+        (OSError, ConnectionError(), 3),
+        (OSError, ValueError(), 1),
+        ([KeyError, ValueError], ValueError(), 3),
+        ((), ValueError(), 1),
+        ((), fr.RetryableError("asked for"), 3),
+        ((), fr.StepCrashed("not the step's doing"), 3),
+        (fr.FatalError, fr.FatalError(), 1),
+        (lambda error: error.args[0] >= 500, ValueError(503), 3),
+        (lambda error: error.args[0] >= 500, ValueError(400), 1),
+        (lambda error: error.status >= 500, ValueError(503), 1),
+    ],
+)
+def test_a_policy_retries_only_the_errors_that_it_names(on, error, attempts):
+    @fr.step(retry=fr.Retry(attempts=3, on=on))
+    async def broken():
+        raise error
+
+    run = run_of(broken)
+    with pytest.raises(fr.RunFailed) as failed:
+        run.result()
+    assert type(failed.value.cause) is type(error) and run.steps()[0].attempts == attempts
+
+
+@pytest.mark.parametrize("on", [None, 400, "ValueError", int, ValueError(), [OSError, 1], asyncio.sleep])
+def test_a_policy_refuses_what_names_no_errors(on):
+    with pytest.raises(fr.InvalidInput, match="on takes"):
+        fr.Retry(on=on)

@@ -1,12 +1,14 @@
 """Durations and retry policies."""
 
+import inspect
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
-from forerun.errors import InvalidInput
+from forerun.errors import InvalidInput, RetryableError, StepCrashed
 
 Duration = float | timedelta
 
@@ -30,17 +32,34 @@ def backoff(failed: int, error: BaseException) -> float:
 class Retry:
     """How often a step is tried, and how long it waits between attempts.
 
-    `attempts` includes the first. `delay` is a duration, or `(failed, error) -> duration`.
+    `attempts` includes the first. `delay` is a duration, or `(failed, error) -> duration`. `on` limits
+    retries to some errors: it is an exception class, several of them, or `error -> bool`.
     """
 
     attempts: int = 4
     delay: Duration | Callable[[int, BaseException], Duration] = backoff
+    on: type[BaseException] | Collection[type[BaseException]] | Callable[[Any], bool] = Exception
 
     def __post_init__(self) -> None:
         if type(self.attempts) is not int or self.attempts < 1:
             raise InvalidInput(f"attempts must be a whole number from 1: got {self.attempts!r}")
         if not callable(self.delay):
             seconds(self.delay, "delay")
+        if isinstance(self.on, type) or not callable(self.on):
+            classes = tuple(self.on) if isinstance(self.on, Collection) else (self.on,)
+            is_valid = all(isinstance(each, type) and issubclass(each, BaseException) for each in classes)
+        else:
+            classes, is_valid = None, not inspect.iscoroutinefunction(self.on)
+        if not is_valid:
+            raise InvalidInput(f"on takes exception classes, or a plain `def` of the error: got {self.on!r}")
+        if classes is not None:
+            object.__setattr__(self, "on", classes)
+
+    def covers(self, error: BaseException) -> bool:
+        """Whether `on` lets this error be retried. A crash and a `RetryableError` always may be."""
+        if isinstance(error, StepCrashed | RetryableError):
+            return True
+        return bool(self.on(error)) if callable(self.on) else isinstance(error, tuple(self.on))
 
     def pause(self, failed: int, error: BaseException) -> float:
         """Seconds to wait after `failed` attempts, the last of which raised `error`."""

@@ -187,7 +187,7 @@ class Executor(Generic[C]):
                 except Exception as error:
                     found = self._classify(error)
                     attempt.error, attempt.classification = error, found
-                    if not self._repeats(attempt.tries, found):
+                    if not (self._repeats(attempt.tries, found) and self._retry.covers(error)):
                         return None
                 else:
                     attempt.error = attempt.classification = None

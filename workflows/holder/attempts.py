@@ -186,6 +186,8 @@ class Attempt:
         if self.number >= retry.attempts or isinstance(error, FatalError) or self.call.waiter.held_back:
             return None
         try:
+            if not retry.covers(error):
+                return None
             pause = retry.pause(self.number, error)
         except Exception as fault:
             error.add_note(f"It was not retried, because its retry policy raised {fault!r}")

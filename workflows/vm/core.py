@@ -153,6 +153,19 @@ def current_vm() -> Core | None:
     return loop.owner if type(loop) is Loop else None  # type: ignore[return-value]  # A cast costs a call.
 
 
+def in_workflow() -> bool:
+    """Whether the caller is a workflow's own code, at any depth of call. It is false in a step."""
+    return type(running_loop()) is Loop
+
+
+def is_replaying() -> bool:
+    """Whether the caller is workflow code that repeats what it did before, or is being unloaded.
+
+    It is for keeping logs and metrics free of repeats. A workflow that decides by it will diverge.
+    """
+    return (vm := current_vm()) is not None and vm.replaying
+
+
 def require_vm(name: str) -> Core:
     """Like `current_vm`, but raises outside a workflow. `name` is the function that the user called."""
     if (vm := current_vm()) is None:

@@ -5,14 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from forerun.workflows.define.steps import running_step
-from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.core import current_vm, is_replaying
 
 _BELOW_EVERY_HANDLER = logging.NOTSET - 1
-
-
-def is_repeat() -> bool:
-    """Whether this thread is in workflow code that is being replayed or unwound."""
-    return (vm := current_vm()) is not None and vm.replaying
 
 
 class RecordLabeller:
@@ -51,7 +46,7 @@ class MutedStream:
         return getattr(self.unmuted, name)
 
     def write(self, text: str) -> Any:
-        return len(text) if is_repeat() else self.unmuted.write(text)
+        return len(text) if is_replaying() else self.unmuted.write(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
