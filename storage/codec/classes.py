@@ -91,7 +91,7 @@ def classes_in(value: bytes) -> list[tuple[str, str]]:
 
     def note(parts: list[Any]) -> list[Any]:
         if parts and isinstance(head := parts[0], ExtType):
-            if Tag.MODEL <= head.code <= Tag.ENUM:
+            if Tag.MODEL <= head.code <= Tag.ENUM or head.code == Tag.CUSTOM:
                 shape = read_shape(head.data)
                 found[shape.module, shape.name] = None
             elif head.code == Tag.EXCEPTION and (state := parts[3]):

@@ -10,8 +10,9 @@ import msgspec
 from msgpack import ExtType
 
 from forerun.errors import UnreadableValue
+from forerun.storage.codec import tables
 from forerun.storage.codec.tags import Parts, Tag, pack, read_shape, unpack
-from forerun.storage.codec.values import decode
+from forerun.storage.codec.values import decode, encode
 
 _MAX_DECIMAL_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits.
 
@@ -85,7 +86,7 @@ def _tagged(node: Parts, by_alias: bool) -> Any:
             return _object(zip(names, parts, strict=False), by_alias)
         case Tag.ENUM | Tag.TEXT | Tag.PYDANTIC_TYPE:
             return _view(parts[1], by_alias)
-        case Tag.REGISTERED | Tag.BYTEARRAY | Tag.PATTERN:
+        case Tag.REGISTERED | Tag.CUSTOM | Tag.BYTEARRAY | Tag.PATTERN:
             return _view(parts[0], by_alias)
         case Tag.SECRET:
             return "**********"
@@ -108,6 +109,8 @@ def _tagged(node: Parts, by_alias: bool) -> Any:
             return _fold(_view(parts[start:], by_alias), parts[1:start])
         case Tag.ARRAY | Tag.NUMPY_SCALAR:
             return _array(node)
+        case Tag.TABLE:
+            return _table(node, by_alias)
     return f"<value with unknown tag {head.code}>"
 
 
@@ -124,6 +127,20 @@ def _array(node: Parts) -> Any:
     except UnreadableValue:  # NumPy isn't installed here.
         return f"<array of shape {tuple(node[2])}>"
     return _elements(array.astype(str) if array.dtype.kind == "M" else array)
+
+
+def _table(node: Parts, by_alias: bool) -> Any:
+    try:
+        value = decode(pack(_with_maps(node)))
+    except UnreadableValue:  # Its library isn't installed here.
+        return f"<{node[1]} {node[2]}>"
+    return to_json(encode(tables.as_plain(node[1], value)), by_alias)
+
+
+def _with_maps(node: Any) -> Any:
+    if type(node) is tuple:
+        return {key: _with_maps(value) for key, value in node}
+    return list(map(_with_maps, node)) if type(node) is list else node
 
 
 def _elements(value: Any) -> Any:

@@ -30,12 +30,14 @@ class Tag(IntEnum):
     DEQUE = 8
     OBJECT_ARRAY = 9
     SECRET = 10
+    TABLE = 11
 
     MODEL = 16
     DATACLASS = 17
     NAMED_TUPLE = 18
     ENUM = 19
     REGISTERED = 20
+    CUSTOM = 21
 
     # From here on the parts hold no values of the user's, so they don't count as nesting.
     BIG_INT = 32

@@ -1,4 +1,7 @@
-"""Models, dataclasses, NamedTuples and enums. They are rebuilt from their state: no validator runs twice."""
+"""Models, dataclasses, NamedTuples and enums. They are rebuilt from their state: no validator runs twice.
+
+An attrs class is stored as a dataclass is.
+"""
 
 import dataclasses
 import sys
@@ -7,7 +10,7 @@ from enum import Enum
 from functools import cached_property, lru_cache, partial, reduce
 from operator import or_
 from types import MemberDescriptorType, NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from msgpack import ExtType
 
@@ -16,6 +19,7 @@ from forerun.storage.codec.classes import find, locate
 from forerun.storage.codec.tags import Dump, Load, Parts, Record, Shape, Tag, read_shape
 
 _set = object.__setattr__
+_CACHED_HASH = "_attrs_cached_hash"
 _SPECIAL_FORMS: dict[str, Any] = {"Any": Any, "None": NoneType, "...": ...}
 
 
@@ -29,7 +33,7 @@ def tag_of(cls: type) -> Tag | None:
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return Tag.NAMED_TUPLE
     # A dataclass that extends list, say, has contents that its fields don't cover.
-    if dataclasses.is_dataclass(cls) and native_base(cls) is object:
+    if (dataclasses.is_dataclass(cls) or _is_attrs(cls)) and native_base(cls) is object:
         return Tag.DATACLASS
     return None
 
@@ -57,7 +61,7 @@ def dump_for(cls: Any, encode: Callable[[Any], bytes]) -> Dump | None:
         case Tag.MODEL:
             return _dump_model
         case Tag.DATACLASS:
-            return partial(_dump_dataclass, slots(cls))
+            return partial(_dump_dataclass, _state_slots(cls))
         case Tag.NAMED_TUPLE:
             head = Shape(*locate(cls), cls._fields).head(Tag.NAMED_TUPLE)
             return lambda value: (head, tuple.__getitem__(value, slice(None)))
@@ -147,10 +151,48 @@ def _load_annotation(stored: list[Any], importing: bool) -> Any:
     return origin[tuple(_load_annotation(one, importing) for one in arguments)] if arguments else origin
 
 
+class _Field(NamedTuple):
+    """What a dataclass's and an attrs class's fields have in common."""
+
+    init: bool
+    default: Callable[[Any], Any] | None  # It is given the object, whose earlier fields are set.
+
+
+def _is_attrs(cls: type) -> bool:
+    return hasattr(cls, "__attrs_attrs__") and not dataclasses.is_dataclass(cls)
+
+
+def _fields(cls: Any) -> dict[str, _Field]:
+    if _is_attrs(cls):
+        return {each.name: _Field(each.init, _attrs_default(each.default)) for each in cls.__attrs_attrs__}
+    return {each.name: _Field(each.init, _dataclass_default(each)) for each in dataclasses.fields(cls)}
+
+
+def _dataclass_default(field: Any) -> Callable[[Any], Any] | None:
+    if field.default_factory is not dataclasses.MISSING:
+        return lambda _: field.default_factory()
+    return None if field.default is dataclasses.MISSING else lambda _: field.default
+
+
+def _attrs_default(default: Any) -> Callable[[Any], Any] | None:
+    attr = sys.modules["attr"]
+    if isinstance(default, attr.Factory):
+        return default.factory if default.takes_self else lambda _: default.factory()
+    return None if default is attr.NOTHING else lambda _: default
+
+
+def _state_slots(cls: Any) -> dict[str, MemberDescriptorType]:
+    """The other slots of an attrs class are cached properties, which reading them would compute."""
+    kept = {*_fields(cls), _CACHED_HASH}
+    return {name: slot for name, slot in slots(cls).items() if name in kept or not _is_attrs(cls)}
+
+
 def _dump_dataclass(members: dict[str, MemberDescriptorType], value: Any) -> tuple[ExtType, Parts]:
     state = getattr(value, "__dict__", {})
     if members:
         state = state | {name: getattr(value, name) for name in members if hasattr(value, name)}
+    if _CACHED_HASH in state:  # A hash differs between processes.
+        state = state | {_CACHED_HASH: None}
     cls: Any = type(value)
     head, names = _dataclass_head(cls, tuple(state))
     return head, [state[name] if name in state else getattr(value, name) for name in names]
@@ -158,9 +200,8 @@ def _dump_dataclass(members: dict[str, MemberDescriptorType], value: Any) -> tup
 
 @lru_cache(maxsize=4096)
 def _dataclass_head(cls: Any, keys: tuple[str, ...]) -> tuple[ExtType, tuple[str, ...]]:
-    declared = [field.name for field in dataclasses.fields(cls)]
     fields = tuple(
-        name for name in declared if name in keys or (hasattr(cls, name) and name not in slots(cls))
+        name for name in _fields(cls) if name in keys or (hasattr(cls, name) and name not in slots(cls))
     )
     # What __post_init__ added must be kept, since it won't run again.
     private = tuple(
@@ -238,24 +279,23 @@ def _named_tuple_load(cls: Any, shape: Shape) -> Load:
 
 
 def _dataclass_load(cls: Any, shape: Shape) -> Load:
-    missing = dataclasses.MISSING
-    fields: dict[str, Any] = {field.name: field for field in dataclasses.fields(cls)}
-    required = {n: f.init and f.default is f.default_factory is missing for n, f in fields.items()}
-    added = [fields[name] for name in _added_fields(shape, required)]
+    fields = _fields(cls)
+    required = {name: field.init and not field.default for name, field in fields.items()}
+    added = [(name, default) for name in _added_fields(shape, required) if (default := fields[name].default)]
     names, members = shape.fields + shape.private, slots(cls)
 
-    def load(parts: Parts) -> Any:
-        value = object.__new__(cls)
-        state = dict(zip(names, parts, strict=True))
-        for field in added:
-            default = field.default if field.default_factory is missing else field.default_factory()
-            if default is not missing:
-                state[field.name] = default
+    def fill(value: Any, state: dict[str, Any]) -> None:
         for name, member in members.items():
             if name in state:
                 member.__set__(value, state.pop(name))
         if state and hasattr(value, "__dict__"):
             value.__dict__.update(state)
+
+    def load(parts: Parts) -> Any:
+        value = object.__new__(cls)
+        fill(value, dict(zip(names, parts, strict=True)))
+        for name, default in added:
+            fill(value, {name: default(value)})
         return value
 
     return load

@@ -7,17 +7,20 @@ from functools import lru_cache, partial
 from itertools import chain
 from operator import is_, length_hint
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 from msgpack import ExtType, Packer, unpackb
 
 from forerun.checks import VALUE_BYTES, value_too_large
-from forerun.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
-from forerun.storage.codec import collector, exception_state, standard_types, user_types
+from forerun.errors import ForerunError, InvalidInput, LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.codec import collector, exception_state, standard_types, tables, user_types
+from forerun.storage.codec.classes import find, module_name
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
-__all__ = ["Record", "check_size", "decode", "encode", "register"]
+__all__ = ["Record", "check_size", "decode", "encode", "register", "register_type"]
+
+T = TypeVar("T")
 
 
 class _Instance:
@@ -44,7 +47,7 @@ _TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
 _FIRST_LEAF = Tag.BIG_INT.value
 
 _registered_dumps: dict[type, Dump] = {}
-_registered_loads: dict[str, Callable[[Any], Any]] = {}
+_registered_loads: dict[tuple[str, str], Callable[[Any], Any]] = {}  # by module and name
 
 
 def encode(value: Any) -> bytes:
@@ -120,9 +123,27 @@ CODEC = exception_state.Codec(encode, decode)
 
 def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
     """Lets an engine type and its subclasses travel in values, as whatever `dump` makes of them."""
-    head = Shape("", name, ("value",)).head(Tag.REGISTERED)
+    _register(cls, Tag.REGISTERED, Shape("", name, ("value",)), dump, load)
+
+
+def register_type(cls: type[T], dump: Callable[[T], Any], load: Callable[[Any], T]) -> None:
+    """Stores a class and its subclasses as the storable value that `dump` returns, and `load` takes back.
+
+    Call it at the top level of a module that the workflow imports. Equal objects must dump alike.
+    """
+    if not (isinstance(cls, type) and callable(dump) and callable(load)):
+        raise InvalidInput(f"register_type takes a class and two functions: got {cls!r}, {dump!r}, {load!r}")
+    if cls is object or cls in _SCALARS | _CONTAINERS or cls in standard_types.DUMPS:
+        raise InvalidInput(f"{_name(cls)} can't be registered, since Forerun stores such values itself")
+    _register(cls, Tag.CUSTOM, Shape(module_name(cls.__module__), cls.__qualname__, ("value",)), dump, load)
+
+
+def _register(
+    cls: type, tag: Tag, shape: Shape, dump: Callable[[Any], Any], load: Callable[[Any], Any]
+) -> None:
+    head = shape.head(tag)
     _registered_dumps[cls] = lambda value: (head, [dump(value)])
-    _registered_loads[name] = load
+    _registered_loads[shape.module, shape.name] = load
     _dump_for.cache_clear()
 
 
@@ -352,7 +373,7 @@ def _dump_for(cls: type) -> Dump:
         return lambda record: (record.__head__, record.__parts__)
     if issubclass(cls, BaseException):
         return lambda error: (Tag.EXCEPTION.head, exception_state.dump(CODEC, error))
-    dump = standard_types.DUMPS.get(cls) or standard_types.pydantic_dump(cls)
+    dump = standard_types.DUMPS.get(cls) or standard_types.pydantic_dump(cls) or tables.dump_for(cls)
     if cls.__module__ == "numpy":
         from forerun.storage.codec import numpy_types
 
@@ -361,7 +382,8 @@ def _dump_for(cls: type) -> Dump:
         dump = user_types.dump_for(cls, encode)
     if not dump:
         raise UnstorableValue(
-            f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model."
+            f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model, "
+            "or say how to store it with forerun.register_type."
         )
     return dump
 
@@ -405,9 +427,10 @@ def _build(array: Parts) -> Any:
 def _load_for(code: int, detail: bytes, importing: bool) -> Load:
     if Tag.MODEL <= code <= Tag.ENUM:
         return user_types.load_for(code, detail, importing)
-    if code == Tag.REGISTERED:
-        load = _registered_loads.get(read_shape(detail).name)
-        return (lambda parts: load(parts[0])) if load else partial(Record, ExtType(code, detail))
+    if code in (Tag.REGISTERED, Tag.CUSTOM):
+        return _registered_load(ExtType(code, detail), importing and code == Tag.CUSTOM)
+    if code == Tag.TABLE:
+        return tables.load
     if code == Tag.EXCEPTION:
         return partial(exception_state.load, CODEC, importing=importing)
     if code in (Tag.ARRAY, Tag.OBJECT_ARRAY, Tag.NUMPY_SCALAR):
@@ -415,3 +438,19 @@ def _load_for(code: int, detail: bytes, importing: bool) -> Load:
 
         return partial(numpy_types.load, code)
     raise UnreadableValue(f"A stored value has the tag {code}, which is from a newer release of Forerun.")
+
+
+def _registered_load(head: ExtType, required: bool) -> Load:
+    shape = read_shape(head.data)
+    name = shape.module, shape.name
+    if required and name not in _registered_loads:
+        with suppress(UnreadableValue):
+            find(*name, importing=True)  # Its own module may register it.
+    if load := _registered_loads.get(name):
+        return lambda parts: load(parts[0])
+    if required:
+        raise UnreadableValue(
+            f"{'.'.join(name)} was stored through register_type, which this code hasn't called for it. "
+            "Call it in a module that the workflow imports."
+        )
+    return partial(Record, head)
