@@ -41,7 +41,7 @@ from forerun.errors import (
 from forerun.routes.candidates import Candidate, candidate
 from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
-from forerun.storage.codec.tags import Record
+from forerun.storage.codec.tags import Record, register_type
 from forerun.views.info import RunInfo
 from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry
@@ -132,6 +132,7 @@ __all__ = [
     "patched",
     "prune",
     "random",
+    "register_type",
     "route",
     "router",
     "run_id",

@@ -235,7 +235,7 @@ def test_an_attrs_class_is_rebuilt_without_its_converters(monkeypatch):
 def test_a_registered_type(monkeypatch):
     monkeypatch.setattr(values, "_registered_dumps", {})
     monkeypatch.setattr(values, "_registered_loads", {})
-    values.register_type(array, lambda each: (each.typecode, each.tobytes()), lambda stored: array(*stored))
+    fr.register_type(array, lambda each: (each.typecode, each.tobytes()), lambda stored: array(*stored))
     data = encode(array("b", [65]))
     assert (decode(data), to_json(data)) == (array("b", [65]), ["b", "A"])
     values._registered_loads.clear()
@@ -244,7 +244,7 @@ def test_a_registered_type(monkeypatch):
     with pytest.raises(UnreadableValue, match=r"array\.array was stored through register_type"):
         decode(data, importing=True)
     with pytest.raises(fr.InvalidInput, match="dict can't be registered"):
-        values.register_type(dict, list, dict)
+        fr.register_type(dict, list, dict)
 
 
 @fr.step
