@@ -56,12 +56,16 @@ def locate(cls: type) -> tuple[str, str]:
     """The module and qualified name that `find` needs for this class."""
     if name := _copy_names.get(cls):
         return name
-    if _inside(sys.modules.get(cls.__module__), cls.__qualname__) is not cls:
+    module, qualname = sys.modules.get(cls.__module__), cls.__qualname__
+    if _inside(module, qualname) in cls.__mro__[1:]:
+        # It shows its base's name, as Pydantic AI's HTTP errors do, but its module may hold it under another.
+        qualname = next((name for name, each in list(vars(module).items()) if each is cls), qualname)
+    if _inside(module, qualname) is not cls:
         raise UnstorableValue(
             f"Can't store a value of type {cls.__module__}.{cls.__qualname__}: that name doesn't lead to the "
             "class. Define it once, at the top level of a module."
         )
-    return STORED_MODULES.get(cls.__module__) or module_name(cls.__module__), cls.__qualname__
+    return STORED_MODULES.get(cls.__module__) or module_name(cls.__module__), qualname
 
 
 def find(module: str, qualname: str, importing: bool) -> type | None:

@@ -33,6 +33,23 @@ _CLASS_KINDS = {
         "RefreshError": "auth",
         "DefaultCredentialsError": "misconfigured",
     },
+    # These cover its errors that hold no HTTP status, such as an error event in a stream.
+    "pydantic_ai": {
+        "ModelRateLimitError": "rate_limit",
+        "ModelQuotaExceededError": "quota",
+        "ModelUnavailableError": "server",
+        "ModelServerError": "server",
+        "ModelTimeoutError": "timeout",
+        "ModelRequestTimeout": "timeout",
+        "ModelEmptyResponseError": "malformed",
+        "ModelInvalidResponseError": "malformed",
+        "ModelConnectionError": "transport",
+        "ModelContextWindowExceededError": "too_long",
+        "ModelAuthenticationError": "auth",
+        "ModelNotFoundError": "unknown_model",
+        "ModelFeatureUnsupportedError": "unsupported",
+        "ModelRequestRejectedError": "request",
+    },
     "botocore": {
         "ConnectTimeoutError": "timeout",
         "ReadTimeoutError": "timeout",
