@@ -83,8 +83,7 @@ def versions() -> str:
     return f"dbos {version('dbos')}"
 
 
-@contextlib.asynccontextmanager
-async def connect(database: str) -> AsyncIterator[Dbos]:
+def configure(database: str) -> None:
     DBOS(
         config={
             "name": "bench",
@@ -95,6 +94,11 @@ async def connect(database: str) -> AsyncIterator[Dbos]:
             "max_executor_threads": 8,  # more only contend for the GIL
         }
     )
+
+
+@contextlib.asynccontextmanager
+async def connect(database: str) -> AsyncIterator[Dbos]:
+    configure(database)
     DBOS.launch()
     try:
         yield Dbos()
