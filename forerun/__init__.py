@@ -41,7 +41,8 @@ from forerun.errors import (
 from forerun.routes.candidates import Candidate, candidate
 from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
-from forerun.storage.codec.tags import Record, register_type
+from forerun.storage.codec.tags import Record
+from forerun.storage.codec.values import register_type
 from forerun.views.info import RunInfo
 from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry

@@ -64,7 +64,7 @@ class LogActor:
         self._trouble = ""
         self._quiet_until = 0.0
         self._commits = self._letters_committed = 0
-        self._metrics = LogMetrics(self._access, counts_runs=index == 0)
+        self._metrics = LogMetrics(self._access, index)
         self._loop.call_soon(self._tick)
         if index == 0:
             self._watching = self._loop.create_task(self._watch_supervisor(settings.silence_limit))
@@ -102,6 +102,10 @@ class LogActor:
     async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Uses the store for a process that can't open its file."""
         return await asyncio.to_thread(self._access.call, fn, *args, **kwargs)
+
+    async def marker(self, number: int) -> None:
+        """Shows the counts of the store's runs in the dashboard, as a task's name."""
+        await self._metrics.markers.serve(number)
 
     async def describe(self) -> dict[str, Any]:
         seats = self._log.placement.seats if self._log else {}

@@ -14,12 +14,15 @@ from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
 from forerun.actors.run import code
 from forerun.actors.telemetry import switch
+from forerun.actors.telemetry.markers import Failed
 from forerun.storage.codec.values import decode
 from forerun.workflows.code import snapshot
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.classify import Classifier
 from forerun.workflows.failover.service import Service, texts_in
 from forerun.workflows.holder.body_loop import BodyLoop
+from forerun.workflows.vm import monkeypatches
+from forerun.workflows.vm.output import Origin, served_origin
 
 LEAST_IDLE = 2.0
 
@@ -70,6 +73,7 @@ class CandidateActor:
 
     def __init__(self, address: Address, environment: Environment, name: str, blueprint: Blueprint) -> None:
         self._worker = worker.become(address, environment)
+        monkeypatches.apply_for_good()
         self._address = address
         self._name = name
         self._blueprint = blueprint
@@ -100,6 +104,10 @@ class CandidateActor:
         switch.start(otel)  # Done now, its slow imports count against no call's timeout.
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._construct(), self._loop))
 
+    async def failed_try(self, error: str) -> None:
+        """Stands for a try in the dashboard. Its caller reports it, as only that one knows of a timeout."""
+        raise Failed(error)
+
     async def end_spans(self) -> None:
         """This actor or its engine is about to end."""
         if tracing := switch.start({}):
@@ -115,6 +123,7 @@ class CandidateActor:
 
     async def _construct(self) -> None:
         """On the service's loop, to which the user's clients may bind themselves."""
+        served_origin.set(Origin(candidate=self._blueprint.key))
         self._service.prepare()
 
     def _build(self) -> tuple[object, Classifier | None]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import ray
@@ -15,16 +15,20 @@ from forerun.actors.cluster.address import SUPERVISOR, Address
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.routing.candidate_actor import LEAST_IDLE, Blueprint, CandidateActor
-from forerun.actors.telemetry import switch
+from forerun.actors.telemetry import markers, notices, switch
 from forerun.actors.telemetry.callers import trace_headers
 from forerun.errors import EngineError
 from forerun.storage.codec.blobs import code_key
+from forerun.storage.codec.exceptions import capture
 from forerun.storage.log.store import put_blob
+from forerun.storage.model.notices import Notice
 from forerun.workflows.failover import wire
 from forerun.workflows.failover.errors import ProviderError
 from forerun.workflows.failover.link import Link, ServiceLink
+from forerun.workflows.vm.output import current_origin
 
 _TRY_AGAIN_SECONDS = 5.0
+_failures_shown = markers.ration_of_failures()
 
 
 class ActorLink(ServiceLink):
@@ -47,7 +51,6 @@ class ActorLink(ServiceLink):
         self._start_timeout, self._is_last = start_timeout, is_last
         self._otel = switch.variables()
         self._actor: Any = None
-        self._methods: dict[str, Any] = {}
         self._up = False
         self._starts = 0
         self._starting: asyncio.Task[None] | None = None
@@ -55,19 +58,46 @@ class ActorLink(ServiceLink):
         self._start_at = self._heard_at = -math.inf
         self._why = "is starting"
 
-    def send(self, name: str, message: bytes) -> Awaitable[bytes]:
-        if (method := self._methods.get(name)) is None:
-            method = self._methods[name] = self._actor.serve.options(name=f"{self._blueprint.route}.{name}")
+    async def call(self, method: str, args: bytes) -> Any:
+        try:
+            return await super().call(method, args)
+        except Exception as error:
+            self._show_failure(method, error)
+            raise
+
+    async def stream(self, method: str, args: bytes) -> AsyncGenerator[Any, None]:
+        try:
+            async with aclosing(super().stream(method, args)) as frames:
+                async for frame in frames:
+                    yield frame
+        except Exception as error:
+            self._show_failure(method, error)
+            raise
+
+    def _show_failure(self, method: str, error: Exception) -> None:
+        """Only tries that fail are tasks in the dashboard, since the rest would crowd runs out of it."""
+        # A call to an actor that has never started might wait for good. Ray shows that actor's state.
+        if self._starts and _failures_shown.take():
+            plan, (run_id, step_id, _) = self._blueprint, current_origin()
+            name, detail = f"{plan.route}.{method}", f"candidate {plan.key}"
+            notice = Notice(run_id, f"{name} failed on {plan.key}", failure=capture(error), step_id=step_id)
+            markers.submit(
+                self._actor.failed_try,
+                markers.step_task_name(name, run_id, step_id, detail) if run_id else f"{name} ({detail})",
+                notices.as_task_error(notice, encrypted=bool(self._address.keys)),
+            )
+
+    def send(self, message: bytes) -> Awaitable[bytes]:
         trace = (self._otel, span) if self._otel and (span := trace_headers()) else ()
-        reply: Awaitable[bytes] = method.remote(message, *trace)
+        reply: Awaitable[bytes] = self._actor.serve.remote(message, *trace)
         return reply
 
-    async def begin(self, name: str, message: bytes) -> bytes:
+    async def begin(self, message: bytes) -> bytes:
         if not self._up:
             await self._start()
         actor, rested = self._actor, time.monotonic() - self._heard_at > LEAST_IDLE / 2
         try:
-            return await self.exchange(name, message)
+            return await self.exchange(message)
         except RayActorError:
             if not rested or not await asyncio.to_thread(self._is_gone, actor):
                 raise
@@ -75,12 +105,12 @@ class ActorLink(ServiceLink):
         if not self._up:
             self._wait_until = None
             await self._start()
-        return await self.exchange(name, message)
+        return await self.exchange(message)
 
-    async def exchange(self, name: str, message: bytes) -> bytes:
+    async def exchange(self, message: bytes) -> bytes:
         starts = self._starts
         try:
-            reply = await self.in_time(self.send(name, message))
+            reply = await self.in_time(self.send(message))
         except RayActorError:
             if self._up and starts == self._starts:
                 self._up, self._why = False, "is restarting"
@@ -104,7 +134,7 @@ class ActorLink(ServiceLink):
         deadline = time.monotonic() + self._start_timeout
         while True:
             try:
-                self._actor, self._methods = await asyncio.to_thread(self._spawn), {}
+                self._actor = await asyncio.to_thread(self._spawn)
                 if needs := self._blueprint.needs:
                     if not nodes.any_fits(await asyncio.to_thread(nodes.alive), needs):
                         return self._give_up(f"can't be scheduled: no node has {needs}")
@@ -136,7 +166,7 @@ class ActorLink(ServiceLink):
         environment = me.environment if (me := worker.current()) else _environment(address, plan.environment)
         runtime_env = merged(environment.runtime_env, plan.runtime_env or {})
         options = spawn.resource_options(plan.needs) | {"runtime_env": runtime_env or None}
-        options |= {"max_restarts": -1, "enable_task_events": True, "scheduling_strategy": "SPREAD"}
+        options |= {"max_restarts": -1, "scheduling_strategy": "SPREAD"}
         return spawn.spawn(
             address, self._name, CandidateActor, address, environment, self._name, plan, **options
         )

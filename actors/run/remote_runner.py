@@ -6,14 +6,21 @@ from functools import lru_cache
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RuntimeEnvSetupError, TaskCancelledError, TaskUnschedulableError
+from ray.exceptions import (
+    RayError,
+    RayTaskError,
+    RuntimeEnvSetupError,
+    TaskCancelledError,
+    TaskUnschedulableError,
+)
 
 from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.spawn import resource_options
-from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
+from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, StepFailed, Write
 from forerun.actors.run.step_worker import remote_function
+from forerun.actors.telemetry import markers
 from forerun.actors.telemetry.callers import trace_headers
 from forerun.actors.telemetry.monitor import Monitor
 from forerun.errors import (
@@ -170,6 +177,7 @@ class RemoteRunner(InlineRunner):
         self.remote: dict[int, RemoteTask] = {}
         self._by_attempt: dict[Attempt, RemoteTask] = {}
         self._numbers = itertools.count()
+        self._names = markers.ration_of_names()
         self._looking: asyncio.Task[None] | None = None
 
     def launch(self, execution: Execution) -> None:
@@ -232,6 +240,8 @@ class RemoteRunner(InlineRunner):
                     f"the runtime_env of the step {step.name} can't be set up: {error}"
                 ) from None
             except RayError as error:
+                if isinstance(error, RayTaskError) and isinstance(error.cause, StepFailed):
+                    return error.cause.ending
                 if isinstance(error, TaskCancelledError) and task.execution.cancelling:
                     break
                 raise StepCrashed(f"the process that ran the step {step.name} died: {error}") from None
@@ -242,7 +252,8 @@ class RemoteRunner(InlineRunner):
     def _submit(self, execution: Execution, number: int, step: Step[Any, Any]) -> Any:
         address, version, attempt = self._address, self._version, execution.attempt
         try:
-            reference, function = _prepared(step, f"{address.engine} {version} {self._environment.id}")
+            workers = f"{address.engine} {version} {self._environment.id}"
+            reference, options, function = _prepared(step, workers)
             what = reference, step.name, step.is_async, step.timeout is not None
             order = Order(
                 address,
@@ -255,7 +266,10 @@ class RemoteRunner(InlineRunner):
                 attempt.info(),
             )
             trace = (self._tracing.settings, trace_headers()) if self._tracing else None
-            return function.remote(order, attempt.call.args.encoded(), trace)
+            if self._names.take():
+                where = attempt.hold.run_id, attempt.call.position, f"try {attempt.number}"
+                options = {**options, "name": markers.step_task_name(step.name, *where)}
+            return function.options(**options).remote(order, attempt.call.args.encoded(), trace)
         except DefinitionError:
             execution.final = True
             raise
@@ -283,8 +297,8 @@ def _needs(step: Step[Any, Any]) -> dict[str, float]:
 
 
 @lru_cache(maxsize=1024)
-def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
-    """The step's reference, and its task with all options set."""
+def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, dict[str, Any], Any]:
+    """The step's reference, and its task's options and function."""
     reference = snapshot.reference(step.fn)
     try:
         found = snapshot.resolve(reference)
@@ -296,7 +310,7 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any]:
     environment = merged((step.remote or {})["runtime_env"] or {}, {"env_vars": {"FORERUN_WORKER": workers}})
     needs = _needs(step) or {"CPU": 1}  # Otherwise every concurrent call would start a process.
     options = {"name": step.name, "runtime_env": environment, "enable_task_events": True}
-    return reference, remote_function(needs).options(**options, **resource_options(needs))
+    return reference, options | resource_options(needs), remote_function(needs)
 
 
 def _rebuilt(failure: Failure) -> BaseException:

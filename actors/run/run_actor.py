@@ -92,9 +92,9 @@ class RunActor:
     async def runs(self) -> list[str]:
         return self._driver.held()
 
-    async def holding(self, run_id: str, epoch: int) -> None:
+    async def marker(self, number: int) -> None:
         """Shows a hold in the dashboard, as a task. Cancelling it does nothing to the run."""
-        await self._monitor.show(run_id, epoch)
+        await self._monitor.markers.serve(number)
 
     async def end_spans(self) -> None:
         """The engine is about to end."""

@@ -50,10 +50,21 @@ class News(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """What a task returns."""
+    """What a task returns, or raises inside a `StepFailed`."""
 
     result: bytes | Failure | None  # None if it was cancelled
     final: bool
     wait: float | None  # what its error asked for, as with Retry-After
     trace: Any
     writes: list[Write]  # those not yet sent
+
+
+class StepFailed(Exception):
+    """A task whose body raised must raise too, or Ray would show it as finished."""
+
+    def __init__(self, text: str, ending: Ending) -> None:
+        super().__init__(text, ending)
+        self.text, self.ending = text, ending
+
+    def __str__(self) -> str:
+        return self.text

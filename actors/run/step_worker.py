@@ -23,12 +23,13 @@ from ray.exceptions import ActorUnavailableError, RayError
 from forerun.actors.cluster import worker
 from forerun.actors.cluster.address import Address
 from forerun.actors.run import code
-from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, Write
-from forerun.actors.telemetry import switch
+from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, StepFailed, Write
+from forerun.actors.telemetry import notices, switch
 from forerun.checks import attribute_names_after
 from forerun.errors import FatalError
 from forerun.storage.codec.exceptions import Failure, capture
 from forerun.storage.codec.values import decode
+from forerun.storage.model.notices import Notice
 from forerun.workflows.code import snapshot
 from forerun.workflows.define.definition import under_decorators
 from forerun.workflows.define.steps import Step, StepInfo, running_step
@@ -56,11 +57,16 @@ def run_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
     # The run actor withdraws a task that it hasn't heard from. If that has begun, Ray interrupts it.
     before = signal.signal(signal.SIGINT, lambda *_: body.interrupt())
     try:
-        return body.run()
+        ending = body.run()
     finally:
         if tracing:  # Ray may end this process as soon as it is idle
             tracing.flush(_FLUSH_SECONDS)
         signal.signal(signal.SIGINT, before)
+    if isinstance(ending.result, Failure):
+        info = order.info
+        notice = Notice(info.run_id, f"{order.name} failed", failure=ending.result, step_id=info.step_id)
+        raise StepFailed(notices.as_task_error(notice, encrypted=bool(order.address.keys)), ending)
+    return ending
 
 
 def run_gpu_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:

@@ -98,6 +98,8 @@ class Pools:
         return 1 if kind == "run" else _ACTORS_A_CPU[kind] * cpus
 
     def _growth(self, pool: str, actors: list[A], runs: int, crowded: bool, cpus: int) -> int:
+        if not crowded and runs <= sum(each.load for each in actors):
+            return 0  # A run that is held stays where it is, so another actor would stand idle.
         starting = sum(each.serving_since is None for each in actors)
         if crowded and Pool.named(pool).kind == "shared" and not starting:
             runs = max(runs, len(actors) + 1)
@@ -110,7 +112,8 @@ class Pools:
             return [each for each in empty if each.is_idle or each.serving_since is None]
         if (surplus := len(actors) - self._limit(pool, cpus)) > 0:
             return empty[:surplus]
-        return [each for each in empty if each.is_idle] if runs <= len(actors) else []
+        is_served = runs <= max(len(actors), sum(each.load for each in actors))
+        return [each for each in empty if each.is_idle] if is_served else []
 
 
 def _making_way(actors: list[A], places: int, kind: str, now: float) -> list[A]:

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from ray.util import metrics
 
+from forerun.actors.cluster.address import log_name
 from forerun.actors.cluster.store_access import StoreAccess
+from forerun.actors.telemetry.markers import Banner, Markers
 from forerun.errors import StoreError
 from forerun.storage.admin.census import runs_by_status
 from forerun.storage.model.rows import Status
@@ -104,13 +106,15 @@ def _plain(tags: dict[str, str]) -> dict[str, str]:
 
 
 class LogMetrics:
-    """The measurements of one log actor's commits."""
+    """The measurements of one log actor's commits. The first also counts the store's runs."""
 
-    def __init__(self, access: StoreAccess, counts_runs: bool) -> None:
+    def __init__(self, access: StoreAccess, index: int) -> None:
         self.seconds, self.sizes = Sample(), Sample()
         self._meter = Meter(access.address.engine)
+        self.markers = Markers(access.address, log_name(index))
+        self._banner = Banner(self.markers)
         self._runs: dict[Status, int] = {}
-        work = [self._publish(), self._count_runs(access)] if counts_runs else [self._publish()]
+        work = [self._publish(), self._count_runs(access)] if index == 0 else [self._publish()]
         self._tasks = [asyncio.get_running_loop().create_task(each) for each in work]
 
     async def _publish(self) -> None:
@@ -121,6 +125,7 @@ class LogMetrics:
             self._meter.observe("batch_size", self.sizes)
             for status, count in self._runs.items():
                 self._meter.set("runs", count, status=status)
+            self._banner.show(_in_words(self._runs))
 
     async def _count_runs(self, access: StoreAccess) -> None:
         await asyncio.sleep(PERIOD / 2)
@@ -129,6 +134,14 @@ class LogMetrics:
             with suppress(StoreError):  # The log actor reports the store's errors.
                 self._runs = await asyncio.to_thread(access.call, runs_by_status)
             await asyncio.sleep(min(max((time.monotonic() - began) / _CENSUS_SHARE, _CENSUS_SECONDS), 120))
+
+
+def _in_words(runs: dict[Status, int]) -> str:
+    """The trouble comes first, since the dashboard cuts a long name short."""
+    always: tuple[Status, ...] = "failed", "stalled", "waiting"
+    if_any: tuple[Status, ...] = "suspended", "queued"
+    shown = [*always, *filter(runs.get, if_any)]
+    return f"Forerun runs: {', '.join(f'{runs[each]:,} {each}' for each in shown)}" if runs else ""
 
 
 async def publish_circuits(engine: str, route: str, health: Callable[[], dict[str, HealthState]]) -> None:

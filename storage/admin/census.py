@@ -21,7 +21,7 @@ def runs_by_status(store: Store, search: Search = Search()) -> dict[Status, int]
 
 def _count(store: Store, conditions: list[Condition]) -> dict[str, int]:
     rare = first_rare(store, conditions)
-    tests = [f"number IN ({each.numbers})" if each is rare else each.test for each in conditions]
+    tests = [each.indexed if each is rare else each.test for each in conditions]
     params = [value for each in conditions for value in each.params]
     if rare:
         return dict(store.query(_BY_STATUS.format(" AND ".join(tests)), params))
@@ -37,5 +37,5 @@ def _count(store: Store, conditions: list[Condition]) -> dict[str, int]:
 
 
 def _either(one: Condition, other: Condition) -> Condition:
-    numbers = f"SELECT number FROM runs WHERE number IN ({one.numbers} UNION ALL {other.numbers})"
-    return Condition(numbers, f"({one.test} OR {other.test})", [*one.params, *other.params])
+    indexed = f"number IN ({one.numbers} UNION ALL {other.numbers})"
+    return Condition(indexed, f"({one.test} OR {other.test})", [*one.params, *other.params])

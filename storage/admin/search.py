@@ -19,10 +19,14 @@ _LAST_CHARACTER = "\U0010ffff"
 class Condition(NamedTuple):
     """One test of a run, in two forms that take the same parameters."""
 
-    numbers: str  # selects the matching runs through an index, and can go on with AND
+    indexed: str  # finds the matching runs through an index
     test: str  # says whether one run matches, in a form that no index serves
     params: Sequence[object]
-    matches: str = ""  # a quicker way to count them
+    matches: str = ""  # a quicker query than `numbers` for counting them
+
+    @property
+    def numbers(self) -> str:
+        return f"SELECT number FROM runs WHERE {self.indexed}"
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class Search:
 
 
 def _where(indexed: str, test: str, *params: object) -> Condition:
-    return Condition(f"SELECT number FROM runs WHERE {indexed}", test, params)
+    return Condition(indexed, test, params)
 
 
 def _equal(column: str, value: str, index_condition: str = "") -> Condition:
@@ -98,7 +102,7 @@ def _status(status: str) -> Condition:
 def _attribute(name: str, value: str) -> Condition:
     ids = "SELECT run_id FROM attributes WHERE name = ? AND value = ?"
     test = "(SELECT a.value FROM attributes a WHERE a.run_id = runs.id AND a.name = ?) = ?"
-    return Condition(f"SELECT number FROM runs WHERE id IN ({ids})", test, (name, value), ids)
+    return Condition(f"id IN ({ids})", test, (name, value), ids)
 
 
 def _id_prefix(prefix: str) -> Condition:

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import forerun as fr
 from forerun.actors.telemetry.metrics import CATALOGUE
+from forerun.actors.telemetry.monitor import SHOWN_HOLDS
 
 DOCS = ROOT / "docs"
 
@@ -73,13 +74,17 @@ def test_a_long_hold_is_a_task_under_its_workflow_and_id(engine, listed, tmp_pat
     assert len(until(lambda: listed("tasks", name="slow order-17", state="FINISHED"))) == 1
 
 
-def test_a_step_s_log_line_names_its_run_and_step(shared_ray, worked, listed):
+def log_of(listed, class_name):
     import ray
     from ray.util.state import get_log
 
     address = ray.get_runtime_context().gcs_address
-    actors = listed("actors", class_name="RunActor", state="ALIVE")
-    text = "".join(part for each in actors for part in get_log(address, actor_id=each.actor_id, suffix="err"))
+    actors = listed("actors", class_name=class_name, state="ALIVE")
+    return "".join(part for each in actors for part in get_log(address, actor_id=each.actor_id, suffix="err"))
+
+
+def test_a_step_s_log_line_names_its_run_and_step(shared_ray, worked, listed):
+    text = log_of(listed, "RunActor")
     step = fr.get_run("busy 5%").steps()[-1].id
     assert text.count(f"[run 'busy 5%' step {step}] 100% in in threaded\n") == 1
 
@@ -150,3 +155,49 @@ def test_metrics_are_served_under_the_names_that_grafana_and_the_manual_use(engi
     for name in CATALOGUE:
         assert f"ray_forerun_{name}" in " ".join(queries)
         assert f"`{name}" in (DOCS / "operations.md").read_text()
+
+
+# These come last, since they would move the metrics above.
+
+
+@pytest.fixture(scope="module")
+def failed(engine):
+    for run in (flows.doomed.options(id="order-9").start(), flows.fails_at_once.options(id="quick").start()):
+        with pytest.raises(fr.RunFailed):
+            run.result(PATIENCE)
+    return [step.id for step in fr.get_run("order-9").steps()]
+
+
+def test_what_failed_is_a_failed_task_with_its_error(failed, listed):
+    errors = {
+        f"shaky.complete order-9 (step {failed[0]}, candidate first)": "ProviderError: overloaded",
+        f"charge order-9 (step {failed[-1]}, try 1)": "ValueError: declined by https://bank.test/pay?***",
+        f"charge order-9 (step {failed[-1]}, try 2)": "in charge",
+        "doomed order-9": "[run 'order-9'] doomed failed: ValueError: declined",
+        "fails_at_once quick": "KeyError: 'at once'",
+    }
+    for name, error in errors.items():
+        (task,) = until(lambda name=name: listed("tasks", name=name, state="FAILED"))
+        assert error in task.error_message and "hunter2" not in task.error_message
+        assert not listed("tasks", name=name, state="FINISHED")
+    assert not listed("tasks", func_or_class_name="CandidateActor.serve")
+    assert fr.get_run("order-9").steps()[-1].error.kind == "ValueError"
+
+
+def test_a_candidate_s_lines_name_its_caller(failed, listed):
+    assert f"[run 'order-9' step {failed[0]} candidate first] about to fail\n" in log_of(
+        listed, "CandidateActor"
+    )
+
+
+def test_an_actor_says_how_many_runs_it_does_not_show(engine, failed, listed, tmp_path):
+    def running():
+        return [each.name for each in listed("tasks", state="RUNNING")]
+
+    runs = flows.slow.start_many([(tmp_path / "go",)] * (SHOWN_HOLDS + 3))
+    until(lambda: any(name.startswith("Forerun: 3 more runs not shown") for name in running()))
+    until(lambda: sum(name.startswith("slow ") for name in running()) == SHOWN_HOLDS)
+    (tmp_path / "go").touch()
+    for run in runs:
+        run.result(PATIENCE)
+    until(lambda: running() == ["Forerun runs: 2 failed, 0 stalled, 0 waiting"])

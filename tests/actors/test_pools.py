@@ -49,6 +49,15 @@ def test_a_blocked_actor_is_replaced_and_the_spare_ends_afterwards():
     assert plan([blocked, spare], {"a": 1}, pool_size=1).retire == [spare]
 
 
+@pytest.mark.parametrize("runs", [2, 3, 500])
+def test_long_runs_on_one_actor_neither_keep_an_idle_one_nor_bring_it_back(runs):
+    busy, idle = Actor("a", load=runs), Actor("a", is_idle=True)
+    assert plan([busy, idle], {"a": runs}).retire == [idle]
+    assert plan([busy], {"a": runs}).start == []
+    assert plan([busy], {"a": runs + 1}).start == ["a"]
+    assert Pools(None).plan([busy], {"a": runs}, {"a"}, CPUS, 0.0).start == ["a"]
+
+
 def test_dedicated_actors_are_bounded_unless_they_wait_for_resources():
     demand = {f"a/run/{number}": 1 for number in range(100)}
     assert len(plan([], demand).start) == 16 * CPUS

@@ -114,3 +114,32 @@ async def busy():
     listening = asyncio.ensure_future(fr.hook("never"))
     await threaded()
     listening.cancel()
+
+
+@fr.step(num_cpus=0.1, retry=fr.Retry(attempts=2, delay=0))
+def charge():
+    log.error(KeyError("as an object"))
+    raise ValueError("declined by https://bank.test/pay?key=hunter2")
+
+
+class Flaky:
+    async def complete(self):
+        log.warning("about to fail")
+        raise fr.ProviderError("overloaded", status=503)
+
+
+shaky = fr.route(
+    "shaky", {"first": fr.candidate(Flaky), "second": fr.candidate(Model, True)}, retry=fr.Retry(attempts=1)
+)
+
+
+@fr.workflow
+async def doomed():
+    for _ in range(3):
+        await shaky.complete()
+    await charge()
+
+
+@fr.workflow
+async def fails_at_once():
+    raise KeyError("at once")

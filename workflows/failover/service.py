@@ -22,6 +22,7 @@ from forerun.workflows.failover.verdicts import Classification
 from forerun.workflows.failover.wire import CandidateReply, Fault
 from forerun.workflows.holder.bodies import BodyExecutor
 from forerun.workflows.vm.calls import encode_as
+from forerun.workflows.vm.output import Origin, served_origin
 
 ABANDONED_AFTER = 6 * wire.KEEP_EVERY
 BUFFER_FRAMES, _BUFFER_BYTES = 1024, 1 << 20
@@ -136,6 +137,7 @@ class Service:
         if request.id in self._cancelled:
             raise asyncio.CancelledError
         self.prepare()
+        served_origin.set(Origin(*request.caller, self._label))  # Each request has a task of its own.
         if self._instance is None:
             raise ProviderError(f"{self._label} can't be constructed: {self._broken}", kind="misconfigured")
         if (method := getattr(self._instance, request.method, None)) is None:

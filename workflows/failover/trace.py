@@ -74,5 +74,9 @@ def describe(error: BaseException) -> str:
     """The error's type and message: short, valid UTF-8, and without the secrets in URLs."""
     # A `SyntaxError` first shows its place, in indented lines.
     text = next(line for line in traceback.format_exception_only(error) if not line.startswith(" ")).strip()
-    text = _URL_SECRETS.sub("***", text[: 4 * _MAX_TEXT])[:_MAX_TEXT]
+    text = without_url_secrets(text[: 4 * _MAX_TEXT])[:_MAX_TEXT]
     return text.encode(errors="backslashreplace").decode()
+
+
+def without_url_secrets(text: str) -> str:
+    return _URL_SECRETS.sub("***", text)

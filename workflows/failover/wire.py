@@ -19,6 +19,7 @@ class Invoke(Struct, array_like=True, tag=0):
     method: str
     args: bytes
     timeout: float | None
+    caller: tuple[str, str] = ("", "")  # its run and step, for the label of what the candidate logs
 
 
 class Open(Struct, array_like=True, tag=1):
@@ -27,6 +28,7 @@ class Open(Struct, array_like=True, tag=1):
     id: str
     method: str
     args: bytes
+    caller: tuple[str, str] = ("", "")
 
 
 class Read(Struct, array_like=True, tag=2):

@@ -2,12 +2,69 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm.core import current_vm, is_replaying
 
 _BELOW_EVERY_HANDLER = logging.NOTSET - 1
+
+
+class Origin(NamedTuple):
+    """Whose code a line of a log is from. Any part may be empty."""
+
+    run: str = ""
+    step: str = ""
+    candidate: str = ""
+
+    @property
+    def label(self) -> str:
+        parts = {"run": self.run and repr(self.run), "step": self.step, "candidate": self.candidate}
+        words = " ".join(f"{name} {value}" for name, value in parts.items() if value)
+        return f"[{words}] " if words else ""
+
+
+# It is set while a candidate serves a call, since the step that made the call is elsewhere.
+served_origin: ContextVar[Origin] = ContextVar("forerun.origin", default=Origin())  # noqa: B039
+
+
+def current_origin() -> Origin:
+    if vm := current_vm():
+        return Origin(vm.run_id)
+    if running := running_step.get():
+        info = running.info()
+        return Origin(info.run_id, info.step_id)
+    return served_origin.get()
+
+
+class _LabelledObject:
+    """A message that isn't text, such as an exception. It becomes text only if a handler wants it."""
+
+    def __init__(self, label: str, message: object) -> None:
+        self._label, self._message = label, message
+
+    def __str__(self) -> str:
+        return self._label + str(self._message)
+
+
+class _LabelledDict(dict[Any, Any]):
+    """Libraries for structured logs pass their fields as the message, and need to get a dict back."""
+
+    label = ""
+
+    def __str__(self) -> str:
+        return self.label + repr(self)
+
+
+def _labelled(label: str, message: object) -> object:
+    if isinstance(message, str):
+        return label + message
+    if isinstance(message, dict):
+        fields = _LabelledDict(message)
+        fields.label = label
+        return fields
+    return _LabelledObject(label, message)
 
 
 class RecordLabeller:
@@ -21,18 +78,12 @@ class RecordLabeller:
         record = self.wrapped(*args, **kwargs)
         if hasattr(record, "forerun_run"):  # the user's factory wraps an earlier one of ours
             return record
-        run = step = ""
-        if vm := current_vm():
-            run = vm.run_id
-            if vm.replaying:  # a filter would have to be added to every logger or handler
-                record.levelno = _BELOW_EVERY_HANDLER
-        elif running := running_step.get():
-            info = running.info()
-            run, step = info.run_id, info.step_id
-        vars(record).update(forerun_run=run, forerun_step=step)
-        if run and self.prefix and isinstance(record.msg, str) and record.name != "forerun":
-            label = f"[run {run!r} step {step}] " if step else f"[run {run!r}] "
-            record.msg = (label.replace("%", "%%") if record.args else label) + record.msg
+        if is_replaying():  # a filter would have to be added to every logger or handler
+            record.levelno = _BELOW_EVERY_HANDLER
+        origin = current_origin()
+        vars(record).update(forerun_run=origin.run, forerun_step=origin.step)
+        if self.prefix and record.name != "forerun" and (label := origin.label):
+            record.msg = _labelled(label.replace("%", "%%") if record.args else label, record.msg)
         return record
 
 
