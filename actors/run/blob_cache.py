@@ -3,7 +3,8 @@
 import threading
 
 from forerun.actors.cluster.store_access import StoreAccess
-from forerun.storage.log.store import get_blob, put_blob
+from forerun.storage.codec import revisions
+from forerun.storage.log.store import get_blob, get_value, put_blob
 
 
 class BlobCache:
@@ -19,6 +20,11 @@ class BlobCache:
 
     def fetch(self, key: str) -> bytes:
         return self.unsaved.get(key) or self._access.call(get_blob, key)
+
+    def fetch_revision(self, run_id: str, revision: revisions.Revision) -> bytes:
+        data = revisions.cache.get(revision.digest) or self._access.call(get_value, run_id, revision)
+        revisions.cache.put(revision.digest, data)  # The store may have been read by another process.
+        return data
 
     def save(self) -> None:
         """Returns once all that was kept before the call is in the store."""

@@ -48,7 +48,7 @@ class Follower:
         if self.run.status in PARKED:
             self._timeline.settle_timers(self.run.due_at)
         self._timeline.forget_ended()
-        return events
+        return queries.with_small_values(self._store, self.run.id, events)
 
     def new_waits(self) -> list[Wait]:
         """The waits that a person could end, or should know of, each once."""

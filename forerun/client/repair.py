@@ -24,8 +24,9 @@ from forerun.errors import (
 from forerun.storage.admin import browse, forking, queries, repair
 from forerun.storage.admin.forking import Plan, Sequels
 from forerun.storage.admin.repair import Code, Restart
+from forerun.storage.codec.revisions import Revision
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.log.store import Store, get_blob
+from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import RunRow
 from forerun.storage.model.stretches import live_indexes
@@ -158,17 +159,18 @@ class _Target:
         self, run_id: str, reference: str, events: list[ev.AnyEvent], old: int, check_arguments: bool = True
     ) -> tuple[Code, Fit]:
         name = reference.partition(":")[2]
+
+        def fetch(key: str | Revision) -> bytes:
+            return self._client.access.call(get_value, run_id, key)
+
         try:
             fit = check_replay(
-                self._body(reference), events, self._fetch, check_arguments=check_arguments, old_events=old
+                self._body(reference), events, fetch, check_arguments=check_arguments, old_events=old
             )
         except Divergence as error:
             raise Divergence(f"the log of the run {run_id!r} doesn't replay on {name}: {error}") from None
         leeway = None if fit.leeway == ev.Leeway() else fit.leeway
         return Code(reference, self.snapshot.version, self.environment, leeway, fit.hooks), fit
-
-    def _fetch(self, key: str) -> bytes:
-        return self._client.access.call(get_blob, key)
 
     def _body(self, reference: str) -> Body:
         if reference == self.reference:

@@ -27,6 +27,7 @@ from forerun.workflows.define.definition import Body
 from forerun.workflows.define.steps import RunningStep, running_step
 from forerun.workflows.holder.hold import Hold
 from forerun.workflows.holder.holder import Holder, Observer
+from forerun.workflows.holder.reviser import RunBlobs
 from forerun.workflows.vm.replay import check_replay
 
 _CLIENT = "client"
@@ -126,7 +127,7 @@ class LocalEngine(Observer):
             check_replay(
                 fn,
                 queries.events_between(self.store, run_id, base, 1 << 62),
-                self._blobs.fetch,
+                RunBlobs(self._blobs, run_id).fetch,
             )
         except Divergence as error:
             self.divergences[run_id] = Divergence(

@@ -13,8 +13,9 @@ from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
 from forerun.routes.backends import choice
 from forerun.storage.admin.retention import Retention
-from forerun.storage.log.store import get_blob
-from forerun.storage.model.events import Event, Started
+from forerun.storage.codec.revisions import Revision
+from forerun.storage.log.store import get_value
+from forerun.storage.model.events import Event, Forked, Started
 from forerun.views import export
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import under_decorators
@@ -99,4 +100,9 @@ def replay(
     events, values = export.parse(history) if isinstance(history, Mapping) else (history, {})
     if not isinstance(events, Sequence) or not events or not isinstance(events[0], Started):
         raise InvalidInput("a history comes from `run.history()` or `forerun history --json`")
-    check_replay(workflow.fn, events, lambda key: values.get(key) or current().access.call(get_blob, key))  # type: ignore[arg-type]
+    run_id = next(each.run_id for each in reversed(events) if isinstance(each, Started | Forked))
+
+    def fetch(key: str | Revision) -> bytes:
+        return values.get(export.name_of(key)) or current().access.call(get_value, run_id, key)
+
+    check_replay(workflow.fn, events, fetch)  # type: ignore[arg-type]

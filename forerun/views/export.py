@@ -10,9 +10,10 @@ import msgspec
 
 from forerun.errors import InvalidInput
 from forerun.storage.admin import queries
-from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.blobs import blob_key, revision_in
 from forerun.storage.codec.json_view import to_json
-from forerun.storage.log.store import Store, get_blob
+from forerun.storage.codec.revisions import Revision
+from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import events as ev
 from forerun.views.shapes import History, Json
 
@@ -50,7 +51,12 @@ def _show(owner: msgspec.Struct, name: str, value: Any) -> Any:
 
 def plain_value(data: bytes) -> Any:
     """A stored value as JSON data. One that is kept beside the log is only named."""
-    return {"large_value": key} if (key := blob_key(data)) else to_json(data)
+    return {"large_value": name_of(key)} if (key := blob_key(data) or revision_in(data)) else to_json(data)
+
+
+def name_of(key: str | Revision) -> str:
+    """What an export calls a large value."""
+    return key if isinstance(key, str) else key.digest.hex()
 
 
 def export(store: Store, run_id: str) -> History:
@@ -66,19 +72,22 @@ def export(store: Store, run_id: str) -> History:
         "run_id": run_id,
         "events": [readable(event) for event in events],
         "log": base64.b64encode(ev.pack(events)).decode(),
-        "values": {key: base64.b64encode(get_blob(store, key)).decode() for key in sorted(keys)},
+        "values": {
+            name_of(key): base64.b64encode(get_value(store, run_id, key)).decode()
+            for key in sorted(keys, key=lambda key: (key, 0) if isinstance(key, str) else ("", key.number))
+        },
     }
 
 
-def large_values(item: object) -> list[str]:
+def large_values(item: object) -> list[str | Revision]:
     """The keys of the large values that an event refers to."""
     if not isinstance(item, msgspec.Struct):
         return [key for each in item for key in large_values(each)] if isinstance(item, list) else []
-    keys: list[str] = []
+    keys: list[str | Revision] = []
     for name in item.__struct_fields__:
         value = getattr(item, name)
         if name in _VALUE_FIELDS and isinstance(value, bytes):
-            keys += filter(None, [blob_key(value)])
+            keys += filter(None, [blob_key(value) or revision_in(value)])
         else:
             keys += large_values(value)
     return keys

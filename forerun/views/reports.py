@@ -5,6 +5,7 @@ Times are seconds since the epoch. Text is as users gave it, so whoever shows it
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ from forerun.storage.admin.search import ENDED as ENDED
 from forerun.storage.admin.search import STATUSES as STATUSES
 from forerun.storage.admin.search import Search
 from forerun.storage.codec import blobs
-from forerun.storage.log.store import Store, get_blob
+from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
 from forerun.views import shapes
@@ -71,7 +72,7 @@ def engine(store: Store) -> shapes.Engine | None:
 def outcome(store: Store, run: RunRow, whole: bool = True) -> shapes.RunOutcome:
     """The summary, with `result` and `error`. Unless `whole`, a large value is `{"large_value": key}`."""
     ending = run.outcome
-    result = _value(store, ending.value, whole) if ending and ending.status == "completed" else None
+    result = _value(store, run.id, ending.value, whole) if ending and ending.status == "completed" else None
     return {**summary(run), "result": result, "error": error_view(ending.failure if ending else None)}
 
 
@@ -84,7 +85,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         timeline.settle_timers(run.due_at)
     started = events[0]
     assert isinstance(started, ev.Started)
-    arguments = _value(store, started.args, whole)
+    arguments = _value(store, run.id, started.args, whole)
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
     unread = Unread(events) if run.outcome else None
@@ -104,9 +105,9 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "engine": engine(store),
         "waits": waits(store, run, timeline),
         "maps": Maps(events).latest(),
-        "timeline": timeline.spans(spans),
+        "timeline": timeline.spans(spans, partial(queries.small_value, store, run.id)),
         "span_count": len(timeline),
-        "unread": [] if unread is None else _unread(store, unread, whole),
+        "unread": [] if unread is None else _unread(store, run.id, unread, whole),
         "unread_count": 0 if unread is None else len(unread),
     }
 
@@ -117,9 +118,9 @@ def forks(store: Store, run: RunRow) -> list[shapes.RunSummary]:
     return [summary(fork) for id in ids for fork in store.rows(RunRow, "id = ?", id)]
 
 
-def _unread(store: Store, unread: Unread, whole: bool) -> list[shapes.Message]:
+def _unread(store: Store, run_id: str, unread: Unread, whole: bool) -> list[shapes.Message]:
     return [
-        {"name": each.name, "sent_at": each.at, "value": _value(store, each.value, whole)}
+        {"name": each.name, "sent_at": each.at, "value": _value(store, run_id, each.value, whole)}
         for each in islice(unread.messages(store), None if whole else UNREAD_SHOWN)
     ]
 
@@ -210,8 +211,10 @@ def _suspension(row: SuspensionRow) -> shapes.Question:
     }
 
 
-def _value(store: Store, data: bytes, whole: bool) -> Any:
-    return plain_value(blobs.expand(data, lambda key: get_blob(store, key)) if whole else data)
+def _value(store: Store, run_id: str, data: bytes, whole: bool) -> Any:
+    if whole:
+        return plain_value(blobs.expand(data, partial(get_value, store, run_id)))
+    return plain_value(queries.small_value(store, run_id, data))
 
 
 def routes(store: Store) -> list[shapes.CandidateHealth]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Unpack, cast
 
 from msgspec.structs import replace
@@ -72,10 +72,12 @@ class Timeline:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def spans(self, limit: int | None = None) -> list[Span]:
-        """The last `limit` to begin, in that order."""
+    def spans(self, limit: int | None = None, load: Callable[[bytes], bytes] = bytes) -> list[Span]:
+        """The last `limit` to begin, in that order. `load` may replace a reference with its value."""
         ordered = sorted(self._spans, key=lambda span: span["started_at"])
-        return [_shown(span) for span in ordered[0 if limit is None else max(len(ordered) - limit, 0) :]]
+        return [
+            _shown(span, load) for span in ordered[0 if limit is None else max(len(ordered) - limit, 0) :]
+        ]
 
     def forget_ended(self) -> None:
         """Drops ended spans, so that following a long run takes bounded memory."""
@@ -221,9 +223,9 @@ class Timeline:
             self._end("event", "", "", event.at)
 
 
-def _shown(span: Span) -> Span:
+def _shown(span: Span, load: Callable[[bytes], bytes]) -> Span:
     """Values stay packed until here, as most of a long log is never shown."""
-    return {**span, "value": plain_value(span["value"])} if "value" in span else span
+    return {**span, "value": plain_value(load(span["value"]))} if "value" in span else span
 
 
 def _time(at: float | None) -> float | None:

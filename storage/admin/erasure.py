@@ -24,6 +24,7 @@ _LOOKS = 250
 _RUN_TABLES = {
     "log": (("seq",), "length(data)"),
     "chunks": (("stream", "stop"), "length(data)"),
+    "revisions": (("series", "number"), "length(data)"),
     "suspensions": (("id",), "length(state)"),
     "hook_types": (("id",), "0"),
     "streams": (("id",), "0"),
@@ -140,9 +141,11 @@ class Eraser:
 
     def _share_of_a_commit(self, run: RunRow) -> float:
         rows, size = run.length + sum(queries.with_all_streams(self._store, run).streams.values()), run.size
-        if run.streams and rows <= ROWS_A_COMMIT:
-            sql = "SELECT coalesce(sum(length(data)), 0) FROM chunks WHERE run_id = ?"
-            size += self._store.query(sql, (run.id,))[0][0]
+        rows += run.revisions
+        for table, has_rows in (("chunks", run.streams), ("revisions", run.revisions)):
+            if has_rows and rows <= ROWS_A_COMMIT:
+                sql = f"SELECT coalesce(sum(length(data)), 0) FROM {table} WHERE run_id = ?"
+                size += self._store.query(sql, (run.id,))[0][0]
         return max(rows / ROWS_A_COMMIT, size / BYTES_A_COMMIT)
 
     def _doomed(self, tx: Transaction, seen: RunRow) -> RunRow | None:

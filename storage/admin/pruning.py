@@ -8,11 +8,18 @@ from functools import partial
 
 from forerun.errors import StoreError
 from forerun.storage.admin import queries
-from forerun.storage.admin.erasure import RUNS_A_COMMIT, Eraser, delete_blob, touched_if_unused
+from forerun.storage.admin.erasure import (
+    ROWS_A_COMMIT,
+    RUNS_A_COMMIT,
+    Eraser,
+    delete_blob,
+    touched_if_unused,
+    within_bytes,
+)
 from forerun.storage.codec.blobs import code_key
 from forerun.storage.db.checksums import read_sealed
 from forerun.storage.db.transaction import Transaction, blob_name
-from forerun.storage.log import queues
+from forerun.storage.log import queues, revisions
 from forerun.storage.log.store import Store, get_blob
 from forerun.storage.model.events import Backlog, Page, unpack_events
 from forerun.storage.model.rows import RunRow
@@ -99,6 +106,7 @@ def trim(store: Store, run: RunRow, cutoff: float, dry_run: bool = False) -> int
     old = old[: bisect_left(old, True, key=is_recent)]
     if old and not dry_run:
         _release_pages(store, run, old)
+        _delete_revisions(store, run, old)
     for start in () if dry_run else old[::RUNS_A_COMMIT]:
         rows = [(run.id, seq) for seq in range(start, min(start + RUNS_A_COMMIT, old.stop))]
         store.transact_politely(lambda tx: tx.db.delete("log", ("run_id", "seq"), rows))  # noqa: B023
@@ -128,6 +136,30 @@ def _release_pages(store: Store, run: RunRow, old: range) -> None:
                 for key in new_pages(range(start, min(start + RUNS_A_COMMIT, old.stop)))
             ]:
                 store.transact(lambda tx: tx.db.delete("blob_uses", ("run_id", "blob_id"), uses))
+
+
+def _delete_revisions(store: Store, run: RunRow, old: range) -> None:
+    """Deletes the series that ended within these entries, but for those that a retry has carried on."""
+    sql = "SELECT series FROM revisions WHERE run_id = ? AND retired_at <= ?"
+    ended = {series for (series,) in store.query(sql, (run.id, old.stop))} if run.revisions else set()
+
+    def work(tx: Transaction, series: int) -> bool:
+        """The row that marks a series as ended goes last, so that a later prune can finish."""
+        sql = "SELECT length(data), number FROM revisions WHERE run_id = ? AND series = ?"
+        rows = within_bytes(
+            tx.db.query(f"{sql} ORDER BY number DESC LIMIT ?", (run.id, series, ROWS_A_COMMIT))
+        )
+        tx.db.delete("revisions", ("run_id", "series", "number"), [(run.id, series, *row) for row in rows])
+        return bool(rows) and rows[-1][0] != series
+
+    # What a damaged entry refers to is unknown, so all is kept.
+    with suppress(StoreError):
+        for start in range(run.base, run.length, RUNS_A_COMMIT) if ended else ():
+            events = queries.events_between(store, run.id, start, min(start + RUNS_A_COMMIT, run.length))
+            ended -= {each.series for each in revisions.used_by(events)}
+        for series in ended:
+            while store.transact_politely(partial(work, series=series)):
+                pass
 
 
 def _link_of(store: Store, key: str) -> str:

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from forerun.errors import NotFound, StoreError
+from forerun.storage.codec import blobs
 from forerun.storage.db.checksums import read_sealed
-from forerun.storage.log import streams
-from forerun.storage.log.store import Store
+from forerun.storage.log import revisions, streams
+from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import run_states
 from forerun.storage.model.events import AnyEvent, unpack_events
 from forerun.storage.model.messages import Chunk, unpack_chunks
@@ -38,7 +41,24 @@ def _run_row(store: Store, run_id: str) -> RunRow:
 def history(store: Store, run_id: str) -> list[AnyEvent]:
     """The events of the run's current log."""
     run = _run_row(store, run_id)
-    return events_between(store, run_id, run.base, run.length)
+    return with_small_values(store, run_id, events_between(store, run_id, run.base, run.length))
+
+
+def with_small_values(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:
+    """The events with each value that a log could have held in the place of its reference."""
+
+    def whole(event: AnyEvent) -> AnyEvent:
+        data = getattr(event, field := revisions.field_of(event), b"")
+        value = small_value(store, run_id, data)
+        return event if value is data else replace(event, **{field: value})
+
+    return [whole(event) for event in events]
+
+
+def small_value(store: Store, run_id: str, data: bytes) -> bytes:
+    """The content of a revision that is not a large value. Other data is returned as it is."""
+    revision = blobs.revision_in(data)
+    return get_value(store, run_id, revision) if revision and revision.size <= blobs.INLINE_BYTES else data
 
 
 def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:

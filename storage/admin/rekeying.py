@@ -29,6 +29,7 @@ _ROWS_A_COMMIT = 500
 _DATA_TABLES = {
     "log": ("run_id", "seq"),
     "chunks": ("run_id", "stream", "stop"),
+    "revisions": ("run_id", "series", "number"),
     "blob_parts": ("blob_id", "part"),
 }
 _WITHOUT_SECRETS = {"forerun_meta", "attributes", "blobs", "blob_uses", "schedule_blobs"}

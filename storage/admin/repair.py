@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from forerun.errors import RepairRefused, RunConflict
 from forerun.storage.admin.forking import Plan
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import hook_types, lifecycle, queues
+from forerun.storage.log import hook_types, lifecycle, queues, revisions
 from forerun.storage.log.appends import open_hook
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
@@ -102,6 +102,7 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None
             _begin_again(tx, run, each, marker)
             if each.parent:
                 run.parent, tx.run(each.parent).has_children = each.parent, True
+            revisions.copy(tx, source, run, revisions.used_by(plan.events))
             uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (source.id,))
             tx.blob_uses += [(run.id, key) for (key,) in uses]
             if attributes := tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source.id,)):

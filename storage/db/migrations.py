@@ -93,6 +93,11 @@ MIGRATIONS = [
     CREATE INDEX runs_named ON runs (name, number, created_at, version, workflow);
     CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX executions_run ON executions (run_id);
+
+    CREATE TABLE revisions (
+        run_id TEXT NOT NULL, series BIGINT NOT NULL, number BIGINT NOT NULL, retired_at BIGINT,
+        data {bytes} NOT NULL, PRIMARY KEY (run_id, series, number));
+    CREATE INDEX revisions_retired ON revisions (run_id, retired_at) WHERE retired_at IS NOT NULL;
     """,
 ]
 FORMAT = len(MIGRATIONS)

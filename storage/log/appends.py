@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from forerun.errors import HookConflict
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import commands, hook_types, lifecycle, streams, verdicts, watchers
+from forerun.storage.log import commands, hook_types, lifecycle, revisions, streams, verdicts, watchers
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, Park
@@ -74,6 +74,8 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
         run_states.note_progress(run)
     if append.blobs:
         tx.blob_uses += [(run.id, key) for key in append.blobs]
+    if append.revised:
+        revisions.add(tx, run, append.revised)
     if append.chunks:
         streams.add(tx, run, append.chunks)
     if append.executions:

@@ -311,7 +311,7 @@ class Log:
         claim = Claim(
             run.id, run.epoch, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
-        claim.leeway = run.leeway
+        claim.leeway, claim.revisions, claim.sources = run.leeway, run.revisions, run.sources
         commit.mail[seat.name].append(claim)
         commit.unfilled.append((claim, _page(run, start)))
 

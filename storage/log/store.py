@@ -6,12 +6,14 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from forerun.errors import InvalidInput, StoreError, StoreUnavailable
+from forerun.storage.codec import revisions
 from forerun.storage.codec.blobs import blob_key, code_key, is_digest
+from forerun.storage.codec.revisions import Revision
 from forerun.storage.db import doorbell, migrations
 from forerun.storage.db.checksums import check_not_encrypted
 from forerun.storage.db.database import Contended, Database, KeysChanged
@@ -32,6 +34,10 @@ _SQLITE = "sqlite:///"
 _URL_FORMS = "a store's URL is a string: sqlite:///relative.db, sqlite:////absolute.db or postgresql://…"
 _PART_BYTES = 4 << 20
 _READ_PART = "SELECT data FROM blob_parts WHERE blob_id = ? AND part = ?"
+_READ_RECIPES = (
+    "SELECT number, data FROM revisions WHERE run_id = ? AND series = ? AND number < ?"
+    " ORDER BY number DESC LIMIT ?"
+)
 _CODE_VERSIONS_KEPT = 32
 _NOTICEABLE_SECONDS = 0.01
 
@@ -293,3 +299,20 @@ def get_blob(store: Store, key: str) -> bytes:
         store.check_keys_now()
         raise damaged
     return data
+
+
+def get_value(store: Store, run_id: str, key: str | Revision) -> bytes:
+    """A blob, or one of the run's revisions."""
+    if isinstance(key, str):
+        return get_blob(store, key)
+
+    def recipes() -> Iterator[tuple[int, bytes]]:
+        """In growing pages, since the first few tend to lead to a revision that is in the cache."""
+        below, limit = key.number + 1, 8
+        while rows := store.query(_READ_RECIPES, (run_id, key.series, below, limit)):
+            for below, data in rows:
+                check_not_encrypted(data)
+                yield below, data
+            limit = min(limit * 8, 2048)
+
+    return revisions.cache.get(key.digest) or revisions.rebuild(key, recipes(), partial(get_blob, store))

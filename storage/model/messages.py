@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from forerun.storage.model.events import Continued, Effect, Leeway
 from forerun.storage.model.requests import AnyRequest, Outcome
+from forerun.storage.model.rows import Source
 
 
 class Mail(Struct, array_like=True, tag=True):
@@ -24,6 +25,13 @@ class Chunk(Struct, array_like=True):
 
 # How an execution that has emitted chunks stands. One that is cut off by a crash stays "running".
 ExecutionState = Literal["running", "completed", "abandoned"]
+
+
+class Revised(Struct, array_like=True):
+    """A run's new revisions, each as its series, number and packed recipe, and its sources from now on."""
+
+    rows: list[tuple[int, int, bytes]]
+    sources: list[Source]
 
 
 class Park(Struct, array_like=True, tag=True):
@@ -64,6 +72,7 @@ class Append(Mail):
     progress: bool = False  # a step reached its outcome
     leave: Park | Continued | None = None
     executions: dict[str, ExecutionState] = {}
+    revised: Revised | None = None
 
 
 class Ask(Mail):
@@ -125,6 +134,8 @@ class Claim(Mail):
     alone: bool  # The run is isolated on an actor of its own.
     crashed: bool  # Its last hold was isolated too, and that actor was lost.
     leeway: Leeway | None = None
+    revisions: int = 0  # This and the next are as in the run's row.
+    sources: list[Source] = []
 
 
 class Confirm(Mail):

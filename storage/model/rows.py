@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from forerun.storage.codec.revisions import Revision
 from forerun.storage.model.events import HookOpened, Leeway, Suspended
 from forerun.storage.model.requests import Options, Outcome, QueueLimits
 
@@ -102,6 +103,14 @@ class TypedHook(Struct, array_like=True, frozen=True):
         return None
 
 
+class Source(Struct, array_like=True, frozen=True):
+    """A revision that the run's next ones may copy from."""
+
+    name: str  # of the step whose result it is, or of its other role
+    revision: Revision
+    cost: int  # of reading its series up to here, in bytes
+
+
 class RunRow(Row):
     """All that the store knows of a run apart from its log. Only run_states.py changes its state."""
 
@@ -167,6 +176,8 @@ class RunRow(Row):
     # True if some typed hooks overflowed into their own table.
     hook_types_overflowed: bool = field(default=False, name="has_more_schemas")
     streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
+    revisions: int = 0  # how many it has had
+    sources: list[Source] = []  # a few, the newest first
 
     @property
     def slot(self) -> int:

@@ -12,6 +12,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.rows import QueueRow
 from forerun.storage.model.run_states import backlog_of
 from forerun.storage.model.stretches import in_force
+from forerun.workflows.holder.reviser import RunBlobs
 from forerun.workflows.vm.vm import VM
 
 from .hosts import CRASH_LOOP, FAILED_FETCH
@@ -31,7 +32,7 @@ class Replay:
 
 
 def replay(world, log):
-    vm = VM(lambda: program.fn, world.blob_cache)
+    vm = VM(lambda: program.fn, RunBlobs(world.blob_cache, log.run.id))
     vm.allow(ev.Leeway(forced=True))
     try:
         with vm:

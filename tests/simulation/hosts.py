@@ -94,6 +94,11 @@ class Host(HoldLoop, Observer):
             raise StoreUnavailable(FAILED_FETCH)
         return self.world.blob_cache.fetch(key)
 
+    def fetch_revision(self, run_id, revision):
+        if self.world.strikes("failed fetch", 10):
+            raise StoreUnavailable(FAILED_FETCH)
+        return self.world.blob_cache.fetch_revision(run_id, revision)
+
     def began(self, hold):
         self.world.witness.hold_began(hold)
         self.world.happened["holds alone"] += hold.alone

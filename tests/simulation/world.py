@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 from forerun.actors.run import remote_runner, watchdog
 from forerun.storage.admin import erasure, queries
-from forerun.storage.codec import blobs
+from forerun.storage.codec import blobs, revisions
 from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import log as log_module
-from forerun.storage.log.store import Store, get_blob, put_blob
+from forerun.storage.log.store import Store, get_blob, get_value, put_blob
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import Shard
 from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner
@@ -69,6 +69,8 @@ def simulate(seed, database=memory_database, tell=None):
             # Limits that real runs seldom reach, brought within reach.
             (log_module, "_PAGE_ENTRIES", world.rng.choice((1, 3, 2048, 2048))),
             (blobs, "INLINE_BYTES", 100 if world.rng.random() < 0.2 else 1 << 18),
+            (blobs, "SMALL_BYTES", 70),
+            (revisions, "cache", world.blob_cache),
             (backlog, "_COPIED_MESSAGES", world.rng.choice((0, 0, 16))),
             (backlog, "_PAGE_MESSAGES", 2),
             (pipeline, "_BACKLOG_BYTES", world.rng.choice((0, 2 << 20))),
@@ -114,9 +116,18 @@ class Shelf:
     def fetch(self, key):
         return get_blob(self._store, key)
 
+    def fetch_revision(self, run_id, revision):
+        return get_value(self._store, run_id, revision)
+
+    def get(self, digest):
+        """As the cache of revisions it has nothing, so each is read from the store."""
+
+    def put(self, digest, data):
+        self.kept[digest] = data
+
     def expand(self, data):
         """For the checks, which also run inside a commit."""
-        return blobs.expand(data, self.kept.__getitem__)
+        return blobs.expand(data, lambda key: self.kept[getattr(key, "digest", key)])
 
 
 class World:

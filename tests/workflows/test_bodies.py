@@ -193,9 +193,9 @@ def test_a_hold_that_gives_up_lets_its_bodies_finish(local, monkeypatch):
         time.sleep(0.05)
         return "paid"
 
-    @fr.step
+    @fr.workflow
     async def large():
-        return bytes(1 << 20)
+        return "x" * (1 << 20)
 
     @fr.workflow
     async def flow():
@@ -220,9 +220,13 @@ def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, 
         await asyncio.Event().wait()
 
     @fr.step
-    async def large():
+    async def moment():
         await asyncio.sleep(0.01)
-        return bytes(1 << 20)
+
+    @fr.workflow
+    async def large():
+        await moment()
+        return "x" * (1 << 20)
 
     @fr.workflow
     async def flow():

@@ -100,7 +100,7 @@ class Attempt:
 
     def complete(self, value: bytes, trace: Any = None) -> None:
         if self.live:
-            self._end(ev.StepCompleted(*self.head(), self.began, self.hold.vm.core.shrink(value), trace))
+            self._end(ev.StepCompleted(*self.head(), self.began, value, trace))
 
     def fail(
         self, error: Exception, trace: Any = None, final: bool = False, wait: float | None = None

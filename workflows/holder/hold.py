@@ -18,7 +18,7 @@ from forerun.workflows.holder import gate
 from forerun.workflows.holder.attempts import Attempts, Runner
 from forerun.workflows.holder.parking import reason_to_park
 from forerun.workflows.holder.pipeline import Pipeline
-from forerun.workflows.vm.core import BlobStore
+from forerun.workflows.holder.reviser import Blobs, Reviser, RunBlobs
 from forerun.workflows.vm.monkeypatches import muting_repeats
 from forerun.workflows.vm.vm import VM
 
@@ -40,7 +40,7 @@ class HoldOwner(Protocol):
     """What a hold needs of its holder."""
 
     runner: Runner
-    blobs: BlobStore
+    blobs: Blobs
     clock: Callable[[], float]
     body_of: Callable[[str], Body]
     linger: float
@@ -71,8 +71,9 @@ class Hold:
         self.clock: Callable[[], float] = holder.clock
         self.claim = claim
         self.run_id, self.epoch, self.alone = claim.run_id, claim.epoch, claim.alone
-        self.pipeline = Pipeline(claim.run_id, claim.epoch)
-        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), holder.blobs)
+        self.vm = cached or VM(lambda: holder.body_of(claim.workflow), RunBlobs(holder.blobs, claim.run_id))
+        self._reviser = Reviser(claim, self.vm.core)
+        self.pipeline = Pipeline(claim.run_id, claim.epoch, self._reviser.stored)
         if claim.leeway:
             self.vm.allow(claim.leeway)
         self.now = 0.0  # The clock's reading when the latest `advance` began.
@@ -162,7 +163,8 @@ class Hold:
             return None
         append = pipeline.send(self.known, self.holder.append_bytes)
         if not pipeline.unsent:
-            append.leave = leave
+            append.leave = self._reviser.stored(leave) if isinstance(leave, ev.Continued) else leave
+        append.revised = self._reviser.take()
         if keys := self.vm.take_blob_keys():
             append.blobs = keys
         return append
@@ -210,6 +212,8 @@ class Hold:
                 for event in ev.unpack_events(entry):
                     if type(event) is ev.Upgraded and self.known >= self.claim.length:
                         raise _Superseded
+                    if type(event) is ev.StepCompleted:
+                        self._reviser.note(event.name, event.value)
                     vm.feed(event, replaying)
             self.known += 1
 

@@ -10,8 +10,8 @@ from forerun.storage.model.messages import Append, Claim, Confirm, Fenced, FromL
 from forerun.workflows.define import definition
 from forerun.workflows.holder.attempts import Runner
 from forerun.workflows.holder.hold import Hold, Interrupted
+from forerun.workflows.holder.reviser import Blobs
 from forerun.workflows.vm.agenda import Agenda
-from forerun.workflows.vm.core import BlobStore
 from forerun.workflows.vm.vm import VM
 
 _APPEND_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class Holder:
     def __init__(
         self,
         runner: Runner,
-        blobs: BlobStore,
+        blobs: Blobs,
         clock: Callable[[], float],
         on_work: Callable[[], object],
         *,

@@ -1,6 +1,7 @@
 """A hold's writes on their way to the log: in order, with one append in flight."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple, get_args
 
 from msgspec import Raw
@@ -26,7 +27,9 @@ class Mark(NamedTuple):
 class Pipeline:
     """Queues a hold's events and stream chunks, and counts how many are written, sent and confirmed."""
 
-    def __init__(self, run_id: str, epoch: int) -> None:
+    def __init__(self, run_id: str, epoch: int, stored: Callable[[ev.Event], ev.Event]) -> None:
+        """`stored` gives an event the form in which it is sent."""
+        self._stored = stored
         self._run_id = run_id
         self._epoch = epoch
         self._appends = 0
@@ -79,10 +82,10 @@ class Pipeline:
                 size += (weight := len(item.value) + CHUNK_OVERHEAD)
                 self._chunk_bytes -= weight
                 continue
-            if type(item) is Mark:
+            if isinstance(item, Mark):
                 append.executions[item.execution] = item.state
                 continue
-            data, kind = ev.pack(item), type(item)
+            data, kind = ev.pack(self._stored(item)), type(item)
             packed.append(Raw(data))
             size += len(data)
             if kind in _INPUTS:

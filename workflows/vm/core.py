@@ -4,12 +4,15 @@ Each part (step calls, timers, hooks and so on) depends on this module, and `vm.
 """
 
 import hashlib
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from forerun.errors import DefinitionError
 from forerun.storage.codec import blobs
+from forerun.storage.codec.deltas import Sketch
+from forerun.storage.codec.revisions import Revision
 from forerun.storage.codec.values import decode
 from forerun.storage.model import events as ev
 from forerun.workflows.vm.agenda import Agenda
@@ -31,11 +34,11 @@ class VMPhase(Enum):
 
 
 class BlobStore(Protocol):
-    """Holds the values that are too large to be stored inside an event."""
+    """Holds the values that are stored beside the log."""
 
     def keep(self, key: str, data: bytes) -> None: ...
 
-    def fetch(self, key: str) -> bytes: ...
+    def fetch(self, key: str | Revision) -> bytes: ...
 
 
 class Earlier(NamedTuple):
@@ -78,6 +81,8 @@ class Core:
         self.blob_store = blob_store
         self.blob_keys: list[str] = []  # New large values, which the next append must store.
         self.loaded_bytes = 0
+        # The size and sketch of each step's last results. They are here to outlast a hold: see reviser.py.
+        self.sketches: dict[str, deque[tuple[int, Sketch]]] = {}
 
         # `kept.py` fills these in after a retry or fork that kept some results.
         self.earlier: list[Earlier] = []
@@ -119,9 +124,9 @@ class Core:
             return None
         return next((each for each in self.earlier if int(number) <= each.last_operations.get(path, 0)), None)
 
-    def shrink(self, data: bytes) -> bytes:
+    def shrink(self, data: bytes, revision: Revision | None = None) -> bytes:
         """Moves a large encoded value to the blob store and returns a reference. A small one is unchanged."""
-        return blobs.shrink(data, self._keep)
+        return blobs.reference_to(revision) if revision else blobs.shrink(data, self._keep)
 
     def expand(self, data: bytes) -> bytes:
         """The reverse of `shrink`."""

@@ -12,6 +12,7 @@ A decision is its kind and the terms that `_terms` lists. What it leaves out may
 import json
 from typing import Any
 
+from forerun.storage.codec.blobs import fingerprint
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
 from forerun.workflows.vm.digests import digest, overall_hash
@@ -94,7 +95,7 @@ def _terms(event: ev.Event) -> Terms:
         case ev.Failed():
             return {"class": event.failure.kind}
         case ev.Continued():
-            return {"arguments": event.args}
+            return {"arguments": fingerprint(event.args)}
     return {}
 
 

@@ -1,11 +1,13 @@
 """Checks code against a log, running no step and writing nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
+from forerun.storage.codec.blobs import Fetch
+from forerun.storage.codec.revisions import Revision
 from forerun.storage.model import events as ev
 from forerun.workflows.define.definition import Body
 from forerun.workflows.vm.divergence import divergence
@@ -16,13 +18,13 @@ _ENDINGS = frozenset(get_args(ev.Ending))
 
 
 class _ReadOnlyBlobs:
-    def __init__(self, fetch: Callable[[str], bytes]) -> None:
+    def __init__(self, fetch: Fetch) -> None:
         self._fetch = fetch
 
     def keep(self, key: str, data: bytes) -> None:
         pass
 
-    def fetch(self, key: str) -> bytes:
+    def fetch(self, key: str | Revision) -> bytes:
         return self._fetch(key)
 
 
@@ -38,7 +40,7 @@ class Fit(NamedTuple):
 def check_replay(
     fn: Body,
     events: Iterable[ev.Event],
-    fetch: Callable[[str], bytes],
+    fetch: Fetch,
     *,
     check_arguments: bool = True,
     old_events: float = math.inf,

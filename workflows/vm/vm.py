@@ -359,7 +359,7 @@ class VM:
                 return ev.Failed(self.core.wall, capture(unstorable))
             return ev.Completed(self.core.wall, self.core.shrink(data))
         if continues and self.core.continuation is not None:
-            return ev.Continued(self.core.wall, self.core.shrink(self.core.continuation), None, [])
+            return ev.Continued(self.core.wall, self.core.continuation, None, [])
         return ev.Failed(self.core.wall, self._failure_of(error), self.core.causes.blame(error))
 
     def _failure_of(self, error: BaseException) -> Failure:

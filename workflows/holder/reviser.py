@@ -1,0 +1,159 @@
+"""Chooses how a hold stores the values that stay in its run: as they are, as blobs or as revisions."""
+
+from collections import Counter, deque
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from forerun.errors import StoreError
+from forerun.storage.codec import blobs, deltas, revisions
+from forerun.storage.codec.revisions import Recipe, Revision
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Claim, Revised
+from forerun.storage.model.rows import Source
+from forerun.workflows.vm.core import Core
+
+E = TypeVar("E", bound=ev.Event)
+_LARGEST_BYTES = 16 << 20
+_UNSEEN_BYTES = 4 << 10  # From this size on, a step's first result after `continue_as_new` begins a series.
+_SOURCES = 8
+_SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
+# A series ends once reading it would cost this many times as much as reading the value itself.
+_READ_FACTOR, _ROW_BYTES, _SHORTEST_SERIES = 4, 64, 16 << 10
+_ARGUMENTS = "<arguments>"
+
+
+class Blobs(Protocol):
+    """What a holder needs of the store, apart from its mail."""
+
+    def keep(self, key: str, data: bytes) -> None: ...
+
+    def fetch(self, key: str) -> bytes: ...
+
+    def fetch_revision(self, run_id: str, revision: Revision) -> bytes: ...
+
+
+class RunBlobs:
+    """One run's `BlobStore`."""
+
+    def __init__(self, store: Blobs, run_id: str) -> None:
+        self._store, self._run_id = store, run_id
+        self.keep = store.keep
+
+    def fetch(self, key: str | Revision) -> bytes:
+        if isinstance(key, str):
+            return self._store.fetch(key)
+        return self._store.fetch_revision(self._run_id, key)
+
+
+class Reviser:
+    """Gives events their stored form as they leave for the log. Until then they hold their values whole."""
+
+    def __init__(self, claim: Claim, vm: Core) -> None:
+        self._vm = vm
+        self._is_continued = claim.base > 0
+        self._count, self._sources = claim.revisions, claim.sources  # The newest source is first.
+        self._rows: list[tuple[int, int, bytes]] = []
+
+    def stored(self, event: E) -> E:
+        if isinstance(event, ev.StepCompleted):
+            value = self._result(event.name, event.value)
+            return event if value is event.value else replace(event, value=value)
+        if isinstance(event, ev.Continued):
+            return replace(event, args=self._carried(_ARGUMENTS, event.args))
+        return event
+
+    def take(self) -> Revised | None:
+        """The revisions that the events since the last call refer to."""
+        if not self._rows:
+            return None
+        rows, self._rows = self._rows, []
+        return Revised(rows, self._sources)
+
+    def note(self, name: str, data: bytes) -> None:
+        """Remembers a step's result, so that a later one that resembles it is noticed."""
+        if _is_revisable(data):
+            sketches = self._vm.sketches.setdefault(name, deque(maxlen=_SKETCHES))
+            sketches.appendleft((len(data), deltas.sketch(data)))
+
+    def _result(self, name: str, data: bytes) -> bytes:
+        """Most results resemble nothing, and stay in the log where a replay needs no other read."""
+        revision = None
+        if _is_revisable(data):
+            if sketches := self._vm.sketches.get(name):
+                may_begin = any(deltas.resembles(data, *each) for each in sketches)
+            else:
+                may_begin = self._is_continued and len(data) >= _UNSEEN_BYTES
+            if may_begin or any(not sketches or each.name == name for each in self._sources):
+                revision = self._revise(name, data, may_begin)
+            self.note(name, data)
+        return self._vm.shrink(data, revision)
+
+    def _carried(self, name: str, data: bytes) -> bytes:
+        return self._vm.shrink(data, self._revise(name, data, True) if _is_revisable(data) else None)
+
+    def _revise(self, name: str, data: bytes, may_begin: bool) -> Revision | None:
+        digest = revisions.digest_of(data)
+        if same := next((each for each in self._sources if each.revision.digest == digest), None):
+            return same.revision
+        contents = self._contents(name, len(data))
+        for each, content in contents.items():
+            if deltas.resembles(data, len(content), deltas.sketch(content)):
+                series = each.revision.series
+                kin = {k.revision.number: v for k, v in contents.items() if k.revision.series == series}
+                delta = deltas.describe(data, {each.revision.number: content} | kin)
+                new_bytes = sum(len(part) for part in delta if isinstance(part, bytes))
+                if new_bytes <= min(len(data) * 3 // 4, blobs.INLINE_BYTES):
+                    return self._add(name, data, series, Recipe(digest, delta))
+                break
+        if not may_begin:
+            return None
+        key = blobs.blob_key(self._vm.shrink(bytes(data)))
+        return self._add(
+            name, data, self._count, Recipe(digest, [], key) if key else Recipe(digest, [bytes(data)])
+        )
+
+    def _contents(self, name: str, size: int) -> dict[Source, bytes]:
+        """The sources that are worth trying, with those of the same name first."""
+        contents = {}
+        for each in sorted(self._sources, key=lambda each: each.name != name):
+            revision = each.revision
+            if self._has_room(each, size):
+                # A source that can't be read only makes this value take more room.
+                with suppress(StoreError):
+                    contents[each] = revisions.cache.get(revision.digest) or self._vm.blob_store.fetch(
+                        revision
+                    )
+        return contents
+
+    def _has_room(self, source: Source, size: int) -> bool:
+        """Whether a value of that size may join the source's series."""
+        return self._cost_of(source.revision.series) < max(size * _READ_FACTOR, _SHORTEST_SERIES)
+
+    def _cost_of(self, series: int) -> int:
+        return max((each.cost for each in self._sources if each.revision.series == series), default=0)
+
+    def _add(self, name: str, data: bytes, series: int, recipe: Recipe) -> Revision:
+        revision, row = Revision(series, self._count, len(data), recipe.digest), ev.pack(recipe)
+        self._count += 1
+        self._rows.append((series, revision.number, row))
+        revisions.cache.put(revision.digest, data)
+        copied = Counter[int]()
+        for number, _, length in (part for part in recipe.delta if isinstance(part, tuple)):
+            copied[number] += length
+        kept = [
+            each
+            for each in self._sources
+            if each.name != name
+            or (copied[each.revision.number] * 2 < each.revision.size and self._has_room(each, len(data)))
+        ]
+        if len(kept) >= _SOURCES:  # The one that goes is small, or has long been left as it is.
+            kept.remove(min(kept, key=lambda each: each.revision.size / (self._count - each.revision.number)))
+        cost = self._cost_of(series) + _ROW_BYTES + (len(data) if recipe.blob else len(row))
+        self._sources = [Source(name, revision, cost), *kept]
+        return revision
+
+
+def _is_revisable(data: bytes) -> bool:
+    return blobs.SMALL_BYTES < len(data) <= _LARGEST_BYTES
