@@ -38,7 +38,7 @@ class NeedsCluster(EngineError):
 class Launcher:
     """One program's dealings with Ray."""
 
-    def __init__(self, ray_address: str | None, settings: Settings, dashboard: bool) -> None:
+    def __init__(self, ray_address: str | None, settings: Settings, dashboard: bool | int) -> None:
         ray_address = ray_address or os.environ.get("RAY_ADDRESS")
         self._asked_for_private = ray_address == _PRIVATE
         self._ray_address = None if self._asked_for_private else ray_address

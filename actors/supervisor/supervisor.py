@@ -47,6 +47,7 @@ class Supervisor:
     def __init__(self, address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
         self._address = address
         self._settings = settings
+        lease = replace(lease, job=ray.get_runtime_context().get_job_id())
         # On a cluster the engine outlives the program that started it, but not this node.
         self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
         self._access = StoreAccess(address)

@@ -11,6 +11,7 @@ from typing import Any, cast
 import click
 import psutil
 
+from forerun.actors.cluster.private.ray_host import token_source
 from forerun.cli.common import Invocation, address_option, command
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client, shutdown
@@ -19,6 +20,7 @@ from forerun.client.transport.connection import Connection
 from forerun.errors import EngineError, InvalidInput, StoreUnavailable
 from forerun.inputs import read_duration, read_json
 from forerun.storage.admin.lease import Lease, Owner, live_lease, this_machine
+from forerun.storage.log.store import Store
 from forerun.views import reports
 
 _CHECK_SECONDS = 2.0
@@ -46,7 +48,15 @@ def _raise_down(*_: object) -> None:
 @click.option("--retain", metavar="DURATION", help="Delete runs this long after they end, such as 30d.")
 @click.option("--runtime-env", metavar="JSON", help="Ray's, for run actors. Also @FILE or -.")
 @click.option("--no-dashboard", is_flag=True, help="Start a private Ray without its dashboard.")
-def up(cli: Invocation, address: str | None, no_dashboard: bool, **given: Any) -> None:
+@click.option(
+    "--dashboard-port",
+    type=click.IntRange(2, 65535),
+    metavar="PORT",
+    help="A private Ray's. Default: a free one.",
+)
+def up(
+    cli: Invocation, address: str | None, no_dashboard: bool, dashboard_port: int | None, **given: Any
+) -> None:
     """Starts an engine, unless the store has one.
 
     It resumes every unfinished run, and all steps see this command's variables and folder. On a cluster it
@@ -54,11 +64,16 @@ def up(cli: Invocation, address: str | None, no_dashboard: bool, **given: Any) -
     `fr.init`, with the same defaults.
     """
     settings = {name: _setting(name, word) for name, word in given.items() if word is not None}
-    with cli.client(address, start_engine=True, dashboard=not no_dashboard, **settings) as client:
+    if dashboard_port and no_dashboard:
+        raise click.UsageError("--dashboard-port and --no-dashboard contradict each other.")
+    dashboard = dashboard_port or not no_dashboard
+    with cli.client(address, start_engine=True, dashboard=dashboard, **settings) as client:
         store, connection = client.access.open(), cast(Connection, client.transport)
+        if dashboard_port and connection.has_cluster:
+            raise InvalidInput("--dashboard-port is for a private Ray. A cluster's is set by `ray start`")
         found = reports.engine(store)
         connection.start_resident()
-        lease, engine = live_lease(store), reports.engine(store)
+        lease, engine = _lease_with_job(store), reports.engine(store)
         if lease is None or engine is None:
             raise connection.refusal or EngineError("the engine ended as soon as it had started")
         where = f"on a private Ray, in process {engine['pid']}" if engine["private"] else "on the Ray cluster"
@@ -68,19 +83,20 @@ def up(cli: Invocation, address: str | None, no_dashboard: bool, **given: Any) -
             )
         text = f"The engine is running {'already ' if found else ''}{where}."
         ours = engine["pid"] == os.getpid()
-        if (found and settings) or not lease.resident:
+        if (found and (settings or dashboard_port)) or not lease.resident:
             note(
                 "A running engine keeps its settings and its environment. To change them, first: "
                 + cli.hints.command("down")
             )
-        text += f"\nDashboard: {line(url)}" if (url := engine["dashboard"]) else ""
+        text += _way_to_dashboard(lease)
+        shown = {**engine, "job": lease.job or None}
         if not ours:
-            cli.print(engine, text)
+            cli.print(shown, text)
             return
         try:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             signal.signal(_DOWN, _raise_down)
-            cli.print(engine, text)
+            cli.print(shown, text)
             note("Ctrl-C stops it.")
             _keep(client)
         except (KeyboardInterrupt, _Down) as stop:
@@ -88,6 +104,23 @@ def up(cli: Invocation, address: str | None, no_dashboard: bool, **given: Any) -
             with suppress(KeyboardInterrupt):  # `down` keeps the time, and ends the grace with SIGTERM.
                 shutdown(timedelta.max if isinstance(stop, _Down) else GRACE_SECONDS)
     note("Stopped. Unfinished runs go on when an engine next starts.")
+
+
+def _lease_with_job(store: Store) -> Lease | None:
+    """A new engine's supervisor adds its job in its first moments."""
+    deadline = time.monotonic() + _CHECK_SECONDS
+    while (lease := live_lease(store)) and not lease.job and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return lease
+
+
+def _way_to_dashboard(lease: Lease) -> str:
+    if not lease.dashboard:
+        return ""
+    url = line(lease.dashboard)
+    runs = f"\nIts runs are the tasks of job {lease.job}: {url}/#/jobs/{lease.job}" if lease.job else ""
+    asks = "It asks for the token in" if lease.private else "If it asks for a token, Ray's is in"
+    return f"\nDashboard: {url}\n{asks} {line(token_source())}{runs}"
 
 
 def _setting(name: str, word: Any) -> Any:

@@ -140,7 +140,7 @@ def init(
     address: str | None = None,
     run_ahead: int | None = None,
     dedicated: bool = False,
-    dashboard: bool = True,
+    dashboard: bool | int = True,
     start_engine: bool = True,
     pool_size: int | None = None,
     log_actors: int | None = None,
@@ -162,8 +162,12 @@ def init(
     run_ahead = chosen_depth(run_ahead)
     for name, value in (("pool_size", pool_size), ("log_actors", log_actors)):
         check_count(1 if value is None else value, name)
-    for name, flag in (("dedicated", dedicated), ("dashboard", dashboard), ("start_engine", start_engine)):
+    for name, flag in (("dedicated", dedicated), ("start_engine", start_engine)):
         check_flag(flag, name)
+    if dashboard in (True, False):
+        dashboard = bool(dashboard)
+    elif type(dashboard) is not int or not 1 < dashboard < 2**16:
+        raise InvalidInput(f"dashboard must be True, False or a port: got {dashboard!r}")
     if not isinstance(address, str | None):
         raise InvalidInput(f"address must be a string, such as 'auto' or 'HOST:PORT': got {address!r}")
     if not isinstance(busy_share, int | float) or not 0 < busy_share < 1:
@@ -197,7 +201,7 @@ def init(
                 raise AlreadySetUp("Forerun is set up already, with other settings. Call shutdown() first")
             return _default
         config = ClientConfig(engine_address, settings, bool(start_engine), run_ahead, bool(dedicated))
-        client = _connect(config, address, bool(dashboard))
+        client = _connect(config, address, dashboard)
         if engine_address.is_reachable:
             with suppress(NotFound):
                 client.access.open(create=False)  # A store that can't be used is refused now.
@@ -302,7 +306,7 @@ def _chosen_address(store: str | None, key: str | Sequence[str] | None = None) -
     return Address(resolve_url(store), keys=chosen_keys(key))
 
 
-def _connect(config: ClientConfig, address: str | None = None, dashboard: bool = True) -> Client:
+def _connect(config: ClientConfig, address: str | None = None, dashboard: bool | int = True) -> Client:
     if is_rays_child() and has_joined_ray():
         ray_settings.forbid_auto_start()
     access = StoreAccess(config.address)

@@ -53,6 +53,7 @@ class Lease(msgspec.Struct, frozen=True):
     environment: str = ""  # the id of its starter's
     public_key: bytes = b""  # for programs to seal their own environments with
     keys: list[bytes] = []  # the ids of those that it has for an encrypted store
+    job: str = ""  # the Ray job that has its actors and tasks. Its supervisor sets this
 
     def is_live(self, now: float) -> bool:
         return now < self.expires_at and not self.owner.is_dead()

@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -55,7 +57,8 @@ def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     engine = json.loads(forerun("up", "--json").stdout)
     try:
-        assert not engine["private"]
+        assert not engine["private"] and engine["job"] == ray.get_runtime_context().get_job_id()
+        assert "private Ray" in forerun("up", "--dashboard-port", "8265", code=2).stderr
         again = forerun("up", "--pool-size", "1")
         assert ("already" in again.stdout, "keeps its settings" in again.stderr) == (True, True)
         assert forerun("run", f"{FLOWS}:twice", "21").stdout == "42\n"
@@ -94,9 +97,15 @@ def test_the_saga_survives_ctrl_c_and_is_approved_from_the_command_line():
 
 def test_up_keeps_a_private_engine_until_down():
     run_id = forerun("run", f"{FLOWS}:twice", "4", "--detach").stdout.strip()
-    with launched("up") as up:
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        with launched("up", "--dashboard-port", port) as refused:
+            assert (f"can't have the port {port}" in refused.stderr.read(), refused.wait()) == (True, 5)
+    with launched("up", "--dashboard-port", port) as up:
         assert f"in process {up.pid}" in up.stdout.readline()
-        assert up.stdout.readline().startswith("Dashboard: http://127.0.0.1:")
+        assert up.stdout.readline() == f"Dashboard: http://127.0.0.1:{port}\n"
+        assert "token in" in up.stdout.readline()
+        assert re.search(rf":{port}/#/jobs/\w{{8}}$", up.stdout.readline())
         forerun("show", run_id, "--follow")
         forerun("down")
         assert up.wait() == 0

@@ -28,10 +28,14 @@ _host_process: subprocess.Popen[bytes] | None = None
 
 
 def start(
-    *, dashboard: bool = True, num_cpus: int | None = None, check_wanted: Callable[[], None] = lambda: None
+    *,
+    dashboard: bool | int = True,
+    num_cpus: int | None = None,
+    check_wanted: Callable[[], None] = lambda: None,
 ) -> str | None:
     """Starts the private Ray and joins it. Returns the dashboard's URL, which answers a few seconds later.
 
+    `dashboard` is whether to have one, or its port.
     `check_wanted` is called while Ray's processes come up, and gives the start up by raising.
     """
     global _running, _output, _host_process
@@ -87,7 +91,7 @@ os.register_at_fork(after_in_child=_disown)
 
 
 @contextmanager
-def _host(dashboard: bool, num_cpus: int | None) -> Iterator[subprocess.Popen[bytes]]:
+def _host(dashboard: bool | int, num_cpus: int | None) -> Iterator[subprocess.Popen[bytes]]:
     scratch, owner = tempfile.mkdtemp(prefix="forerun-ray-"), os.getpid()
     settings = {"program": owner, "scratch": scratch, "dashboard": dashboard, "num_cpus": num_cpus}
     with subprocess.Popen(

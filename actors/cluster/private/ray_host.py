@@ -46,6 +46,13 @@ def containment(scratch: Path) -> dict[str, str]:
     }
 
 
+def token_source() -> str:
+    """Where the user finds the token that a private Ray's dashboard asks for."""
+    if "RAY_AUTH_TOKEN" in os.environ:
+        return "the variable RAY_AUTH_TOKEN"
+    return os.environ.get("RAY_AUTH_TOKEN_PATH") or str(Path.home() / ".ray" / "auth_token")
+
+
 def _users_token() -> Path:
     """Ray would make a missing token in the scratch home, where the program and its workers don't look."""
     token = Path.home() / ".ray" / "auth_token"
@@ -87,19 +94,22 @@ def _restrain_onlookers() -> None:
                 child.nice(19)  # Ray's workers run at 15.
 
 
-def _free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as probe:
+def _free_port(wanted: int = 0) -> int:
+    with socket.create_server((LOOPBACK, wanted)) as probe:
         return int(probe.getsockname()[1])
 
 
-def _start_ray(scratch: Path, dashboard: bool, num_cpus: int | None) -> dict[str, str | None]:
+def _start_ray(scratch: Path, dashboard: bool | int, num_cpus: int | None) -> dict[str, str | None]:
+    try:  # Ray would start all the same, and the address would lead to whoever has the port.
+        port = _free_port(0 if isinstance(dashboard, bool) else dashboard)
+    except OSError as error:
+        return {"error": f"its dashboard can't have the port {dashboard}: {os.strerror(error.errno or 0)}"}
     _prepare_raylet_launch()
     os.environ.update(containment(scratch))
     # Waiting for the dashboard would be most of the start. It comes up a few seconds later by itself.
     os.environ["RAY_DASHBOARD_STARTUP_TIMEOUT_S"] = "0"
     import ray
 
-    port = _free_port()
     context: Any = ray.init(
         address="local",
         num_cpus=num_cpus,
@@ -143,7 +153,7 @@ def _end_with(program: int, scratch: Path, vital: list[int]) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(program: int, scratch: str, dashboard: bool, num_cpus: int | None) -> None:
+def main(program: int, scratch: str, dashboard: bool | int, num_cpus: int | None) -> None:
     # Ray's processes inherit standard output, so the reply gets a descriptor of its own.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
