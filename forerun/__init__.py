@@ -2,12 +2,13 @@
 
 from forerun import testing
 from forerun.client.finding import count_runs, list_runs
+from forerun.client.queues import Queue
 from forerun.client.retention import Pruned, prune
 from forerun.client.runs import Run, get_run, log_actor, send
 from forerun.client.schedules import Schedule, get_schedule, list_schedules
 from forerun.client.setup import Client, init, shutdown
 from forerun.client.streams import Chunk, Retraction
-from forerun.client.workflow import Queue, Workflow, workflow
+from forerun.client.workflow import Workflow, workflow
 from forerun.errors import (
     AnswerRefused,
     DefinitionError,

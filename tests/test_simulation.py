@@ -16,14 +16,14 @@ from simulation.world import FAULTS
 from forerun.actors.run.remote_runner import RemoteTask
 from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
-from forerun.storage.log import appends, queues, streams
+from forerun.storage.log import appends, lanes, queues, streams
 from forerun.storage.log.placement import Seat
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk
 from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
-from forerun.workflows.holder import attempts, gate, runner
+from forerun.workflows.holder import admission, attempts, gate, runner
 from forerun.workflows.holder.attempts import Attempt, Attempts
 from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.hold import Hold
@@ -58,6 +58,9 @@ RARE = {
     "pruned runs",
     "children retried",
     "ticks",
+    "steps that waited for a slot",
+    "slots revoked",
+    "waits for a paused queue",
 }
 
 
@@ -159,6 +162,10 @@ BROKEN_RULES = {
     "fence": ("stale holder wrote", (appends, "is_fenced", lambda run, append: False)),
     "parking": ("is parked|lost some|replay|stalled", (appends, "has_unseen_events", do_nothing)),
     "queue": ("leaked|has room", (queues, "leave", do_nothing)),
+    "key's limit": ("overflowed|one body too many", (lanes, "_is_full", do_nothing)),
+    "step's slot": ("ran with no slot", (admission, "is_admitted", lambda *args: True)),
+    "released slot": ("has a step's slot|ran with no slot", (admission, "release", do_nothing)),
+    "revoked slot": ("has a step's slot|ran with no slot", (queues, "revoke_tickets", do_nothing)),
     "barrier": ("is a barrier", (Attempts, "_begin", start_at_once)),
     "at most once": ("ran more than once", (Attempts, "recover", do_nothing)),
     "kept results": ("had completed before a repair", (Kept, "meet_call", lambda *args, **more: None)),

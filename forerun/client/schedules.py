@@ -17,7 +17,9 @@ from forerun.client.operations import (
     list_from_store,
     outside_workflow,
 )
+from forerun.client.runs import Run
 from forerun.client.setup import ClientConfig, Mode, mode_for
+from forerun.errors import InvalidInput
 from forerun.storage.log import schedules
 from forerun.storage.log.schedules import Overlap, ScheduleRow
 from forerun.storage.model.requests import Start
@@ -71,9 +73,34 @@ class Schedule:
         yield from call_store(mode_for(self._address), schedules.set_paused, self.id, False)
 
     @Method
+    def trigger(self) -> Operation[Run[Any]]:
+        """Starts one more run now, also while it is paused. The next tick stays as it is."""
+        client = outside_workflow(mode_for(self._address))
+        run_id = yield from call_store(client, schedules.trigger, self.id)
+        yield client.start
+        return Run(run_id, client.address)
+
+    @Method
+    def backfill(self, start: datetime, end: datetime) -> Operation[list[Run[Any]]]:
+        """The run of each past tick from `start` to `end`, both included. Missing ones are started."""
+        since, until = _timestamp(start, "start"), _timestamp(end, "end")
+        if since > until:
+            raise InvalidInput(f"a backfill's start, {start}, is after its end, {end}")
+        client = outside_workflow(mode_for(self._address))
+        ids = yield from call_store(client, schedules.backfill, self.id, since, until)
+        yield client.start
+        return [Run(id, client.address) for id in ids]
+
+    @Method
     def delete(self) -> Operation[None]:
         """Removes the schedule. Runs that it has started go on."""
         yield from call_store(mode_for(self._address), schedules.delete, self.id)
+
+
+def _timestamp(time: datetime, what: str) -> float:
+    if not isinstance(time, datetime) or time.utcoffset() is None or time.timestamp() < 0:
+        raise InvalidInput(f"a backfill's {what} is a datetime with a time zone, from 1970 on: got {time!r}")
+    return time.timestamp()
 
 
 class _Startable(Protocol):

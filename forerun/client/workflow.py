@@ -1,9 +1,7 @@
 """`@workflow`, and starting runs."""
 
-import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
 from typing import Any, Generic, NoReturn, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
@@ -25,6 +23,7 @@ from forerun.client.operations import (
     store_if_large,
 )
 from forerun.client.pickling.workflows import PackedWorkflow, pack
+from forerun.client.queues import Queue
 from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
 from forerun.client.setup import Client, ClientConfig, Mode, as_stored, check_count, check_flag, mode_for
@@ -32,12 +31,12 @@ from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
 from forerun.storage.log.schedules import Overlap
-from forerun.storage.model.queue_limits import LIFTED
-from forerun.storage.model.requests import Options, QueueLimits, Start
+from forerun.storage.model.requests import Options, Start
 from forerun.storage.model.rows import full_name
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import Definition, define, parameters_of, references_of
+from forerun.workflows.define.queueing import QueueKey, key_hash, limits_of
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import ray_needs
 from forerun.workflows.vm.calls import encode_as
@@ -49,46 +48,6 @@ R = TypeVar("R")
 _ENTRY_POINTS = frozenset({"options", "start", "run", "start_many", "get", "fork_failed", "cron"})
 
 
-@dataclass(frozen=True)
-class Queue:
-    """Cluster-wide limits on how many of its runs are under way, and on `(count, per)` admissions.
-
-    A start sets the limits that are given, and leaves the others as they are. `math.inf` removes a limit.
-    """
-
-    name: str
-    concurrency: float | None = None
-    rate: tuple[int, Duration] | float | None = None
-
-    def __post_init__(self) -> None:
-        self.limits()
-
-    def limits(self) -> QueueLimits:
-        """The limits in the form that a start carries. Raises `InvalidInput` if one is wrong."""
-        checks.check_name(self.name, "a queue's name")
-        return QueueLimits(self.name, self._concurrency(), self._rate())
-
-    def _concurrency(self) -> int | None:
-        if self.concurrency is None:
-            return None
-        if self.concurrency == math.inf:
-            return LIFTED
-        check_count(self.concurrency, "concurrency")
-        return int(self.concurrency)
-
-    def _rate(self) -> tuple[int, float] | None:
-        if self.rate is None:
-            return None
-        if self.rate == math.inf:
-            return LIFTED, 0.0
-        if not isinstance(self.rate, tuple | list) or len(self.rate) != 2 or not seconds(self.rate[1], "per"):
-            raise InvalidInput(
-                f"a rate is (count, per), where per is a duration above zero: got {self.rate!r}"
-            )
-        check_count(self.rate[0], "a rate's count")
-        return self.rate[0], seconds(self.rate[1])
-
-
 class Choices(TypedDict, total=False):
     """The options that `@workflow` and `Workflow.options` take."""
 
@@ -98,6 +57,7 @@ class Choices(TypedDict, total=False):
     attributes: Mapping[str, str] | None
     timeout: Duration | None
     queue: Queue | None
+    queue_key: QueueKey | None
     priority: int
     num_cpus: float | None
     num_gpus: float | None
@@ -240,6 +200,8 @@ class Workflow(Definition, Generic[P, R]):
 
     def request(self, mode: Mode, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
         """Checks a call, and stores the code and any large arguments that its start refers to."""
+        if self._options.key_hash and not self._options.queue:
+            raise InvalidInput(f"the workflow {self.name} has a queue_key, but no queue")
         arguments = self._check(args, kwargs)
         data = encode_as(arguments, "the arguments of the workflow", self.name)
         id, options, version = self._choices.get("id"), self._options, ""
@@ -318,8 +280,6 @@ def _options(choices: Choices) -> Options:
     if depth is not None:
         check_count(depth, "run_ahead", least=0)
     check_count(priority := choices.get("priority", 0), "priority", least=-(2**31))
-    if queue is not None and not isinstance(queue, Queue):
-        raise InvalidInput(f"queue must be a forerun.Queue: got {queue!r}")
     needs = ray_needs(choices.get("num_cpus"), choices.get("num_gpus"), choices.get("resources"))
     if (dedicated := choices.get("dedicated")) is not None:
         check_flag(dedicated, "dedicated")
@@ -330,7 +290,8 @@ def _options(choices: Choices) -> Options:
         dedicated=None if dedicated is None else bool(dedicated),
         resources=needs,
         timeout=None if timeout is None else seconds(timeout, "timeout"),
-        queue=queue.limits() if queue else None,
+        queue=limits_of(queue),
+        key_hash=key_hash(choices.get("queue_key"), "a queue_key"),
         priority=priority,
     )
 

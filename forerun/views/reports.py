@@ -20,8 +20,8 @@ from forerun.storage.admin.search import Search
 from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
-from forerun.storage.model.rows import PARKED, QueueRow, RunRow, Status, SuspensionRow
-from forerun.views import shapes
+from forerun.storage.model.rows import PARKED, RunRow, Status, SuspensionRow
+from forerun.views import queues, shapes
 from forerun.views.export import plain_value, readable
 from forerun.views.info import info_of
 from forerun.views.maps import Maps
@@ -161,12 +161,7 @@ def _obstacles(store: Store, run: RunRow) -> Iterator[shapes.Wait]:
         needs = run.options.resources
         wanted = f" with {json.dumps(needs)}" if needs else ""
         yield {"kind": "backlog", "text": f"a run actor{wanted}: none has taken it yet", "resources": needs}
-    if run.status == "queued" and (rows := store.rows(QueueRow, "id = ?", run.queue)):
-        queue = rows[0].limits
-        rules = [f"{queue.concurrency} at a time"] if queue.concurrency else []
-        rules += [f"{queue.rate[0]} in {queue.rate[1]:g} s"] if queue.rate else []
-        text = f"room in the queue {queue.name!r} ({', '.join(rules) or 'no limit'})"
-        yield {"kind": "queue", "text": text, "name": queue.name}
+    yield from queues.waits(store, run)
     if run.alone and run.status == "running":
         yield {"kind": "crashes", "text": "progress on an actor of its own, as it has lost its actor before"}
 

@@ -207,6 +207,18 @@ class History(TypedDict):
     values: Annotated[dict[str, str], Described("Large values in base64, by key.")]
 
 
+class QueueState(TypedDict):
+    """A queue's limits, and how many runs and step attempts it has admitted or keeps waiting."""
+
+    name: str
+    paused: bool
+    running: int
+    waiting: int
+    concurrency: int | None
+    per_key: int | None
+    rate: tuple[int, float] | None
+
+
 class SavedHealth(TypedDict):
     """A `HealthState`, as the store keeps it."""
 

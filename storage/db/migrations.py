@@ -87,6 +87,22 @@ MIGRATIONS = [
     """,
     # So has format 3, for the release of format 2.
     """
+    ALTER TABLE runs ADD COLUMN key_hash TEXT NOT NULL DEFAULT '';
+    DROP INDEX runs_queued;
+    CREATE INDEX runs_queued ON runs (queue, key_hash, priority DESC, number) WHERE status = 'queued';
+
+    CREATE TABLE lanes (
+        id TEXT PRIMARY KEY, queue TEXT NOT NULL, priority INTEGER NOT NULL, turn BIGINT, full_at INTEGER,
+        state {bytes} NOT NULL);
+    CREATE INDEX lanes_next ON lanes (queue, priority DESC, turn) WHERE turn IS NOT NULL;
+    CREATE INDEX lanes_full ON lanes (queue, full_at) WHERE full_at IS NOT NULL;
+
+    CREATE TABLE tickets (
+        number {serial}, id TEXT NOT NULL UNIQUE, run_id TEXT NOT NULL, queue TEXT NOT NULL,
+        key_hash TEXT NOT NULL, priority INTEGER NOT NULL, status TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX tickets_run ON tickets (run_id);
+    CREATE INDEX tickets_queued ON tickets (queue, key_hash, priority DESC, number) WHERE status = 'queued';
+
     ALTER TABLE runs ADD COLUMN workflow TEXT;
     ALTER TABLE runs ADD COLUMN created_at {real};
     DROP INDEX runs_named;

@@ -14,6 +14,7 @@ from forerun.storage.db.checksums import read_sealed
 from forerun.storage.db.database import Database
 from forerun.storage.model import events as ev
 from forerun.storage.model.queue_limits import changed
+from forerun.storage.model.queue_rows import HIGHEST_PRIORITY, LaneRow, TicketRow
 from forerun.storage.model.requests import AwaitResult, Options, Outcome, QueueLimits, Start, refusal
 from forerun.storage.model.rows import (
     ExecutionRow,
@@ -88,13 +89,34 @@ def _outcome(db: Database, run_id: str, status: str) -> Outcome:
 
 
 def _queue(db: Database, id: str) -> QueueRow:
-    """Its unfinished runs give the limits. The admissions within a rate's window are forgotten."""
+    """Its runs and steps give the limits. A pause, and the admissions in a rate's window, are forgotten."""
     sql = "SELECT id, status FROM runs WHERE ended_at IS NULL AND queue = ? ORDER BY number"
     runs = db.query(sql, (id,))
-    asked = (started.options.queue for run_id, _ in runs for _, started in _logged(db, run_id, ev.Started))
-    waiting = sum(status == "queued" for _, status in runs)
-    limits = reduce(changed, filter(None, asked), QueueLimits(id))
-    return QueueRow(id, limits, len(runs) - waiting, waiting, due_at=0.0)
+    steps = db.query("SELECT run_id, status FROM tickets WHERE queue = ? ORDER BY number", (id,))
+    asked = [started.options.queue for run_id, _ in runs for _, started in _logged(db, run_id, ev.Started)]
+    asked += [queued.queue for run_id in dict(steps) for _, queued in _logged(db, run_id, ev.StepQueued)]
+    waiting = sum(status == "queued" for _, status in runs + steps)
+    limits = reduce(changed, (each for each in asked if each and each.name == id), QueueLimits(id))
+    ((turns,),) = db.query("SELECT max(coalesce(turn, 1)) FROM lanes WHERE queue = ?", (id,))
+    running = len(runs) + len(steps) - waiting
+    return QueueRow(id, limits, running, waiting, due_at=0.0, turns=turns or 0, reopening=True)
+
+
+def _lane(db: Database, id: str) -> LaneRow:
+    key_hash, _, queue = id.partition("/")
+    sql = "SELECT status FROM {} queue = ? AND key_hash = ?"
+    runs = db.query(sql.format("runs WHERE ended_at IS NULL AND"), (queue, key_hash))
+    steps = db.query(sql.format("tickets WHERE"), (queue, key_hash))
+    waiting_runs, waiting_steps = runs.count(("queued",)), steps.count(("queued",))
+    running = len(runs) + len(steps) - waiting_runs - waiting_steps
+    ((turn, full_at),) = db.query("SELECT turn, full_at FROM lanes WHERE id = ?", (id,))
+    return LaneRow(id, queue, running, waiting_runs, waiting_steps, HIGHEST_PRIORITY, turn, full_at)
+
+
+def _ticket(db: Database, id: str) -> TicketRow:
+    return TicketRow(
+        id, *db.query(f"SELECT {','.join(TicketRow.COLUMNS)} FROM tickets WHERE id = ?", (id,))[0]
+    )
 
 
 def _token(db: Database, id: str) -> TokenRow | None:
@@ -144,6 +166,8 @@ def _stream(db: Database, id: str) -> StreamRow:
 REPLACEMENTS: dict[type[Row], Callable[[Database, str], Any]] = {
     RunRow: _run,
     QueueRow: _queue,
+    LaneRow: _lane,
+    TicketRow: _ticket,
     TokenRow: _token,
     SuspensionRow: _suspension,
     StreamRow: _stream,

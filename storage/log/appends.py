@@ -7,10 +7,20 @@ from collections.abc import Sequence
 
 from forerun.errors import HookConflict
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import commands, hook_types, lifecycle, revisions, streams, verdicts, watchers
+from forerun.storage.log import (
+    commands,
+    hook_types,
+    lifecycle,
+    queues,
+    revisions,
+    streams,
+    verdicts,
+    watchers,
+)
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, Park
+from forerun.storage.model.queue_rows import TicketRow
 from forerun.storage.model.requests import OK, PENDING, Outcome, Request, refusal
 from forerun.storage.model.rows import RunRow, SuspensionRow, TokenRow, Watcher
 
@@ -19,6 +29,7 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
     """Reads what a batch will need, in a number of queries that doesn't grow with it."""
     run_ids = [append.run_id for append in appends]
     wanted, tokens, suspensions, ending, receipts = list(requests), [], [], [], []
+    places, tickets = list[tuple[str, str]](), list[str]()
     for append in appends:
         for effect in append.effects:
             if isinstance(effect, ev.Ending):
@@ -31,6 +42,10 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
                 tokens.append(effect.token)
             elif isinstance(effect, ev.Suspended | ev.SuspensionLeft):
                 suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
+            elif isinstance(effect, ev.StepQueued | ev.SlotReleased):
+                tickets.append(TicketRow.key(append.run_id, effect.position))
+                if isinstance(effect, ev.StepQueued):
+                    places.append((effect.queue.name, effect.key_hash))
             elif isinstance(effect, ev.Judged):
                 receipts.append(verdicts.row_id(append.run_id, effect.position))
                 if effect.suspension_id:
@@ -38,6 +53,9 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
     commands.preload(tx, wanted, run_ids)
     if ending:
         tx.runs.load([each.run_id for id in ending if (run := tx.runs.get(id)) for each in run.watchers])
+        places += [(run.queue, run.key_hash) for id in ending if (run := tx.runs.get(id)) and run.queue]
+    if places or tickets:
+        queues.preload(tx, places, tickets)
     if tokens:
         tx.tokens.load(tokens)
     if suspensions:
@@ -96,6 +114,8 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
         return
     run_states.leave(run, leave)
     run.updated_at = tx.now
+    if leave.force or run.status == "stalled":  # Otherwise it has no slot, or goes on with it at once.
+        queues.revoke_tickets(tx, run)
     if run.status == "stalled":
         lifecycle.release_senders(tx, run)
     elif run.status == "running":
@@ -131,6 +151,10 @@ def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
                 row.status, row.answer = "open", None
                 run.open_suspensions += 1
                 tx.suspensions.put(row)
+        case ev.StepQueued():
+            queues.enqueue_step(tx, run, effect)
+        case ev.SlotReleased():
+            queues.release_step(tx, run, effect.position)
         case ev.Judged():
             _judge(tx, run, effect)
         case ev.AttributesSet() | ev.StepAttributesSet():

@@ -7,7 +7,7 @@ from typing import Any
 from forerun.checks import UNJUDGED_ANSWERS, attribute_names_after
 from forerun.errors import AnswerRefused, ForerunError, NotFound, RunEnded, StoreError
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import hook_types, lifecycle, streams, verdicts
+from forerun.storage.log import hook_types, lifecycle, queues, streams, verdicts
 from forerun.storage.model.events import Answered, Message, WakeRequested
 from forerun.storage.model.requests import (
     OK,
@@ -20,6 +20,7 @@ from forerun.storage.model.requests import (
     Cancel,
     Kill,
     Outcome,
+    PauseQueue,
     Request,
     Send,
     SetAttributes,
@@ -39,6 +40,9 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
         tx.tokens.load(tokens)
         ids += [row.run_id for token in tokens if (row := tx.tokens.get(token))]
     tx.runs.load(ids)
+    starts = (request.options for request in requests if type(request) is Start)
+    if places := [(options.queue.name, options.key_hash) for options in starts if options.queue]:
+        queues.preload(tx, places)
     if keyed:  # once the runs are locked, so that a resend can't miss what its original is storing
         tx.keys.load(_key(request) for request in keyed if request.key)
     if answers := [request for request in requests if isinstance(request, Answer)]:
@@ -203,6 +207,7 @@ _HANDLERS: dict[type[Request], Callable[[Transaction, Any], Outcome | None]] = {
     Answer: _answer,
     Wake: _wake,
     SetAttributes: _set_attributes,
+    PauseQueue: queues.set_paused,
     Cancel: lambda tx, request: lifecycle.cancel(tx, tx.run(request.run_id)),
     Kill: lambda tx, request: lifecycle.kill(tx, tx.run(request.run_id)),
     AwaitResult: _exists,

@@ -91,6 +91,7 @@ def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None
 def fence(tx: Transaction, run: RunRow) -> None:
     """Takes the run from whoever holds it."""
     run_states.fence(run)
+    queues.revoke_tickets(tx, run)
     tx.mark_due(run)
 
 
@@ -98,6 +99,7 @@ def stall(tx: Transaction, run: RunRow, reason: str) -> None:
     """Takes the run from whoever holds it, and leaves it until it is repaired or woken."""
     tx.mark_due(run)
     run_states.stall(run, reason)
+    queues.revoke_tickets(tx, run)
     release_senders(tx, run)
 
 
@@ -147,6 +149,7 @@ def kill(tx: Transaction, run: RunRow) -> None:
     """Ends the run without running its code, and cancels the children that it was waiting for."""
     if run.outcome:
         return
+    queues.revoke_tickets(tx, run)
     tx.append(run, pack([Killed(tx.now)]))
     fence(tx, run)
     end(tx, run, Outcome("cancelled", reason="killed"))

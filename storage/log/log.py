@@ -147,12 +147,11 @@ class Log:
         results = self._write(tx, letters, bulk)
         if sweep:
             self._sweep(tx, commit)
-        changed = list(tx.changed_queues.values())
-        queues.admit(tx)
-        for queue in changed:
-            commit.due(queue.due_at)
+        commit.due(queues.admit(tx))
         for (peer, mail), result in zip(letters, results, strict=True):
             self._answer(tx, peer, mail, result, commit)
+        if tx.changed_queues:  # A run that was taken from its holder has freed its steps' slots.
+            commit.due(queues.admit(tx))
         for run in list(tx.due_runs.values()):
             self._release_if_lost(run, commit)
             if isinstance(run, StandIn):

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
+from functools import partial
+from itertools import islice, takewhile
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -14,8 +16,9 @@ from forerun.storage.codec.blobs import blob_key
 from forerun.storage.db.database import Database
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
 from forerun.storage.db.transaction import Rows, Transaction, blob_name
-from forerun.storage.log import commands, queues
+from forerun.storage.log import commands, lifecycle, queues
 from forerun.storage.log.store import Store
+from forerun.storage.model.queue_limits import hash_of
 from forerun.storage.model.requests import OK, Options, QueueLimits, Start
 from forerun.storage.model.rows import Row, full_name
 
@@ -25,6 +28,10 @@ Overlap = Literal["skip", "allow"]
 _TICK_FORMAT = "@%Y-%m-%dT%H:%M:%SZ"
 _ID_BYTES = NAME_BYTES - len("@2000-01-01T00:00:00Z")
 _CLOCK_CHANGE_SECONDS = 7200
+BACKFILL_TICKS = 10_000
+_TICKS_A_COMMIT = 500
+# With a schedule's id as the key, it keeps that schedule's ticks, triggers and backfills from overlapping.
+_ONE_AT_A_TIME = QueueLimits("forerun.schedules", per_key=1)
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -126,11 +133,7 @@ def _under_other_default_ids(
 def _without_limits(start: Start) -> Start:
     """A tick must not bring back limits that have been changed since the schedule was stored."""
     queue = start.options.queue
-    return _on_queue(start, QueueLimits(queue.name)) if queue else start
-
-
-def _on_queue(start: Start, limits: QueueLimits) -> Start:
-    return replace(start, options=replace(start.options, queue=limits))
+    return replace(start, options=replace(start.options, queue=QueueLimits(queue.name))) if queue else start
 
 
 def set_paused(store: Store, id: str, paused: bool) -> None:
@@ -139,8 +142,7 @@ def set_paused(store: Store, id: str, paused: bool) -> None:
     def work(tx: Transaction) -> None:
         row = _existing(schedules := tx.table(ScheduleRow), id)
         if row.paused != paused:
-            if isinstance(row, StandIn):
-                raise StoreError(f"the row of the schedule {id!r} is damaged. Start the schedule again")
+            _check_whole(row)
             row.paused, row.due_at = paused, None if paused else _next_tick(row, tx.now)
             schedules.put(row)
 
@@ -197,16 +199,79 @@ def fire_due(tx: Transaction) -> None:
             logger.error("the schedule %r is paused: this machine has no time zone %r", row.id, row.zone)
             row.paused, row.due_at = True, None
             continue
-        start = row.start
-        if queue := start.options.queue:  # A schedule of format 1 still has limits, for a queue that is gone.
-            start, row.start = _on_queue(start, queues.ensure(tx, queue).limits), _without_limits(start)
-        last = tx.runs.get(row.last_run) if row.last_run else None
-        run_id = row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
-        overlaps = row.overlap == "skip" and last is not None and last.outcome is None
-        if not overlaps and commands.perform(tx, replace(start, run_id=run_id)) is OK:
+        run_id, overlaps = _tick_id(row, tick), row.overlap == "skip" and _is_under_way(tx, row)
+        if not overlaps and commands.perform(tx, _start(tx, row, run_id, tick)) is OK:
             row.last_run = run_id
         else:
             row.skipped += 1
+
+
+def trigger(store: Store, id: str) -> str:
+    """Starts a run now, also if the schedule is paused, and returns its id. The next tick stays as it is."""
+
+    def work(tx: Transaction) -> str:
+        row = _check_whole(_existing(schedules := tx.table(ScheduleRow), id))
+        milliseconds = int(tx.now * 1000)
+        while tx.runs.get(run_id := _trigger_id(row, milliseconds)):
+            milliseconds += 1
+        lifecycle.start(tx, _start(tx, row, run_id, tx.now))
+        if not _is_under_way(tx, row):
+            row.last_run = run_id
+            schedules.put(row)
+        return run_id
+
+    return store.transact(work)
+
+
+def backfill(store: Store, id: str, start: float, end: float) -> list[str]:
+    """Starts a run for each past tick from `start` to `end` that has none, and returns every tick's run id.
+
+    It takes several commits, and a repeat finishes one that was cut short.
+    """
+    row, end = _check_whole(get(store, id)), min(end, store.clock())
+    due = takewhile(lambda tick: tick <= end, _ticks(row.cron, row.zone, start - 1)) if start <= end else ()
+    # A clock change can move several ticks to the same moment.
+    ticks = list(dict.fromkeys(islice((tick for tick in due if tick >= start), BACKFILL_TICKS + 1)))
+    if len(ticks) > BACKFILL_TICKS:
+        raise LimitExceeded(
+            f"a backfill can have {BACKFILL_TICKS:,} ticks, and this has more. Split its range"
+        )
+
+    def work(tx: Transaction, ticks: list[float]) -> None:
+        row = _check_whole(_existing(tx.table(ScheduleRow), id))
+        tx.runs.load(_tick_id(row, tick) for tick in ticks)
+        for tick in ticks:
+            if not tx.runs.get(run_id := _tick_id(row, tick)):
+                lifecycle.start(tx, _start(tx, row, run_id, tick))
+
+    for at in range(0, len(ticks), _TICKS_A_COMMIT):
+        store.transact_politely(partial(work, ticks=ticks[at : at + _TICKS_A_COMMIT]))
+    return [_tick_id(row, tick) for tick in ticks]
+
+
+def _start(tx: Transaction, row: ScheduleRow, run_id: str, at: float) -> Start:
+    options = replace(row.start.options, tick=datetime.fromtimestamp(at, ZoneInfo(row.zone)).isoformat())
+    if options.queue:  # A schedule of format 1 still has limits, for a queue that is gone.
+        options = replace(options, queue=queues.ensure(tx, options.queue).limits)
+        row.start = _without_limits(row.start)
+    elif row.overlap == "skip":
+        options = replace(options, queue=_ONE_AT_A_TIME, key_hash=hash_of(row.id))
+    return replace(row.start, run_id=run_id, options=options)
+
+
+def _tick_id(row: ScheduleRow, tick: float) -> str:
+    return row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
+
+
+def _trigger_id(row: ScheduleRow, milliseconds: int) -> str:
+    """It is as long as a tick's id, and never the same as one."""
+    seconds, rest = divmod(milliseconds, 1000)
+    return f"{row.id}@{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}.{rest:03}Z"
+
+
+def _is_under_way(tx: Transaction, row: ScheduleRow) -> bool:
+    last = tx.runs.get(row.last_run) if row.last_run else None
+    return last is not None and last.outcome is None
 
 
 def _ticks(cron: str, zone: str, after: float, reverse: bool = False) -> Iterator[float]:
@@ -237,6 +302,12 @@ def _latest_and_next(row: ScheduleRow, due: float, now: float) -> tuple[float, f
 def _existing(schedules: Rows[ScheduleRow], id: str) -> ScheduleRow:
     if (row := schedules.get(id)) is None:
         raise _unknown(id)
+    return row
+
+
+def _check_whole(row: ScheduleRow) -> ScheduleRow:
+    if isinstance(row, StandIn):
+        raise StoreError(f"the row of the schedule {row.id!r} is damaged. Start the schedule again")
     return row
 
 

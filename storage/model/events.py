@@ -13,7 +13,7 @@ from msgspec import Struct
 from forerun.checks import plain_text
 from forerun.errors import AnswerRefused, Faults, InvalidInput, invalid_value
 from forerun.storage.codec.exceptions import Failure
-from forerun.storage.model.requests import Options, Outcome, WorkflowRequest
+from forerun.storage.model.requests import Options, Outcome, QueueLimits, WorkflowRequest
 
 
 class Event(Struct, array_like=True, frozen=True, tag=True):
@@ -40,6 +40,17 @@ class Started(Event, frozen=True):
 
 class Admitted(Event, frozen=True):
     """The run's queue has let it begin."""
+
+
+class StepAdmitted(Event, frozen=True):
+    """The next attempt of the step at `position` has a slot in that queue."""
+
+    position: str
+    queue: str
+
+
+class SlotsRevoked(Event, frozen=True):
+    """The run has stalled or lost its holder, so its steps have lost their slots and places in queues."""
 
 
 class Message(Event, frozen=True):
@@ -245,6 +256,20 @@ class StepFailed(StepEvent, frozen=True):
 
 class StepCancelled(StepEvent, frozen=True):
     """The step was cancelled before it had an outcome."""
+
+
+class StepQueued(Event, frozen=True):
+    """The next attempt of the step at `position` asks for a slot."""
+
+    position: str
+    queue: QueueLimits
+    key_hash: str
+
+
+class SlotReleased(Event, frozen=True):
+    """The step at `position` needs its slot, or its place in the queue, no longer."""
+
+    position: str
 
 
 # Written by the holder, and fed to the code like a step's outcome.
@@ -463,6 +488,8 @@ Effect = (
     | ChildCancelled
     | AttributesSet
     | StepAttributesSet
+    | StepQueued
+    | SlotReleased
     | Completed
     | Failed
     | Cancelled
@@ -470,6 +497,8 @@ Effect = (
 AnyEvent = (
     Started
     | Admitted
+    | StepAdmitted
+    | SlotsRevoked
     | Message
     | Backlog
     | MessagesRead

@@ -8,13 +8,12 @@ from forerun.storage.codec.exceptions import Failure, capture
 
 
 class QueueLimits(Struct, array_like=True, frozen=True):
-    """A queue's name, how many of its runs may be unfinished at once, and how many may begin in some
-    seconds.
-    """
+    """A queue's name, how many may be under way, how many may begin in some seconds, and one key's share."""
 
     name: str
     concurrency: int | None = None
     rate: tuple[int, float] | None = None
+    per_key: int | None = None
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +29,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
     # The user chose `run_ahead`, and so lets every step start early. Format 1 stored its default there too.
     all_speculative: bool = False
     environment: str = ""  # an id from environments.py. Empty stands for the engine's own
+    key_hash: str = ""  # of its key in its queue, if it has one
+    tick: str = ""  # the time that a schedule started it for, in ISO 8601
 
 
 class Outcome(Struct, array_like=True, frozen=True):
@@ -109,6 +110,13 @@ class SetAttributes(Request, frozen=True):
     values: dict[str, str | None]
 
 
+class PauseQueue(Request, frozen=True):
+    """Pauses or resumes a queue, and is about no run. The limits count only if the queue is new."""
+
+    queue: QueueLimits
+    paused: bool
+
+
 class AwaitResult(Request, frozen=True):
     """Answered once the run has ended or stalled."""
 
@@ -131,6 +139,6 @@ class AwaitVerdict(Request, frozen=True):
     receipt: int
 
 
-WorkflowRequest = Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | AwaitResult
+WorkflowRequest = Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | PauseQueue | AwaitResult
 Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
 AnyRequest = WorkflowRequest | Wait

@@ -126,6 +126,7 @@ class RunRow(Row):
         "parent",
         "queue",
         "priority",
+        "key_hash",
         "workflow",
         "created_at",
     )
@@ -166,6 +167,7 @@ class RunRow(Row):
     outdated_hold: int = 0  # the epoch of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py
     admitted: bool = field(default=False, name="has_slot")  # It counts against its queue's concurrency.
+    tickets: int = 0  # how many of its steps wait in queues, or have slots there
     has_children: bool = False
     hook_tokens: int = field(default=0, name="tokens")  # at least as many as it has rows in `tokens`
     open_suspensions: int = 0
@@ -194,6 +196,10 @@ class RunRow(Row):
     @property
     def priority(self) -> int:
         return self.options.priority
+
+    @property
+    def key_hash(self) -> str:
+        return self.options.key_hash
 
     @property
     def held(self) -> bool:
@@ -342,3 +348,7 @@ class QueueRow(Row):
     waiting: int = 0
     admissions: list[tuple[float, int]] = []  # when and how many, within the rate's window
     due_at: float | None = None
+    paused: bool = False
+    turns: int = 0  # the last turn that a lane was given
+    reopening: bool = False  # `per_key` has changed, and some full lanes may have room now.
+    limited_at: float = 0.0  # when the run began that last changed the limits

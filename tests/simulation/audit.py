@@ -40,7 +40,7 @@ def replay(world, log):
                 vm.feed(event, replaying=True)
         undone = [
             *vm.take_decisions(),
-            *(f"the step at {call.position}" for call in vm.calls.open_calls.values() if _is_ready(call)),
+            *(f"the step at {call.position}" for call in vm.calls.open_calls.values() if _is_ready(vm, call)),
             *sorted(kind.__name__ for kind in vm.owed_events),
             *(["ending"] if vm.ending else []),
         ]
@@ -55,8 +55,9 @@ def replay(world, log):
         world.witness.views.pop(vm.core, None)
 
 
-def _is_ready(call):
-    return not call.resting or call.waiter.held_back
+def _is_ready(vm, call):
+    ticket = vm.slots.tickets.get(call.position)
+    return not (call.resting or (ticket and not ticket.is_admitted)) or call.waiter.held_back
 
 
 class Audit:
@@ -71,11 +72,12 @@ class Audit:
     def at_rest(self, run):
         """Nothing is on its way, so the run must be waiting for something that hasn't happened."""
         row = queries.get_run(self.store, run.id)
+        self.ledger.slots.check_at_rest(run, row.status)
         if row.status == "stalled":
             require(CRASH_LOOP in row.detail, f"{run.id} stalled: {row.detail}")
         elif row.status == "queued":
-            full = self.ledger.slots_taken(run.queue.name) == run.queue.concurrency
-            require(full or run.queue.rate, f"{run.id} is queued, and its queue has room")
+            has_room = self.ledger.slots.has_room(run.options.queue, run.options.key_hash)
+            require(not has_room, f"{run.id} is queued, and its queue has room")
         elif row.status == "running" and not row.held:
             hosts = [
                 host for host in self.world.hosts if row.holder == backlog_of(host.pool) and host.takes_runs
@@ -147,6 +149,8 @@ class Audit:
             require((queue.running, queue.waiting) == (0, 0), f"a slot has leaked: {queue}")
         for table in ("tokens", "suspensions WHERE status = 'open'", "runs WHERE ended_at IS NULL"):
             require(not self.store.query(f"SELECT id FROM {table}"), f"rows are left in {table}")
+        for table in ("lanes", "tickets"):
+            require(not self.store.query(f"SELECT id FROM {table}"), f"a slot has leaked in {table}")
         for counter in self.world.client.counters:
             require(not counter.open, f"the client never got a reply to {counter.open}")
 

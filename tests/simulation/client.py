@@ -59,7 +59,7 @@ class Client:
         self.planner = Planner(self.rng)
         self.habits = ["send", "send", "answer", *self.rng.sample(_MEDDLING, 3)]
         self.numbers = count(1)
-        self._queued = self.rng.random() < 0.25
+        self._queue = QUEUES[self.rng.choice(("q0", "k0"))] if self.rng.random() < 0.3 else None
 
     def meddle(self):
         if self.unstarted:
@@ -80,7 +80,8 @@ class Client:
             all_speculative=self.world.all_speculative,
             dedicated=rng.random() < 0.03 or None,
             timeout=rng.choice((0.05, 30)) if rng.random() < 0.1 else None,
-            queue=QUEUES["q0"].limits() if self._queued else None,
+            queue=self._queue and self._queue.limits(),
+            key_hash=rng.choice(("", "a", "a", "b")) if self._queue else "",
             priority=rng.randrange(2),
         )
         version, args = VERSIONS[rng.random() < 0.1], encode([[plans], {}])

@@ -10,6 +10,8 @@ from forerun.storage.db.checksums import unseal
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Send, Start
 
+from .slots import SlotBook
+
 
 class Violation(Exception):
     pass
@@ -97,7 +99,7 @@ class RunRecord:
     holders: dict = field(default_factory=dict)  # each claim's host, by its epoch
     taken_at: int = 0  # the latest epoch that a retry has fenced
     ending: ev.Event | None = None
-    queue: object = None
+    options: object = None
     admitted: bool = False
     copied: int = 0  # up to which entry a fork or a retry has copied an earlier log
     unjudged: dict = field(default_factory=dict)  # the value that was stored with each receipt
@@ -129,9 +131,9 @@ class Ledger:
         self.claims = {}  # the log that each was for
         self.lost_hosts = set()  # those that died, or were taken for dead
         self.on_event = lambda log, epoch, event: None  # hears of what holders write
+        self.slots = SlotBook(self.expect, happened)
         self._sends = Counter()
         self._arrived = []
-        self._admissions = defaultdict(list)
         self._expand, self._happened, self._tell = expand, happened, tell
 
     def expect(self, condition, complaint):
@@ -168,8 +170,7 @@ class Ledger:
         while self._arrived:
             value = self._arrived.pop()
             self.expect(self.messages[value] <= max(self._sends[value], 1), f"{value} was stored twice")
-        if self._admissions:
-            self._check_queues()
+        self.slots.check_limits()
 
     def version_of(self, run):
         return run.version or self.versions[run.id.partition("@")[0]]  # a tick has its schedule's
@@ -189,9 +190,6 @@ class Ledger:
             self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
         )
 
-    def slots_taken(self, name):
-        return sum(run.admitted and not run.ending and run.queue.name == name for run in self.runs.values())
-
     def _note(self, run, seq, epoch, event):
         kind, own = type(event), seq >= run.copied
         self._happened[kind.__name__] += 1
@@ -201,7 +199,7 @@ class Ledger:
                 run.ending, run.admitted, run.taken_at = None, False, run.epoch
             elif run.logs:
                 self.expect(type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
-            run.logs[seq], run.queue = LogRecord(run), event.options.queue
+            run.logs[seq], run.options = LogRecord(run), event.options
         log = run.log
         log.events.append(event)
         if log.aside:
@@ -211,6 +209,8 @@ class Ledger:
             return
         if kind is ev.SetAside:
             log.aside = event.count
+        if own:
+            self.slots.note(run, event)
         if own and epoch:
             self.on_event(log, epoch, event)
         if kind is ev.StepStarted:
@@ -265,7 +265,6 @@ class Ledger:
             case ev.Admitted():
                 self.expect(not run.admitted, f"{run.id} was admitted twice")
                 run.admitted = True
-                self._admissions[run.queue].append(event.at)
             case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
                 self.expect(not run.ending, f"{run.id} ended twice")
                 run.ending = run.log.ending = event
@@ -280,10 +279,3 @@ class Ledger:
             elif type(event) is ev.ChildCancelled and not self.runs[run_id].copied:
                 child = self.runs[event.child_id]
                 self.expect(child.ending or child.log.cancel_requested, f"{child.id} wasn't cancelled")
-
-    def _check_queues(self):
-        for queue, times in self._admissions.items():
-            self.expect(self.slots_taken(queue.name) <= queue.concurrency, f"{queue.name} overflowed")
-            if queue.rate and len(times) > queue.rate[0]:
-                count, per = queue.rate
-                self.expect(times[-1 - count] + per <= times[-1], f"{queue.name} went over its rate")

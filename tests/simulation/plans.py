@@ -5,6 +5,7 @@ from itertools import count
 HOOKS = ("any", "other", "number")
 TOKENS = ("red", "blue")
 RUN_IDS = ("r0", "r1", "r2")
+STEP_QUEUES = (" in s0", " in s1", " in s2")
 _DURATIONS = (0.001, 0.01, 0.05, 0.3, 20, 3600)
 _LEAVES = ("step", "chain", "sleep", "receive", "suspend", "send", "draw", "child", "start", "fail")
 _BRANCHING = ("choose", "gather", "group", "race", "as_completed")
@@ -29,6 +30,7 @@ class Planner:
         self._timed = rng.choice((0, 0, 0.5))
         self._routed = rng.choice((0, 0, 0, 0.5))
         self._failing = rng.choice((0, 0, 0.15, 0.4))
+        self._queued = rng.choice((0, 0, 0, 0.7))
 
     def plans(self):
         """One plan for each log of a run, which continues as new between them."""
@@ -92,7 +94,7 @@ class Planner:
                 ]
             case "child" | "start" if generation < 2:
                 # A child in its parent's queue could wait for ever for the parent's slot.
-                queue = f"q{generation + 1}" if rng.random() < 0.3 else None
+                queue = f"{rng.choice('qk')}{generation + 1}" if rng.random() < 0.3 else None
                 return [kind, queue, self._sequence(rng.randint(1, 2), generation + 1)]
             case "fail" if rng.random() < 0.4:
                 return [kind]
@@ -103,6 +105,8 @@ class Planner:
         failures = rng.choice((1, 1, 2, 9)) if rng.random() < self._failing else 0
         manner, place = rng.choice(self._manners), rng.choice(self._places)
         name = f"{manner} {place}" + " timed" * (rng.random() < self._timed)
+        if rng.random() < self._queued:
+            name += rng.choice(STEP_QUEUES)
         if rng.random() < self._routed:
             name = "speculative route" if "speculative" in manner else "route"
         acts = rng.choices(self._acts, k=rng.choice((0, 0, 0, 1, 2, 3)))

@@ -14,13 +14,20 @@ import forerun as fr
 from forerun.client.operations import ClientCall
 from forerun.workflows.vm.core import current_vm
 
-from .plans import TOKENS
+from .plans import STEP_QUEUES, TOKENS
 from .witness import current_body
 
 QUEUES = {
     "q0": fr.Queue("q0", concurrency=1),
     "q1": fr.Queue("q1", concurrency=2, rate=(2, 5.0)),
     "q2": fr.Queue("q2", concurrency=1),
+    "k0": fr.Queue("k0", concurrency=2, per_key=1),
+    "k1": fr.Queue("k1", per_key=1, rate=(2, 5.0)),
+    "k2": fr.Queue("k2", per_key=1),
+    # These are for steps.
+    "s0": fr.Queue("s0", concurrency=1),
+    "s1": fr.Queue("s1", concurrency=2, per_key=1),
+    "s2": fr.Queue("s2", per_key=2, rate=(3, 0.5)),
 }
 TIMEOUT = 0.3
 world = None  # the current simulation
@@ -84,10 +91,16 @@ _MANNERS = {
 }
 
 
-def _define_step(manner, place, timed):
+def _key_of(label, *args):
+    return label % 3 or None
+
+
+def _define_step(manner, place, timed, queue):
     step = fr.Step(
         _body,
-        name=f"{manner} {place}{timed}",
+        name=f"{manner} {place}{timed}{queue}",
+        queue=QUEUES[queue.split()[-1]] if queue else None,
+        queue_key=_key_of if queue else None,
         timeout=TIMEOUT if timed else None,
         remote={"needs": {"CPU": 1}, "runtime_env": None} if "remote" in place else None,
         **_MANNERS[manner],
@@ -113,7 +126,7 @@ def _define_routed_step(speculative):
     return route.ask
 
 
-_KINDS = product(_MANNERS, ("loop", "thread", "remote", "remote thread"), ("", " timed"))
+_KINDS = product(_MANNERS, ("loop", "thread", "remote", "remote thread"), ("", " timed"), ("", *STEP_QUEUES))
 STEPS = {step.name: step for step in (_define_step(*kind) for kind in _KINDS)}
 STEPS |= {"route": _define_routed_step(False), "speculative route": _define_routed_step(True)}
 
@@ -255,11 +268,14 @@ class _Mind:
             await fr.Run(target).send.aio(name, value)
         self.see("sent", value)
 
+    def _in_queue(self, name):
+        return program.options(queue=QUEUES[name], queue_key=_key_of(self.checksum)) if name else program
+
     async def _child(self, queue, plan):
-        self.see("child", await program.options(queue=QUEUES.get(queue))([plan]))
+        self.see("child", await self._in_queue(queue)([plan]))
 
     async def _start(self, queue, plan):
-        self.see("started", (await program.options(queue=QUEUES.get(queue)).start.aio([plan])).id)
+        self.see("started", (await self._in_queue(queue).start.aio([plan])).id)
 
     async def _draw(self, label):
         self.see("drew", fr.random().random(), str(fr.uuid()), fr.patched("a patch"))

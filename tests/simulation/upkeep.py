@@ -12,15 +12,16 @@ from forerun.client import repair as planning
 from forerun.errors import NotFound, RepairRefused, StoreUnavailable
 from forerun.storage.admin import pruning, queries, repair
 from forerun.storage.log import schedules
+from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
-from forerun.storage.model.requests import Cancel, Kill
+from forerun.storage.model.requests import Cancel, Kill, PauseQueue
 
 from .client import VERSIONS
 from .ledger import require
 from .plans import RUN_IDS
-from .program import program
+from .program import QUEUES, program
 
-_CHORES = ("retry", "fork", "upgrade", "schedule", "prune")
+_CHORES = ("retry", "fork", "upgrade", "schedule", "prune", "pause")
 _SCHEDULE = "tick"
 _RESTS_A_SCHEDULE = 8
 
@@ -131,6 +132,20 @@ class Upkeep:
                 schedules.put, schedules.ScheduleRow(_SCHEDULE, "* * * * *", "UTC", self._overlap, start)
             )
             self.scheduled = True
+
+    def _pause(self, run):
+        paused = self.ledger.slots.paused
+        queue = self.rng.choice(list(self.ledger.slots.admissions) or [QUEUES["s0"].limits()])
+        self._insist(Store.perform, [PauseQueue("", queue, True)])
+        paused[queue.name] = queue
+
+    def resume_a_queue(self):
+        """False if none is paused."""
+        if not (paused := self.ledger.slots.paused):
+            return False
+        self.world.store_changed = True
+        self._insist(Store.perform, [PauseQueue("", paused.popitem()[1], False)])
+        return True
 
     def _prune(self, run):
         world = self.world

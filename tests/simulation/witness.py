@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from forerun.storage.codec.values import decode
 from forerun.storage.model import events as ev
 
+from .slots import is_within
+
 DEFAULT_DEPTH = 2
 # `BodyLoop` takes no notice of a block until it has lasted 0.05 s.
 TIMEOUT_SLACK = 0.06
@@ -132,6 +134,8 @@ class Witness:
         self._check_start(body)
         self._check_repeat(body)
         self._check_lateness(body)
+        if body.step.queue:
+            self._check_slot(body)
         self._have_effect(body)
         self.running.append(body)
         current_body.set(body)
@@ -157,6 +161,18 @@ class Witness:
         if body.step.barrier:
             expect(position in log.started, f"{body} is a barrier, and ran before its start was stored")
             expect(self._is_firm(body), f"{body} is a barrier, and ran on uncommitted results")
+
+    def _check_slot(self, body):
+        """Counts the bodies themselves, but for those that nothing can stop: lost and timed-out ones."""
+
+        def counts(each):
+            is_lost = each.log.ending or self.ledger.was_lost(each.log.run, each.hold.epoch)
+            return each.step.queue == queue and not is_lost and not each.is_overdue(self.world.now)
+
+        expect, queue = self.ledger.expect, body.step.queue
+        expect(self.ledger.slots.use_admission(body.log, body.position), f"{body} ran with no slot")
+        keys = Counter(each.label % 3 for each in (*self.running, body) if counts(each))
+        expect(is_within(queue, keys), f"{body} is one body too many for {queue.name}")
 
     def _check_repeat(self, body):
         expect, place, key = self.ledger.expect, (body.log, body.position), body.info.idempotency_key

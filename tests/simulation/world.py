@@ -292,6 +292,8 @@ class World:
         self.audit.check_capacities()
         unfinished = [run for run in self.ledger.runs.values() if not run.ending]
         favours = [favour for run in unfinished for favour in self._favours(run)]
+        if self.upkeep.resume_a_queue():
+            return True
         due = min([self._next_due_in_actors(), *(log.due for log in self.logs if log.due is not None)])
         if not unfinished and not self.upkeep.scheduled and not self.witness.running:
             return self.upkeep.do_chore()

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import format_1_flows as flows
+import old_stores
 import pytest
 
 import forerun as fr
@@ -20,24 +21,8 @@ TABLES = json.loads((Path(__file__).parent / "golden" / "format-1-runs.json").re
 
 
 @pytest.fixture
-def old_store(store_url, monkeypatch):
-    with monkeypatch.context() as release:
-        release.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
-        release.setattr(migrations, "FORMAT", 1)
-        with closing(open_store(store_url)) as store:
-            store.transact(fill)
-
-
-def fill(tx):
-    for name, table in TABLES.items():
-        kept = [index for index, column in enumerate(table["columns"]) if column != "number"]
-        rows = [tuple(stored(row[index]) for index in kept) for row in table["rows"]]
-        if rows and name != "forerun_meta":
-            tx.db.insert(name, tuple(table["columns"][index] for index in kept), rows)
-
-
-def stored(cell):
-    return bytes.fromhex(cell["hex"]) if isinstance(cell, dict) else cell
+def old_store(store_url):
+    old_stores.restore(TABLES, store_url)
 
 
 def go_on():
@@ -89,7 +74,7 @@ def test_its_runs_can_be_retried(old_store, local_on_each_database, verb):
 
 
 @pytest.mark.subprocess_without_ray
-def test_its_schedules_keep_their_large_arguments_until_they_are_deleted(store_url, monkeypatch):
+def test_its_schedules_keep_their_large_arguments_until_they_are_deleted(store_url):
     id, digest, keys = "nightly:/", hashlib.sha256(b"large").hexdigest(), chosen_keys("k" * 32)
 
     def fill_schedule(tx):
@@ -98,12 +83,9 @@ def test_its_schedules_keep_their_large_arguments_until_they_are_deleted(store_u
         tx.db.insert("blob_uses", ("run_id", "blob_id"), [(f"{id}:".ljust(256, "/"), digest)])
         tx.db.execute("UPDATE blobs SET touched_at = 0")
 
-    with monkeypatch.context() as release:
-        release.setattr(migrations, "MIGRATIONS", migrations.MIGRATIONS[:1])
-        release.setattr(migrations, "FORMAT", 1)
-        with closing(open_store(store_url)) as store:
-            put_blob(store, digest, b"large")
-            store.transact(fill_schedule)
+    with old_stores.of_format(1, store_url) as store:
+        put_blob(store, digest, b"large")
+        store.transact(fill_schedule)
     rekeying.encrypt(store_url, keys)  # which also renames the large value
     with closing(open_store(store_url, keys=keys)) as store:
         assert store.query("SELECT run_id FROM blob_uses") == []

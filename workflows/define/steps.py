@@ -25,6 +25,7 @@ from forerun.checks import check_name
 from forerun.errors import DefinitionError, InvalidInput
 from forerun.storage.codec.values import encode
 from forerun.workflows.code.snapshot import note_definition
+from forerun.workflows.define.queueing import AnyQueue, QueueKey, limits_of
 from forerun.workflows.define.retry import Duration, Retry, seconds
 from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.must_await import must_be_awaited
@@ -47,6 +48,8 @@ class Step(Generic[P, R]):
         barrier: bool = False,
         speculative: bool = False,
         remote: dict[str, Any] | None = None,
+        queue: AnyQueue | None = None,
+        queue_key: Callable[..., QueueKey | None] | None = None,
     ) -> None:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise DefinitionError(f"a step is a `def` or an `async def` that returns, and {fn!r} is not")
@@ -68,6 +71,11 @@ class Step(Generic[P, R]):
         if remote and ("<" in fn.__qualname__ or inspect.ismethod(fn)):
             raise not_importable(self.name)
         self.remote = remote  # the options of its Ray task, if it isn't run inline
+        if queue_key is not None and (queue is None or not callable(queue_key)):
+            raise InvalidInput(
+                f"the queue_key of the step {self.name} must be a function of its arguments, beside a queue"
+            )
+        self.queue, self.queue_key = limits_of(queue), queue_key
 
     @must_be_awaited
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -119,6 +127,8 @@ class _StepOptions(TypedDict, total=False):
     timeout: Duration | None
     barrier: bool
     speculative: bool
+    queue: AnyQueue | None
+    queue_key: Callable[..., QueueKey | None] | None
     num_cpus: float | None
     num_gpus: float | None
     resources: dict[str, float] | None
@@ -139,6 +149,8 @@ def step(
     timeout: Duration | None = None,
     barrier: bool = False,
     speculative: bool = False,
+    queue: AnyQueue | None = None,
+    queue_key: Callable[..., QueueKey | None] | None = None,
     num_cpus: float | None = None,
     num_gpus: float | None = None,
     resources: dict[str, float] | None = None,
@@ -147,7 +159,8 @@ def step(
     """Makes a function a step: in a workflow its outcome is logged, and it is retried when it fails.
 
     A `speculative` step is harmless to run and throw away, so it may start before the results that it rests
-    on are committed. A `barrier` starts only once its own start is committed.
+    on are committed. A `barrier` starts only once its own start is committed. Each attempt waits for a slot
+    in the `queue`, under the key that `queue_key` gives for the call's arguments.
     """
     check_runtime_env(runtime_env)
     needs = ray_needs(num_cpus, num_gpus, resources)
@@ -155,7 +168,16 @@ def step(
 
     def define(fn: Any) -> Step[Any, Any]:
         note_definition(fn)
-        return Step(fn, retry=retry, timeout=timeout, barrier=barrier, speculative=speculative, remote=remote)
+        return Step(
+            fn,
+            retry=retry,
+            timeout=timeout,
+            barrier=barrier,
+            speculative=speculative,
+            remote=remote,
+            queue=queue,
+            queue_key=queue_key,
+        )
 
     return define if fn is None else define(fn)
 

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, Protocol
 
-from forerun.errors import FatalError, StepCrashed
+from forerun.errors import DefinitionError, FatalError, StepCrashed
 from forerun.storage.codec.exceptions import capture
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Park
 from forerun.storage.model.rows import ExecutionRow
 from forerun.workflows.define.steps import StepInfo
 from forerun.workflows.failover.classify import asked_delay
+from forerun.workflows.holder import admission
 from forerun.workflows.holder.pipeline import Pipeline
 from forerun.workflows.vm.arguments import LARGE_BYTES
 from forerun.workflows.vm.calls import StepCall
@@ -330,6 +331,8 @@ class Attempts:
     def close(self, attempt: Attempt) -> None:
         attempt.live = False
         del self.live[attempt.call.position]
+        if attempt.call.step.queue:
+            admission.release(self.hold.vm, self.hold.pipeline, attempt.call.position)
         self._unlogged.pop(attempt, None)
         for position in attempt.listens_to:
             self.listeners.get(position, {}).pop(attempt, None)
@@ -344,6 +347,14 @@ class Attempts:
             call.mark_changed()
 
     def _begin(self, call: StepCall) -> None:
+        try:
+            if (queue := call.step.queue) and not admission.is_admitted(
+                self.hold.vm, self.hold.pipeline, call, queue
+            ):
+                return
+        except DefinitionError as error:
+            self._open(call).fail(error, final=True)
+            return
         if self._copied_bytes >= COPIED_BYTES and _copied_bytes(call):
             self._awaiting_memory[call.position] = call
             return

@@ -14,7 +14,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Append, Claim, Confirm, Park
 from forerun.storage.model.requests import Start
 from forerun.workflows.define.definition import Body
-from forerun.workflows.holder import gate
+from forerun.workflows.holder import admission, gate
 from forerun.workflows.holder.attempts import Attempts, Runner
 from forerun.workflows.holder.parking import reason_to_park
 from forerun.workflows.holder.pipeline import Pipeline
@@ -248,6 +248,8 @@ class Hold:
         if self.known < self.claim.length:
             return False
         self.caught_up = True
+        if self.vm.slots.tickets:
+            admission.release_unwanted(self.vm, self.pipeline)
         if self._replays and self.vm.calls.any_started():
             self._write_decisions(self.vm.take_decisions())
             self.attempts.recover(self.claim.crashed)
@@ -302,6 +304,8 @@ class Hold:
             return replace(vm.hand_over(vm.ending), trace=trace)
         if vm.ending or len(pipeline.inputs) > pipeline.ahead:
             return None
+        if pipeline.asked_through > pipeline.confirmed:
+            return None  # If the queue has room, the slot comes with the confirmation.
         if not self.should_move:
             return reason_to_park(vm, self.now + self.holder.linger)
         park = None if vm.calls.changed else reason_to_park(vm, self.now)

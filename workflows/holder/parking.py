@@ -40,6 +40,8 @@ def _waits(vm: VM) -> Iterator[str]:
         )
         yield f"a verdict from {whose}" if isinstance(pending.request, Send | Answer) else whose
     for call in vm.calls.open_calls.values():
-        yield f"a retry of the step {call.step.name}"
+        ticket = vm.slots.tickets.get(call.position)
+        what = f"room in the queue {ticket.queue!r} for" if ticket else "a retry of"
+        yield f"{what} the step {call.step.name}"
     for timer in vm.timers.open.values():
         yield f"a {timer.kind}"

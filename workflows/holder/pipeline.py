@@ -41,6 +41,7 @@ class Pipeline:
         self.confirmed = 0
         self.sent = 0
         self.seen_through = 0  # `written` as of the last input that the code has been given early
+        self.asked_through = 0  # `written` as of the last request for a slot in a queue
         self._input_ends: deque[int] = deque()  # `written` as of each of `inputs`
         self._inputs_in_flight = 0
         self._chunk_bytes = 0

@@ -8,6 +8,7 @@ from forerun.errors import LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, rebuild
 from forerun.storage.codec.values import encode
 from forerun.storage.model import events as ev
+from forerun.workflows.define.queueing import key_hash
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.arguments import Arguments
 from forerun.workflows.vm.core import Core
@@ -32,6 +33,7 @@ class StepCall:
         "args",
         "calls",
         "failed",
+        "key_hash",
         "overall_hash",
         "position",
         "resting",
@@ -52,6 +54,7 @@ class StepCall:
         self.started = False  # Whether the log says that the current attempt has started.
         self.resting = False  # Whether it is waiting out the delay before a retry.
         self.waiter: Waiter
+        self.key_hash: str  # It is set only if the step has a queue.
 
     @property
     def digest(self) -> bytes:
@@ -86,6 +89,9 @@ class Calls:
         self.count += 1
         if self.count > checks.STEPS:
             raise LimitExceeded(f"a run can have {checks.STEPS:,} steps. Call continue_as_new before that")
+        if step.queue:
+            key = step.queue_key(*args, **kwargs) if step.queue_key else None
+            hashed = key_hash(key, f"the queue_key of the step {step.name}")
         self.encoding = True
         try:
             data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
@@ -94,6 +100,8 @@ class Calls:
         position = vm.loop.next_position()
         call = self.open_calls[position] = self.changed[position] = StepCall(self, position, step, data)
         waiter = call.waiter = vm.loop.waiter(call.mark_changed)
+        if step.queue:
+            call.key_hash = hashed
         if vm.causes.is_tracing:
             vm.causes.opened(position)
         if vm.earlier:

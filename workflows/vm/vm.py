@@ -30,6 +30,7 @@ from forerun.workflows.vm.kept import Kept
 from forerun.workflows.vm.loop import Task
 from forerun.workflows.vm.patches import Patches
 from forerun.workflows.vm.requests import Requests
+from forerun.workflows.vm.slots import Slots
 from forerun.workflows.vm.suspension import Suspensions
 from forerun.workflows.vm.timers import RUN_TIMEOUT, Timer, Timers
 
@@ -69,6 +70,7 @@ class VM:
             Patches: self.patches,
         }
         self.kept = Kept(core)
+        self.slots = Slots(core)
         core.open_step, core.loop.add_timer = self.calls.open, self.timers.add
 
         self.started: ev.Started | None = None
@@ -258,6 +260,7 @@ class VM:
         return await self.core.fn(*args, **kwargs)
 
     def _go_on(self, event: ev.Forked | ev.Retried) -> None:
+        self.slots.revoke()
         self.kept.load(event)
         self.core.run_id, self.core.nonce = event.run_id, event.nonce
         self._is_queued = self.options.queue is not None
@@ -400,6 +403,10 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.WakeRequested: lambda vm, event: vm.owed_events.add(ev.Woken),
     ev.StepStarted: lambda vm, event: vm.calls.started(event),
     ev.StepRetrying: lambda vm, event: vm.calls.retrying(event),
+    ev.StepQueued: lambda vm, event: vm.slots.queued(event),
+    ev.StepAdmitted: lambda vm, event: vm.slots.admitted(event),
+    ev.SlotReleased: lambda vm, event: vm.slots.released(event),
+    ev.SlotsRevoked: lambda vm, event: vm.slots.revoke(),
     ev.TimerFired: lambda vm, event: vm.timers.fire(event.position, event.at),
     ev.Answered: lambda vm, event: vm.suspensions.answer(event),
     ev.Aborted: lambda vm, event: vm.aborts.raised_by_step(event),
