@@ -24,6 +24,7 @@ from weakref import WeakValueDictionary
 from msgspec import Struct, json
 
 from forerun.storage.model.events import Blame, Mark
+from forerun.workflows.vm.cancel_scopes import task_of, waiting_frames
 from forerun.workflows.vm.loop import Loop, Task
 
 _WAITS_FOR_ROOM = frozenset(
@@ -181,10 +182,9 @@ class Causes:
             self._influence(parent, node)
 
     def _call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> Any:
-        """asyncio starts or wakes a task by scheduling one of that task's own methods."""
-        if isinstance(task := getattr(callback, "__self__", None), Task) and not task.done():
+        if isinstance(task := task_of(callback), Task) and not task.done():
             self._tasks[task.path] = task
-            frames = _frames(task)
+            frames = waiting_frames(task)
             if not (frames and frames[-1].f_code in _WAITS_FOR_ROOM) and (node := self._current()):
                 self._influence(task, node)
         return Loop.call_soon(self._loop, callback, *args, context=context)
@@ -274,21 +274,13 @@ class Causes:
         return reached
 
 
-def _frames(task: Task) -> list[Any]:
-    """Where a task is waiting, outermost first."""
-    frames: list[Any] = []
-    awaited: Any = task.get_coro()
-    while (frame := getattr(awaited, "cr_frame", None)) is not None:
-        frames.append(frame)
-        awaited = awaited.cr_await
-    return frames
-
-
 def _site(task: Task | None, name: str) -> int:
     """The same for two calls of one step from one place in the code."""
     if task is None:
         return hash(name)
-    return hash((name, task.spawn_site, *((id(frame.f_code), frame.f_lasti) for frame in _frames(task))))
+    return hash(
+        (name, task.spawn_site, *((id(frame.f_code), frame.f_lasti) for frame in waiting_frames(task)))
+    )
 
 
 def _works_through_items(task: Task | None) -> bool:
@@ -298,7 +290,7 @@ def _works_through_items(task: Task | None) -> bool:
     """
     if task is None or task.parent is not None:
         return True
-    return any(frame.f_lasti in loop for frame in _frames(task) for loop in _for_loops(frame.f_code))
+    return any(frame.f_lasti in loop for frame in waiting_frames(task) for loop in _for_loops(frame.f_code))
 
 
 @lru_cache(maxsize=256)

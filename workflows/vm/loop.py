@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol, cast
 
 from forerun.errors import DefinitionError
+from forerun.workflows.vm.cancel_scopes import CancelRounds, is_next_round
 from forerun.workflows.vm.unawaited import Unawaited
 
 logger = logging.getLogger("forerun")
@@ -21,6 +22,10 @@ _LONGEST_PATH = 100
 _UNWIND_ROUNDS = 100
 # Collecting a task that won't end would run its `finally` blocks inside whatever is running at the time.
 _abandoned: list[object] = []
+_OUTSIDER = (
+    "A step, a thread or another run woke this workflow through an Event, Future, Queue or lock that they "
+    "share. A replay can't repeat that. Return the value from the step, or use `fr.Abort` or a hook"
+)
 
 
 class Future(asyncio.Future[Any]):
@@ -30,6 +35,14 @@ class Future(asyncio.Future[Any]):
 
     def __hash__(self) -> int:
         return self.order
+
+    def set_result(self, result: Any, /) -> None:
+        cast(Loop, self.get_loop()).check_caller()
+        super().set_result(result)
+
+    def set_exception(self, exception: Any, /) -> None:
+        cast(Loop, self.get_loop()).check_caller()
+        super().set_exception(exception)
 
 
 class Task(asyncio.Task[Any]):
@@ -59,6 +72,8 @@ class Waiter(Future):
     on_cancel: Callable[[], bool]  # returns True to keep the awaiting task waiting until `release`
     held_back = False
     message: Any = None
+    # Only the VM settles it, so the caller needs no check.
+    set_result, set_exception = asyncio.Future.set_result, asyncio.Future.set_exception
 
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
@@ -92,9 +107,13 @@ class Handle:
         return self.callback is None
 
 
+def refusal(what: str) -> DefinitionError:
+    return DefinitionError(f"A workflow can't use {what}, as a replay would differ. Do that in a step.")
+
+
 def _refuse(what: str) -> Any:
     def refused(*args: object, **kwargs: object) -> NoReturn:
-        raise DefinitionError(f"A workflow can't use {what}, as a replay would differ. Do that in a step.")
+        raise refusal(what)
 
     return refused
 
@@ -131,6 +150,8 @@ class Loop(asyncio.AbstractEventLoop):
         self._tasks: list[Task] = []
         self.generators: list[Any] = []
         self._tidy_at = 64
+        self._rounds: CancelRounds | None = None
+        self.fault = ""  # Why the code's state can no longer be trusted to match its log.
 
     def run_until_idle(self) -> None:
         ready = self.ready
@@ -146,8 +167,22 @@ class Loop(asyncio.AbstractEventLoop):
                         raise  # On other threads it can't be a Ctrl-C, and is treated like SystemExit.
                 except BaseException as error:  # It must not stop the thread that other runs share.
                     self.call_exception_handler({"message": "a callback raised", "exception": error})
+                if self._rounds and self._rounds.put_off:
+                    self._rounds.resume_after(handle.callback, ready)
+        if self._rounds:
+            self._rounds.waits.clear()
         if len(self._tasks) + len(self.generators) > self._tidy_at:
             self._tidy()
+
+    def check_caller(self) -> None:
+        """Refuses a change to the code's tasks or futures that doesn't come from the code or its VM."""
+        if (caller := running_loop()) is not self and not isinstance(self.owner, _NoOwner):
+            self.note_outsider()
+            if type(caller) is not Loop:  # One run's mistake must not change another's outcome.
+                raise DefinitionError(_OUTSIDER)
+
+    def note_outsider(self) -> None:
+        self.fault = _OUTSIDER
 
     def next_position(self) -> str:
         """The identity of a new operation: its task's path in the spawn tree, and that task's count."""
@@ -198,6 +233,7 @@ class Loop(asyncio.AbstractEventLoop):
         self.owner, self.add_timer = _NoOwner(), after_close
         self._tasks.clear()
         self.ready.clear()
+        self._rounds = None
 
     def _tidy(self) -> None:
         self._tasks = self.live_tasks()
@@ -207,9 +243,19 @@ class Loop(asyncio.AbstractEventLoop):
     # What asyncio asks of a loop.
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        if running_loop() is not self:
+            self.check_caller()
         handle = Handle(callback, args, context)
-        self.ready.append(handle)
+        if context is None and is_next_round(callback):
+            self._rounds = self._rounds or CancelRounds()
+            self._rounds.put_off.append(handle)
+        else:
+            self.ready.append(handle)
         return handle
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
+        """Libraries call this from the loop's own thread too, when they can't tell where they are."""
+        return self.call_soon(callback, *args, context=context)
 
     def call_later(self, delay: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         return self.add_timer(delay, callback, args, context)
@@ -234,6 +280,9 @@ class Loop(asyncio.AbstractEventLoop):
             task.parent, task.spawn_site = parent, _site_within(parent)
         return task
 
+    def get_task_factory(self) -> None:
+        return None
+
     def get_debug(self) -> bool:
         return False
 
@@ -249,7 +298,7 @@ class Loop(asyncio.AbstractEventLoop):
                 "run %s: %s", self.owner.run_id, context["message"], exc_info=context.get("exception")
             )
 
-    run_in_executor = call_soon_threadsafe = _refuse("threads")
+    run_in_executor = _refuse("threads")
     getaddrinfo = getnameinfo = create_connection = create_server = _refuse("the network")
     create_unix_connection = create_datagram_endpoint = sock_connect = _refuse("the network")
     add_reader = add_writer = connect_read_pipe = connect_write_pipe = _refuse("sockets or pipes")

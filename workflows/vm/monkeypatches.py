@@ -1,8 +1,9 @@
-"""Every change that running a workflow makes to the standard library's state. Importing this makes none.
+"""Every change that running a workflow makes to other libraries' state. Importing this makes none.
 
 | change | lasts |
 |---|---|
 | `asyncio.wait`, `asyncio.as_completed`, the log-record factory | in `applied`, or after `apply_for_good` |
+| `asyncio.Event` and `Queue` (`outsiders.py`), anyio (`anyio_patches.py`) | the same |
 | `sys.stdout`, `sys.stderr` | in `muting_repeats` |
 | a thread's running loop, current task and async-generator hooks | from `enter_loop` to `leave_loop` |
 
@@ -10,19 +11,18 @@ Code outside a workflow, on any thread, behaves as usual under all of them.
 """
 
 import asyncio
-import inspect
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
-from types import FunctionType
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
-from forerun.workflows.vm import ordering
+from forerun.workflows.vm import anyio_patches, ordering, outsiders
 from forerun.workflows.vm.loop import Loop, running_loop
 from forerun.workflows.vm.output import MutedStream, RecordLabeller
+from forerun.workflows.vm.patching import redirect
 
 ThreadState = tuple[Any, Any, Any]  # The running loop, its current task, and the async-generator hooks.
 
@@ -30,7 +30,7 @@ _STREAMS = "stdout", "stderr"
 _lock = threading.RLock()
 _appliers = _muters = 0  # How many blocks are open, on all threads.
 _prefixing = False
-_originals: dict[FunctionType, FunctionType] = {}  # A copy of each patched function as it was.
+_undo = ExitStack()
 # Wrappers are cached because `print` on another thread uses `sys.stdout` without keeping it alive.
 _muted = lru_cache(maxsize=8)(MutedStream)
 
@@ -99,8 +99,10 @@ def _apply() -> None:
     global _appliers
     with _lock:
         if not _appliers:
-            _redirect(asyncio.tasks.wait, _wait, ordering.wait)
-            _redirect(asyncio.tasks.as_completed, _as_completed, ordering.as_completed)
+            redirect(_undo, asyncio.tasks.wait, _wait, ordering.wait)
+            redirect(_undo, asyncio.tasks.as_completed, _as_completed, ordering.as_completed)
+            outsiders.apply(_undo)
+            anyio_patches.apply(_undo)
         _appliers += 1
         # The user may have installed another factory since the last time.
         if isinstance(factory := logging.getLogRecordFactory(), RecordLabeller):
@@ -115,26 +117,9 @@ def _restore() -> None:
         _appliers -= 1
         if _appliers:
             return
-        while _originals:
-            function, original = _originals.popitem()
-            function.__code__ = original.__code__
-            function.__kwdefaults__ = original.__kwdefaults__
+        _undo.close()
         if isinstance(factory := logging.getLogRecordFactory(), RecordLabeller):
             logging.setLogRecordFactory(factory.wrapped)
-
-
-def _redirect(target: Callable[..., Any], stub: Callable[..., Any], replacement: Callable[..., Any]) -> None:
-    """Makes `target` call `replacement`, by giving it the code of `stub`.
-
-    The function object stays the same, so this reaches every `from asyncio import wait`, whenever that ran,
-    and no module's globals have to be rewritten.
-    """
-    function = inspect.unwrap(target)
-    original = _originals[function] = FunctionType(function.__code__, function.__globals__)
-    original.__kwdefaults__ = function.__kwdefaults__
-    # The defaults change first and are restored last, so a call on another thread always finds what it needs.
-    function.__kwdefaults__ = {**function.__kwdefaults__, "_forerun": partial(replacement, original)}
-    function.__code__ = stub.__code__
 
 
 # These stubs run with asyncio's globals, so they can use nothing but their parameters.

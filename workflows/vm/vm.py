@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from forerun.checks import attribute_names_after
-from forerun.errors import Divergence, LimitExceeded, UnstorableValue
+from forerun.errors import DefinitionError, Divergence, LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, capture
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Options
@@ -148,6 +148,8 @@ class VM:
                 kept.deliver_oldest()
             else:
                 break
+        if loop.fault:
+            raise DefinitionError(loop.fault)
 
     def schedule_retry(self, event: ev.StepRetrying) -> None:
         """Starts a step's wait for its next attempt. The code sees nothing, so this needs no commit."""

@@ -1,0 +1,43 @@
+"""What anyio needs changed to run in a workflow. `cancel_scopes.py` has the loop's side of it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from forerun.workflows.vm.core import in_workflow
+from forerun.workflows.vm.loop import refusal
+from forerun.workflows.vm.patching import when_imported, wrap
+
+
+def apply(undo: ExitStack) -> None:
+    when_imported(undo, "anyio._backends._asyncio", partial(_patch, undo))
+
+
+def _patch(undo: ExitStack, backend: ModuleType) -> None:
+    wrap(undo, backend.CancelScope, "__init__", _make_scope)
+    wrap(undo, backend.AsyncIOBackend, "run_sync_in_worker_thread", _run_in_thread)
+
+
+class _Scopes(dict[object, None]):
+    """A scope's children, which are cancelled in the order of their making, not of their addresses."""
+
+    add = dict.setdefault
+    remove = dict.__delitem__
+
+    def discard(self, scope: object) -> None:
+        self.pop(scope, None)
+
+
+def _make_scope(original: Callable[..., None], scope: Any, *args: Any, **kwargs: Any) -> None:
+    original(scope, *args, **kwargs)
+    if in_workflow():
+        scope._child_scopes = _Scopes()
+
+
+def _run_in_thread(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """anyio has threads of its own, so the loop would hear of the function only after it had run."""
+    if in_workflow():
+        raise refusal("threads")
+    return original(*args, **kwargs)
