@@ -4,9 +4,9 @@ import asyncio
 import gc
 import math
 import random
-import sys
 from collections import Counter
 from functools import partial
+from types import FunctionType, ModuleType
 
 import pytest
 
@@ -14,6 +14,7 @@ import forerun as fr
 from forerun.cli import follow, layout
 from forerun.cli.hints import Hints
 from forerun.views import reports
+from forerun.workflows.vm.core import current_vm
 
 calls = Counter()
 keys = {}
@@ -102,7 +103,7 @@ def test_results_come_in_the_order_of_the_items(local, kind):
 
 def test_tolerated_failures_stand_in_the_list(local):
     broken.update((1, 3))
-    run = mapping.start("step", list(range(5)), tolerate=2)
+    run = mapping.start("step", list(range(5)), tolerate=2.0)
     assert run.result() == [0, "bad 1", 4, "bad 3", 8]
     assert counts(local, run) == [("completed", 5, 3, 2, 0)]
 
@@ -285,10 +286,23 @@ def test_a_forgotten_await_fails_the_run(local):
     assert "never awaited" in str(failure_of(forgetful.start()))
 
 
+def objects_held():
+    """How many objects the running workflow's VM refers to, apart from code and the store."""
+    vm = current_vm()
+    vm.loop._tidy()  # Finished tasks are swept out in batches, at times that vary.
+    pending, seen = [vm], {id(vm.blob_store): None}
+    while pending:
+        each = pending.pop()
+        if id(each) not in seen and not isinstance(each, type | FunctionType | ModuleType):
+            seen[id(each)] = each
+            pending += gc.get_referents(each)
+    return len(seen)
+
+
 @pytest.mark.parametrize("kind", ["step", "workflow"])
 def test_a_finished_item_leaves_only_its_result(local, kind):
     """The workflow measures both live and in the kit's replay, after failures that make it trace causes."""
-    blocks = []
+    held = []
 
     @fr.step
     async def nothing(number):
@@ -300,10 +314,9 @@ def test_a_finished_item_leaves_only_its_result(local, kind):
         await nothing(number)
 
     def items():
-        for number in range(1201):
-            if number in (400, 1200):
-                gc.collect()
-                blocks.append(sys.getallocatedblocks())
+        for number in range(1701):
+            if number in (100, 1700):
+                held.append(objects_held())
             yield number
 
     @fr.workflow
@@ -312,10 +325,10 @@ def test_a_finished_item_leaves_only_its_result(local, kind):
         await fr.map(nothing if kind == "step" else nothing_much, items(), concurrency=8, tolerate=1)
 
     many.run()
-    assert len(blocks) == 4
-    assert blocks[1] - blocks[0] < 400
+    assert len(held) == 4
+    assert held[1] - held[0] < 1500  # That is less than one object for each item.
     # Unlike a holder's replay, a check lists each child with its workflow.
-    assert blocks[3] - blocks[2] < 400 + 2 * 800 * (kind == "workflow")
+    assert held[3] - held[2] < 1500 + 1600 * (kind == "workflow")
 
 
 @pytest.mark.parametrize(

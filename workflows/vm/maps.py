@@ -9,6 +9,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sized
 from functools import partial
 from inspect import isawaitable
+from numbers import Real
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from forerun import checks
@@ -50,7 +51,8 @@ async def map(
     if not callable(fn):
         raise InvalidInput(f"map() takes a step or a workflow first: got {fn!r}")
     for what, limit, least in (("concurrency", concurrency, 1), ("tolerate", tolerate, 0)):
-        if limit != math.inf and (type(limit) is not int or limit < least):
+        is_number = isinstance(limit, int | float | Real) and not isinstance(limit, bool)
+        if not is_number or limit < least or (limit != math.inf and limit % 1):
             raise InvalidInput(f"{what} must be a whole number from {least}, or math.inf: got {limit!r}")
     try:
         remaining = iter(items)
@@ -176,7 +178,7 @@ class _Map(Generic[T]):
             listed = ", ".join(str(index) for index in failed[:_FAILURES_NAMED])
             more = f" and {len(failed) - _FAILURES_NAMED:,} more" if failed[_FAILURES_NAMED:] else ""
             error.add_note(
-                f"The map over {self._name} tolerates {self._tolerate:,} failed items. "
+                f"The map over {self._name} tolerates {self._tolerate:,.0f} failed items. "
                 f"Those with these indexes failed: {listed}{more}"
             )
 
