@@ -44,7 +44,7 @@ from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
 from forerun.storage.codec.tags import Record
 from forerun.storage.codec.values import register_type
-from forerun.views.info import RunInfo
+from forerun.storage.model.info import RunInfo
 from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry
 from forerun.workflows.define.steps import Step, StepInfo, emit, step, step_info

@@ -19,6 +19,7 @@ from forerun.actors.log.channel import BatchReply, unpack_batch
 from forerun.actors.log.sessions import Session
 from forerun.actors.log.transports import Send, SocketTransport, listen_once, this_node
 from forerun.actors.supervisor.liveness import restart_when_frozen
+from forerun.actors.telemetry import notices
 from forerun.actors.telemetry.metrics import LogMetrics
 from forerun.actors.tuning import calm_collector
 from forerun.errors import StoreError, StoreUnavailable
@@ -210,6 +211,8 @@ class LogActor:
                 session.add(mail)
                 session.answer(now)
         self._set_alarm(commit.next_due)
+        for notice in commit.notices:
+            notices.log(notice, encrypted=bool(self._address.keys))
         for index in commit.other_shards:
             self._signal(log_name(index), "notify")
         if pools := [pool for pool in commit.short_pools if now > self._growth_asked_until.get(pool, 0.0)]:

@@ -264,6 +264,7 @@ class RemoteRunner(InlineRunner):
                 *what,
                 attempt.ahead,
                 attempt.info(),
+                execution.in_handler,
             )
             trace = (self._tracing.settings, trace_headers()) if self._tracing else None
             if self._names.take():

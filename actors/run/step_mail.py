@@ -22,6 +22,7 @@ class Order(NamedTuple):
     timed: bool
     ahead: bool
     info: StepInfo
+    in_handler: bool
 
 
 class Emitted(NamedTuple):

@@ -104,7 +104,7 @@ class _RemoteBody(Body):
         super().__init__(f"the step {order.name}", NotImplemented, order.is_async, load, Context())
         self.context.run(running_step.set, self)
         self.trace: Any = None
-        self.ahead = order.ahead
+        self.ahead, self.in_handler = order.ahead, order.in_handler
         self._order = order
         self._main_thread_calls: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
         self._result: bytes | Failure | None = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from forerun.actors.cluster.address import Address
 from forerun.actors.telemetry import markers, notices
 from forerun.actors.telemetry.metrics import Meter, Sample
-from forerun.storage.model.events import Failed
+from forerun.storage.model.events import Failed, StepRetrying
 from forerun.storage.model.messages import Park
 from forerun.storage.model.notices import Notice
 from forerun.workflows.holder.attempts import Attempt
@@ -57,6 +57,9 @@ class Monitor(Observer):
             self._over.append((hold, _notice(hold) if has_failed else None))
         if self.tracing:
             self.tracing.ended(hold, outcome)
+
+    def retrying(self, hold: Hold, event: StepRetrying) -> None:
+        notices.log(notices.of_retry(hold.run_id, event), encrypted=bool(self._address.keys))
 
     def trace_of(self, hold: Hold) -> dict[str, str] | None:
         return self.tracing.parent_for_others(hold) if self.tracing else None

@@ -28,9 +28,12 @@ from forerun.storage.codec.revisions import Revision
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
+from forerun.storage.model.requests import Handler
 from forerun.storage.model.rows import RunRow
 from forerun.storage.model.stretches import live_indexes
+from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import Body, Definition, body_of, defined
+from forerun.workflows.define.steps import in_handler
 from forerun.workflows.vm.replay import Fit, check_replay
 
 REPAIRABLE = ("failed", "cancelled")
@@ -50,6 +53,11 @@ class WorkflowCode(Protocol):
     @property
     def references(self) -> tuple[str, ...]: ...
 
+    @property
+    def handler(self) -> Handler | None: ...
+
+    def code(self, client: Client) -> Snapshot: ...
+
 
 def retry(mode: Mode, run_id: str, force: bool) -> Operation[None]:
     client = outside_workflow(mode)
@@ -57,7 +65,7 @@ def retry(mode: Mode, run_id: str, force: bool) -> Operation[None]:
 
     def attempt() -> bool:
         restarts = check_retry(client, run_id, force)
-        return not restarts or client.access.call(repair.retry, restarts, force)
+        return not restarts or client.access.call(repair.retry, restarts, force, in_handler())
 
     yield from _until_stored(attempt, f"the run {run_id!r} keeps changing while its log is read. Try again")
     yield client.start
@@ -78,7 +86,7 @@ def fork(
         checks.check_name(from_step, "a step's id")
     target = None if workflow is None else (yield from _Target.stored(client, workflow))
     restarts = yield partial(plan_fork, client, source, run_id, from_step, target, force)
-    yield partial(client.access.call, repair.fork, restarts, force)
+    yield partial(client.access.call, repair.fork, restarts, force, in_handler())
     yield client.start
     return run_id
 
@@ -145,7 +153,7 @@ class _Target:
             raise InvalidInput(f"{workflow!r} is not a workflow")
         self._client, self._workflow = client, workflow
         self.reference = workflow.reference
-        self.snapshot = client.code_of(workflow.fn)
+        self.snapshot = workflow.code(client)
         self.environment = ""
 
     @classmethod
@@ -170,7 +178,8 @@ class _Target:
         except Divergence as error:
             raise Divergence(f"the log of the run {run_id!r} doesn't replay on {name}: {error}") from None
         leeway = None if fit.leeway == ev.Leeway() else fit.leeway
-        return Code(reference, self.snapshot.version, self.environment, leeway, fit.hooks), fit
+        handler = self._workflow.handler if reference == self.reference else None
+        return Code(reference, self.snapshot.version, self.environment, leeway, fit.hooks, handler), fit
 
     def _body(self, reference: str) -> Body:
         if reference == self.reference:

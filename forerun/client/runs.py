@@ -38,8 +38,8 @@ from forerun.storage.codec.values import decode, register
 from forerun.storage.log import commands, same_start
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
+from forerun.storage.model.info import RunInfo, info_of
 from forerun.storage.model.rows import Shard, Status, slot_of
-from forerun.views.info import RunInfo, info_of
 from forerun.views.steps import StepRecord, steps_of
 from forerun.views.unread import unread_messages
 from forerun.workflows.define.definition import under_decorators
@@ -85,7 +85,9 @@ class Run(Generic[R]):
     @Method
     def info(self) -> Operation[RunInfo]:
         """Its workflow, version, parent, status and times, as the store has them now."""
-        return info_of((yield from call_store(self._mode, queries.get_run, self.id)))
+        if isinstance(mode := self._mode, InWorkflow):
+            return RunInfo(**decode((yield from ask(mode, rq.Describe(self.id))).value))
+        return info_of((yield from call_store(mode, queries.get_run, self.id)))
 
     @Method
     def result(self, timeout: Duration | None = None) -> Operation[R]:

@@ -1,5 +1,6 @@
 """`@workflow`, and starting runs."""
 
+import inspect
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from copy import copy
 from functools import cached_property, partial, update_wrapper
@@ -31,14 +32,20 @@ from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
 from forerun.storage.log.schedules import Overlap
-from forerun.storage.model.requests import Options, Start
+from forerun.storage.model.requests import Handler, Options, Start
 from forerun.storage.model.rows import full_name
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
-from forerun.workflows.define.definition import Definition, define, parameters_of, references_of
+from forerun.workflows.define.definition import (
+    Definition,
+    define,
+    parameters_of,
+    references_of,
+    under_decorators,
+)
 from forerun.workflows.define.queueing import QueueKey, key_hash, limits_of
 from forerun.workflows.define.retry import Duration, seconds
-from forerun.workflows.define.steps import ray_needs
+from forerun.workflows.define.steps import in_handler, ray_needs
 from forerun.workflows.vm.calls import encode_as
 from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.must_await import must_be_awaited
@@ -62,6 +69,7 @@ class Choices(TypedDict, total=False):
     num_cpus: float | None
     num_gpus: float | None
     resources: dict[str, float] | None
+    on_failure: "Workflow[[str], Any] | None"
 
 
 class Workflow(Definition, Generic[P, R]):
@@ -102,6 +110,8 @@ class Workflow(Definition, Generic[P, R]):
         checks.check_attributes(choices.get("attributes") or {})
         other = copy(self)
         other._choices = {**self._choices, **choices}
+        if choices.get("on_failure") is not None:
+            other._choices["on_failure"] = _checked_handler(choices["on_failure"])
         other._options = _options(other._choices)
         return other
 
@@ -198,6 +208,19 @@ class Workflow(Definition, Generic[P, R]):
     def _code(self, client: Client) -> Snapshot:
         return client.code_of(self.fn)
 
+    def code(self, client: Client) -> Snapshot:
+        """The code version for its runs. It has their handler too, from whichever module that is."""
+        code = self._code(client)
+        if handler := self._choices.get("on_failure"):
+            joined = code.including(handler._code(client))
+            return code if joined == code else as_stored(joined, client.access.address)
+        return code
+
+    @property
+    def handler(self) -> Handler | None:
+        """Its `on_failure`, in the form that a run keeps."""
+        return self._options.on_failure
+
     def request(self, mode: Mode, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
         """Checks a call, and stores the code and any large arguments that its start refers to."""
         if self._options.key_hash and not self._options.queue:
@@ -206,7 +229,7 @@ class Workflow(Definition, Generic[P, R]):
         data = encode_as(arguments, "the arguments of the workflow", self.name)
         id, options, version = self._choices.get("id"), self._options, ""
         if isinstance(mode, Client):
-            code = self._code(mode)
+            code = self.code(mode)
             code.check_classes(data)
             if not mode.has_stored(code):
                 yield partial(mode.store_code, code)
@@ -216,6 +239,8 @@ class Workflow(Definition, Generic[P, R]):
             if (environment := mode.transport.environment) is None:
                 environment = yield mode.transport.announce
             options = replace(options, all_dedicated=mode.dedicated or None, environment=environment)
+            if in_handler():
+                options = replace(options, in_handler=True)
         elif id is None and not wait:
             vm = mode.vm
             id = vm.derive("start", vm.loop.next_position())
@@ -275,6 +300,25 @@ def _traced(mode: Mode, start: Start) -> Start:
     return replace(start, trace=trace) if isinstance(mode, Client) and (trace := trace_headers()) else start
 
 
+def _checked_handler(given: object) -> "Workflow[[str], Any]":
+    if not isinstance(handler := under_decorators(given), Workflow):
+        raise InvalidInput(f"on_failure must be a workflow, which gets the run's id: got {given!r}")
+    if handler._choices.get("id") is not None:
+        raise InvalidInput("each run of on_failure gets an id of its own, so that workflow can't have `id`")
+    if not isinstance(handler, ReceivedWorkflow):
+        try:
+            inspect.signature(handler.fn).bind("")
+        except TypeError as error:
+            raise DefinitionError(f"on_failure calls {handler.name}(run_id), which fails: {error}") from None
+    return handler
+
+
+def _as_handler(handler: Workflow[Any, Any]) -> Handler:
+    attributes = handler._choices.get("attributes")
+    options = replace(handler._options, on_failure=None)
+    return Handler(handler.reference, options, dict(attributes) if attributes else None)
+
+
 def _options(choices: Choices) -> Options:
     depth, timeout, queue = choices.get("run_ahead"), choices.get("timeout"), choices.get("queue")
     if depth is not None:
@@ -293,6 +337,7 @@ def _options(choices: Choices) -> Options:
         queue=limits_of(queue),
         key_hash=key_hash(choices.get("queue_key"), "a queue_key"),
         priority=priority,
+        on_failure=_as_handler(handler) if (handler := choices.get("on_failure")) else None,
     )
 
 

@@ -9,6 +9,9 @@ from forerun.workflows.define.definition import Body, Definition, defined, under
 
 
 class _LocalCode(Snapshot):
+    def including(self, other: Snapshot) -> Snapshot:
+        return self
+
     def check_classes(self, value: bytes) -> None:
         """The run stays in this process, which has every class already."""
 

@@ -11,6 +11,7 @@ from functools import partial
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.run.blob_cache import BlobCache
+from forerun.actors.telemetry import notices
 from forerun.client.pending import LoopWaiter, Pending, settle
 from forerun.errors import DefinitionError, Divergence, EngineError
 from forerun.storage.admin import browse, queries
@@ -18,6 +19,7 @@ from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import commands
 from forerun.storage.log.log import Commit, Letter, Log
 from forerun.storage.log.store import Store
+from forerun.storage.model.events import StepRetrying
 from forerun.storage.model.messages import Ask, Forget, Reply
 from forerun.storage.model.requests import AnyRequest, Outcome, Start
 from forerun.storage.model.rows import Pool
@@ -118,6 +120,9 @@ class LocalEngine(Observer):
             self._thread.join()
             self._loop.close()
 
+    def retrying(self, hold: Hold, event: StepRetrying) -> None:
+        notices.log(notices.of_retry(hold.run_id, event), encrypted=False)
+
     def ended(self, hold: Hold, fenced: bool) -> None:
         if hold.vm.ending and not fenced:
             self._check(hold.run_id, hold.vm.core.fn, hold.claim.base)
@@ -203,6 +208,8 @@ class LocalEngine(Observer):
         self._blobs.save()
         letters, self._mail = self._mail, []
         commit = self._log.commit(letters, sweep=True)
+        for notice in commit.notices:
+            notices.log(notice, encrypted=False)
         self._schedule()
         return commit
 

@@ -20,10 +20,10 @@ from forerun.storage.admin.search import Search
 from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
+from forerun.storage.model.info import info_of
 from forerun.storage.model.rows import PARKED, RunRow, Status, SuspensionRow
 from forerun.views import queues, shapes
 from forerun.views.export import plain_value, readable
-from forerun.views.info import info_of
 from forerun.views.maps import Maps
 from forerun.views.timeline import Timeline, error_view
 from forerun.views.unread import Unread

@@ -122,7 +122,7 @@ def _take(tx: Transaction, current: Lease | None, lease: Lease, seconds: float) 
     for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
         if not run.outcome:
             tx.wake(run)
-            lifecycle.fence(tx, run)
+            lifecycle.take_away(tx, run, "whose engine has ended")
     return True
 
 

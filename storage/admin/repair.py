@@ -15,6 +15,7 @@ from forerun.storage.log.appends import open_hook
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
+from forerun.storage.model.requests import Handler, Options
 from forerun.storage.model.rows import RunRow, SuspensionRow
 from forerun.storage.model.stretches import History, in_force
 
@@ -30,6 +31,10 @@ class Code(NamedTuple):
     environment: str
     leeway: ev.Leeway | None = None
     hooks: Sequence[ev.HookOpened] = ()
+    handler: Handler | None = None  # the new code's `on_failure`. Without one, a run keeps its own
+
+    def applied_to(self, options: Options) -> Options:
+        return replace(options, environment=self.environment, on_failure=self.handler or options.on_failure)
 
 
 @dataclass
@@ -53,7 +58,7 @@ class Restart:
         return replace(leeway or ev.Leeway(), forced=True) if force else leeway
 
 
-def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
+def retry(store: Store, restarts: Sequence[Restart], force: bool, by_handler: bool = False) -> bool:
     """Reopens the runs. Returns False and does nothing if any has changed since its log was read."""
 
     def work(tx: Transaction) -> bool:
@@ -63,6 +68,7 @@ def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
             run, plan = tx.run(each.run_id), each.plan
             # A holder reads a log from its start, so the new one begins with a copy, in a new order.
             run_states.retry(run)
+            run.handled, run.news = "failed" if by_handler else "", "is retried"
             run.leeway, run.hook_tokens = each.leeway(force), 0
             _forget_suspensions(tx, run, plan.events)
             nonces = [event.nonce for event in plan.events if isinstance(event, ev.Started | ev.Forked)]
@@ -77,7 +83,7 @@ def retry(store: Store, restarts: Sequence[Restart], force: bool) -> bool:
     return store.transact(work)
 
 
-def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None:
+def fork(store: Store, restarts: Sequence[Restart], force: bool = False, by_handler: bool = False) -> None:
     """Creates the forks. The first is of the run that was asked for, and the rest of its descendants."""
 
     def work(tx: Transaction) -> None:
@@ -94,9 +100,10 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False) -> None
                 )
             if source.forked_to != each.source.forked_to and not force:
                 raise RepairRefused(f"the run {source.id!r} has just been forked, as {source.forked_to!r}")
-            options = replace(source.options, environment=code.environment)
+            options = code.applied_to(source.options)
             run = lifecycle.new_run(tx, each.run_id, code.workflow, code.version, digest, options)
             run.receipts = run.judged = source.receipts  # The copied log's receipts count as judged.
+            run.handled = "failed" if by_handler else ""
             run.forked_from, run.leeway = source.id, each.leeway(force)
             marker = ev.Forked(tx.now, run.id, tx.nonce(), source.id, plan.kept, plan.clock, run.leeway)
             _begin_again(tx, run, each, marker)
@@ -124,7 +131,7 @@ def upgrade(store: Store, moves: Sequence[tuple[RunRow, Code]]) -> bool:
         for checked, code in moves:
             run = tx.run(checked.id)
             run.workflow, run.version, run.leeway = code.workflow, code.version, code.leeway
-            run.options = replace(run.options, environment=code.environment)
+            run.options = code.applied_to(run.options)
             retyped = [hook for hook in code.hooks if _retype(tx, run, hook)]
             tx.deliver(run, ev.Upgraded(tx.now, code.workflow, code.version, code.leeway, retyped))
             run_states.upgrade(run)

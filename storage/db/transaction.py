@@ -17,6 +17,7 @@ from forerun.storage.db.database import Database
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
 from forerun.storage.model import run_states
 from forerun.storage.model.events import Event, pack
+from forerun.storage.model.notices import Notice
 from forerun.storage.model.rows import (
     BEING_DELETED,
     PARKED,
@@ -178,6 +179,7 @@ class Transaction:
         self.runs = self.table(RunRow)
         self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
         self.changed_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
+        self.notices: list[Notice] = []
         self.freed_tokens: list[tuple[str]] = []  # the ids of ended runs, whose hooks' tokens are free
         self.chunks: list[tuple[str, str, int, bytes]] = []
         self.blob_uses: list[tuple[str, str]] = []

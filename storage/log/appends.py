@@ -117,7 +117,7 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
     if leave.force or run.status == "stalled":  # Otherwise it has no slot, or goes on with it at once.
         queues.revoke_tickets(tx, run)
     if run.status == "stalled":
-        lifecycle.release_senders(tx, run)
+        lifecycle.follow_stall(tx, run)
     elif run.status == "running":
         tx.mark_due(run)
 

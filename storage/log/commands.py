@@ -6,9 +6,11 @@ from typing import Any
 
 from forerun.checks import UNJUDGED_ANSWERS, attribute_names_after
 from forerun.errors import AnswerRefused, ForerunError, NotFound, RunEnded, StoreError
+from forerun.storage.codec.values import encode
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import hook_types, lifecycle, queues, streams, verdicts
 from forerun.storage.model.events import Answered, Message, WakeRequested
+from forerun.storage.model.info import info_of
 from forerun.storage.model.requests import (
     OK,
     PENDING,
@@ -18,6 +20,7 @@ from forerun.storage.model.requests import (
     AwaitSuspension,
     AwaitVerdict,
     Cancel,
+    Describe,
     Kill,
     Outcome,
     PauseQueue,
@@ -210,6 +213,7 @@ _HANDLERS: dict[type[Request], Callable[[Transaction, Any], Outcome | None]] = {
     PauseQueue: queues.set_paused,
     Cancel: lambda tx, request: lifecycle.cancel(tx, tx.run(request.run_id)),
     Kill: lambda tx, request: lifecycle.kill(tx, tx.run(request.run_id)),
+    Describe: lambda tx, request: Outcome("ok", encode(vars(info_of(tx.run(request.run_id))))),
     AwaitResult: _exists,
     AwaitSuspension: _exists,
     AwaitVerdict: _exists,

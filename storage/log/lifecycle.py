@@ -3,6 +3,7 @@
 run_states.py changes the run's own row. This module adds what follows for its log, its queue and others.
 """
 
+import hashlib
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -10,7 +11,9 @@ from msgspec.structs import replace
 from forerun.checks import check_attributes, check_name
 from forerun.errors import InvalidInput
 from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.values import encode
 from forerun.storage.db.migrations import FORMAT
+from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import hook_types, queues, same_start, verdicts, watchers
 from forerun.storage.model import run_states
@@ -25,6 +28,7 @@ from forerun.storage.model.events import (
     pack,
 )
 from forerun.storage.model.messages import Evict
+from forerun.storage.model.notices import Notice
 from forerun.storage.model.requests import OK, Options, Outcome, Start
 from forerun.storage.model.rows import RunRow, Watcher
 
@@ -40,6 +44,9 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
         if options.run_ahead is None:
             above = parent.options
             options = replace(options, run_ahead=above.run_ahead, all_speculative=above.all_speculative)
+        # A run that is unfinished although its failure was handled has been repaired by its handler.
+        if parent.options.in_handler or parent.handled == "failed":
+            options = replace(options, in_handler=True)
         if options.all_dedicated is None and parent.options.all_dedicated:
             options = replace(options, all_dedicated=True)
     run = new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
@@ -100,7 +107,44 @@ def stall(tx: Transaction, run: RunRow, reason: str) -> None:
     tx.mark_due(run)
     run_states.stall(run, reason)
     queues.revoke_tickets(tx, run)
+    follow_stall(tx, run)
+
+
+def follow_stall(tx: Transaction, run: RunRow) -> None:
+    """Tells whoever should know that the run has just stalled."""
     release_senders(tx, run)
+    tx.notices.append(Notice.of_stall(run.id, run.name, run.detail))
+    start_handler(tx, run)
+
+
+def start_handler(tx: Transaction, run: RunRow) -> None:
+    """Starts the `on_failure` of a run that has failed or stalled, as its child.
+
+    It is started once for a failure, and again only after a retry that no handler made. It is started once
+    for a stall, and again only after a step has ended, since any message makes a stalled run stall again.
+    """
+    handler, status = run.options.on_failure, run.status
+    if not handler or run.options.in_handler or run.handled in ("failed", status):
+        return
+    assert status == "failed" or status == "stalled"
+    run.handled = status
+    # A damaged row can't remember that it is handled, so its handler's id has to stay the same.
+    occasion = pack((run.id, run.created_at, 0 if isinstance(run, StandIn) else run.length))
+    id = f"on_failure-{hashlib.blake2b(occasion, digest_size=12).hexdigest()}"
+    inherited = {"environment": run.options.environment, "all_dedicated": run.options.all_dedicated}
+    options = replace(handler.options, in_handler=True, **inherited)
+    if not tx.runs.get(id):
+        start(
+            tx, Start(id, handler.workflow, run.version, encode([[run.id], {}]), options, handler.attributes)
+        )
+        tx.run(id).parent, run.has_children = run.id, True
+
+
+def take_away(tx: Transaction, run: RunRow, why: str) -> None:
+    """As `fence`, for a holder that can't go on. The run's next claim reports the takeover."""
+    if run.held:
+        run.news = f"is taken over from {run.holder}, {why}"
+    fence(tx, run)
 
 
 def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
@@ -112,14 +156,14 @@ def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
         fence(tx, run)  # The fault is in code that the run has since been upgraded from.
     elif not is_blamed:
         run_states.suspect(run, order.strikes)
-        fence(tx, run)
+        take_away(tx, run, "which another run blocked" if order.culprit else "which was lost")
     elif order.remedy == "explain":
         run_states.explain(run, order.reason)
         tx.runs.put(run)
     elif order.remedy == "isolate":
         run_states.explain(run, order.reason)
         run_states.isolate(run, crashed=run.alone)
-        fence(tx, run)
+        take_away(tx, run, "which it blocked")
     else:
         if order.culprit:
             run_states.isolate(run)
@@ -176,6 +220,9 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
         ):
             tell(tx, watcher, refusal)
     tx.mark_due(run)
+    if outcome.failure:
+        tx.notices.append(Notice.of_failure(run.id, run.name, outcome.failure))
+        start_handler(tx, run)
 
 
 def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:

@@ -35,6 +35,7 @@ from forerun.storage.model.messages import (
     Reply,
     ToLog,
 )
+from forerun.storage.model.notices import Notice
 from forerun.storage.model.requests import OK, Outcome, refusal
 from forerun.storage.model.rows import PARKED, RunRow, Shard
 
@@ -60,6 +61,7 @@ class Commit:
     other_shards: set[int] = field(default_factory=set)  # those that now have something due
     short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
     next_due: float | None = None
+    notices: list[Notice] = field(default_factory=list)  # for the operator's log
     # Mail whose entries are read at the end, all in one query.
     unfilled: list[tuple[Claim | Confirm, tuple[str, int, int]]] = field(default_factory=list)
 
@@ -120,7 +122,7 @@ class Log:
             self.placement.undo()
             self._waits.undo()
             self._backlogs = dict(backlogs)
-            commit = Commit()
+            commit = Commit(notices=tx.notices)
             for peer, mail in refusals:
                 commit.mail[peer].append(mail)
             self._work(tx, letters, sweep, bulk, commit)
@@ -156,6 +158,8 @@ class Log:
             self._release_if_lost(run, commit)
             if isinstance(run, StandIn):
                 lifecycle.release_senders(tx, run)
+                if not run.outcome:
+                    lifecycle.start_handler(tx, run)
         self._serve_backlogs(tx, commit)
         for run in tx.due_runs.values():
             self._look_at(tx, run, commit)
@@ -303,6 +307,9 @@ class Log:
     def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
         crashed = run_states.claim(run, seat.name, self._first_epoch)
+        if run.news:
+            commit.notices.append(Notice(run.id, f"{run.name} {run.news}, and goes on at {seat.name}"))
+            run.news = ""
         if seat.runs:
             commit.short_pools.add(seat.pool)
         self.placement.hold(seat, run.id, run.epoch)

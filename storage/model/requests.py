@@ -29,8 +29,19 @@ class Options(Struct, frozen=True, omit_defaults=True):
     # The user chose `run_ahead`, and so lets every step start early. Format 1 stored its default there too.
     all_speculative: bool = False
     environment: str = ""  # an id from environments.py. Empty stands for the engine's own
+    on_failure: "Handler | None" = None
+    # It is a failure's handler, or was started by one, and so starts no handler itself.
+    in_handler: bool = False
     key_hash: str = ""  # of its key in its queue, if it has one
     tick: str = ""  # the time that a schedule started it for, in ISO 8601
+
+
+class Handler(Struct, array_like=True, frozen=True):
+    """The workflow to start when a run fails or stalls. It is in that run's code version."""
+
+    workflow: str
+    options: Options
+    attributes: dict[str, str | None] | None = None
 
 
 class Outcome(Struct, array_like=True, frozen=True):
@@ -117,6 +128,10 @@ class PauseQueue(Request, frozen=True):
     paused: bool
 
 
+class Describe(Request, frozen=True):
+    """Asks for the run's `RunInfo`, on behalf of a workflow, which can't read the store."""
+
+
 class AwaitResult(Request, frozen=True):
     """Answered once the run has ended or stalled."""
 
@@ -139,6 +154,8 @@ class AwaitVerdict(Request, frozen=True):
     receipt: int
 
 
-WorkflowRequest = Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | PauseQueue | AwaitResult
+WorkflowRequest = (
+    Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | Describe | PauseQueue | AwaitResult
+)
 Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
 AnyRequest = WorkflowRequest | Wait

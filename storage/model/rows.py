@@ -163,6 +163,9 @@ class RunRow(Row):
     forked_to: str | None = None  # its latest fork
     earlier_forks: list[str] = []  # the last few before that one
     forked_from: str | None = None
+    # What `on_failure` has been started for: see `lifecycle.start_handler`.
+    handled: Literal["", "stalled", "failed"] = ""
+    news: str = ""  # what to tell the operator's log when it is next claimed
     retries: int = 0  # how often the current log has been retried
     outdated_hold: int = 0  # the epoch of a hold that an upgrade has overtaken
     watchers: list[Watcher] = []  # the first few: see watchers.py

@@ -248,6 +248,8 @@ def begin_deletion(run: RunRow) -> None:
 def note_progress(run: RunRow) -> None:
     """A step has reached its outcome, which clears suspicion. An isolated run stays so for this hold."""
     run.progressed = True
+    if run.handled == "stalled":  # It has got past that, so another stall is another problem.
+        run.handled = ""
     run.strikes = ISOLATED_STRIKES if run.strikes >= ISOLATED_STRIKES else 0
 
 

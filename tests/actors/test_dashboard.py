@@ -184,6 +184,11 @@ def test_what_failed_is_a_failed_task_with_its_error(failed, listed):
     assert fr.get_run("order-9").steps()[-1].error.kind == "ValueError"
 
 
+def test_a_failure_and_a_retry_are_each_one_line_in_an_actor_s_log(failed, listed):
+    assert log_of(listed, "LogActor").count("[run 'order-9'] doomed failed: ValueError: declined") == 1
+    assert log_of(listed, "RunActor").count(f"[run 'order-9' step {failed[-1]}] try 1 of charge failed") == 1
+
+
 def test_a_candidate_s_lines_name_its_caller(failed, listed):
     assert f"[run 'order-9' step {failed[0]} candidate first] about to fail\n" in log_of(
         listed, "CandidateActor"
@@ -201,3 +206,33 @@ def test_an_actor_says_how_many_runs_it_does_not_show(engine, failed, listed, tm
     for run in runs:
         run.result(PATIENCE)
     until(lambda: running() == ["Forerun runs: 2 failed, 0 stalled, 0 waiting"])
+
+
+def test_a_run_that_can_t_be_imported_stalls_and_its_handler_from_another_module_runs(
+    engine, listed, tmp_path
+):
+    (tmp_path / "shop.py").write_text(
+        "import sys, forerun as fr\n"
+        "assert sys.argv[0].endswith('app.py'), 'only here'\n"
+        "@fr.workflow\n"
+        "async def order(): pass\n"
+    )
+    (tmp_path / "alerts.py").write_text(
+        "import forerun as fr\n"
+        "@fr.workflow\n"
+        "async def alert(run_id): return await (await fr.get_run.aio(run_id)).info.aio()\n"
+    )
+    code = f"""
+        import forerun as fr, alerts, shop
+
+        if __name__ == "__main__":
+            fr.init({engine.access.address.url!r}, start_engine=False)
+            shop.order.options(id="unloadable", on_failure=alerts.alert).start()
+    """
+    with Program(tmp_path, harness.script(tmp_path, code)) as program:
+        program.output()
+    (handler,) = until(lambda: fr.list_runs(parent="unloadable"))
+    info = handler.result(PATIENCE)
+    assert info.status == "stalled" and "only here" in info.detail
+    (task,) = until(lambda: listed("tasks", name="order unloadable", state="FAILED"))
+    assert "order is stalled: AssertionError: only here" in task.error_message

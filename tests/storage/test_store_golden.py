@@ -106,7 +106,9 @@ def old(tmp_path, connect):
 
 def test_every_kind_of_event_reads_as_it_was_written(old):
     assert {type(event) for event in EVENTS} == set(get_args(ev.AnyEvent)) - SINCE_FORMAT_2 - SINCE_FORMAT_3
-    assert {type(request) for request in REQUESTS} == set(get_args(rq.WorkflowRequest)) - {rq.PauseQueue}
+    assert {type(request) for request in REQUESTS} == set(get_args(rq.WorkflowRequest)) - {rq.Describe} - {
+        rq.PauseQueue
+    }
     assert logged(old, "all")[1:-1] == EVENTS
 
 

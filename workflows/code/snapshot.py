@@ -29,6 +29,10 @@ class Snapshot:
     version: str
     data: bytes = field(repr=False)
 
+    def including(self, other: "Snapshot") -> "Snapshot":
+        """This one if it has the other's modules already, and otherwise a version with those of both."""
+        return _joined(self, other)
+
     def check_classes(self, value: bytes) -> None:
         """Refuses an encoded value that has a class of the entry script's which no run actor could import."""
         script = module_name("__main__")
@@ -126,6 +130,15 @@ class _Import:
 @lru_cache(maxsize=256)
 def _capture_module(loaded_as: str, _: _Import) -> Snapshot:
     return pack(sources.collect(module_name(loaded_as), loaded_as))
+
+
+@lru_cache(maxsize=256)
+def _joined(one: Snapshot, other: Snapshot) -> Snapshot:
+    own, more = unpack(one.data)[1], unpack(other.data)[1]
+    if more.modules.keys() <= own.modules.keys():
+        return one
+    bundles = own.bundles + [each for each in more.bundles if each not in own.bundles]
+    return pack(Contents(more.modules | own.modules, bundles, more.places | own.places))
 
 
 def pack(contents: Contents) -> Snapshot:

@@ -221,6 +221,10 @@ class RunningStep(Protocol):
     final: bool  # if set when the body raises, the step is not retried
     ahead: bool  # Whether it started before the results that it depends on were committed.
 
+    @property
+    def in_handler(self) -> bool:
+        """Whether its run is a failure's handler, or was started by one."""
+
     def info(self) -> StepInfo: ...
 
     def emit(self, stream: str, value: bytes) -> Awaitable[None]: ...
@@ -235,6 +239,11 @@ class RunningStep(Protocol):
 
 
 running_step: ContextVar[RunningStep | None] = ContextVar("forerun.step", default=None)
+
+
+def in_handler() -> bool:
+    """Whether the caller is a step of a failure's handler, whose doings must not start another."""
+    return (running := running_step.get()) is not None and running.in_handler
 
 
 def require_step(name: str) -> RunningStep:

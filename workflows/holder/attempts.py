@@ -48,6 +48,8 @@ class HeldRun(Protocol):
 
     def write(self, event: ev.Event) -> None: ...
 
+    def schedule_retry(self, event: ev.StepRetrying) -> None: ...
+
 
 class Runner(Protocol):
     """Runs bodies. It ends each attempt once, later, with `complete`, `fail` or `cancelled`."""
@@ -284,7 +286,7 @@ class Attempts:
         if not self._may_run_ahead(attempt.call):
             self._last_effect = self.hold.pipeline.written
         if isinstance(event, ev.StepRetrying):
-            self.hold.vm.schedule_retry(event)
+            self.hold.schedule_retry(event)
         else:
             self._settled.add(event.position)
 

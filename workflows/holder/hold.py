@@ -56,6 +56,8 @@ class HoldOwner(Protocol):
 
     def trace_of(self, hold: "Hold") -> dict[str, str] | None: ...
 
+    def retrying(self, hold: "Hold", event: ev.StepRetrying) -> None: ...
+
     def unwind(self, vm: VM) -> None: ...
 
 
@@ -120,6 +122,10 @@ class Hold:
     def write(self, event: ev.Event) -> None:
         self.pipeline.write(event)
         self.holder.schedule(self)
+
+    def schedule_retry(self, event: ev.StepRetrying) -> None:
+        self.vm.schedule_retry(event)
+        self.holder.retrying(self, event)
 
     def confirm(self, confirm: Confirm) -> None:
         self._confirmed = self.pipeline.confirm()

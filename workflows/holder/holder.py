@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from forerun.storage.model.events import Continued
+from forerun.storage.model.events import Continued, StepRetrying
 from forerun.storage.model.messages import Append, Claim, Confirm, Fenced, FromLog, Hello, LogGrew, ToLog
 from forerun.workflows.define import definition
 from forerun.workflows.holder.attempts import Runner
@@ -20,11 +20,13 @@ _CACHED_BYTES = 256 << 20
 
 
 class Observer:
-    """Is told when holds begin and end, for telemetry."""
+    """Is told when holds begin and end and when steps are to be retried, for telemetry."""
 
     def began(self, hold: Hold) -> None: ...
 
     def ended(self, hold: Hold, fenced: bool) -> None: ...
+
+    def retrying(self, hold: Hold, event: StepRetrying) -> None: ...
 
     def trace_of(self, hold: Hold) -> dict[str, str] | None:
         """The trace context for the run's children and its continuation."""
@@ -140,6 +142,10 @@ class Holder:
 
     def trace_of(self, hold: Hold) -> dict[str, str] | None:
         return self._observer.trace_of(hold) if self._observer else None
+
+    def retrying(self, hold: Hold, event: StepRetrying) -> None:
+        if self._observer:
+            self._observer.retrying(hold, event)
 
     def evict(self, run_id: str) -> None:
         if vm := self._uncache(run_id):

@@ -48,6 +48,10 @@ class Execution(Body):
     def ended(self, outcome: bytes | BaseException) -> None:
         self._runner.inbox.post(self._runner.finish, self, outcome)
 
+    @property
+    def in_handler(self) -> bool:
+        return self.attempt.hold.vm.options.in_handler
+
     def info(self) -> StepInfo:
         return self.attempt.info()
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from forerun.storage.codec import values
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.model import events as ev
-from forerun.storage.model.requests import AwaitResult, Outcome, Start, WorkflowRequest
+from forerun.storage.model.requests import AwaitResult, Describe, Outcome, Start, WorkflowRequest
 from forerun.workflows.vm.core import Core
 from forerun.workflows.vm.loop import Waiter
 
@@ -69,7 +69,7 @@ class Requests:
         name = pending.workflow or type(pending.request).__name__
         has_failed = event.outcome.status in _UNSUCCESSFUL
         if vm.causes.is_tracing:
-            only_reads = not pending.workflow and isinstance(pending.request, AwaitResult)
+            only_reads = not pending.workflow and isinstance(pending.request, AwaitResult | Describe)
             vm.causes.ended(position, mark, name, only_reads)
             if pending.waiter.held_back and has_failed:
                 vm.causes.cut_short(position, mark)
