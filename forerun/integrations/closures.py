@@ -1,0 +1,102 @@
+"""Steps whose body is a closure, for libraries that hand over their work as a function to call."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from typing import Any, TypedDict, TypeVar
+
+from pydantic import BaseModel
+
+from forerun.errors import InvalidInput, LimitExceeded, UnstorableValue
+from forerun.storage.codec.values import decode, encode
+from forerun.workflows.define.queueing import AnyQueue
+from forerun.workflows.define.retry import Duration, Retry
+from forerun.workflows.define.steps import Step
+
+T = TypeVar("T")
+
+
+class StepOptions(TypedDict, total=False):
+    """The options of `forerun.step` that a closure can have, since it runs in its workflow's process."""
+
+    retry: Retry
+    timeout: Duration | None
+    barrier: bool
+    speculative: bool
+    queue: AnyQueue | None
+
+
+def checked_options(options: StepOptions | None, what: str) -> StepOptions:
+    """Refuses bad options when the agent is defined, and not at its first call."""
+    options = {} if options is None else options
+    if not isinstance(options, dict) or options.keys() - StepOptions.__annotations__:
+        raise InvalidInput(f"{what} is a dict of {', '.join(StepOptions.__annotations__)}: got {options!r}")
+    Step(checked_options, name=what, **options)
+    return options
+
+
+def options_of(step: Step[Any, Any]) -> StepOptions:
+    """The options of a step that the user gave to an agent as a tool."""
+    return StepOptions(
+        retry=step.retry, timeout=step.timeout, barrier=step.barrier, speculative=step.speculative
+    )
+
+
+def never_retrying(is_hopeless: Callable[[BaseException], bool], options: StepOptions) -> StepOptions:
+    """The options, without retries of those errors, unless they say themselves which errors to retry."""
+    retry = options.get("retry") or Retry()
+    if retry.on == Retry().on:
+        retry = replace(retry, on=lambda error: not is_hopeless(error))
+    return options | StepOptions(retry=retry)
+
+
+async def run_as_step(
+    name: str, body: Callable[[], Awaitable[T]], options: StepOptions, /, **identity: Any
+) -> T:
+    """Runs `body` as a step of the calling workflow.
+
+    `identity` stands for the step's arguments. A replay compares it, and a repair hands a kept result to any
+    call that has the same. So it must tell calls apart, and hold nothing that varies between replays.
+    """
+
+    async def call(**_: Any) -> T:
+        return await body()
+
+    return await Step[..., T](call, name=name, **options)(**identity)
+
+
+def frozen(value: T) -> Callable[[], T]:
+    """A function that gives copies of the value as it is now, as a step gets of its arguments.
+
+    An agent's context often holds a client beside plain data. If a dict, dataclass or model can't be stored
+    whole, those of its fields that can be are copied, and the others are shared.
+    """
+    if whole := _copier(value):
+        return whole
+    parts: dict[Any, Any]
+    assign: Callable[..., None]
+    if isinstance(value, dict):
+        parts, assign = value, type(value).__setitem__
+    elif isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        names = vars(value) if isinstance(value, BaseModel) else [each.name for each in fields(value)]
+        parts, assign = {name: getattr(value, name, None) for name in names}, object.__setattr__
+    else:
+        return lambda: value
+    copiers = {name: copier for name, part in parts.items() if (copier := _copier(part))}
+    shell = copy.copy(value)
+
+    def make() -> T:
+        made: Any = copy.copy(shell)
+        for name, copier in copiers.items():
+            assign(made, name, copier())
+        return made  # type: ignore[no-any-return]
+
+    return make
+
+
+def _copier(value: T) -> Callable[[], T] | None:
+    try:
+        return partial(decode, encode(value), importing=True)
+    except (UnstorableValue, LimitExceeded):
+        return None

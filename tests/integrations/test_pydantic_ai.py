@@ -1,0 +1,448 @@
+"""Pydantic AI agents in workflows. The testing kit replays every run, so each test also checks the replay."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import pytest
+from providers import Provider, Reply, refusing_url
+from pydantic import BaseModel
+from pydantic_ai import (
+    Agent,
+    CallDeferred,
+    CancellationToken,
+    DeferredToolRequests,
+    FunctionToolCallEvent,
+    FunctionToolset,
+    ModelResponse,
+    ModelRetry,
+    RunContext,
+    TextPart,
+    ToolCallPart,
+    UserError,
+)
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError, RunCancelled
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.toolsets import DynamicToolset
+
+import forerun as fr
+from forerun.integrations.pydantic_ai import ForerunDurability, ModelCandidate, RouteModel
+
+pytestmark = pytest.mark.subprocess_without_ray  # The OpenAI client runs `uname`.
+KEY = "sk-0123456789abcdef"
+
+
+def calling(*calls):
+    """A model that makes these calls at once, and then answers with their results."""
+
+    async def respond(messages, info):
+        if len(messages) == 1:
+            return ModelResponse([ToolCallPart(*call, f"call_{n}") for n, call in enumerate(calls)])
+        return ModelResponse([TextPart(", ".join(str(part.content) for part in messages[-1].parts))])
+
+    return FunctionModel(respond)
+
+
+def openai(url, key=KEY):
+    model = OpenAIChatModel("small", provider=OpenAIProvider(base_url=f"{url}/v1", api_key=key))
+    model.client.max_retries = 0
+    return model
+
+
+class Endpoint(ModelCandidate):
+    def __init__(self, url, key=KEY):
+        super().__init__(openai(url, key))
+
+
+def routed(*urls):
+    return RouteModel(fr.route("llm", {f"n{n}": fr.candidate(Endpoint, url) for n, url in enumerate(urls)}))
+
+
+def durable(model, *capabilities, stream=None, **options):
+    return Agent(model, name="bot", capabilities=[ForerunDurability(stream=stream), *capabilities], **options)
+
+
+def start(agent, **options):
+    @fr.workflow
+    async def ask():
+        return (await agent.run("go", **options)).output
+
+    return ask.start()
+
+
+def steps(run):
+    return [(step.name, step.attempts) for step in run.steps()]
+
+
+def failure_of(run):
+    with pytest.raises(fr.RunFailed) as caught:
+        run.result()
+    return caught.value.cause
+
+
+def test_model_calls_and_tools_are_steps_and_a_def_gets_a_thread_only_there(local):
+    agent, threads = durable(calling(("add", {"a": 1, "b": 2}))), []
+    agent.instructions(lambda: "Be brief.")
+
+    @agent.tool_plain
+    def add(a: int, b: int) -> int:
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        threads.append(fr.step_info().attempt)
+        return a + b
+
+    run = start(agent)
+    assert run.result() == "3" and threads == [1]
+    assert steps(run) == [("bot.model", 1), ("bot.tool.add", 1), ("bot.model", 1)]
+
+
+def test_outside_a_workflow_the_agent_is_an_ordinary_one():
+    with Provider() as provider:
+        assert asyncio.run(durable(openai(provider.url), stream="text").run("go")).output == "Hello world"
+
+
+def test_a_model_given_by_name_is_built_from_the_environment(local, monkeypatch):
+    with Provider() as provider:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        assert start(durable("openai-chat:small")).result() == "Hello world"
+
+
+@dataclass
+class Deps:
+    notes: list = field(default_factory=list)
+    lock: object = field(default_factory=threading.Lock)
+
+
+def test_each_attempt_gets_its_own_copies_and_shares_what_has_none(local):
+    agent, seen = durable(calling(("note", {"words": ["a"]})), deps_type=Deps), []
+
+    @agent.tool
+    async def note(ctx: RunContext[Deps], words: list[str]) -> str:
+        seen.append((list(words), list(ctx.deps.notes), len(ctx.messages), ctx.prompt, ctx.deps.lock))
+        for each in (words, ctx.deps.notes, ctx.messages):
+            each.clear() if each else each.append("changed")
+        if len(seen) == 1:
+            raise OSError("once")
+        return "noted"
+
+    assert start(agent, deps=(deps := Deps())).result() == "noted"
+    assert seen == [(["a"], [], 2, "go", deps.lock)] * 2 and deps.notes == []
+
+
+def test_what_a_tool_s_own_agent_used_is_counted_on_replay_too(local):
+    agent = durable(calling(("delegate", {})))
+    helper = Agent(FunctionModel(lambda messages, info: ModelResponse([TextPart("helped")])))
+
+    @agent.tool
+    async def delegate(ctx: RunContext) -> str:
+        return (await helper.run("help", usage=ctx.usage)).output
+
+    @fr.workflow
+    async def count():
+        return (await agent.run("go")).usage.requests
+
+    assert count.run() == 3
+
+
+def test_a_tool_outside_a_step_can_call_steps_and_durable_agents(local):
+    agent = durable(calling(("delegate", {})))
+    model = FunctionModel(lambda messages, info: ModelResponse([TextPart("helped")]))
+    helper = Agent(model, name="helper", capabilities=[ForerunDurability()])
+
+    @agent.tool_plain(durable=False)
+    async def delegate() -> str:
+        await fr.sleep(timedelta(days=3))
+        return (await helper.run("help")).output
+
+    run = start(agent)
+    assert run.result() == "helped"
+    assert [name for name, _ in steps(run)] == ["bot.model", "helper.model", "bot.model"]
+
+
+def test_a_tool_that_is_a_step_keeps_its_options(local):
+    @fr.step(retry=fr.Retry(attempts=1))
+    def charge(cents: int) -> str:
+        raise OSError("declined")
+
+    run = start(durable(calling(("charge", {"cents": 5})), tools=[charge]))
+    assert isinstance(failure_of(run), OSError) and steps(run)[-1] == ("bot.tool.charge", 1)
+
+
+def test_queues_limit_model_calls_and_tools(local):
+    @fr.step(queue=fr.Queue("search", per_key=1), queue_key=lambda tenant: tenant)
+    async def search(tenant: str) -> str:
+        return tenant
+
+    capability = ForerunDurability(model_step={"queue": fr.Queue("model", rate=(1, 3600))})
+    agent = Agent(
+        calling(("search", {"tenant": "ann"})), name="bot", tools=[search], capabilities=[capability]
+    )
+    run = start(agent)
+    assert run.result() == "ann"
+    first, tool, second = run.steps()
+    assert tool.name == search.name and second.ended_at - first.started_at >= 3599
+
+
+def test_a_model_retry_goes_to_the_model_and_an_unstorable_result_is_refused_at_once(local):
+    async def picky() -> str:
+        raise ModelRetry("not so")
+
+    async def odd():
+        return threading.Lock()
+
+    run = start(durable(calling(("picky", {})), tools=[picky]))
+    assert "not so" in run.result() and steps(run)[1] == ("bot.tool.picky", 1)
+    run = start(durable(calling(("odd", {})), tools=[odd]))
+    assert isinstance(failure_of(run), fr.UnstorableValue) and steps(run)[1] == ("bot.tool.odd", 1)
+
+
+def test_a_dynamic_toolset_is_built_in_steps_and_one_given_to_the_run_is_refused(local):
+    def where() -> bool:
+        return fr.in_workflow()
+
+    def build(ctx):
+        fr.step_info()
+        return FunctionToolset([where])
+
+    agent = durable(calling(("where", {})), toolsets=[DynamicToolset(build, id="late", per_run_step=False)])
+    assert start(agent).result() == "False"
+    run = start(durable(calling(("where", {}))), toolsets=[FunctionToolset([where])])
+    assert isinstance(failure_of(run), UserError) and steps(run) == []
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (401, 1), (429, 4), (503, 4)])
+def test_only_errors_that_may_pass_are_retried(local, status, attempts):
+    with Provider(Reply(status=status)) as provider:
+        error = failure_of(run := start(durable(openai(provider.url))))
+    assert isinstance(error, ModelHTTPError) and error.status_code == status
+    assert isinstance(error, ModelRateLimitError) == (status == 429)
+    assert steps(run) == [("bot.model", attempts)] and len(provider.requests) == attempts
+
+
+def test_the_options_of_model_steps(local):
+    with Provider(Reply(status=400), Reply(fault="stall"), Reply()) as provider:
+        options = {"retry": fr.Retry(attempts=3, on=lambda error: True), "timeout": 1}
+        agent = Agent(openai(provider.url), name="bot", capabilities=[ForerunDurability(model_step=options)])
+        run = start(agent)
+        assert run.result() == "Hello world" and steps(run) == [("bot.model", 3)]
+
+
+@pytest.mark.parametrize("options", [{"num_gpus": 1}, {"retry": 3}, {"timeout": -1}, fr.Retry()])
+def test_bad_options_are_refused_when_the_agent_is_defined(options):
+    with pytest.raises(fr.InvalidInput):
+        ForerunDurability(tool_step=options)
+
+
+@pytest.mark.parametrize("on_route", [False, True])
+@pytest.mark.parametrize("key", [KEY, KEY + "\n"])
+def test_no_key_reaches_the_log(local, key, on_route):
+    """The first is repeated by the provider, and the second by the client, which can't send it."""
+    with Provider(Reply(status=401, error={"message": f"Wrong key: {KEY}"})) as provider:
+        route = fr.route("llm", {"only": fr.candidate(Endpoint, provider.url, key)})
+        agent = durable(RouteModel(route) if on_route else openai(provider.url, key))
+        failure_of(run := start(agent, deps={"key": KEY}, model_settings={"extra_body": {"key": KEY}}))
+    assert "***" in repr(run.history()) and KEY not in repr(run.history())
+
+
+@pytest.mark.parametrize("on_route", [False, True])
+def test_text_is_streamed_and_a_broken_stream_is_retracted(local, on_route):
+    broken = Reply(tokens=["Good", "bye"], fault="drop", after=1)
+    with Provider(broken, Reply(tokens=["Loo", "king"], tool_calls=[("look", {})]), Reply()) as provider:
+        agent = durable(routed(provider.url) if on_route else openai(provider.url), stream="text")
+        agent.tool_plain(name="look")(lambda: "seen")
+        run = start(agent)
+        assert run.result() == "Hello world"
+    chunks = [(chunk.value, chunk.abandoned) for chunk in run.stream("text")]
+    assert chunks == [("Good", True), *((text, False) for text in ("Loo", "king", "Hello", " world"))]
+    assert steps(run) == [("bot.model", 2), ("bot.tool.look", 1), ("bot.model", 1)]
+
+
+def test_an_event_handler_can_emit_whole_events_beside_the_text(local):
+    async def publish(ctx, events):
+        async for event in events:
+            await fr.emit(event, "events")
+
+    with Provider(Reply(tokens=[], tool_calls=[("look", {})]), Reply()) as provider:
+        capability = ForerunDurability(stream="text", event_stream_handler=publish)
+        agent = Agent(openai(provider.url), name="bot", capabilities=[capability])
+        agent.tool_plain(name="look")(lambda: "seen")
+        run = start(agent)
+        assert run.result() == "Hello world"
+    calls = [
+        c.value.part.tool_name for c in run.stream("events") if isinstance(c.value, FunctionToolCallEvent)
+    ]
+    assert calls == ["look"] and [chunk.value for chunk in run.stream("text")] == ["Hello", " world"]
+
+
+class City(BaseModel):
+    name: str
+
+
+@pytest.mark.parametrize("stream", [None, "text"])
+def test_a_route_fails_over_and_gives_structured_output(local, stream):
+    answer = Reply(tokens=[], tool_calls=[("final_result", {"name": "Oslo"})])
+    with refusing_url() as down, Provider(Reply(status=503)) as busy, Provider(answer) as up:
+        run = start(durable(routed(down, busy.url, up.url), stream=stream, output_type=City))
+        assert run.result() == City(name="Oslo")
+    [step] = run.steps()
+    assert [entry.get("kind") for entry in step.trace] == ["transport", "server", None]
+
+
+def test_a_route_is_a_model_outside_workflows_too(local):
+    async def main(agent):
+        async with agent.run_stream("go") as result:
+            texts = [text async for text in result.stream_text(delta=True, debounce_by=None)]
+        return texts, result.response.model_name, result.response.finish_reason
+
+    with Provider() as provider:
+        assert asyncio.run(main(Agent(routed(provider.url)))) == (["Hello", " world"], "small", "stop")
+
+
+def test_a_route_s_candidates_must_be_models():
+    for route in ("llm", fr.route("llm", {"only": fr.candidate(dict)})):
+        with pytest.raises(fr.InvalidInput):
+            RouteModel(route)
+
+
+def refunding(*capabilities, **options):
+    agent = durable(calling(("refund", {"order": "1"}), ("refund", {"order": 2})), *capabilities, **options)
+
+    @agent.tool_plain(requires_approval=True)
+    async def refund(order: int) -> str:
+        return f"refunded {order}"
+
+    return agent
+
+
+def test_each_approval_is_a_suspension(local):
+    run = start(refunding())
+    local.skip(timedelta(days=30))
+    first, second = run.suspensions()
+    assert first.request == {"wants": "approval", "agent": "bot", "tool": "refund", "arguments": {"order": 1}}
+    with pytest.raises(fr.AnswerRefused):
+        run.answer(first.id, "no")
+    run.answer(second.id, True)
+    run.answer(first.id, False)
+    assert sorted(run.result().split(", ")) == ["The tool call was denied.", "refunded 2"]
+
+
+def test_a_deferred_call_is_answered_with_its_result(local):
+    async def measure() -> int:
+        raise CallDeferred(metadata={"job": 7})
+
+    run = start(durable(calling(("measure", {})), tools=[measure]))
+    wait = run.next_suspension()
+    assert (wait.request["wants"], wait.request["metadata"]) == ("result", {"job": 7})
+    run.answer(wait.id, {"metres": 3})
+    assert run.result() == "{'metres': 3}"
+
+
+def test_the_user_s_own_handling_of_approvals_comes_first(local):
+    handler = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    assert start(refunding(handler)).result() == "refunded 1, refunded 2"
+    assert len(start(refunding(output_type=[str, DeferredToolRequests])).result().approvals) == 2
+
+
+def test_a_resume_token_is_a_hook_s_token(local):
+    tokens = []
+    handler = HandleDeferredToolCalls(lambda ctx, requests, token: tokens.append(token), timeout=timedelta(1))
+    run = start(refunding(handler))
+    local.skip()
+    fr.send(tokens[0], {"approvals": {"call_0": True, "call_1": True}})
+    assert run.result() == "refunded 1, refunded 2" and len(tokens) == 1
+    assert "No answer came within 1 day" in start(refunding(handler)).result()
+
+
+@pytest.mark.parametrize("stream", [None, "text"])
+@pytest.mark.parametrize("during", ["model", "tool", "approval"])
+def test_cancelling_the_run_stops_what_the_agent_is_doing(local, during, stream):
+    began = threading.Event()
+
+    def reply(request):
+        if during == "model":
+            began.set()
+        return Reply(fault="stall") if during == "model" else Reply(tool_calls=[("work", {})])
+
+    with Provider(reply) as provider:
+        agent = durable(openai(provider.url), stream=stream)
+
+        @agent.tool_plain(requires_approval=during == "approval")
+        async def work() -> None:
+            began.set()
+            await asyncio.Event().wait()
+
+        run = start(agent)
+        assert run.next_suspension() if during == "approval" else began.wait(60)
+        run.cancel()
+        with pytest.raises(fr.RunCancelled):
+            run.result()
+    assert run.steps()[-1].status == ("completed" if during == "approval" else "cancelled")
+    assert run.suspensions() == []
+
+
+def test_a_message_can_stop_one_answer_and_the_workflow_goes_on(local):
+    began = threading.Event()
+
+    async def work() -> None:
+        began.set()
+        await asyncio.Event().wait()
+
+    agent = durable(calling(("work", {})), tools=[work])
+
+    @fr.workflow
+    async def chat():
+        token = CancellationToken()
+        asyncio.ensure_future(fr.hook("stop")).add_done_callback(lambda _: token.cancel())
+        try:
+            await agent.run("go", cancellation_token=token)
+        except RunCancelled as stopped:
+            return len(stopped.all_messages())
+
+    run = chat.start()
+    assert began.wait(60)
+    run.send("stop", None)
+    assert run.result() >= 2
+
+
+def test_a_retry_gives_each_of_several_like_agent_runs_its_own_results(local):
+    agent, broken, calls = durable(calling(("whose", {})), deps_type=str), {"ann"}, []
+
+    @agent.tool
+    async def whose(ctx: RunContext[str]) -> str:
+        calls.append(ctx.deps)
+        if ctx.deps in broken:
+            raise fr.FatalError("down")
+        return ctx.deps
+
+    @fr.workflow
+    async def everyone():
+        runs = [agent.run("go", deps=name) for name in ("ann", "bob", "cy")]
+        results = await asyncio.gather(*runs, return_exceptions=True)
+        for error in (each for each in results if isinstance(each, Exception)):
+            raise error
+        return [each.output for each in results]
+
+    failure_of(run := everyone.start())
+    broken.clear()
+    run.retry()
+    assert run.result() == ["ann", "bob", "cy"] and sorted(calls) == ["ann", "ann", "bob", "cy"]
+
+
+def test_a_replay_takes_other_instructions_but_not_another_prompt(local):
+    agent, prompt = durable(FunctionModel(lambda *_: ModelResponse([TextPart("hi")]))), ["go"]
+
+    @fr.workflow
+    async def ask():
+        return (await agent.run(prompt[0])).output
+
+    (run := ask.start()).result()
+    agent.instructions(lambda: "Be brief.")
+    fr.testing.replay(ask, run.history())
+    prompt[0] = "stop"
+    with pytest.raises(fr.Divergence, match="prompt"):
+        fr.testing.replay(ask, run.history())
