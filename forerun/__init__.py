@@ -58,6 +58,8 @@ from forerun.workflows.vm.core import in_workflow, is_replaying
 from forerun.workflows.vm.hooks import Hook, hook
 from forerun.workflows.vm.maps import map
 from forerun.workflows.vm.patches import patched
+from forerun.workflows.vm.replies import Request
+from forerun.workflows.vm.state import set_state
 from forerun.workflows.vm.suspension import Suspension, suspend, suspension_fingerprint, suspension_middleware
 
 __all__ = [
@@ -90,6 +92,7 @@ __all__ = [
     "Queue",
     "Record",
     "RepairRefused",
+    "Request",
     "Retraction",
     "Retry",
     "RetryableError",
@@ -140,6 +143,7 @@ __all__ = [
     "run_id",
     "send",
     "set_attributes",
+    "set_state",
     "shutdown",
     "sleep",
     "step",

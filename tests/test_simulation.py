@@ -16,7 +16,7 @@ from simulation.world import FAULTS
 from forerun.actors.run.remote_runner import RemoteTask
 from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
-from forerun.storage.log import appends, lanes, queues, streams
+from forerun.storage.log import appends, calls, lanes, queues, streams, succession
 from forerun.storage.log.placement import Seat
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
@@ -27,6 +27,7 @@ from forerun.workflows.holder import admission, attempts, gate, runner
 from forerun.workflows.holder.attempts import Attempt, Attempts
 from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.hold import Hold
+from forerun.workflows.holder.pipeline import Pipeline
 from forerun.workflows.holder.runner import InlineRunner
 from forerun.workflows.vm.backlog import Carried
 from forerun.workflows.vm.hooks import Hooks, _Reader
@@ -58,6 +59,11 @@ RARE = {
     "pruned runs",
     "children retried",
     "ticks",
+    "runs that an id went on to",
+    "replies",
+    "calls with no reply",
+    "states",
+    "chats revived",
     "steps that waited for a slot",
     "slots revoked",
     "waits for a paused queue",
@@ -150,6 +156,21 @@ def forget_the_task(task):
     task.attempt.cancelled()
 
 
+def overlook_late_messages(tx, run, last):
+    """Passes on only what the code had been given when it ended."""
+    return last.left.unread if last.left else []
+
+
+def pass_on_what_was_read(tx, run, last):
+    return succession.left_in_log(tx, run) + left_by_holder(tx, run, last)
+
+
+def save_at_once(pipeline, name, value):
+    save(pipeline, name, value)
+    pipeline.unsent.rotate()
+
+
+left_by_holder, save = succession.left_by_holder, Pipeline.save
 set_attributes, recover = Attempt.set_attributes, Attempts.recover
 finish, abandon = InlineRunner.finish, InlineRunner._abandon
 ALL_RUN_AHEAD = (Attempts, "_may_run_ahead", lambda attempts, call: True)
@@ -169,9 +190,14 @@ BROKEN_RULES = {
     "barrier": ("is a barrier", (Attempts, "_begin", start_at_once)),
     "at most once": ("ran more than once", (Attempts, "recover", do_nothing)),
     "kept results": ("had completed before a repair", (Kept, "meet_call", lambda *args, **more: None)),
-    "continuing": ("lost some", (Hooks, "unread", lambda hooks: [])),
+    "continuing": ("lost some", (Hooks, "unread", lambda hooks, only_starting=False: [])),
     "backlog": ("lost some", (Carried, "followed_by", lambda carried, newer: carried._rest())),
     "verdict": ("was misjudged", (_Reader, "read", lambda reader, data, strict=False: decode(data))),
+    "late message": ("was never read", (succession, "left_by_holder", overlook_late_messages)),
+    "messages of a killed run": ("was never read", (succession, "left_in_log", lambda tx, run: [])),
+    "read once": ("the chat read", (succession, "left_by_holder", pass_on_what_was_read)),
+    "abandoned call": ("never got a reply|nothing can end", (calls, "abandon", lambda *args: [])),
+    "early state": ("is not one that its log leads to", (Pipeline, "save", save_at_once)),
     "early effect": ("rests on uncommitted results", ALL_RUN_AHEAD),
     "same arguments": ("other arguments under the same key", ALL_RUN_AHEAD, UNWATCHED),
     "effect in the log": ("doesn't account for", ALL_RUN_AHEAD, UNWATCHED),

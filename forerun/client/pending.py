@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import count
 
-from forerun.storage.model.requests import AnyRequest, Outcome
+from forerun.storage.model.requests import AnyRequest, Outcome, Request
 from forerun.workflows.vm.loop import resolve
 
 _numbers = count()
@@ -67,7 +67,7 @@ class LoopWaiter:
 class Pending:
     """A request that a caller is waiting on. A reply names it by its `number`."""
 
-    __slots__ = ("made_at", "number", "outcome", "request", "stored", "waiter")
+    __slots__ = ("made_at", "number", "outcome", "request", "stored", "wait", "waiter")
 
     def __init__(self, request: AnyRequest, waiter: ThreadWaiter | LoopWaiter) -> None:
         self.number = next(_numbers)
@@ -75,6 +75,7 @@ class Pending:
         self.request = request
         self.waiter = waiter
         self.stored = False  # True once its write is known to be committed, so that only its wait is left.
+        self.wait: Request | None = None  # That wait, once a poll has bound it to a run.
         self.outcome: Outcome | Exception | None = None
 
 

@@ -129,6 +129,8 @@ def check_retry(client: Client, run_id: str, force: bool = False) -> list[Restar
         run = pending.popleft()
         if isinstance(run, StandIn):
             raise RepairRefused(f"the row of the run {run.id!r} is damaged. Fork it to go on from its log")
+        if run.is_superseded:
+            raise RepairRefused(f"the run {run.id!r} was followed by a new run of {run.parent!r}. Fork it")
         if run.forked_to:
             risks.append(_has_a_fork(run))
         plan = forking.from_failure(_log(client.access, run), in_place=True)

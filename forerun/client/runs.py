@@ -41,7 +41,6 @@ from forerun.storage.model.events import AnyEvent
 from forerun.storage.model.info import RunInfo, info_of
 from forerun.storage.model.rows import Shard, Status, slot_of
 from forerun.views.steps import StepRecord, steps_of
-from forerun.views.unread import unread_messages
 from forerun.workflows.define.definition import under_decorators
 from forerun.workflows.define.retry import Duration
 from forerun.workflows.vm.suspension import Suspension
@@ -102,14 +101,31 @@ class Run(Generic[R]):
 
         Raises `InvalidInput` if an open hook's type refuses it. Returns a verdict, as `answer` does.
         """
-        name = checks.check_name(name, "a hook's name")
-        return (yield from sending.send(self._mode, self.id, name, "", value, key))
+        return (yield from sending.send(self._mode, sending.addressed(self.id, name), value, key))
+
+    @Method
+    def call(
+        self, name: str, value: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Operation[Any]:
+        """Sends to a hook that has a reply type, and returns the reply. A repeated key returns the same one.
+
+        Raises `RunEnded` if no reply will come.
+        """
+        mode, to = self._mode, sending.addressed(self.id, name)
+        outcome = yield from sending.call(mode, to, value, key, deadline_after(timeout))
+        return (yield from result_of(mode, self.id, outcome))
+
+    @Method
+    def state(self) -> Operation[Any]:
+        """The latest committed value that it gave to `set_state`, or None. This starts no engine."""
+        data = yield from call_store(self._mode, queries.state, self.id)
+        return None if data is None else decode(data)
 
     @Method
     def unread(self) -> Operation[list[tuple[str, Any]]]:
         """The hook's name and the value of each message that it has not read, oldest first."""
         found = []
-        for message in (yield from call_store(self._mode, unread_messages, self.id)):
+        for message in (yield from call_store(self._mode, queries.unread_messages, self.id)):
             found.append((message.name, decode((yield from load_if_large(self._mode, message.value)))))
         return found
 
@@ -290,9 +306,8 @@ def _explained(mode: Mode, outcome: rq.Outcome, error: Exception, *others: BaseE
 @function
 def send(token: str, value: Any, key: str | None = None) -> Operation[Verdict]:
     """Sends to the hook that holds `token`, and gives a verdict as `Run.send` does."""
-    return (
-        yield from sending.send(mode_for(), "", "", checks.check_name(token, "a hook's token"), value, key)
-    )
+    to = rq.Send("", "", checks.check_name(token, "a hook's token"), b"", "")
+    return (yield from sending.send(mode_for(), to, value, key))
 
 
 @function

@@ -13,7 +13,14 @@ from forerun import checks
 from forerun.client.operations import Exchange, Operation, accepted, ask, call_store, store_if_large
 from forerun.client.setup import Mode
 from forerun.client.transport.in_workflow import InWorkflow
-from forerun.errors import AnswerRefused, AnswerTooLarge, InvalidInput, LimitExceeded, invalid_value
+from forerun.errors import (
+    AnswerRefused,
+    AnswerTooLarge,
+    InvalidInput,
+    LimitExceeded,
+    WaitTimeout,
+    invalid_value,
+)
 from forerun.storage.admin import queries
 from forerun.storage.codec import decimals, long_floats
 from forerun.storage.codec.blobs import blob_key
@@ -47,11 +54,34 @@ def fresh_key(mode: Mode) -> str:
     return "" if isinstance(mode, InWorkflow) else os.urandom(12).hex()
 
 
-def send(mode: Mode, run_id: str, name: str, token: str, value: Any, key: str | None) -> Operation[Verdict]:
-    key = fresh_key(mode) if key is None else checks.check_name(key, "a message's key")
+def send(mode: Mode, to: rq.Send, value: Any, key: str | None) -> Operation[Verdict]:
+    """`to` is the request but for its value and key, as `addressed` makes it."""
+    request, check = yield from _message(mode, to, value, fresh_key(mode) if key is None else _checked(key))
+    return (yield from _verdict(mode, (yield from _deliver(mode, request, to.name, check))))
+
+
+def call(
+    mode: Mode, to: rq.Send, value: Any, key: str | None, deadline: float | None
+) -> Operation[rq.Outcome]:
+    """Sends, and returns the outcome that has the reply or says that the run is stalled."""
+    if key is None and isinstance(mode, InWorkflow):  # After a retry, the workflow may ask for it again.
+        key = mode.vm.derive("call", mode.vm.loop.next_position())
+    request, check = yield from _message(mode, to, value, fresh_key(mode) if key is None else _checked(key))
+    return (yield from _deliver(mode, replace(request, wait=True), to.name, check, deadline))
+
+
+def addressed(run_id: str, name: str) -> rq.Send:
+    """An empty message to the run's hook of that name."""
+    return rq.Send(run_id, checks.check_name(name, "a hook's name"), "", b"", "")
+
+
+def _checked(key: str) -> str:
+    return checks.check_name(key, "a message's key")
+
+
+def _message(mode: Mode, to: rq.Send, value: Any, key: str) -> Operation[tuple[rq.Send, Check]]:
     data = encode(value)
-    request = rq.Send(run_id, name, token, (yield from store_if_large(mode, data)), key)
-    return (yield from _deliver(mode, request, name, partial(_screen_message, data)))
+    return replace(to, value=(yield from store_if_large(mode, data)), key=key), partial(_screen_message, data)
 
 
 def answer(mode: Mode, run_id: str, suspension_id: str, value: Any) -> Operation[Verdict]:
@@ -65,26 +95,36 @@ def answer(mode: Mode, run_id: str, suspension_id: str, value: Any) -> Operation
     except InvalidInput as error:
         raise (AnswerTooLarge if isinstance(error, LimitExceeded) else AnswerRefused)(str(error)) from None
     request = rq.Answer(run_id, suspension_id, data)
-    return (yield from _deliver(mode, request, None, partial(_screen_answer, data)))
+    outcome = yield from _deliver(mode, request, None, partial(_screen_answer, data))
+    return (yield from _verdict(mode, outcome))
 
 
-def _deliver(mode: Mode, request: Write, name: str | None, check: Check) -> Operation[Verdict]:
+def _deliver(
+    mode: Mode, request: Write, name: str | None, check: Check, deadline: float | None = None
+) -> Operation[rq.Outcome]:
     # A workflow leaves all validation to the receiver, and its own log keeps the verdict.
     if isinstance(mode, InWorkflow):
-        return _verdict((yield from ask(mode, request)))
+        return (yield from ask(mode, request))
     is_small = len(request.value) <= _GUESSED_BYTES and not blob_key(request.value)
-    guess = _guess(name, check) if name is not None and is_small else _NO_SCREEN
-    outcome = yield from ask(mode, replace(request, screened=guess))
-    while outcome.status == "screen":
+    screened: bytes | None = _guess(name, check) if name is not None and is_small else _NO_SCREEN
+    while outcomes := (yield Exchange(mode, (replace(request, screened=screened),), deadline)):
+        if (outcome := accepted(outcomes[0])).status != "screen":
+            return outcome
         schema, screen = verdicts.screen_in(outcome)
         if name is not None:
             _remember(name, schema, screen)
         # Under `.aio` this runs in a thread, since it may take a while.
-        is_sure = yield partial(check, outcome.reason, schema, screen)
-        outcome = yield from ask(mode, replace(request, screened=screen.digest if is_sure else None))
+        screened = screen.digest if (yield partial(check, outcome.reason, schema, screen)) else None
+    raise WaitTimeout(
+        f"the run {request.run_id!r} has not replied yet, and may still read the message. "
+        "A call with a `key` can be repeated to wait on"
+    )
+
+
+def _verdict(mode: Mode, outcome: rq.Outcome) -> Operation[Verdict]:
     if (wait := verdicts.wait_in(outcome)) and not (running_step.get() and (yield _is_on_a_loop)):
         (outcome,) = (yield Exchange(mode, (wait,), time.monotonic() + VERDICT_SECONDS)) or (outcome,)
-    return _verdict(accepted(outcome))
+    return "pending" if accepted(outcome).status == "pending" else "accepted"
 
 
 def _guess(name: str, check: Check) -> bytes:
@@ -105,10 +145,6 @@ def _remember(name: str, schema: bytes, screen: Screen) -> None:
 def _is_on_a_loop() -> bool:
     """A blocking call in an `async` step stops the loop on which the receiver's code may have to run."""
     return asyncio._get_running_loop() is not None
-
-
-def _verdict(outcome: rq.Outcome) -> Verdict:
-    return "pending" if outcome.status == "pending" else "accepted"
 
 
 def _screen_answer(data: bytes, hook: str, schema: bytes, screen: Screen) -> bool:

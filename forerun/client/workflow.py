@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from forerun import checks
 from forerun.actors.telemetry.callers import trace_headers
-from forerun.client import repair
+from forerun.client import repair, sending
 from forerun.client.operations import (
     ClientCall,
     Exchange,
@@ -19,6 +19,7 @@ from forerun.client.operations import (
     Operation,
     accepted,
     call_store,
+    deadline_after,
     new_run_id,
     outside_workflow,
     store_if_large,
@@ -27,12 +28,13 @@ from forerun.client.pickling.workflows import PackedWorkflow, pack
 from forerun.client.queues import Queue
 from forerun.client.runs import Run, ask_to_start, result_of
 from forerun.client.schedules import Cron
+from forerun.client.sending import Verdict
 from forerun.client.setup import Client, ClientConfig, Mode, as_stored, check_count, check_flag, mode_for
 from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
 from forerun.storage.log.schedules import Overlap
-from forerun.storage.model.requests import Handler, Options, Start
+from forerun.storage.model.requests import Handler, Options, Send, Start
 from forerun.storage.model.rows import full_name
 from forerun.workflows.code import snapshot
 from forerun.workflows.code.snapshot import Snapshot
@@ -52,7 +54,9 @@ from forerun.workflows.vm.must_await import must_be_awaited
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_ENTRY_POINTS = frozenset({"options", "start", "run", "start_many", "get", "fork_failed", "cron"})
+_ENTRY_POINTS = frozenset(
+    {"options", "send", "call", "start", "run", "start_many", "get", "fork_failed", "cron"}
+)
 
 
 class Choices(TypedDict, total=False):
@@ -140,6 +144,25 @@ class Workflow(Definition, Generic[P, R]):
         for outcome in (yield Exchange(mode, requests)) if requests else ():
             accepted(outcome)
         return [Run(request.run_id, mode.address) for request in requests]
+
+    @Method
+    def send(self, name: str, value: Any, key: str | None = None) -> Operation[Verdict]:
+        """As `Run.send`, to the open run of this `id`. If there is none, it starts one with no arguments.
+
+        If that run ends without having read the message, the next run of the id gets it.
+        """
+        mode = mode_for(self._config)
+        return (yield from sending.send(mode, (yield from self._addressed(mode, name)), value, key))
+
+    @Method
+    def call(
+        self, name: str, value: Any, key: str | None = None, timeout: Duration | None = None
+    ) -> Operation[Any]:
+        """As `send`, and returns the reply as `Run.call` does."""
+        mode, deadline = mode_for(self._config), deadline_after(timeout)
+        to = yield from self._addressed(mode, name)
+        outcome = yield from sending.call(mode, to, value, key, deadline)
+        return (yield from result_of(mode, to.run_id, outcome))
 
     @Method
     def get(self, id: str) -> Operation[Run[R]]:
@@ -249,6 +272,13 @@ class Workflow(Definition, Generic[P, R]):
         return Start(
             id or "", self.reference, version, data, options, dict(attributes) if attributes else None, wait
         )
+
+    def _addressed(self, mode: Mode, name: str) -> Operation[Send]:
+        if (id := self._choices.get("id")) is None:
+            raise InvalidInput(f"a message needs a run's id: use {self.name}.options(id=...)")
+        to = sending.addressed(id, name)
+        start = _traced(mode, (yield from self.request(mode, (), {})))
+        return replace(to, start=start, workflows=(self.reference, *self.references))
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Run[R]]:
         mode = mode_for(self._config)

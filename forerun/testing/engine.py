@@ -21,7 +21,7 @@ from forerun.storage.log.log import Commit, Letter, Log
 from forerun.storage.log.store import Store
 from forerun.storage.model.events import StepRetrying
 from forerun.storage.model.messages import Ask, Forget, Reply
-from forerun.storage.model.requests import AnyRequest, Outcome, Start
+from forerun.storage.model.requests import AnyRequest, Outcome, Send, Start
 from forerun.storage.model.rows import Pool
 from forerun.testing.code import Versions
 from forerun.testing.mocks import MockingRunner, Mocks
@@ -151,7 +151,7 @@ class LocalEngine(Observer):
     def _check_wont_block(self, requests: list[AnyRequest]) -> None:
         """The run that an `async` step would wait for may need the loop that the step is blocking."""
         for request in filter(commands.waits, requests):
-            if isinstance(request, Start) or not commands.awaited(
+            if isinstance(request, Start | Send) or not commands.awaited(
                 queries.get_run(self.store, request.run_id), request
             ):
                 raise DefinitionError(_BLOCKS)

@@ -18,15 +18,15 @@ from forerun.storage.admin.search import ENDED as ENDED
 from forerun.storage.admin.search import STATUSES as STATUSES
 from forerun.storage.admin.search import Search
 from forerun.storage.codec import blobs
-from forerun.storage.log.store import Store, get_value
+from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.info import info_of
 from forerun.storage.model.rows import PARKED, RunRow, Status, SuspensionRow
+from forerun.storage.model.unread import Unread
 from forerun.views import queues, shapes
 from forerun.views.export import plain_value, readable
 from forerun.views.maps import Maps
 from forerun.views.timeline import Timeline, error_view
-from forerun.views.unread import Unread
 
 CHILDREN_SHOWN = 100
 UNREAD_SHOWN = 20
@@ -88,7 +88,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     arguments = _value(store, run.id, started.args, whole)
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
-    unread = Unread(events) if run.outcome else None
+    unread = Unread(events, run.is_superseded) if run.outcome else None
     return {
         **outcome(store, run, whole),
         "arguments": arguments,
@@ -121,7 +121,7 @@ def forks(store: Store, run: RunRow) -> list[shapes.RunSummary]:
 def _unread(store: Store, run_id: str, unread: Unread, whole: bool) -> list[shapes.Message]:
     return [
         {"name": each.name, "sent_at": each.at, "value": _value(store, run_id, each.value, whole)}
-        for each in islice(unread.messages(store), None if whole else UNREAD_SHOWN)
+        for each in islice(unread.messages(partial(get_blob, store)), None if whole else UNREAD_SHOWN)
     ]
 
 

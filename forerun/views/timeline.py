@@ -180,7 +180,7 @@ class Timeline:
                 self._begin("run", event.position, name, at, run_id=start.run_id)
                 if not start.wait:
                     self._end("run", event.position, "started", at)
-            case ev.Requested(request=rq.AwaitResult() as wait):
+            case ev.Requested(request=(rq.AwaitResult() | rq.Send(wait=True)) as wait):
                 self._begin("run", event.position, "", at, run_id=wait.run_id)
             case ev.Replied(outcome=outcome):
                 self._end("run", event.position, outcome.status, at, error=error_view(outcome.failure))
@@ -195,7 +195,14 @@ class Timeline:
         more: SpanDetails = {}
         match event:
             case ev.Message():
-                name, more = f"message for the hook {event.name!r}", {"value": event.value}
+                name, more = (
+                    f"{'call' if event.call else 'message'} for the hook {event.name!r}",
+                    {"value": event.value},
+                )
+            case ev.CallAnswered():
+                name, more = "reply", {"value": event.value}
+            case ev.Requested(request=rq.CloseHook() as close):
+                name = f"closed the hook {close.name!r}"
             case ev.Backlog():
                 name = f"{event.count:,} unread messages carried over for the hook {event.name!r}"
             case ev.Answered() if event.receipt:

@@ -26,6 +26,7 @@ _RUN_TABLES = {
     "chunks": (("stream", "stop"), "length(data)"),
     "revisions": (("series", "number"), "length(data)"),
     "suspensions": (("id",), "length(state)"),
+    "latest": (("id",), "length(state)"),
     "hook_types": (("id",), "0"),
     "streams": (("id",), "0"),
     "executions": (("id",), "0"),

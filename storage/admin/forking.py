@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from forerun.errors import NotFound
 from forerun.storage.codec.exceptions import Failure
 from forerun.storage.model import events as ev
-from forerun.storage.model.requests import AwaitResult, Start
+from forerun.storage.model.requests import AwaitResult, CloseHook, Send, Start
 from forerun.storage.model.stretches import History, kept_items, live_indexes
 
 _SUCCEEDED = ("ok", "pending", "completed", "screen")
@@ -200,6 +200,9 @@ class _Planner:
         event, request = self._history[keep.index], asked.request
         status = event.outcome.status if isinstance(event, ev.Replied) else None
         is_child = isinstance(request, Start) and request.wait
+        # These are asked again. A call's key keeps it from being stored twice.
+        if isinstance(request, CloseHook) or (isinstance(request, Send) and request.wait and not status):
+            return None
         if keep.run_id or (status and not is_cause):
             return keep
         if not (is_child or isinstance(request, AwaitResult)):
@@ -215,11 +218,12 @@ class _Planner:
             isinstance(event, ev.Message | ev.Answered)
             and event.receipt != 0
             and event.receipt not in self._verdicts
+            and not _starts(event)
         )
 
     def _was_accepted(self, event: ev.Message | ev.Answered) -> bool:
         verdict = self._verdicts.get(event.receipt)
-        return not event.receipt or (verdict is not None and not verdict.refusal)
+        return not event.receipt or (not verdict.refusal if verdict else _starts(event))
 
 
 class Sequels:
@@ -258,6 +262,11 @@ def _mark(event: ev.AnyEvent) -> ev.Mark | None:
     if isinstance(event, ev.Answered):
         return event.suspension_id, event.at
     return ("", event.at) if isinstance(event, ev.CancelDelivered) else None
+
+
+def _starts(event: ev.Message | ev.Answered) -> bool:
+    """Such a message is accepted if the run ends before it is judged."""
+    return isinstance(event, ev.Message) and event.starts
 
 
 def _is_sleep(event: ev.AnyEvent) -> bool:

@@ -1,5 +1,6 @@
 """Reading the store. Nothing here takes a lock or needs an engine."""
 
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,11 +9,20 @@ from forerun.errors import NotFound, StoreError
 from forerun.storage.codec import blobs
 from forerun.storage.db.checksums import read_sealed
 from forerun.storage.log import revisions, streams
-from forerun.storage.log.store import Store, get_value
+from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import run_states
-from forerun.storage.model.events import AnyEvent, unpack_events
+from forerun.storage.model.events import AnyEvent, Message, unpack_events
 from forerun.storage.model.messages import Chunk, unpack_chunks
-from forerun.storage.model.rows import BEING_DELETED, ExecutionRow, RunRow, StreamRow, SuspensionRow
+from forerun.storage.model.rows import (
+    BEING_DELETED,
+    STATE,
+    ExecutionRow,
+    LatestRow,
+    RunRow,
+    StreamRow,
+    SuspensionRow,
+)
+from forerun.storage.model.unread import Unread
 
 _CHUNK_ROWS_A_READ = 8
 _IDS_A_QUERY = 500
@@ -81,6 +91,20 @@ def attributes(store: Store, run_id: str) -> dict[str, str]:
     """The run's attributes, sorted by name."""
     _run_row(store, run_id)
     return dict(store.query("SELECT name, value FROM attributes WHERE run_id = ? ORDER BY name", (run_id,)))
+
+
+def state(store: Store, run_id: str) -> bytes | None:
+    """The run's latest state, or None if it has set none."""
+    rows = store.rows(LatestRow, "id = ?", LatestRow.key(run_id, STATE))
+    _run_row(store, run_id)
+    return blobs.expand(rows[0].value, partial(get_value, store, run_id)) if rows else None
+
+
+def unread_messages(store: Store, run_id: str) -> list[Message]:
+    """Oldest first."""
+    run = _run_row(store, run_id)
+    unread = Unread(events_between(store, run_id, run.base, run.length), run.is_superseded)
+    return list(unread.messages(partial(get_blob, store)))
 
 
 def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:

@@ -15,7 +15,7 @@ from forerun.storage.log.appends import open_hook
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
-from forerun.storage.model.requests import Handler, Options
+from forerun.storage.model.requests import CloseHook, Handler, Options
 from forerun.storage.model.rows import RunRow, SuspensionRow
 from forerun.storage.model.stretches import History, in_force
 
@@ -110,7 +110,8 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False, by_hand
             if each.parent:
                 run.parent, tx.run(each.parent).has_children = each.parent, True
             revisions.copy(tx, source, run, revisions.used_by(plan.events))
-            uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (source.id,))
+            owner = source.parent if source.is_superseded else source.id
+            uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (owner,))
             tx.blob_uses += [(run.id, key) for (key,) in uses]
             if attributes := tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source.id,)):
                 tx.attributes[run.id] = dict(attributes)
@@ -157,6 +158,8 @@ def _begin_again(tx: Transaction, run: RunRow, restart: Restart, marker: ev.Fork
     events = in_force([*restart.plan.events, marker])
     run_states.restore_cancelling(run, any(isinstance(event, ev.CancelDelivered) for event in events))
     _reopen_suspensions(tx, run, events)
+    for name in _closed_names(events):
+        hook_types.close(tx, run, name)
     if run.queue:
         queues.requeue(tx, run)
     upgrades = [each for each in restart.plan.events if isinstance(each, ev.Upgraded)]
@@ -178,6 +181,16 @@ def _open_hooks(events: History, retyped: dict[str, ev.HookOpened]) -> list[ev.H
         ):
             hooks.pop(event.position, None)
     return list(hooks.values())
+
+
+def _closed_names(events: History) -> list[str]:
+    closed: dict[str, None] = {}
+    for event in events:
+        if isinstance(event, ev.HookOpened):
+            closed.pop(event.name, None)
+        elif isinstance(event, ev.Requested) and isinstance(event.request, CloseHook):
+            closed[event.request.name] = None
+    return list(closed)
 
 
 def _retype(tx: Transaction, run: RunRow, hook: ev.HookOpened) -> bool:

@@ -109,6 +109,11 @@ MIGRATIONS = [
     CREATE INDEX runs_named ON runs (name, number, created_at, version, workflow);
     CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX executions_run ON executions (run_id);
+    CREATE TABLE latest (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
+    CREATE INDEX latest_run ON latest (run_id);
+    ALTER TABLE write_keys ADD COLUMN open_to TEXT;
+    DROP INDEX write_keys_run;
+    CREATE INDEX write_keys_run ON write_keys (run_id, open_to);
 
     CREATE TABLE revisions (
         run_id TEXT NOT NULL, series BIGINT NOT NULL, number BIGINT NOT NULL, retired_at BIGINT,

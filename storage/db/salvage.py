@@ -71,8 +71,8 @@ def _run(db: Database, id: str) -> DamagedRun:
     run.judged = max((int(judged.position) for _, judged in _logged(db, id, ev.Judged)), default=0)
     run.receipts = max([run.judged, *(int(key.partition("/")[0]) for (key,) in keys)])
     if ended_at is None:
-        # These make a kill look for children, tokens and suspensions.
-        run.has_children, run.hook_tokens = True, 1
+        # These make a kill look for children, tokens, calls and suspensions.
+        run.has_children, run.hook_tokens, run.has_calls = True, 1, True
         sql = "SELECT count(*) FROM suspensions WHERE run_id = ? AND status = 'open'"
         run.open_suspensions = db.query(sql, (id,))[0][0]
     return run
@@ -152,6 +152,10 @@ def _write_key(db: Database, id: str) -> KeyRow:
     for _, judged in _logged(db, row.run_id, ev.Judged):
         if judged.refusal and id == f"{judged.position}/{row.run_id}":
             row.refusal = refusal(judged.error())
+    ((row.open_to,),) = db.query("SELECT open_to FROM write_keys WHERE id = ?", (id,))
+    for _, answered in () if row.open_to else _logged(db, row.run_id, ev.CallAnswered):
+        if answered.position == id:
+            row.reply = row.reply or Outcome("completed", answered.value)
     return row
 
 

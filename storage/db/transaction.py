@@ -128,6 +128,12 @@ class Rows(Generic[R]):
         """Saves a row as it is at the commit. One that wasn't read first is taken to be new."""
         self.loaded[row.id] = self._changed[row.id] = row
 
+    def overwrite(self, row: R) -> None:
+        """Saves a row in place of any that has its id, without reading that."""
+        if row.id not in self._stored:
+            self._db.delete(self._kind.TABLE, ("id",), [(row.id,)])
+        self.put(row)
+
     def delete(self, id: str) -> None:
         self.loaded[id] = self._changed[id] = None
 
@@ -171,10 +177,13 @@ class Rows(Generic[R]):
 class Transaction:
     """The changes of one commit. They gather in memory, and `flush` writes them in a few statements."""
 
-    def __init__(self, db: Database, now: float, nonce: Callable[[], bytes]) -> None:
+    def __init__(
+        self, db: Database, now: float, nonce: Callable[[], bytes], fetch: Callable[[str], bytes]
+    ) -> None:
         self.db = db
         self.now = now
         self.nonce = nonce
+        self.fetch = fetch  # reads a blob
         self._tables: dict[type[Row], Rows[Any]] = {}
         self.runs = self.table(RunRow)
         self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
@@ -263,6 +272,13 @@ class Transaction:
         """Writes all changes to the database, without committing them."""
         for rows in self._tables.values():
             rows.flush()
+        if self.freed_tokens:
+            self.db.delete("tokens", ("run_id",), self.freed_tokens)
+            self.freed_tokens = []
+        self.flush_additions()
+
+    def flush_additions(self) -> None:
+        """Writes the new entries, chunks and attributes, so that a statement which follows sees them."""
         db = self.db
         if self._entries:
             entries = [
@@ -272,9 +288,6 @@ class Transaction:
             ]
             db.insert("log", ("run_id", "seq", "token", "data"), entries)
             self._entries.clear()
-        if self.freed_tokens:
-            db.delete("tokens", ("run_id",), self.freed_tokens)
-            self.freed_tokens = []
         if self.chunks:
             db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)
             self.chunks = []

@@ -5,11 +5,13 @@ An append is refused if its hold is over, and is stored only once however often 
 
 from collections.abc import Sequence
 
-from forerun.errors import HookConflict
+from forerun.errors import HookConflict, invalid_value
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import (
+    calls,
     commands,
     hook_types,
+    latest,
     lifecycle,
     queues,
     revisions,
@@ -21,14 +23,14 @@ from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, Park
 from forerun.storage.model.queue_rows import TicketRow
-from forerun.storage.model.requests import OK, PENDING, Outcome, Request, refusal
+from forerun.storage.model.requests import OK, PENDING, Outcome, Request, Send, refusal
 from forerun.storage.model.rows import RunRow, SuspensionRow, TokenRow, Watcher
 
 
 def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Request]) -> None:
     """Reads what a batch will need, in a number of queries that doesn't grow with it."""
     run_ids = [append.run_id for append in appends]
-    wanted, tokens, suspensions, ending, receipts = list(requests), [], [], [], []
+    wanted, tokens, suspensions, ending, keys = list(requests), [], [], [], []
     places, tickets = list[tuple[str, str]](), list[str]()
     for append in appends:
         for effect in append.effects:
@@ -46,8 +48,10 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
                 tickets.append(TicketRow.key(append.run_id, effect.position))
                 if isinstance(effect, ev.StepQueued):
                     places.append((effect.queue.name, effect.key_hash))
+            elif isinstance(effect, ev.CallAnswered):
+                keys.append(effect.position)
             elif isinstance(effect, ev.Judged):
-                receipts.append(verdicts.row_id(append.run_id, effect.position))
+                keys.append(verdicts.row_id(append.run_id, effect.position))
                 if effect.suspension_id:
                     suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
     commands.preload(tx, wanted, run_ids)
@@ -60,8 +64,8 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
         tx.tokens.load(tokens)
     if suspensions:
         tx.suspensions.load(suspensions)
-    if receipts:
-        tx.keys.load(receipts)
+    if keys:
+        tx.keys.load(keys)
 
 
 def is_fenced(run: RunRow, append: Append) -> bool:
@@ -98,10 +102,12 @@ def apply(tx: Transaction, append: Append) -> RunRow | None:
         streams.add(tx, run, append.chunks)
     if append.executions:
         streams.mark(tx, run, append.executions)
+    if append.latest:
+        latest.save(tx, run, append.latest)
     for effect in append.effects:
-        if not run.outcome:  # a run can kill itself
-            _take_effect(tx, run, effect)
-    if append.leave and not run.outcome:
+        if run.held:  # a run can kill itself
+            _take_effect(tx, run, effect, append)
+    if append.leave and run.held:
         _leave(tx, run, append, append.leave)
     return run
 
@@ -110,7 +116,7 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
     if has_unseen_events(run, append) and not (isinstance(leave, Park) and leave.force):
         return
     if isinstance(leave, ev.Continued):
-        lifecycle.continue_as_new(tx, run, leave)
+        lifecycle.continue_as_new(tx, run, leave, append.left.unanswered if append.left else ())
         return
     run_states.leave(run, leave)
     run.updated_at = tx.now
@@ -122,14 +128,19 @@ def _leave(tx: Transaction, run: RunRow, append: Append, leave: Park | ev.Contin
         tx.mark_due(run)
 
 
-def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
+def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect, append: Append) -> None:
     match effect:
         case ev.Completed():
-            lifecycle.end(tx, run, Outcome("completed", effect.value))
+            lifecycle.end(tx, run, Outcome("completed", effect.value), append)
         case ev.Failed():
-            lifecycle.end(tx, run, Outcome("failed", failure=effect.failure))
+            lifecycle.end(tx, run, Outcome("failed", failure=effect.failure), append)
         case ev.Cancelled():
-            lifecycle.end(tx, run, Outcome("cancelled"))
+            lifecycle.end(tx, run, Outcome("cancelled"), append)
+        case ev.CallAnswered():
+            lifecycle.tell_all(tx, calls.answer(tx, run, effect.position, Outcome("completed", effect.value)))
+        case ev.Rejected() if effect.call:
+            error = invalid_value(effect.reason, effect.faults, is_answer=False)
+            lifecycle.tell_all(tx, calls.reject(tx, run, effect.call, error))
         case ev.Requested():
             _request(tx, run, effect)
         case ev.ChildCancelled():
@@ -164,7 +175,9 @@ def _take_effect(tx: Transaction, run: RunRow, effect: ev.Effect) -> None:
 def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
     watcher = Watcher.at(run, event.position)
     outcome = commands.perform(tx, event.request, run)
-    if outcome is OK and commands.waits(event.request):
+    if outcome is OK and isinstance(event.request, Send) and event.request.wait:
+        lifecycle.tell_all(tx, calls.watch(tx, commands.key_of(event.request), watcher))
+    elif outcome is OK and commands.waits(event.request):
         lifecycle.watch(tx, tx.run(event.request.run_id), watcher)
     elif (wait := verdicts.wait_in(outcome)) is None:
         lifecycle.tell(tx, watcher, outcome)
@@ -179,8 +192,7 @@ def _judge(tx: Transaction, run: RunRow, event: ev.Judged) -> None:
     if event.suspension_id and (row := _suspension(tx, run, event.suspension_id)):
         run.open_suspensions += row.judge(receipt, accepted=not event.refusal)
         tx.suspensions.put(row)
-    for watcher, outcome in verdicts.give(tx, run, receipt, verdict):
-        lifecycle.tell(tx, watcher, outcome)
+    lifecycle.tell_all(tx, verdicts.give(tx, run, receipt, verdict))
 
 
 def _cancel_child(tx: Transaction, run: RunRow, child: RunRow, position: str) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from forerun.checks import UNJUDGED_ANSWERS, attribute_names_after
-from forerun.errors import AnswerRefused, ForerunError, NotFound, RunEnded, StoreError
+from forerun.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, RunEnded, StoreError
 from forerun.storage.codec.values import encode
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import hook_types, lifecycle, queues, streams, verdicts
+from forerun.storage.log import calls, hook_types, lifecycle, queues, streams, succession, verdicts
 from forerun.storage.model.events import Answered, Message, WakeRequested
 from forerun.storage.model.info import info_of
 from forerun.storage.model.requests import (
@@ -16,10 +16,13 @@ from forerun.storage.model.requests import (
     PENDING,
     Answer,
     AwaitChunks,
+    AwaitEnd,
+    AwaitReply,
     AwaitResult,
     AwaitSuspension,
     AwaitVerdict,
     Cancel,
+    CloseHook,
     Describe,
     Kill,
     Outcome,
@@ -47,7 +50,7 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
     if places := [(options.queue.name, options.key_hash) for options in starts if options.queue]:
         queues.preload(tx, places)
     if keyed:  # once the runs are locked, so that a resend can't miss what its original is storing
-        tx.keys.load(_key(request) for request in keyed if request.key)
+        tx.keys.load(key_of(request) for request in keyed if request.key)
     if answers := [request for request in requests if isinstance(request, Answer)]:
         tx.suspensions.load(SuspensionRow.key(answer.run_id, answer.suspension_id) for answer in answers)
 
@@ -57,6 +60,11 @@ def perform(tx: Transaction, request: Request, caller: RunRow | None = None) -> 
     try:
         if isinstance(request, Start):
             return lifecycle.start(tx, request, caller)
+        if isinstance(request, Send):
+            return _send(tx, request, caller)
+        if isinstance(request, CloseHook) and caller:
+            hook_types.close(tx, caller, request.name)
+            return OK
         return _HANDLERS[type(request)](tx, request) or OK
     except StoreError:
         raise
@@ -71,9 +79,40 @@ def writes(request: Request) -> bool:
 
 def waits(request: Request) -> bool:
     """Whether its answer depends on what the run does later."""
-    if isinstance(request, Start):
+    if isinstance(request, Start | Send):
         return request.wait
     return isinstance(request, Wait)
+
+
+def may_start(request: Request) -> bool:
+    """Whether it can make a new run."""
+    return isinstance(request, Start) or (isinstance(request, Send) and request.start is not None)
+
+
+def wait_of(run: RunRow, request: Request) -> Request:
+    """What is left of a request that waits, once it is stored. It is bound to the run that has the id now."""
+    if type(request) is Send:
+        return AwaitReply(run.id, key_of(request), run.generation)
+    if type(request) is Start or type(request) is AwaitResult:
+        return AwaitEnd(run.id, run.generation)
+    return request
+
+
+def awaited_reply(run: RunRow, call: KeyRow | None) -> Outcome | None:
+    """The answer to a call, or None if it has to wait on."""
+    if call and call.reply:
+        return call.reply
+    return calls.no_reply(run) if run.outcome else _halted(run)
+
+
+def superseded_outcome(run: RunRow, wait: Request, find: Callable[[str], RunRow | None]) -> Outcome | None:
+    """How the run that this wait is bound to has ended, if its id has gone on to another since."""
+    if type(wait) is AwaitEnd:
+        for generation in range(wait.generation, run.generation):
+            ended = find(succession.earlier_id(run.id, generation + 1))
+            if ended and ended.is_superseded and ended.parent == run.id:
+                return ended.outcome
+    return None
 
 
 def awaited(run: RunRow, request: Request) -> Outcome | None:
@@ -88,6 +127,12 @@ def awaited(run: RunRow, request: Request) -> Outcome | None:
 
 def end_of_wait(tx: Transaction, run: RunRow, request: Request) -> Outcome | None:
     """As `awaited`, inside a transaction, which also knows of rows other than the run's."""
+    if type(request) is AwaitReply:
+        # Only this log stores the run's replies, so a call that `tx` hasn't read can't have had one.
+        is_current = request.generation == run.generation
+        return awaited_reply(run, (tx.keys.loaded if is_current else tx.keys).get(request.call))
+    if run.generation and (outcome := superseded_outcome(run, request, tx.runs.get)):
+        return outcome
     if type(request) is AwaitVerdict:
         return verdicts.awaited(run, request.receipt, tx.keys.get)
     if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
@@ -106,7 +151,8 @@ def _unfinished(tx: Transaction, run_id: str) -> RunRow:
     return run
 
 
-def _key(request: Send | Wake) -> str:
+def key_of(request: Send | Wake) -> str:
+    """The id of the `KeyRow` for its idempotency key."""
     target = (request.name, request.token) if isinstance(request, Send) else ()
     return hashlib.blake2b(
         "\0".join((request.run_id, *target, request.key)).encode(), digest_size=16
@@ -115,16 +161,14 @@ def _key(request: Send | Wake) -> str:
 
 def is_repeat(tx: Transaction, request: Send | Wake) -> bool:
     """Whether a request with the same idempotency key has been stored already."""
-    return bool(request.key) and tx.keys.get(_key(request)) is not None
+    return bool(request.key) and tx.keys.get(key_of(request)) is not None
 
 
-def _remember(tx: Transaction, request: Send | Wake, run_id: str, receipt: int = 0) -> None:
-    if request.key:
-        tx.keys.put(KeyRow(_key(request), run_id, receipt))
-
-
-def _send(tx: Transaction, request: Send) -> Outcome:
-    if request.key and (earlier := tx.keys.get(_key(request))):
+def _send(tx: Transaction, request: Send, sender: RunRow | None) -> Outcome:
+    key, starts = key_of(request) if request.key else "", request.start is not None
+    if key and (earlier := tx.keys.get(key)) and earlier.is_spent:
+        if request.wait and not (earlier.open_to or earlier.reply):
+            raise InvalidInput(f"the key {request.key!r} belongs to a message that was sent with no call")
         return verdicts.standing(tx.run(earlier.run_id), earlier.receipt) if earlier.receipt else OK
     if request.token:
         held = tx.tokens.get(request.token)
@@ -133,21 +177,31 @@ def _send(tx: Transaction, request: Send) -> Outcome:
         run, name, hook = tx.run(held.run_id), held.hook.name, TypedHook.of(held.hook)
         in_this_log = held.base == run.base
     else:
-        run, name = _unfinished(tx, request.run_id), request.name
-        hook, in_this_log = hook_types.named(tx, run, name), True
+        if request.start:
+            run = lifecycle.open_run(tx, request.start, request.workflows, sender)
+        else:
+            run = _unfinished(tx, request.run_id)
+        name, hook, in_this_log = request.name, hook_types.named(tx, run, request.name), True
+        if hook and hook.closed and not starts:
+            raise RunEnded(f"the run {run.id!r} has closed its hook {name!r}")
     outcome, receipt, judge = OK, 0, ""
-    if hook and (request.screened is None or request.screened != hook.screen_digest):
+    is_screened = bool(hook and request.screened is not None and request.screened == hook.screen_digest)
+    if hook and not hook.closed and not is_screened:
         held = None if request.screened is None else tx.tokens.get(hook.token)
         if held and held.run_id == run.id and held.hook.screen and TypedHook.of(held.hook) == hook:
             return verdicts.ask_to_screen(name, held.hook.schema, held.hook.screen)
-        if in_this_log:
-            receipt, judge = verdicts.issue(tx, run, _key(request) if request.key else ""), hook.position
-            outcome = verdicts.standing(run, receipt)
-        else:  # The run has continued as new, and no hook has claimed the token again yet.
+        if not in_this_log:  # The run has continued as new, and no hook has claimed the token again yet.
             outcome = PENDING
-    _remember(tx, request, run.id, receipt)
+        elif not request.wait:  # A call is judged when it is read, since its sender waits that long anyway.
+            receipt, judge = verdicts.issue(tx, run, key, starts), hook.position
+            outcome = verdicts.standing(run, receipt)
+    if request.wait:
+        calls.begin(tx, run, key, starts)
+    elif key:
+        tx.keys.put(KeyRow(key, run.id, receipt))
     lifecycle.use_value(tx, run, request.value)
-    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge, strict=bool(receipt)))
+    call, strict = (key, not is_screened) if request.wait else ("", bool(receipt))
+    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge, strict, call, starts))
     return outcome
 
 
@@ -188,7 +242,8 @@ def _answer(tx: Transaction, request: Answer) -> Outcome:
 def _wake(tx: Transaction, request: Wake) -> None:
     run = tx.run(request.run_id)
     if not run.outcome and run.status != "queued" and not is_repeat(tx, request):
-        _remember(tx, request, run.id)
+        if request.key:
+            tx.keys.put(KeyRow(key_of(request), run.id))
         tx.deliver(run, WakeRequested(tx.now))
 
 
@@ -206,7 +261,6 @@ def _exists(tx: Transaction, request: Request) -> None:
 
 
 _HANDLERS: dict[type[Request], Callable[[Transaction, Any], Outcome | None]] = {
-    Send: _send,
     Answer: _answer,
     Wake: _wake,
     SetAttributes: _set_attributes,

@@ -20,13 +20,22 @@ def named(tx: Transaction, run: RunRow, name: str) -> TypedHook | None:
 def remember(tx: Transaction, run: RunRow, hook: HookOpened) -> None:
     """Makes this the hook that gets the messages for its name."""
     forget(tx, run, hook.name)
-    if (typed := TypedHook.of(hook)) is None:
-        return
+    if typed := TypedHook.of(hook):
+        _add(tx, run, hook.name, typed)
+
+
+def close(tx: Transaction, run: RunRow, name: str) -> None:
+    """Has messages by this name refused, until a hook of that name opens or the log ends."""
+    forget(tx, run, name)
+    _add(tx, run, name, TypedHook("", "", None, closed=True))
+
+
+def _add(tx: Transaction, run: RunRow, name: str, hook: TypedHook) -> None:
     if is_full(run.typed_hooks):
-        OVERFLOW.put(tx, HookTypeRow(HookTypeRow.key(run.id, hook.name), run.id, typed))
+        OVERFLOW.put(tx, HookTypeRow(HookTypeRow.key(run.id, name), run.id, hook))
         run.hook_types_overflowed = True
     else:
-        run.typed_hooks[hook.name] = typed
+        run.typed_hooks[name] = hook
 
 
 def forget(tx: Transaction, run: RunRow, name: str) -> None:

@@ -4,7 +4,7 @@ run_states.py changes the run's own row. This module adds what follows for its l
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from forerun.storage.codec.values import encode
 from forerun.storage.db.migrations import FORMAT
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import hook_types, queues, same_start, verdicts, watchers
+from forerun.storage.log import calls, hook_types, queues, same_start, succession, verdicts, watchers
 from forerun.storage.model import run_states
 from forerun.storage.model.events import (
     Cancelled,
@@ -27,7 +27,7 @@ from forerun.storage.model.events import (
     Started,
     pack,
 )
-from forerun.storage.model.messages import Evict
+from forerun.storage.model.messages import Append, Evict
 from forerun.storage.model.notices import Notice
 from forerun.storage.model.requests import OK, Options, Outcome, Start
 from forerun.storage.model.rows import RunRow, Watcher
@@ -37,6 +37,40 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
     """Creates the run. If its id is taken, the outcome says whether this start repeats the earlier one."""
     if run := tx.runs.get(request.run_id):
         return same_start.check(tx, run, request)
+    run = _requested_run(tx, request, parent)
+    if parent:
+        run.parent, parent.has_children = parent.id, True
+    _begin(tx, run, request)
+    return OK
+
+
+def open_run(tx: Transaction, request: Start, workflows: Sequence[str], sender: RunRow | None) -> RunRow:
+    """For a start-or-send whose message comes next: the open run of that id, which may have to be started."""
+    if run := tx.runs.get(request.run_id):
+        succession.check(run, workflows)
+        if not run.outcome:
+            run.is_conversation, run.inherited = True, None
+            return run
+    new = _requested_run(tx, request, sender)
+    unread: succession.Inheritance = ()
+    if run:
+        unread = succession.left_in_log(tx, run) if run.is_conversation and run.inherited != 0 else ()
+        _abandon(tx, run, [row.id for row in calls.open_to(tx, run, "run", "id")])
+        succession.supersede(tx, run)
+        run.workflow, run.version, run.digest, run.options = (
+            new.workflow,
+            new.version,
+            new.digest,
+            new.options,
+        )
+    run = run or new
+    run.is_conversation, run.inherited = True, len(unread) + 1
+    _begin(tx, run, request, unread)
+    return run
+
+
+def _requested_run(tx: Transaction, request: Start, parent: RunRow | None) -> RunRow:
+    """The row for a start. What a workflow's start leaves open comes from that workflow's run."""
     _check(request)
     version, options = request.version, request.options
     if parent:
@@ -49,20 +83,20 @@ def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outc
             options = replace(options, in_handler=True)
         if options.all_dedicated is None and parent.options.all_dedicated:
             options = replace(options, all_dedicated=True)
-    run = new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
-    if parent:
-        run.parent, parent.has_children = parent.id, True
-    queued = options.queue is not None
+    return new_run(tx, request.run_id, request.workflow, version, same_start.digest(request), options)
+
+
+def _begin(tx: Transaction, run: RunRow, request: Start, unread: succession.Inheritance = ()) -> None:
+    queued = run.options.queue is not None
     started = Started(
-        tx.now, run.id, run.workflow, request.args, tx.nonce(), options, queued, request.trace, FORMAT
+        tx.now, run.id, run.workflow, request.args, tx.nonce(), run.options, queued, request.trace, FORMAT
     )
-    tx.deliver(run, started)
+    tx.deliver(run, started, *unread)
     use_value(tx, run, request.args)
     if request.attributes:
         set_attributes(tx, run, request.attributes)
     if queued:
         queues.enqueue(tx, run)
-    return OK
 
 
 def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
@@ -172,8 +206,7 @@ def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
 
 def release_senders(tx: Transaction, run: RunRow) -> None:
     """Tells the workflows that wait for a verdict of this run, which has stalled, that it is pending."""
-    for watcher, outcome in verdicts.stop_waiting(tx, run):
-        tell(tx, watcher, outcome)
+    tell_all(tx, verdicts.stop_waiting(tx, run))
 
 
 def cancel(tx: Transaction, run: RunRow) -> None:
@@ -204,8 +237,11 @@ def kill(tx: Transaction, run: RunRow) -> None:
                 cancel(tx, child)
 
 
-def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
-    """Ends the run, frees what it held, and tells the workflows that wait for it."""
+def end(tx: Transaction, run: RunRow, outcome: Outcome, last: Append | None = None) -> None:
+    """Ends the run, frees what it held, and tells the workflows that wait for it.
+
+    `last` has the ending, if the run's own code has made it. The id may then go on to a new run at once.
+    """
     queues.leave(tx, run)
     run_states.end(run, outcome, tx.now)
     hook_types.forget_all(tx, run)
@@ -215,14 +251,38 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome) -> None:
     for watcher in watchers.take(tx, run):
         tell(tx, watcher, outcome)
     if run.judged < run.receipts:
-        for watcher, refusal in verdicts.refuse_the_rest(
-            tx, run, f"the run {run.id!r} has ended: it is {run.status}"
-        ):
-            tell(tx, watcher, refusal)
+        tell_all(tx, verdicts.refuse_the_rest(tx, run, f"the run {run.id!r} has ended: it is {run.status}"))
     tx.mark_due(run)
+    ended = _pass_on(tx, run, last) if run.is_conversation else run
+    if ended is run and run.has_calls:
+        tell_all(tx, calls.release_callers(tx, run))
     if outcome.failure:
-        tx.notices.append(Notice.of_failure(run.id, run.name, outcome.failure))
-        start_handler(tx, run)
+        tx.notices.append(Notice.of_failure(ended.id, ended.name, outcome.failure))
+        start_handler(tx, ended)
+
+
+def _pass_on(tx: Transaction, run: RunRow, last: Append | None) -> RunRow:
+    """Starts the next run of the id if this one has left it messages, and returns the ended run's row.
+
+    If it starts none, the next sender does.
+    """
+    unread = succession.left_by_holder(tx, run, last) if last else None
+    began_with, run.inherited = run.inherited, None if unread is None else succession.count(unread)
+    # After a run that has read none of what it began with, the same would happen again and again.
+    if last is None or not unread or run.inherited == began_with:
+        return run
+    unanswered = last.left.unanswered if last.left else []
+    _abandon(tx, run, [*unanswered, *(row.id for row in calls.open_to(tx, run, "run"))])
+    ended = succession.supersede(tx, run)
+    request = Start(run.id, run.workflow, run.version, encode([[], {}]), run.options)
+    run.digest = same_start.digest(request)
+    _begin(tx, run, request, unread)
+    return ended
+
+
+def _abandon(tx: Transaction, run: RunRow, ids: Sequence[str]) -> None:
+    if ids:
+        tell_all(tx, calls.abandon(tx, run, ids, calls.no_reply(run)))
 
 
 def watch(tx: Transaction, run: RunRow, watcher: Watcher) -> None:
@@ -241,9 +301,15 @@ def tell(tx: Transaction, watcher: Watcher, outcome: Outcome) -> None:
         tx.deliver(run, Replied(tx.now, watcher.position, outcome))
 
 
-def continue_as_new(tx: Transaction, run: RunRow, event: Continued) -> None:
+def tell_all(tx: Transaction, news: verdicts.News) -> None:
+    for watcher, outcome in news:
+        tell(tx, watcher, outcome)
+
+
+def continue_as_new(tx: Transaction, run: RunRow, event: Continued, unanswered: Sequence[str]) -> None:
     """Ends the run's current log and begins the next, which starts with the unread messages."""
     tx.append(run, pack([event]))
+    _abandon(tx, run, unanswered)
     _close_suspensions(tx, run)
     # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.
     for token in tx.tokens.where("run_id = ?", run.id) if run.hook_tokens else ():

@@ -207,11 +207,12 @@ class Log:
                 assert isinstance(result, Outcome)
                 outcome: Outcome | None = result
                 if result is OK and commands.waits(mail.request):
-                    outcome = commands.end_of_wait(tx, tx.run(mail.request.run_id), mail.request)
+                    wait = commands.wait_of(awaited := tx.run(mail.request.run_id), mail.request)
+                    outcome = commands.end_of_wait(tx, awaited, wait)
                 if outcome:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
-                    self._waits.add((peer, mail.ticket), mail.request)
+                    self._waits.add((peer, mail.ticket), wait)
             case Forget():
                 self._waits.remove((peer, mail.ticket))
             case Hello():

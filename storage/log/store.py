@@ -170,7 +170,7 @@ class Store:
                 self.db.go_alone()
             self.db.begin()
             self.db.expect_keys(self._key_record)
-            tx = Transaction(self.db, self.clock(), self._nonce)
+            tx = Transaction(self.db, self.clock(), self._nonce, partial(get_blob, self))
             result = work(tx)
             queues.admit(tx)
             tx.flush()

@@ -32,10 +32,10 @@ def screen_in(outcome: Outcome) -> tuple[bytes, Screen]:
     return decode(outcome.value, type=tuple[bytes, Screen])
 
 
-def issue(tx: Transaction, run: RunRow, key: str = "") -> int:
+def issue(tx: Transaction, run: RunRow, key: str = "", starts: bool = False) -> int:
     """Gives out the next receipt. `key` is the id of the write's own `KeyRow`, which a refusal frees."""
     run.receipts += 1
-    tx.keys.put(KeyRow(row_id(run.id, run.receipts), run.id, key=key))
+    tx.keys.put(KeyRow(row_id(run.id, run.receipts), run.id, key=key, starts=starts))
     return run.receipts
 
 
@@ -80,15 +80,19 @@ def give(tx: Transaction, run: RunRow, receipt: int, verdict: Outcome) -> News:
         tx.keys.put(row)
         if row.key:
             tx.keys.delete(row.key)
-    return _take_watchers(row, verdict)
+    return take_watchers(row, verdict)
 
 
 def refuse_the_rest(tx: Transaction, run: RunRow, error: str) -> News:
-    """Refuses every message and answer that a run has left unjudged at its end."""
+    """Refuses every message and answer that a run has left unjudged at its end.
+
+    A message that may start the next run is accepted, as one is that comes before its hook.
+    """
     answers = {receipt for row in tx.suspensions.where("run_id = ?", run.id) for receipt in row.unjudged}
     news = []
-    for receipt, _ in _unjudged(tx, run):
-        news += give(tx, run, receipt, refusal((AnswerRefused if receipt in answers else RunEnded)(error)))
+    for receipt, row in _unjudged(tx, run):
+        kind = AnswerRefused if receipt in answers else RunEnded
+        news += give(tx, run, receipt, OK if row.starts else refusal(kind(error)))
     return news
 
 
@@ -97,7 +101,7 @@ def stop_waiting(tx: Transaction, run: RunRow) -> News:
     watched = [row for _, row in _unjudged(tx, run) if row.watchers]
     for row in watched:
         tx.keys.put(row)
-    return [each for row in watched for each in _take_watchers(row, PENDING)]
+    return [each for row in watched for each in take_watchers(row, PENDING)]
 
 
 def row_id(run_id: str, receipt: int | str) -> str:
@@ -111,6 +115,7 @@ def _unjudged(tx: Transaction, run: RunRow) -> Iterable[tuple[int, KeyRow]]:
     return [(receipt, tx.keys.get(id) or KeyRow(id, run.id)) for receipt, id in ids.items()]
 
 
-def _take_watchers(row: KeyRow, outcome: Outcome) -> News:
+def take_watchers(row: KeyRow, outcome: Outcome) -> News:
+    """Removes the row's watchers, and returns them with what they are to be told."""
     watchers, row.watchers = row.watchers, []
     return [(watcher, outcome) for watcher in watchers]

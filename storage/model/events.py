@@ -62,6 +62,13 @@ class Message(Event, frozen=True):
     receipt: int = 0  # if its sender waits for a verdict: see `Judged`
     judge: str = ""  # the position of the hook whose type gives that verdict
     strict: bool = False  # whether that verdict rules out coercion, as those in the earliest logs did not
+    call: str = ""  # if its sender waits for a reply: see log/calls.py
+    starts: bool = False  # If the run ends without reading it, it goes to the next run of that id.
+
+    def carried(self, token: str = "") -> "Message":
+        """Its form in a later log, where no sender waits for a verdict."""
+        strict = self.strict and bool(self.call)
+        return Message(self.at, self.name, token, self.value, 0, "", strict, self.call, self.starts)
 
 
 class Page(Struct, array_like=True, frozen=True):
@@ -95,6 +102,7 @@ class Backlog(Event, frozen=True):
     front: str  # the key of the oldest page, which links to newer ones
     skip: int  # how many messages of that page have been read
     back: str  # the key of the newest page, which links to older ones that the front doesn't reach
+    starting: int = 0  # how many of its messages there are, up to the last one that `starts`
 
     def messages(self, fetch: Callable[[str], bytes]) -> Iterator[tuple[int, Message]]:
         """Oldest first, each with its number."""
@@ -366,6 +374,14 @@ class Rejected(Decision, frozen=True):
 
     reason: str
     suspension_id: str = ""
+    call: str = ""
+    faults: Faults = ()
+
+
+class CallAnswered(Decision, frozen=True):
+    """The code replied to the message whose `call` is `position`."""
+
+    value: bytes
 
 
 class Judged(Decision, frozen=True):
@@ -483,6 +499,7 @@ Effect = (
     | Suspended
     | SuspensionLeft
     | Rejected
+    | CallAnswered
     | Judged
     | Requested
     | ChildCancelled

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from forerun.storage.model.events import Continued, Effect, Leeway
+from forerun.storage.model.events import Backlog, Continued, Effect, Leeway, Message
 from forerun.storage.model.requests import AnyRequest, Outcome
 from forerun.storage.model.rows import Source
 
@@ -44,6 +44,13 @@ class Park(Struct, array_like=True, tag=True):
     isolate: bool = False  # it harmed its neighbours, so its next hold gets an actor of its own
 
 
+class Leftovers(Struct, array_like=True):
+    """What code that has ended leaves undone."""
+
+    unread: list[Message | Backlog]  # those that start the next run
+    unanswered: list[str]  # the calls that it has read and not replied to
+
+
 # To the log.
 
 
@@ -72,6 +79,8 @@ class Append(Mail):
     progress: bool = False  # a step reached its outcome
     leave: Park | Continued | None = None
     executions: dict[str, ExecutionState] = {}
+    latest: dict[str, bytes | None] = {}  # by name. None removes one
+    left: Leftovers | None = None
     revised: Revised | None = None
 
 

@@ -91,6 +91,15 @@ class Send(Request, frozen=True):
     value: bytes
     key: str
     screened: bytes | None = None  # the digest of a `Screen` that it passed. None asks the run's code
+    wait: bool = False  # answer with the run's reply, and not once it is stored
+    start: Start | None = None  # what to start if no run of that id is open
+    workflows: tuple[str, ...] = ()  # with `start`, the references that a run of that id may have
+
+
+class CloseHook(Request, frozen=True):
+    """From a workflow, for its own run: refuse further messages by this name."""
+
+    name: str
 
 
 class Answer(Request, frozen=True):
@@ -154,8 +163,31 @@ class AwaitVerdict(Request, frozen=True):
     receipt: int
 
 
+class AwaitReply(Request, frozen=True):
+    """What a call waits for once it is stored. `generation` is that of the run at the time."""
+
+    call: str
+    generation: int
+
+
+class AwaitEnd(Request, frozen=True):
+    """What a wait for a result becomes, so that it stays with one run if the id goes on to another."""
+
+    generation: int
+
+
 WorkflowRequest = (
-    Start | Send | Answer | Cancel | Kill | Wake | SetAttributes | Describe | PauseQueue | AwaitResult
+    Start
+    | Send
+    | CloseHook
+    | Answer
+    | Cancel
+    | Kill
+    | Wake
+    | SetAttributes
+    | Describe
+    | PauseQueue
+    | AwaitResult
 )
 Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
 AnyRequest = WorkflowRequest | Wait

@@ -15,6 +15,7 @@ from forerun.storage.model.requests import Options, Outcome, QueueLimits
 Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
 PARKED = ("waiting", "suspended", "stalled")
 SLOTS = 1024
+STATE = "state"  # the name of the `LatestRow` that `set_state` writes
 # How three of the states in run_states.py are stored. Other modules ask that one, and don't use these.
 ISOLATED_STRIKES = 2  # the `strikes` from which a run gets an actor to itself
 BACKLOG_PREFIX = "?"  # with a pool's name after it, the `holder` of a run that waits for room in that pool
@@ -94,6 +95,7 @@ class TypedHook(Struct, array_like=True, frozen=True):
     position: str
     token: str
     screen_digest: bytes | None  # format 1 had no screens
+    closed: bool = False  # It stands for a name that takes no more messages.
 
     @classmethod
     def of(cls, hook: HookOpened) -> "TypedHook | None":
@@ -181,6 +183,14 @@ class RunRow(Row):
     # True if some typed hooks overflowed into their own table.
     hook_types_overflowed: bool = field(default=False, name="has_more_schemas")
     streams: dict[str, int] = {}  # the lengths of the first few: see streams.py
+    has_calls: bool = False
+
+    # See succession.py.
+    is_conversation: bool = False  # Start-or-send has reached its id.
+    generation: int = 0  # rises when its id goes on to a new run
+    # How many messages that may start a run it began with, or has ended with. None if there may be more.
+    inherited: int | None = None
+    is_superseded: bool = False  # It had the id of its `parent`, which has gone on to a new run.
     revisions: int = 0  # how many it has had
     sources: list[Source] = []  # a few, the newest first
 
@@ -290,6 +300,15 @@ class ExecutionRow(Row):
         return not self.abandoned and run.held and self.execution.startswith(f"{run.epoch}.")
 
 
+class LatestRow(OverflowRow):
+    """A value of a run's that each write replaces: see log/latest.py."""
+
+    TABLE = "latest"
+
+    name: str
+    value: bytes
+
+
 class HookTypeRow(OverflowRow):
     """The typed hook that gets the messages which are sent to a run under one name."""
 
@@ -302,14 +321,19 @@ class KeyRow(Row):
     """Remembers what became of a message or an answer, under its idempotency key or under its receipt."""
 
     TABLE = "write_keys"
-    COLUMNS = ("run_id",)
+    COLUMNS = ("run_id", "open_to")
 
     run_id: str
     receipt: int = 0  # set in the row of an idempotency key
-    # The other fields are set in the row of a receipt, which is deleted if the write is accepted.
+    # The next three are set in the row of a receipt, which is deleted if the write is accepted.
     key: str = ""
     watchers: list[Watcher] = []
     refusal: Outcome | None = None
+    starts: bool = False  # The receipt's message is kept even if the run ends before it is judged.
+    # The rest, and `watchers`, are set in the row of a call's key: see calls.py.
+    open_to: Literal["run", "id"] | None = None  # who may still reply
+    reply: Outcome | None = None
+    is_spent: bool = True  # False if the call's value was refused, so that the key may be used again.
 
 
 class SuspensionRow(Row):

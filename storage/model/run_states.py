@@ -77,6 +77,7 @@ TRANSITIONS: dict[str, dict[State, State]] = {
     "upgrade": _to("runnable", "backlogged") | _staying("queued", "runnable", "held", "parked", "stalled"),
     "end": _to("ended", *_UNFINISHED),
     "retry": _to("runnable", "ended"),
+    "begin_anew": _to("runnable", "ended"),
     "begin_deletion": _to("deleting", "ended"),
 }
 
@@ -234,6 +235,13 @@ def retry(run: RunRow) -> None:
     fence(run)
     run.status, run.outcome, run.ended_at, run.strikes = "running", None, None, 0
     run.base, run.retries = run.length, run.retries + 1
+
+
+def begin_anew(run: RunRow) -> None:
+    """Gives an ended run's row to the next run of that id, whose log begins after the last entry."""
+    _check(run, "begin_anew")
+    run.status, run.outcome, run.ended_at, run.strikes = "running", None, None, 0
+    run.base, run.cancelling = run.length, False
 
 
 def begin_deletion(run: RunRow) -> None:

@@ -17,6 +17,7 @@ from forerun.workflows.vm.vm import VM
 
 from .hosts import CRASH_LOOP, FAILED_FETCH
 from .ledger import Violation, require
+from .plans import CHAT
 from .program import program
 from .witness import TIMEOUT_SLACK, runs_at_most_once
 
@@ -31,8 +32,18 @@ class Replay:
     open_steps: list  # the position, name and digest of each
 
 
+class _Blobs(RunBlobs):
+    def fetch(self, key):
+        """An earlier run of the chat has taken its revisions to another id."""
+        return (
+            self._store.kept[key.digest]
+            if self._run_id == CHAT and not isinstance(key, str)
+            else super().fetch(key)
+        )
+
+
 def replay(world, log):
-    vm = VM(lambda: program.fn, RunBlobs(world.blob_cache, log.run.id))
+    vm = VM(lambda: program.fn, _Blobs(world.blob_cache, log.run.id))
     vm.allow(ev.Leeway(forced=True))
     try:
         with vm:
@@ -155,7 +166,8 @@ class Audit:
             require(not counter.open, f"the client never got a reply to {counter.open}")
 
     def check_run(self, run):
-        stored = self.store.query("SELECT token, data FROM log WHERE run_id = ? ORDER BY seq", (run.id,))
+        sql = "SELECT token, data FROM log WHERE run_id = ? OR run_id LIKE ? ORDER BY seq"
+        stored = self.store.query(sql, (run.id, f"{run.id}~%"))
         first = len(run.entries) - len(stored)  # pruning may take the logs before the current one
         whole = (
             0 <= first <= max(run.logs)

@@ -56,7 +56,7 @@ class Client:
         self.world, self.ledger, self.rng = world, world.ledger, world.rng
         self.counters = [Counter(self, log) for log in world.logs]
         self.unstarted = list(RUN_IDS[: self.rng.choice((1, 1, 1, 2, 2, 3))])
-        self.planner = Planner(self.rng)
+        self.planner = Planner(self.rng, world.talks)
         self.habits = ["send", "send", "answer", *self.rng.sample(_MEDDLING, 3)]
         self.numbers = count(1)
         self._queue = QUEUES[self.rng.choice(("q0", "k0"))] if self.rng.random() < 0.3 else None
@@ -168,6 +168,9 @@ class Client:
             return
         if wait := verdicts.wait_in(outcome):
             self.ask(wait)
+            return
+        if isinstance(request, rq.Send) and (request.start or request.wait):
+            self.world.talk.check_receipt(request, outcome, told)
             return
         if not accepted:
             kind = outcome.failure.kind.rpartition(".")[2].rpartition(":")[2]

@@ -10,6 +10,7 @@ from forerun.storage.db.checksums import unseal
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Send, Start
 
+from .plans import CHAT
 from .slots import SlotBook
 
 
@@ -31,6 +32,7 @@ class TappedDatabase:
         self.writes_left = None  # a crash comes after this many writes
         self.lose_receipt = False  # the commit succeeds, and its caller hears that it failed
         self.streaming = set()  # the runs that may have new chunks
+        self.has_new_state = False
         self._entries = []
 
     def __getattr__(self, name):
@@ -44,6 +46,8 @@ class TappedDatabase:
             self._entries += [(*row[:3], unseal(row[3])) for row in rows]
         elif table == "chunks":
             self.streaming.update(row[0] for row in rows)
+        elif table == "latest":
+            self.has_new_state = True
 
     def update(self, table, columns, rows):
         self._count_write()
@@ -84,6 +88,7 @@ class LogRecord:
     cancel_requested: bool = False
     cancel_delivered_by: int | None = None
     ending: ev.Event | None = None
+    is_retried: bool = False  # The next log begins with a copy of it.
     aside: int = 0  # how many events of a stretch that a repair set aside are still to come
     kept: set = field(default_factory=set)  # the name and digest of each completed step in those stretches
 
@@ -121,6 +126,7 @@ class Ledger:
         self.versions = {}  # the version on which each run was asked for
         self.results = set()  # the serial numbers of the executions whose results are committed
         self.messages = Counter()
+        self.said = []  # the values that start-or-send has stored, in order
         self.answers = defaultdict(list)
         self.earlier_answers = set()
         self.tokens = []
@@ -186,9 +192,10 @@ class Ledger:
         self.claims[id(claim)] = claim, run.logs[claim.base]
         self.expect(epoch > run.epoch, f"{run_id} was claimed twice with epoch {epoch}")
         run.epoch, run.holders[epoch] = epoch, host
-        self.expect(
-            self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
-        )
+        if run_id != CHAT:  # Each of its runs has the code of the sender who started it.
+            self.expect(
+                self.version_of(run) == version, f"{run_id} was given to a holder with the code {version}"
+            )
 
     def _note(self, run, seq, epoch, event):
         kind, own = type(event), seq >= run.copied
@@ -197,6 +204,11 @@ class Ledger:
             if run.logs and not own:
                 self.expect(run.ending and type(run.ending) is not ev.Completed, f"{run.id} needed no retry")
                 run.ending, run.admitted, run.taken_at = None, False, run.epoch
+                run.log.is_retried = True
+            elif run.ending and run.id == CHAT:
+                self._happened["runs that an id went on to"] += 1
+                run.taken_at = run.epoch if type(run.ending) is ev.Killed else run.taken_at
+                run.ending, run.admitted = None, False
             elif run.logs:
                 self.expect(type(run.log.events[-1]) is ev.Continued, f"{run.id} started twice")
             run.logs[seq], run.options = LogRecord(run), event.options
@@ -239,6 +251,8 @@ class Ledger:
             case ev.Message() if seq not in run.logs:  # else it is carried over from the log before
                 self.messages[value := decode(self._expand(event.value))] += 1
                 self._arrived.append(value)
+                if event.starts:
+                    self.said.append(value)
                 if event.receipt:
                     run.unjudged[event.receipt] = value
             case ev.Answered() if event.receipt:
@@ -268,7 +282,11 @@ class Ledger:
             case ev.Completed() | ev.Failed() | ev.Cancelled() | ev.Killed():
                 self.expect(not run.ending, f"{run.id} ended twice")
                 run.ending = run.log.ending = event
-                self.messages.subtract(run.unjudged.values())  # Their senders are refused.
+                for receipt, value in run.unjudged.items():
+                    if value in self.said:
+                        run.accepted.add(receipt)
+                    else:
+                        self.messages[value] -= 1  # Its sender is refused.
                 run.unjudged.clear()
 
     def _check_children(self, run_id, events):

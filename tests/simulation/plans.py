@@ -5,6 +5,7 @@ from itertools import count
 HOOKS = ("any", "other", "number")
 TOKENS = ("red", "blue")
 RUN_IDS = ("r0", "r1", "r2")
+CHAT = "chat"  # the id that start-or-send reaches
 STEP_QUEUES = (" in s0", " in s1", " in s2")
 _DURATIONS = (0.001, 0.01, 0.05, 0.3, 20, 3600)
 _LEAVES = ("step", "chain", "sleep", "receive", "suspend", "send", "draw", "child", "start", "fail")
@@ -19,10 +20,11 @@ _ACTS = (["emit"], ["tag"], ["send"], ["nap", 0.05], ["nap", 1], ["deaf", 9], *_
 class Planner:
     """Each seed uses some features only, so that those few meet often."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, talks):
         self.rng = rng
         self._labels = count()
         self._leaves = ["step", "chain", *rng.sample(_LEAVES, 4), *rng.sample(("receive", "contest"), 1)]
+        self._leaves += ["talk"] * talks
         self._inner = rng.sample(_BRANCHING + _WRAPPING, 4)
         self._manners = [*rng.choices(("plain", "speculative"), k=3), *rng.sample(_MANNERS, 2)]
         self._places = ["loop", "loop", *rng.sample(("loop",) * 3 + ("thread", "remote", "remote thread"), 2)]
@@ -36,6 +38,22 @@ class Planner:
         """One plan for each log of a run, which continues as new between them."""
         logs = self.rng.choice((1, 1, 1, 1, 2, 3))
         return [self._sequence(self.rng.randint(2, 7) // logs + 1, 0) for _ in range(logs)]
+
+    def conversation(self):
+        """The plans of every run of the chat. It may read none, close its hook, or wrap up unawares."""
+        rng, plans = self.rng, []
+        for _ in range(rng.choice((1, 1, 2))):
+            turns = [["turn", rng.random() < 0.9, self._filler()] for _ in range(rng.choice((1, 1, 2, 3)))]
+            closing = [["close"]] if rng.random() < 0.3 else []
+            failing = [["fail"]] if rng.random() < 0.15 else []
+            plans.append(["sequence", self._filler(), *turns, *closing, self._filler(), *failing])
+        return plans
+
+    def _filler(self):
+        step = self._step()
+        step[-1] = 0  # A failure that comes at every run could keep the chat from ever reading.
+        step[1] = step[1].replace("route", "plain loop").replace("speculative plain", "speculative")
+        return self.rng.choice((["sequence"], ["sleep", 0.01], step, step))
 
     def _sequence(self, size, generation):
         nodes = []
@@ -79,6 +97,8 @@ class Planner:
                 wait = rng.choice((["receive", rng.choice(HOOKS)], ["suspend", next(self._labels)]))
                 steps = ["sequence", *(self._step() for _ in range(rng.randint(1, 4)))]
                 return [rng.choice(("race", "race", "gather")), wait, steps]
+            case "talk":
+                return [kind, next(self._labels), rng.random() < 0.7]
             case "sleep":
                 return [kind, rng.choice(_DURATIONS)]
             case "receive":

@@ -14,7 +14,7 @@ import forerun as fr
 from forerun.client.operations import ClientCall
 from forerun.workflows.vm.core import current_vm
 
-from .plans import STEP_QUEUES, TOKENS
+from .plans import CHAT, STEP_QUEUES, TOKENS
 from .witness import current_body
 
 QUEUES = {
@@ -24,6 +24,7 @@ QUEUES = {
     "k0": fr.Queue("k0", concurrency=2, per_key=1),
     "k1": fr.Queue("k1", per_key=1, rate=(2, 5.0)),
     "k2": fr.Queue("k2", per_key=1),
+    "c0": fr.Queue("c0", concurrency=1),
     # These are for steps.
     "s0": fr.Queue("s0", concurrency=1),
     "s1": fr.Queue("s1", concurrency=2, per_key=1),
@@ -132,7 +133,8 @@ STEPS |= {"route": _define_routed_step(False), "speculative route": _define_rout
 
 
 @fr.workflow
-async def program(plans):
+async def program(plans=None):
+    plans = plans or world.talk.plans
     mind = _Mind()
     await mind.do(plans[0])
     mind.see("the end")
@@ -267,6 +269,32 @@ class _Mind:
         else:
             await fr.Run(target).send.aio(name, value)
         self.see("sent", value)
+
+    async def _turn(self, replies, node):
+        hook = self.hooks.get("say") or self.hooks.setdefault("say", fr.hook("say", int, reply=list))
+        async with asyncio.timeout(20):
+            request = await hook
+        self.see("message", request.value)
+        await self.do(node)
+        fr.set_state(self.checksum)
+        self.see("state", self.checksum)
+        if replies:
+            self._reply(request)
+
+    async def _close(self):
+        for request in await self.hooks["say"].close():
+            self.see("message", request.value)
+            self._reply(request)
+
+    def _reply(self, request):
+        request.reply(reply := [request.value, self.checksum])
+        self.see("reply", reply)
+
+    async def _talk(self, label, waits):
+        chat, value = program.options(id=CHAT), -zlib.crc32(f"{fr.run_id()}/{label}".encode())
+        said = await (chat.call if waits else chat.send).aio("say", value)
+        world.ledger.expect(not waits or said[0] == value, f"{fr.run_id()} got {said} in reply to {value}")
+        self.see("talked", said)
 
     def _in_queue(self, name):
         return program.options(queue=QUEUES[name], queue_key=_key_of(self.checksum)) if name else program

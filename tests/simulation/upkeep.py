@@ -18,7 +18,7 @@ from forerun.storage.model.requests import Cancel, Kill, PauseQueue
 
 from .client import VERSIONS
 from .ledger import require
-from .plans import RUN_IDS
+from .plans import CHAT, RUN_IDS
 from .program import QUEUES, program
 
 _CHORES = ("retry", "fork", "upgrade", "schedule", "prune", "pause")
@@ -42,6 +42,8 @@ class Upkeep:
         runs = [run for run in self.ledger.runs.values() if not run.pruned]
         if self.chores and self._left and runs:
             chore, run = self.rng.choice(self.chores), self.rng.choice(runs)
+            if run.id == CHAT and chore in ("fork", "upgrade"):
+                chore = "retry"
             if chore == "retry":
                 run = self.rng.choice([run for run in runs if _is_unhappy(run)] or runs)
                 if not _is_unhappy(run) and self.world.stormy and not all(run.ending for run in runs):
@@ -150,6 +152,8 @@ class Upkeep:
     def _prune(self, run):
         world = self.world
         # Pruning forgets idempotency keys, so a request that is still being resent could count twice.
+        if CHAT in self.ledger.runs:  # It would take the chat's unread messages, and its earlier runs.
+            return
         if world.client.is_asking():
             self._left += 1
             return

@@ -30,6 +30,7 @@ from .hosts import Host
 from .ledger import Ledger, TappedDatabase, Violation, require
 from .network import LogHost
 from .providers import Providers
+from .talk import Talk
 from .upkeep import Upkeep
 from .witness import Witness
 from .workers import Worker
@@ -150,7 +151,9 @@ class World:
         shards = rng.choice((1, 1, 2))
         self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
         self.hosts, self.workers = [], []
+        self.talks = seed % 5 == 4
         self.client = Client(self)
+        self.talk = Talk(self)
         self.upkeep = Upkeep(self)
         self.supervisor_due = self.store_changed = False
         self.slow_orders = rng.choice((0, 0, 0.9))
@@ -190,9 +193,12 @@ class World:
         while self._move():
             if self.db.streaming:
                 self.audit.look_at_chunks()
+            if self.db.has_new_state:
+                self.talk.look_at_state()
             require(not self.ledger.faults, "; ".join(self.ledger.faults))
             require(self.moves < self._storm_ends + _MOVES_TO_HEAL, "the runs don't end, though faults have")
         self.audit.at_end()
+        self.talk.check_reads()
         require(not self.ledger.faults, "; ".join(self.ledger.faults))
 
     def stop_hosts(self):
@@ -224,6 +230,8 @@ class World:
             danger, self.witness.ran_ahead = 4 if self.witness.ran_ahead else 1, False
             if rng.random() < self._meddling * danger:
                 self.client.meddle()
+            if self.talks and rng.random() < self._meddling * danger:
+                self.talk.say()
             if rng.random() < 0.02 * danger:
                 self.upkeep.do_chore()
             busy = bool(self.witness.running)
@@ -296,7 +304,7 @@ class World:
             return True
         due = min([self._next_due_in_actors(), *(log.due for log in self.logs if log.due is not None)])
         if not unfinished and not self.upkeep.scheduled and not self.witness.running:
-            return self.upkeep.do_chore()
+            return self.upkeep.do_chore() or self.talk.revive()
         left = [run.id for run in unfinished] or list(map(str, self.witness.running))
         require(favours or due < math.inf, f"nothing can end {left}")
         if favours and (due == math.inf or self.rng.random() < 0.6):

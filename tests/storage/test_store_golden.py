@@ -74,7 +74,14 @@ EVENTS = [
     ev.Continued(38.0, VALUE, 5.0, [ev.Message(3.0, "inbox", "", VALUE)]),
 ]
 SINCE_FORMAT_2 = {ev.Backlog, ev.Judged, ev.MessagesRead, ev.SetAside, ev.Retried, ev.Patched}
-SINCE_FORMAT_3 = {ev.MapProgress, ev.StepQueued, ev.StepAdmitted, ev.SlotReleased, ev.SlotsRevoked}
+SINCE_FORMAT_3 = {
+    ev.CallAnswered,
+    ev.MapProgress,
+    ev.StepQueued,
+    ev.StepAdmitted,
+    ev.SlotReleased,
+    ev.SlotsRevoked,
+}
 QUEUE = rq.QueueLimits("q", 1)
 
 
@@ -106,9 +113,8 @@ def old(tmp_path, connect):
 
 def test_every_kind_of_event_reads_as_it_was_written(old):
     assert {type(event) for event in EVENTS} == set(get_args(ev.AnyEvent)) - SINCE_FORMAT_2 - SINCE_FORMAT_3
-    assert {type(request) for request in REQUESTS} == set(get_args(rq.WorkflowRequest)) - {rq.Describe} - {
-        rq.PauseQueue
-    }
+    newer = {rq.CloseHook, rq.Describe, rq.PauseQueue}
+    assert {type(request) for request in REQUESTS} == set(get_args(rq.WorkflowRequest)) - newer
     assert logged(old, "all")[1:-1] == EVENTS
 
 

@@ -171,6 +171,8 @@ class Hold:
         if not pipeline.unsent:
             append.leave = self._reviser.stored(leave) if isinstance(leave, ev.Continued) else leave
         append.revised = self._reviser.take()
+        if self.vm.ending:
+            append.left = self.vm.hooks.leftovers()
         if keys := self.vm.take_blob_keys():
             append.blobs = keys
         return append
@@ -267,6 +269,8 @@ class Hold:
 
     def _act(self) -> None:
         vm, pipeline = self.vm, self.pipeline
+        if vm.state.unsaved is not None:  # It goes first, so that whoever gets a reply finds the new state.
+            pipeline.save(*vm.state.take())
         if decisions := vm.take_decisions():
             self._write_decisions(decisions)
         if vm.ending:

@@ -38,7 +38,10 @@ def _waits(vm: VM) -> Iterator[str]:
         whose = (
             f"the run {pending.request.run_id!r}" if pending.request.run_id else "the run that holds a token"
         )
-        yield f"a verdict from {whose}" if isinstance(pending.request, Send | Answer) else whose
+        if isinstance(pending.request, Send) and pending.request.wait:
+            yield f"a reply from {whose}"
+        else:
+            yield f"a verdict from {whose}" if isinstance(pending.request, Send | Answer) else whose
     for call in vm.calls.open_calls.values():
         ticket = vm.slots.tickets.get(call.position)
         what = f"room in the queue {ticket.queue!r} for" if ticket else "a retry of"

@@ -24,6 +24,13 @@ class Mark(NamedTuple):
     state: ExecutionState
 
 
+class Latest(NamedTuple):
+    """A value that replaces the run's last one of that name. None removes it."""
+
+    name: str
+    value: bytes | None
+
+
 class Pipeline:
     """Queues a hold's events and stream chunks, and counts how many are written, sent and confirmed."""
 
@@ -33,7 +40,7 @@ class Pipeline:
         self._run_id = run_id
         self._epoch = epoch
         self._appends = 0
-        self.unsent: deque[ev.Event | Chunk | Mark] = deque()
+        self.unsent: deque[ev.Event | Chunk | Latest | Mark] = deque()
         self.in_flight: Append | None = None
         self.inputs: deque[ev.Event] = deque()  # the unconfirmed events that the code is to be given
         self.ahead = 0  # how many of `inputs` the code has been given already
@@ -67,6 +74,10 @@ class Pipeline:
         self.unsent.append(Mark(execution, state))
         self.written += 1
 
+    def save(self, name: str, value: bytes | None) -> None:
+        self.unsent.append(Latest(name, value))
+        self.written += 1
+
     @property
     def is_backed_up(self) -> bool:
         return self._chunk_bytes > _BACKLOG_BYTES
@@ -85,6 +96,10 @@ class Pipeline:
                 continue
             if isinstance(item, Mark):
                 append.executions[item.execution] = item.state
+                continue
+            if isinstance(item, Latest):
+                size += len(item.value or b"") - len(append.latest.get(item.name) or b"")
+                append.latest[item.name] = item.value
                 continue
             data, kind = ev.pack(self._stored(item)), type(item)
             packed.append(Raw(data))

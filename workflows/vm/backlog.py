@@ -39,6 +39,11 @@ class Carried:
         return self._left.count - self._taken
 
     @property
+    def starting(self) -> int:
+        """How many are left, up to the last one that may start a run."""
+        return max(self._left.starting - self._taken, 0)
+
+    @property
     def _taken(self) -> int:
         return self._loaded_count - len(self.loaded)
 
@@ -67,10 +72,12 @@ class Carried:
             for messages in reversed(list(_paginate([*self.loaded, *newer]))):
                 front = self._keep(ev.Page(messages, front))
         newest = newer[-1][0] if newer else rest.newest
-        return replace(rest, count=rest.count + len(newer), newest=newest, front=front, back=back)
+        places = (rest.count + place for place, (_, each) in enumerate(newer, 1) if each.starts)
+        count, starting = rest.count + len(newer), max(places, default=rest.starting)
+        return replace(rest, count=count, newest=newest, front=front, back=back, starting=starting)
 
     def _rest(self) -> ev.Backlog:
-        left = replace(self._left, count=len(self))
+        left = replace(self._left, count=len(self), starting=self.starting)
         if not left.front or not self._taken:
             return left
         if self.loaded:

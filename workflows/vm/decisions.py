@@ -65,7 +65,7 @@ def _kind(event: ev.Event) -> object:
 def _kind_of_request(request: rq.Request) -> str:
     if isinstance(request, rq.Start):
         return "child" if request.wait else "start of"
-    return type(request).__name__
+    return "call" if isinstance(request, rq.Send) and request.wait else type(request).__name__
 
 
 def _terms(event: ev.Event) -> Terms:
@@ -90,7 +90,7 @@ def _terms(event: ev.Event) -> Terms:
             return {"reason": event.reason}
         case ev.AttributesSet():
             return {"values": event.values}
-        case ev.Completed():
+        case ev.Completed() | ev.CallAnswered():
             return {"value": event.value}
         case ev.Failed():
             return {"class": event.failure.kind}
@@ -112,7 +112,10 @@ def _request_terms(request: rq.Request) -> Terms:
             }
         case rq.Send():
             target = {"run": request.run_id, "hook": request.name, "token": request.token}
-            return {**target, "value": request.value, "key": request.key}
+            started = request.start and request.start.workflow.partition(":")[2]
+            return {**target, "value": request.value, "key": request.key, "workflow": started}
+        case rq.CloseHook():
+            return {"hook": request.name}
         case rq.Answer():
             return {"id": request.run_id, "suspension": request.suspension_id, "value": request.value}
         case rq.SetAttributes():
@@ -186,8 +189,12 @@ def describe(event: ev.Event) -> str:
             return f"a suspension with fingerprint {event.fingerprint}"
         case ev.Requested(request=rq.Start() as start):
             return f"the {_kind_of_request(start)} {start.workflow.partition(':')[2]}"
-        case ev.Requested(request=rq.Send()):
-            return "a message"
+        case ev.Requested(request=rq.Send() as send):
+            return "a call" if send.wait else "a message"
+        case ev.Requested(request=rq.CloseHook() as close):
+            return f"the closing of the hook {close.name!r}"
+        case ev.CallAnswered():
+            return "a reply"
         case ev.Requested(request=request):
             return f"{_kind_of_request(request)} for the run {request.run_id!r}"
         case ev.AttributesSet():

@@ -9,22 +9,31 @@ import json
 from collections import Counter, deque
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from forerun.checks import check_name
-from forerun.errors import HookConflict, HookDisposed, InvalidInput
+from forerun.errors import Faults, HookConflict, HookDisposed, InvalidInput, invalid_value
 from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Leftovers
+from forerun.storage.model.requests import CloseHook
 from forerun.workflows.define import annotations
 from forerun.workflows.vm import judging, screens
 from forerun.workflows.vm.backlog import Carried, Numbered, is_cheap_to_copy
+from forerun.workflows.vm.calls import encode_as
 from forerun.workflows.vm.core import Core, require_vm
 from forerun.workflows.vm.loop import Future, Waiter, resolve
+from forerun.workflows.vm.must_await import must_be_awaited
+from forerun.workflows.vm.replies import Request
+from forerun.workflows.vm.requests import Requests
 from forerun.workflows.vm.sets import stable_within
 
 T = TypeVar("T")
+R = TypeVar("R")
 GENERATED_PREFIX = "frh_"
 _NOT_LOADED = 0  # Stands for the number of a backlog message that hasn't been loaded yet.
+_NO_REPLY: Any = object()
+_REJECTED = object()
 
 
 class _Reader(NamedTuple):
@@ -47,6 +56,10 @@ def _reader_of(checker: Any) -> _Reader:
     return _Reader(checker, b"" if schema is None else json.dumps(schema).encode(), screens.of_type(checker))
 
 
+def _reader_for(type: Any) -> _Reader:
+    return _UNTYPED if type is Any else _reader_of(annotations.adapter(type))
+
+
 @dataclass
 class _Mailbox:
     items: deque[tuple[int, ev.Message | ev.HookTaken]] = field(default_factory=deque)
@@ -62,8 +75,9 @@ class _Mailbox:
 class Hook(Generic[T]):
     """Receives payloads that are sent to the run under its name, or to its token."""
 
-    def __init__(self, vm: Core, name: str, type: Any, token: str | None, force: bool) -> None:
-        self._reader = reader = _reader_of(annotations.adapter(type)) if type is not Any else _UNTYPED
+    def __init__(self, vm: Core, name: str, type: Any, token: str | None, force: bool, reply: Any) -> None:
+        self._reader = reader = _reader_for(type)
+        self._reply_reader = None if reply is _NO_REPLY else _reader_for(reply)
         self.name = name
         self._vm, self._hooks = vm, vm.part(Hooks)
         self._position = vm.loop.next_position()
@@ -71,7 +85,7 @@ class Hook(Generic[T]):
         self._addresses = [f"name:{name}", f"token:{self.token}"]
         self._waiters: dict[Waiter, None] = {}
         self._ended: HookDisposed | HookConflict | None = None
-        self._disposed = False
+        self._disposed = self._closed = False
         self._rejections = 0
         self._awaiting_verdict: list[Future] = []
         self._hooks.open[self._position] = self
@@ -114,6 +128,22 @@ class Hook(Generic[T]):
             self._vm.decide(ev.HookClosed(self._vm.wall, self._position, self.name, self.token))
             self._end(HookDisposed(f"the hook {self.name!r} is disposed"))
 
+    @must_be_awaited
+    async def close(self) -> list[T]:
+        """Disposes of it, and returns what it was sent and has not read. Its name takes no more messages."""
+        if self._closed:
+            return []
+        for hook in [each for each in self._hooks.open.values() if each.name == self.name]:
+            hook.dispose()
+        self._closed, self._addresses = True, self._addresses[:2]
+        await self._vm.part(Requests).ask(CloseHook("", self.name))
+        # No event reaches the VM during this loop, so it takes just what the log has before that reply.
+        left = []
+        while self._hooks.has_messages(self):
+            if (payload := await self._next_payload()) is not _REJECTED:
+                left.append(payload)
+        return left
+
     async def _check(self) -> None:
         if self._position in self._hooks.claims:
             self._awaiting_verdict.append(verdict := self._vm.loop.create_future())
@@ -123,10 +153,13 @@ class Hook(Generic[T]):
 
     async def _receive(self) -> T:
         await self._check()
+        payload: T = await self._next_payload()
+        return payload
+
+    def _next_payload(self) -> Waiter:
         waiter: Waiter = self._vm.loop.waiter(lambda: self._hooks.stop_waiting(self, waiter))
         self._hooks.wait(self, waiter)
-        payload: T = await waiter
-        return payload
+        return waiter
 
     def _end(self, error: HookDisposed | HookConflict) -> None:
         self._ended = self._ended or error
@@ -136,17 +169,43 @@ class Hook(Generic[T]):
             waiter.set_exception(type(error)(*error.args))
 
     def _accept(self, waiter: Waiter, message: ev.Message) -> None:
-        vm = self._vm
+        vm, call = self._vm, message.call
+        if call and self._reply_reader is None:
+            reason = f"the hook {self.name!r} has no reply type. Send to it, or open it with reply="
+            self._reject(waiter, call, reason)
+            return
         try:
-            payload = self._reader.read(vm.expand(message.value))
+            payload = self._reader.read(vm.expand(message.value), message.strict and bool(call))
         except judging.Unfit as unfit:
-            self._rejections += 1
-            reason = f"a payload for the hook {self.name!r}: {unfit}"
-            vm.decide(ev.Rejected(vm.wall, f"{self._position}#{self._rejections}", reason))
+            self._reject(waiter, call, f"a payload for the hook {self.name!r}: {unfit}", unfit.faults)
             return
         self._hooks.stop_waiting(self, waiter)
         vm.tick(message.at)
-        waiter.set_result(stable_within(payload, self._reader.schema))
+        payload = stable_within(payload, self._reader.schema)
+        if call:
+            self._hooks.unanswered[call] = None
+        waiter.set_result(Request(payload, partial(self._answer, call)) if self._reply_reader else payload)
+
+    def _reject(self, waiter: Waiter, call: str, reason: str, faults: Faults = ()) -> None:
+        self._rejections += 1
+        position = f"{self._position}#{self._rejections}"
+        self._vm.decide(ev.Rejected(self._vm.wall, position, reason, "", call, faults if call else ()))
+        if self._closed:  # No other message may come to end this wait.
+            self._hooks.stop_waiting(self, waiter)
+            waiter.set_result(_REJECTED)
+
+    def _answer(self, call: str, value: Any) -> None:
+        vm, reader, what = require_vm("reply()"), self._reply_reader, "a reply from the hook"
+        data = encode_as(value, what, repr(self.name))
+        if reader and reader.validator:
+            try:
+                data = encode_as(reader.read(data, strict=True), what, repr(self.name))
+            except judging.Unfit as unfit:
+                reason = f"{what} {self.name!r} doesn't fit its reply type: {unfit}"
+                raise invalid_value(reason, unfit.faults, is_answer=False) from None
+        if call:
+            self._hooks.unanswered.pop(call, None)
+            vm.decide(ev.CallAnswered(vm.wall, call, vm.shrink(data)))
 
 
 class Hooks:
@@ -159,6 +218,7 @@ class Hooks:
         self.claims: dict[str, Hook[Any]] = {}  # Hooks that don't know yet whether their token is free.
         self.readers: dict[str, _Reader] = {}  # Kept after disposal, since a message may be on its way.
         self.deliverable: list[tuple[int, str]] = []  # a heap; some entries are out of date
+        self.unanswered: dict[str, None] = {}  # the calls that the code has read and not replied to
         self._mailboxes: dict[str, _Mailbox] = {}  # by address, such as `ev.mailbox_of` gives
         self._read: Counter[str] = Counter()
         self._received = 0
@@ -207,6 +267,10 @@ class Hooks:
             self._mailbox(address).waiters[waiter] = hook
             self._review(address)
 
+    def has_messages(self, hook: Hook[Any]) -> bool:
+        boxes = (self._mailboxes.get(address) for address in hook._addresses)
+        return any(box and box.first_number() is not None for box in boxes)
+
     def stop_waiting(self, hook: Hook[Any], waiter: Waiter) -> bool:
         del hook._waiters[waiter]
         if not hook._waiters:
@@ -237,15 +301,27 @@ class Hooks:
             self._vm.tick(event.at)
             hook._end(HookDisposed(f"another hook took the token of the hook {hook.name!r}"))
 
-    def unread(self) -> list[ev.Message | ev.Backlog]:
-        """The unread messages, as the events that begin the next log after `continue_as_new`."""
+    def leftovers(self) -> Leftovers | None:
+        """What the store must know when the code has ended, if anything."""
+        continues = isinstance(self._vm.ending, ev.Continued)
+        unread = self.unread(only_starting=True) if self._mailboxes and not continues else []
+        return Leftovers(unread, list(self.unanswered)) if unread or self.unanswered else None
+
+    def unread(self, only_starting: bool = False) -> list[ev.Message | ev.Backlog]:
+        """The unread messages, as the events that begin the next log: this run's, or else the next run's."""
         items = sorted(item for mailbox in self._mailboxes.values() for item in mailbox.items)
         held = {hook.token for hook in self.open.values()}
         fresh = [
-            (number, _for_next_log(each, held)) for number, each in items if isinstance(each, ev.Message)
+            (number, _for_next_log(each, held))
+            for number, each in items
+            if isinstance(each, ev.Message) and (each.starts or not only_starting)
         ]
         copied, paged = (fresh, []) if is_cheap_to_copy(fresh) else ([], fresh)
-        carried = {address: box.carried for address, box in self._mailboxes.items() if box.carried}
+        carried = {
+            address: box.carried
+            for address, box in self._mailboxes.items()
+            if box.carried and (box.carried.starting or not only_starting)
+        }
         newer: dict[str, list[Numbered]] = {}
         for number, message in paged:
             newer.setdefault(address := ev.mailbox_of(message), []).append((number, message))
@@ -282,18 +358,32 @@ def _for_next_log(message: ev.Message, held: set[str]) -> ev.Message:
     token = message.token
     if token.startswith(GENERATED_PREFIX):
         token = "" if token in held else GENERATED_PREFIX
-    return ev.Message(message.at, message.name, token, message.value)
+    return message.carried(token)
 
 
+@overload
+def hook(
+    name: str, type: type[T], *, reply: type[R], token: str | None = None, force: bool = False
+) -> Hook[Request[T, R]]: ...
+@overload
+def hook(
+    name: str, type: Any = Any, *, reply: Any, token: str | None = None, force: bool = False
+) -> Hook[Request[Any, Any]]: ...
 @overload
 def hook(name: str, type: type[T], *, token: str | None = None, force: bool = False) -> Hook[T]: ...
 @overload
 def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]: ...
-def hook(name: str, type: Any = Any, *, token: str | None = None, force: bool = False) -> Hook[Any]:
-    """Opens a mailbox. Without `token`, it gets one that nobody can guess."""
+def hook(
+    name: str, type: Any = Any, *, reply: Any = _NO_REPLY, token: str | None = None, force: bool = False
+) -> Hook[Any]:
+    """Opens a mailbox. Without `token`, it gets one that nobody can guess.
+
+    With a `reply` type it gives a `Request` for each message, and `run.call` waits for the reply to that.
+    """
     name = check_name(name, "a hook's name")
     token = None if token is None else check_name(token, "a hook's token")
     if token and token.startswith(GENERATED_PREFIX):
         raise InvalidInput(f"only generated tokens may start with {GENERATED_PREFIX!r}")
     annotations.check_type(type, "a hook's type must be a type, such as int or a pydantic model")
-    return Hook(require_vm("hook()"), name, type, token, force)
+    annotations.check_type(reply, "a hook's reply must be a type, such as str or a pydantic model")
+    return Hook(require_vm("hook()"), name, type, token, force, reply)

@@ -31,6 +31,7 @@ from forerun.workflows.vm.loop import Task
 from forerun.workflows.vm.patches import Patches
 from forerun.workflows.vm.requests import Requests
 from forerun.workflows.vm.slots import Slots
+from forerun.workflows.vm.state import State
 from forerun.workflows.vm.suspension import Suspensions
 from forerun.workflows.vm.timers import RUN_TIMEOUT, Timer, Timers
 
@@ -60,6 +61,7 @@ class VM:
         self.requests = Requests(core)
         self.aborts = Aborts(core)
         self.patches = Patches()
+        self.state = State(core)
         core.parts = {
             Calls: self.calls,
             Timers: self.timers,
@@ -68,6 +70,7 @@ class VM:
             Requests: self.requests,
             Aborts: self.aborts,
             Patches: self.patches,
+            State: self.state,
         }
         self.kept = Kept(core)
         self.slots = Slots(core)

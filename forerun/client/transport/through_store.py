@@ -3,6 +3,7 @@
 import threading
 import time
 from functools import partial
+from typing import TypeVar
 
 from forerun.client.pending import Pending
 from forerun.client.transport.base import PendingOwner
@@ -10,9 +11,17 @@ from forerun.errors import NotFound, StoreUnavailable
 from forerun.storage.admin import queries
 from forerun.storage.log import commands, verdicts
 from forerun.storage.log.store import Store
-from forerun.storage.model.requests import OK, PENDING, AnyRequest, AwaitVerdict, Outcome, Start
-from forerun.storage.model.rows import KeyRow
+from forerun.storage.model.requests import (
+    OK,
+    PENDING,
+    AwaitReply,
+    AwaitVerdict,
+    Outcome,
+    Request,
+)
+from forerun.storage.model.rows import KeyRow, Row, RunRow
 
+R = TypeVar("R", bound=Row)
 _WRITE_PATIENCE = 60.0
 _WRITES_A_COMMIT = 1000
 _QUICKEST_POLL, _SLOWEST_POLL = 0.0005, 0.1
@@ -66,7 +75,7 @@ class StoreTransport:
         """Returns how long it took to check on the waits."""
         if not (open := self._owner.pending_for_store()):
             return 0.0
-        starts = any(isinstance(pending.request, Start) and not pending.stored for pending in open)
+        starts = any(commands.may_start(pending.request) and not pending.stored for pending in open)
         self._owner.announce_if_needed()
         # A look at the engine costs more than a poll does, so a recent look is trusted.
         recent = not starts and time.monotonic() < self._seen_live_at + _SLOWEST_POLL
@@ -76,11 +85,14 @@ class StoreTransport:
         self._write([pending for pending in open if not pending.stored and commands.writes(pending.request)])
         waits = [pending for pending in open if commands.waits(pending.request)]
         began = time.monotonic()
-        outcomes = self._access.call(_check_all, [each.request for each in waits], live)
+        checked = self._access.call(_check_all, [each.wait or each.request for each in waits], live)
         spent = time.monotonic() - began
-        self._owner.settle(
-            [(pending, outcome) for pending, outcome in zip(waits, outcomes, strict=True) if outcome]
-        )
+        done = []
+        for pending, (wait, outcome) in zip(waits, checked, strict=True):
+            pending.wait = wait
+            if outcome:
+                done.append((pending, outcome))
+        self._owner.settle(done)
         waiting = not set(waits).isdisjoint(self._owner.pending_for_store())
         if waiting and not recent and (live if starts else self._owner.ensure_engine()):
             self._seen_live_at = time.monotonic()
@@ -104,22 +116,34 @@ class StoreTransport:
         self._owner.settle([(each, error) for each in late if not commands.waits(each.request)])
 
 
-def _check_all(store: Store, requests: list[AnyRequest], live: bool) -> list[Outcome | Exception | None]:
-    return [_check(store, request, live) for request in requests]
+def _check_all(
+    store: Store, requests: list[Request], live: bool
+) -> list[tuple[Request, Outcome | Exception | None]]:
+    """For each request, what to look for from now on, and its answer if it has one."""
+    checked: list[tuple[Request, Outcome | Exception | None]] = []
+    for request in requests:
+        try:
+            run = queries.get_run(store, request.run_id)
+            checked.append((wait := commands.wait_of(run, request), _check(store, run, wait, live)))
+        except NotFound as error:
+            checked.append((request, error))
+    return checked
 
 
-def _check(store: Store, request: AnyRequest, live: bool) -> Outcome | Exception | None:
-    try:
-        run = queries.get_run(store, request.run_id)
-    except NotFound as error:
-        return error
-    if isinstance(request, AwaitVerdict):  # Waiting for a verdict never starts an engine.
-        return verdicts.awaited(run, request.receipt, partial(_key_row, store)) or (None if live else PENDING)
-    outcome = commands.awaited(run, request)
+def _check(store: Store, run: RunRow, wait: Request, live: bool) -> Outcome | None:
+    if isinstance(wait, AwaitVerdict):  # Waiting for a verdict never starts an engine.
+        return verdicts.awaited(run, wait.receipt, partial(_row, store, KeyRow)) or (
+            None if live else PENDING
+        )
+    if isinstance(wait, AwaitReply):
+        outcome = commands.awaited_reply(run, _row(store, KeyRow, wait.call))
+    else:
+        earlier = commands.superseded_outcome(run, wait, partial(_row, store, RunRow))
+        outcome = earlier or commands.awaited(run, wait)
     # A new engine tries stalled runs again, so a run counts as stalled only while an engine is live.
     return None if outcome and outcome.status == "stalled" and not live else outcome
 
 
-def _key_row(store: Store, id: str) -> KeyRow | None:
-    rows = store.rows(KeyRow, "id = ?", id)
+def _row(store: Store, kind: type[R], id: str) -> R | None:
+    rows = store.rows(kind, "id = ?", id)
     return rows[0] if rows else None
