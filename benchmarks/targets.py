@@ -16,6 +16,7 @@ TOPICS = {
     "waits": ["message", "unawaited_hook", "suspended", "timer_cost", "timer_burst"],
     "routes": ["routed_step", "dead_candidate", "stream_rate", "lone_chunk", "routed_runs"],
     "composition": ["queued_runs", "child_runs", "admission"],
+    "keys": ["keyed_admission", "keyed_admission_postgres"],
     "clients": ["client_calls", "client_threads", "client_processes", "command_line", "cold_start"],
     "web": ["http_read", "webhook"],
     "values": ["byte_values", "model_values", "array_values"],
