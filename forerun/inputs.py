@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from forerun.errors import InvalidInput
 from forerun.storage.codec.long_floats import LongFloat, is_long
@@ -82,17 +83,27 @@ def read_duration(word: str) -> float:
     raise InvalidInput(f"a duration is a number and s, m, h, d or w, such as 30d: got {word!r}")
 
 
-def read_time(word: str) -> float:
-    """A date or time, which is local unless it has an offset, a duration ago, or seconds since the epoch."""
+def read_time(word: str, zone: ZoneInfo | None = None) -> float:
+    """A date or time, a duration ago, or seconds since the epoch. Times are local unless a zone is given."""
     with suppress(InvalidInput):
         return time.time() - read_duration(word)
     if re.fullmatch(r"\d{9,12}(\.\d+)?", word):  # Eight digits are a date.
         return float(word)
     try:
-        return datetime.fromisoformat(word).timestamp()
+        given = datetime.fromisoformat(word)
+        return given.replace(tzinfo=given.tzinfo or zone).timestamp()
     except (ValueError, OverflowError):
         forms = "2027-01-31, 2027-01-31T09:00Z, a duration ago such as 2h, or seconds since the epoch"
         raise InvalidInput(f"a time is {forms}: got {word!r}") from None
+
+
+def read_time_in(word: str, zone: str) -> datetime:
+    """As `read_time`, for a time that is in this zone unless it has an offset."""
+    seconds = read_time(word, ZoneInfo(zone))
+    try:
+        return datetime.fromtimestamp(seconds, ZoneInfo(zone))
+    except (ValueError, OverflowError, OSError):
+        raise InvalidInput(f"the time {word!r} is out of range") from None
 
 
 def read_pairs(words: Sequence[str]) -> dict[str, str]:

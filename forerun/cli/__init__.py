@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from forerun.cli import engine, keeping, reading, routes, running, serve, upkeep, writing
+from forerun.cli import engine, keeping, queues, reading, routes, running, schedules, serve, upkeep, writing
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
 from forerun.errors import ForerunError
@@ -57,7 +57,8 @@ for _command in (
     upkeep.fork,
     upkeep.upgrade,
     routes.routes,
-    upkeep.schedules,
+    queues.queues,
+    schedules.schedules,
     keeping.delete,
     keeping.prune,
     keeping.encrypt,

@@ -60,15 +60,15 @@ def ls(
     if count:
         if follow or before:
             raise click.UsageError("--count takes neither --follow nor --before.")
-        counts = _read(cli, tally, dict.fromkeys(reports.STATUSES, 0))
+        counts = read_store(cli, tally, dict.fromkeys(reports.STATUSES, 0))
         cli.print(counts, _in_words(counts))
         return
     if follow:
         _follow_list(cli, partial(search, limit=limit))
-    rows = _read(cli, partial(search, limit=limit + 1), list[RunSummary]())
+    rows = read_store(cli, partial(search, limit=limit + 1), list[RunSummary]())
     cli.print(rows[:limit], lambda: layout.runs(rows[:limit]))
     if not cli.as_json:
-        note(_in_words(_read(cli, tally, {}) if rows else {}))
+        note(_in_words(read_store(cli, tally, {}) if rows else {}))
         if len(rows) > limit:
             note(f"There are more. For the next page add: --before {quote(rows[limit - 1]['id'])}")
 
@@ -80,7 +80,7 @@ def _in_words(counts: Mapping[Status, int]) -> str:
     return f"{total:,} run{'s' * (total != 1)}: {parts}."
 
 
-def _read(cli: Invocation, read: Callable[[Store], T], without_a_store: T) -> T:
+def read_store(cli: Invocation, read: Callable[[Store], T], without_a_store: T) -> T:
     """A folder with no store has no runs."""
     with ExitStack() as stack:
         try:
@@ -184,7 +184,7 @@ def inbox(cli: Invocation, limit: int, after: int) -> None:
         wait = layout.wait(row["run_id"], asked, cli.hints)
         return f"{line(row['run_id'])} ({line(row['workflow'])}) since {relative(row['since'])}\n{wait}"
 
-    rows = _read(cli, partial(reports.inbox, limit=limit + 1, after=after), list[OpenSuspension]())
+    rows = read_store(cli, partial(reports.inbox, limit=limit + 1, after=after), list[OpenSuspension]())
     cli.print(rows[:limit], lambda: "\n\n".join(map(entry, rows[:limit])) or "No open suspensions.")
     if len(rows) > limit and not cli.as_json:
         note(f"There are more. For the next page add: --after {rows[limit - 1]['cursor']}")

@@ -1,21 +1,18 @@
-"""Repair and housekeeping: `retry`, `fork`, `upgrade` and `schedules`."""
+"""Repair: `retry`, `fork` and `upgrade`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import click
-import msgspec
 
 from forerun.cli import bulk
 from forerun.cli.common import Invocation, command
 from forerun.cli.loading import load_workflow
-from forerun.cli.terminal import line, note, table
+from forerun.cli.terminal import line, note
 from forerun.client import repair
 from forerun.client.runs import Run, get_run
-from forerun.client.schedules import get_schedule, list_schedules
 from forerun.storage.admin import queries
 from forerun.views import reports
-from forerun.views.shapes import Json
 
 _force_option = click.option("--force", is_flag=True, help="Go on although that is refused as unsafe.")
 
@@ -126,42 +123,3 @@ def upgrade(cli: Invocation, words: Sequence[str], no_check_arguments: bool, **o
         selection.filters.setdefault("workflow", workflow.full_name)
         action = bulk.Action("upgrade", "Upgraded", bulk.UNFINISHED, bulk.one_by_one(upgrade_one))
         bulk.change(cli, client, selection, action)
-
-
-@command
-@click.argument("action", type=click.Choice(["list", "pause", "resume", "delete"]), default="list")
-@click.argument("id", required=False)
-def schedules(cli: Invocation, action: str, id: str | None) -> None:
-    """Lists schedules, or pauses, resumes or deletes one."""
-    if (action == "list") != (id is None):
-        raise click.UsageError("Give an ID with pause, resume or delete only.", click.get_current_context())
-    with cli.client() as client:
-        if cli.names_store:
-            client.access.open(create=False)
-        if id is None:
-            rows = [msgspec.to_builtins(each.describe()) for each in list_schedules()]
-            cli.print(rows, lambda: _schedule_table(rows))
-            return
-        schedule = get_schedule(id)
-        getattr(schedule, action)()
-        state = (
-            {"id": id, "deleted": True} if action == "delete" else msgspec.to_builtins(schedule.describe())
-        )
-        cli.print(state, f"{action.title()}d {line(id)}.")
-
-
-def _schedule_table(rows: list[Json]) -> str:
-    cells = [
-        (
-            *(line(row[name]) for name in ("id", "workflow", "cron", "tz")),
-            "paused" if row["paused"] else row["next_tick"] or "never",
-            line(row["last_run"] or ""),
-            str(row["skipped"]),
-        )
-        for row in rows
-    ]
-    return (
-        table([("ID", "WORKFLOW", "CRON", "ZONE", "NEXT", "LAST RUN", "SKIPPED"), *cells])
-        if rows
-        else "No schedules."
-    )

@@ -73,10 +73,11 @@ class Schedule:
         yield from call_store(mode_for(self._address), schedules.set_paused, self.id, False)
 
     @Method
-    def trigger(self) -> Operation[Run[Any]]:
-        """Starts one more run now, also while it is paused. The next tick stays as it is."""
+    def trigger(self, key: str | None = None) -> Operation[Run[Any]]:
+        """Starts one more run now, also while it is paused. A repeated `key` gives the same run."""
+        key = None if key is None else check_name(key, "a key")
         client = outside_workflow(mode_for(self._address))
-        run_id = yield from call_store(client, schedules.trigger, self.id)
+        run_id = yield from call_store(client, schedules.trigger, self.id, key)
         yield client.start
         return Run(run_id, client.address)
 

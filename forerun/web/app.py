@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException as RoutingError
 
 from forerun.errors import ForerunError
-from forerun.web import reading, streams, writing
+from forerun.web import queues, reading, schedules, streams, writing
 from forerun.web.guard import Guard
 from forerun.web.replies import Problem, explain
 
@@ -35,7 +35,7 @@ def make_app(
     app.add_middleware(Guard, token=token, hosts=frozenset(map(str.lower, ("localhost", *hosts))))
     for kind in (ForerunError, RoutingError, RequestValidationError):
         app.add_exception_handler(kind, explain)
-    for module in (reading, streams, writing):
+    for module in (reading, streams, writing, queues, schedules):
         app.include_router(module.router)
     _add_page(app)
     _describe_token(app)

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from forerun.client.schedules import ScheduleInfo
 from forerun.storage.model.rows import Status
-from forerun.views.shapes import CandidateHealth, Engine, OpenSuspension, RunSummary, Time
+from forerun.views.shapes import CandidateHealth, Engine, OpenSuspension, QueueState, RunSummary, Time
 
 
 class EngineState(BaseModel):
@@ -29,6 +30,19 @@ class InboxPage(BaseModel):
 
 class RouteHealth(BaseModel):
     candidates: list[CandidateHealth]
+
+
+class QueuePage(BaseModel):
+    queues: list[QueueState]
+    next: str | None
+
+
+class ScheduleList(BaseModel):
+    schedules: list[ScheduleInfo]
+
+
+class RunIds(BaseModel):
+    runs: list[str]
 
 
 class Stored(BaseModel):

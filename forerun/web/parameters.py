@@ -66,6 +66,6 @@ Filters = Annotated[dict[str, Any], Depends(_filters)]
 RunId = Annotated[str, Depends(_run_id)]
 Payload = Annotated[Any, Depends(_payload)]
 Key = Annotated[
-    str | None, Header(alias="Idempotency-Key", description="A message with a repeated key is stored once.")
+    str | None, Header(alias="Idempotency-Key", description="A request with a repeated key acts once.")
 ]
 Limit = Annotated[int, Query(ge=1, le=1000)]

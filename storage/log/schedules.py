@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice, takewhile
 from typing import Literal
@@ -206,14 +206,15 @@ def fire_due(tx: Transaction) -> None:
             row.skipped += 1
 
 
-def trigger(store: Store, id: str) -> str:
+def trigger(store: Store, id: str, key: str | None = None) -> str:
     """Starts a run now, also if the schedule is paused, and returns its id. The next tick stays as it is."""
 
     def work(tx: Transaction) -> str:
         row = _check_whole(_existing(schedules := tx.table(ScheduleRow), id))
-        milliseconds = int(tx.now * 1000)
-        while tx.runs.get(run_id := _trigger_id(row, milliseconds)):
-            milliseconds += 1
+        if key is None:
+            run_id = _unused_trigger_id(tx, row)
+        elif tx.runs.get(run_id := f"{row.id}@{hash_of(key)[:20]}"):
+            return run_id
         lifecycle.start(tx, _start(tx, row, run_id, tx.now))
         if not _is_under_way(tx, row):
             row.last_run = run_id
@@ -263,10 +264,12 @@ def _tick_id(row: ScheduleRow, tick: float) -> str:
     return row.id + datetime.fromtimestamp(tick, UTC).strftime(_TICK_FORMAT)
 
 
-def _trigger_id(row: ScheduleRow, milliseconds: int) -> str:
+def _unused_trigger_id(tx: Transaction, row: ScheduleRow) -> str:
     """It is as long as a tick's id, and never the same as one."""
-    seconds, rest = divmod(milliseconds, 1000)
-    return f"{row.id}@{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}.{rest:03}Z"
+    at = datetime.fromtimestamp(tx.now, UTC)
+    while tx.runs.get(run_id := f"{row.id}@{at:%Y%m%dT%H%M%S}.{at.microsecond // 1000:03}Z"):
+        at += timedelta(milliseconds=1)
+    return run_id
 
 
 def _is_under_way(tx: Transaction, row: ScheduleRow) -> bool:

@@ -203,3 +203,15 @@ def test_a_message_before_its_hook_survives_a_new_engine(engine, tmp_path):
     (tmp_path / "go").touch()
     run.send("inbox", "end")
     assert run.result(PATIENCE) == ["early"]
+
+
+def test_a_steps_slot_outlives_no_killed_actor_and_is_never_shared(engine, tmp_path):
+    first = flows.takes_turns.start(tmp_path, "a")
+    until(lambda: marks(tmp_path / "entered"))
+    others = [flows.takes_turns.start(tmp_path, name) for name in "bc"]
+    until(lambda: all(run.status() == "waiting" for run in others))
+    kill(harness.holder_pid(first), harness.log_pid(engine))
+    assert until(lambda: marks(tmp_path / "entered")[1:]) == [("b1",)]
+    (tmp_path / "go").touch()
+    assert [run.result(PATIENCE) for run in (first, *others)] == [[f"{n}1", f"{n}2"] for n in "abc"]
+    assert marks(tmp_path / "overlaps") == engine.access.open().query("SELECT id FROM tickets") == []

@@ -117,7 +117,7 @@ def test_workflows_that_await_a_run_hear_of_its_end_all_the_same(store, log, tab
     assert store.query("SELECT id FROM watchers") == []
 
 
-@pytest.mark.parametrize("table", ["queues", "tokens", "suspensions", "write_keys", "streams"])
+@pytest.mark.parametrize("table", ["queues", "lanes", "tokens", "suspensions", "write_keys", "streams"])
 def test_other_rows_are_rebuilt(store, log, table):
     (claim,) = claims(log, *(start(id, queue=ONE_AT_A_TIME) for id in "abc"))
     chunks = [Chunk(f"s/{index}", VALUE, "0", "x") for index in range(IN_THE_ROW + 1)]
@@ -132,6 +132,17 @@ def test_other_rows_are_rebuilt(store, log, table):
     post(log, "holder", append(claim, done(), number=2, chunks=chunks))
     assert queries.get_run(store, "a").streams == {chunk.stream: 2 for chunk in chunks}
     assert statuses(store) == {"a": "completed", "b": "running", "c": "queued"}
+
+
+@pytest.mark.parametrize("table", ["runs", "queues", "lanes", "tickets"])
+def test_damage_neither_leaks_a_steps_slot_nor_gives_it_out_twice(store, log, table):
+    held = claims(log, *map(start, "abc"))
+    post(log, "holder", *(append(each, ev.StepQueued(1.0, "1", ONE_AT_A_TIME, "key")) for each in held))
+    damage(store, table, *["id = 'a'"] if table == "runs" else [])
+    for ended, left in (("a", [("b", "admitted"), ("c", "queued")]), ("c", [("b", "admitted")]), ("b", [])):
+        store.perform([Kill(ended)])
+        assert store.query("SELECT run_id, status FROM tickets ORDER BY run_id") == left
+    assert store.query("SELECT id FROM lanes") == []
 
 
 def test_a_lost_hook_type_leaves_no_row_to_collide_with(store, log):

@@ -1,6 +1,7 @@
 """Workflows for the tests on real actors. In one module, they share one code version and so one warm pool."""
 
 import asyncio
+import fcntl
 import os
 import threading
 import time
@@ -268,3 +269,21 @@ async def pauses(folder):
     await note(folder / "held", "first", folder / "go")
     await fr.hook("more")
     return await note(folder / "held", "second")
+
+
+@fr.step(queue=fr.Queue("one at a time", concurrency=1))
+async def exclusive(folder, name):
+    """The lock is the operating system's, so a killed process frees it."""
+    with open(folder / "lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            mark(folder / "overlaps", name)
+        mark(folder / "entered", name)
+        await gate(folder / "go")
+    return name
+
+
+@fr.workflow
+async def takes_turns(folder, name):
+    return await asyncio.gather(exclusive(folder, f"{name}1"), exclusive(folder, f"{name}2"))
