@@ -12,6 +12,7 @@ from forerun.storage.db.checksums import read_sealed, seal
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import lifecycle
 from forerun.storage.log.store import Store
+from forerun.storage.model.notices import ENGINE_ENDED
 
 LEASE_SECONDS = 15.0
 _RELEASED = -math.inf  # as the time of expiry
@@ -122,7 +123,7 @@ def _take(tx: Transaction, current: Lease | None, lease: Lease, seconds: float) 
     for run in tx.runs.where("ended_at IS NULL AND status IN ('running', 'stalled')"):
         if not run.outcome:
             tx.wake(run)
-            lifecycle.take_away(tx, run, "whose engine has ended")
+            lifecycle.take_away(tx, run, ENGINE_ENDED)
     return True
 
 

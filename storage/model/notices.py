@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from forerun.storage.codec.exceptions import Failure
 
+ENGINE_ENDED = "whose engine has ended"  # why a new engine takes a run over
+
 
 class Notice(NamedTuple):
     """`text` is the engine's own words. `reason` and `failure` may hold users' data."""

@@ -15,6 +15,8 @@ from typing import TextIO
 
 import psutil
 
+from forerun.storage.model.notices import ENGINE_ENDED
+
 _POLL_SECONDS = 0.1
 _EARLY_FLUSHES = 4  # The most looks at the files between two polls.
 _POLLS_A_CENSUS = 50
@@ -27,6 +29,8 @@ _RAYS_OWN_LINE = re.compile(
     rb"|\[[-\d]+ [:,\d]+ [DIWE] \d+ \d+\] ).*\n",
     re.MULTILINE,
 )
+# A program that resumes its runs has no trouble to report, so these lines stay in the actor's own log.
+_RESUMED_LINE = re.compile(rb"^\[run .*, %b, and goes on at .*\n" % ENGINE_ENDED.encode(), re.MULTILINE)
 
 
 class WorkerOutput:
@@ -91,7 +95,8 @@ class WorkerOutput:
                 whole = to_the_end or len(chunk) > _CHUNK_BYTES
                 end = len(chunk) if whole else max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
                 self._offsets[path] = file.tell() - len(chunk) + end
-                _show(_RAYS_OWN_LINE.sub(b"", chunk[:end]).decode(errors="replace"), stream)
+                lines = _RESUMED_LINE.sub(b"", _RAYS_OWN_LINE.sub(b"", chunk[:end]))
+                _show(lines.decode(errors="replace"), stream)
                 if end < len(chunk):
                     return
 
