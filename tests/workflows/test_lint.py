@@ -1,4 +1,4 @@
-"""Workflows that plainly read the real clock or real randomness are refused at definition."""
+"""Workflows that plainly call what can't be made repeatable are refused at definition."""
 
 import runpy
 from textwrap import indent
@@ -12,10 +12,10 @@ HEADER = """\
 import asyncio, datetime, os, random, secrets, time, uuid
 import time as clock
 from datetime import date, datetime as dt
-from random import choice as pick
+from secrets import choice as pick
 from time import sleep
-stamp = time.time
-async def flow(parameter=time.time(), uuid4=None):
+stamp = time.process_time
+async def flow(parameter=os.urandom(1), uuid1=None):
 """
 
 
@@ -30,18 +30,17 @@ def define(tmp_path):
 
 
 REFUSED = {
-    "fr.now()": [
-        *("time.time()", "clock.monotonic_ns()", "stamp()", "time.localtime()", "time.strftime('%Y')"),
-        *("datetime.datetime.now(datetime.UTC)", "dt.utcnow()", "dt.today()", "date.today()"),
-        *("import time as t; t.perf_counter()", "now = dt.now; now()", "f'{time.time()}'"),
-        "[time for time in []], time.time()",
+    "use time.monotonic()": [
+        *("time.process_time()", "clock.thread_time_ns()", "stamp()", "f'{time.process_time()}'"),
+        *("import time as t; t.thread_time()", "now = time.thread_time; now()"),
+        "[time for time in []], time.process_time()",
     ],
-    "fr.random()": [
-        *("random.random()", "pick([1])", "random.Random()", "random.SystemRandom()", "os.urandom(4)"),
-        *("secrets.token_hex()", "secrets.choice([1])", "[random.randint(0, n) for n in [1]]"),
+    "call it in a step": [
+        *("pick([1])", "random.SystemRandom()", "os.urandom(4)"),
+        *("secrets.token_hex()", "secrets.choice([1])", "[secrets.randbelow(n) for n in [1]]"),
     ],
-    "fr.uuid()": ["uuid.uuid4()", "from uuid import uuid1 as new; new()", "lambda: uuid.uuid4().hex"],
-    "await asyncio.sleep": ["time.sleep(1)", "sleep(1)", "def inner(): sleep(1)"],
+    "use uuid4()": ["uuid.uuid1()", "from uuid import uuid1 as new; new()", "lambda: uuid.uuid1().hex"],
+    "use await asyncio.sleep": ["time.sleep(1)", "sleep(1)", "def inner(): sleep(1)"],
 }
 
 
@@ -50,27 +49,28 @@ def test_names_the_line_and_the_replacement(define, body, fix):
     with pytest.raises(DefinitionError) as error:
         check_deterministic(define(body))
     assert "flows.py:8: " in str(error.value)
-    assert f"use {fix}" in str(error.value)
+    assert fix in str(error.value)
 
 
 @pytest.mark.parametrize(
     "body",
     [
         "fr.random().random(); fr.now().time(); fr.uuid(); await asyncio.sleep(1)",
+        "time.time(); dt.now(); date.today(); time.localtime(); random.random(); uuid.uuid4()",
         "random.Random(7).random(); random.Random(x=7); uuid.uuid5(uuid.NAMESPACE_DNS, 'a')",
-        "random = fr.random(); random.random()",
-        "uuid4(); parameter.time()",
+        "secrets = fr.random(); secrets.choice([1])",
+        "uuid1(); parameter.sleep()",
         "from asyncio import sleep; await sleep(1)",
-        "[time.time() for time in parameter]",
-        "def inner(time): return time.time()",
+        "[time.thread_time() for time in parameter]",
+        "def inner(time): return time.thread_time()",
         "async def sleep(): ...\nawait sleep()",
-        "with parameter as clock: clock.time()",
-        "match parameter:\n    case {'a': random}: random.random()",
-        "now = dt.now\nnow = fr.now\nnow()",
-        "time.gmtime(0); time.strftime('%Y', parameter); datetime.time(); dt.fromtimestamp(0)",
-        "import forerun as fr\n@fr.step(barrier=True)\ndef read(): return time.time()",
-        "from forerun import step\nawait step(lambda: time.time())()",
-        "secrets.compare_digest('a', 'b'); await step(time.time); 'time.time()'",
+        "with parameter as clock: clock.thread_time()",
+        "match parameter:\n    case {'a': os}: os.urandom(1)",
+        "now = stamp\nnow = fr.now\nnow()",
+        "time.gmtime(0); time.strftime('%Y', parameter); datetime.thread_time(); dt.fromtimestamp(0)",
+        "import forerun as fr\n@fr.step(barrier=True)\ndef read(): return time.thread_time()",
+        "from forerun import step\nawait step(lambda: time.thread_time())()",
+        "secrets.compare_digest('a', 'b'); await step(time.thread_time); 'time.thread_time()'",
     ],
 )
 def test_no_false_alarm(define, body):
@@ -79,13 +79,13 @@ def test_no_false_alarm(define, body):
 
 def test_lists_every_call_in_an_indented_closure(define):
     header = "def make():\n    import time as t\n    @(lambda f: f)\n    async def flow():\n"
-    body = "    '''a\n'''\n    t.time()\n    t.sleep(1)\nreturn flow"
+    body = "    '''a\n'''\n    t.thread_time()\n    t.sleep(1)\nreturn flow"
     flow = define(body, "flow = lambda: make()\n" + header)()
-    with pytest.raises(DefinitionError, match=r"flows.py:8: t.time\(\).*\n.*flows.py:9: t.sleep\(\)"):
+    with pytest.raises(DefinitionError, match=r"flows.py:8: t.thread_time\(\).*\n.*flows.py:9: t.sleep\(\)"):
         check_deterministic(flow)
 
 
 def test_silent_without_source():
     namespace = {}
-    exec(HEADER + "    time.time()", namespace)
+    exec(HEADER + "    time.thread_time()", namespace)
     assert check_deterministic(namespace["flow"]) is None

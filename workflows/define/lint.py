@@ -1,47 +1,35 @@
-"""Refuses, at definition, a workflow that plainly reads the real clock or real randomness."""
+"""Refuses, at definition, a workflow that plainly calls what can't be made repeatable, such as `secrets`."""
 
 import ast
 import inspect
 import os
-import random
 import secrets
 import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from datetime import date, datetime
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from forerun.errors import DefinitionError
 from forerun.workflows.define.steps import step
 
-_NOW, _RANDOM, _UUID, _SLEEP = "fr.now()", "fr.random()", "fr.uuid()", "await asyncio.sleep(seconds)"
-_CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-_GENERATOR = [name for name in random.__all__ if name != "Random"]
+_CLOCKS = "process_time", "thread_time", "clock_gettime"
+_IN_A_STEP = "call it in a step"
 
 
-def _replacing(owner: object, names: list[str], replacement: str) -> dict[object, str]:
-    return {getattr(owner, name): replacement for name in names if hasattr(owner, name)}
+def _advising(owner: object, names: list[str], advice: str) -> dict[object, str]:
+    return {getattr(owner, name): advice for name in names if hasattr(owner, name)}
 
 
-_ALWAYS = {
-    **_replacing(time, [*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)], _NOW),
-    **_replacing(time, ["sleep"], _SLEEP),
-    **_replacing(datetime, ["now", "utcnow", "today"], _NOW),
-    **_replacing(date, ["today"], _NOW),
-    **_replacing(random, _GENERATOR, _RANDOM),
-    **_replacing(secrets, [name for name in secrets.__all__ if name != "compare_digest"], _RANDOM),
-    **_replacing(os, ["urandom", "getrandom"], _RANDOM),
-    **_replacing(uuid, ["uuid1", "uuid4", "uuid6", "uuid7"], _UUID),
+_REFUSED = {
+    **_advising(time, [*_CLOCKS, *(f"{clock}_ns" for clock in _CLOCKS)], "use time.monotonic()"),
+    **_advising(time, ["sleep"], "use await asyncio.sleep(seconds)"),
+    **_advising(secrets, [name for name in secrets.__all__ if name != "compare_digest"], _IN_A_STEP),
+    **_advising(os, ["urandom", "getrandom"], _IN_A_STEP),
+    **_advising(uuid, ["uuid1", "uuid6", "uuid7"], f"use uuid4(), or {_IN_A_STEP}"),
 }
-# These take the time or a seed as their last argument, and use the real one without it.
-_WITHOUT_ARGUMENTS = {
-    **_replacing(time, ["localtime", "gmtime", "ctime", "asctime"], _NOW),
-    random.Random: _RANDOM,
-}
-_WITH_ONE_ARGUMENT = _replacing(time, ["strftime"], _NOW)
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -64,13 +52,13 @@ def check_deterministic(fn: Callable[..., Any]) -> None:
         return
     offset = first_line - 1 - indented
     faults = [
-        f"{fn.__code__.co_filename}:{call.lineno + offset}: {ast.unparse(call.func)}(): use {replacement}"
-        for call, replacement in _faults(definition, _visible_names(fn))
+        f"{fn.__code__.co_filename}:{call.lineno + offset}: {ast.unparse(call.func)}(): {advice}"
+        for call, advice in _faults(definition, _visible_names(fn))
     ]
     if faults:
         raise DefinitionError(
-            f"Workflow {fn.__qualname__} must do the same on every replay, and these calls don't. "
-            "Replace each, or move it into a step.\n  " + "\n  ".join(faults)
+            f"Workflow {fn.__qualname__} must do the same on every replay, and these calls don't.\n  "
+            + "\n  ".join(faults)
         )
 
 
@@ -89,8 +77,8 @@ def _faults(scope: ast.AST, outer: _Names) -> Iterator[tuple[ast.Call, str]]:
     for node in nodes:
         if isinstance(node, _Function | _Comprehension | ast.ClassDef):
             yield from () if node in steps else _faults(node, names)
-        elif isinstance(node, ast.Call) and (replacement := _replacement(node, names)):
-            yield node, replacement
+        elif isinstance(node, ast.Call) and (advice := _advice(node, names)):
+            yield node, advice
 
 
 def _step_bodies(node: ast.AST, names: _Names) -> list[ast.AST]:
@@ -160,17 +148,13 @@ def _value(node: ast.expr, names: _Names) -> object:
 
 def _member(owner: object, name: str) -> object:
     """Never runs the user's code, as a property or a lazy module would."""
-    if type(owner) is ModuleType:
-        return vars(owner).get(name)
-    return getattr(owner, name, None) if owner is datetime or owner is date else None
+    return vars(owner).get(name) if type(owner) is ModuleType else None
 
 
-def _replacement(call: ast.Call, names: _Names) -> str | None:
+def _advice(call: ast.Call, names: _Names) -> str | None:
     target = _value(call.func, names)
-    if type(target) not in (BuiltinFunctionType, FunctionType, MethodType, type):
-        return None
-    if target in _ALWAYS:
-        return _ALWAYS[target]
-    if call.keywords or any(isinstance(argument, ast.Starred) for argument in call.args):
-        return None
-    return {0: _WITHOUT_ARGUMENTS, 1: _WITH_ONE_ARGUMENT}.get(len(call.args), {}).get(target)
+    return (
+        _REFUSED.get(target)
+        if type(target) in (BuiltinFunctionType, FunctionType, MethodType, type)
+        else None
+    )

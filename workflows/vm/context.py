@@ -18,7 +18,7 @@ from forerun.workflows.define.retry import Duration
 from forerun.workflows.define.steps import require_step, running_step
 from forerun.workflows.vm.calls import encode_as
 from forerun.workflows.vm.core import current_vm, require_vm
-from forerun.workflows.vm.loop import Task, resolve
+from forerun.workflows.vm.loop import resolve
 from forerun.workflows.vm.must_await import must_be_awaited
 from forerun.workflows.vm.timers import Timer, Timers
 from forerun.workflows.vm.vm import ContinueAsNew
@@ -26,18 +26,7 @@ from forerun.workflows.vm.vm import ContinueAsNew
 
 def now() -> datetime:
     """The workflow's clock: the time of the latest event that its code has been given."""
-    vm = require_vm("now()")
-    time = vm.now
-    if vm.earlier and (earlier := vm.earlier_at(position := _coming_position())):
-        time = earlier.clock.get(position, time)
-    if vm.causes.is_tracing:
-        vm.causes.clock[_coming_position()] = time
-    return datetime.fromtimestamp(time, UTC)
-
-
-def _coming_position() -> str:
-    task = asyncio.current_task()
-    return f"{task.path}{task.operations + 1}" if isinstance(task, Task) else ""
+    return datetime.fromtimestamp(require_vm("now()").read_clock(), UTC)
 
 
 def random() -> Random:
@@ -57,7 +46,7 @@ def run_id() -> str:
     if running := running_step.get():
         return running.info().run_id
     vm = require_vm("run_id()")
-    earlier = vm.earlier_at(_coming_position()) if vm.earlier else None
+    earlier = vm.earlier_at(vm.loop.coming_position()) if vm.earlier else None
     return earlier.run_id if earlier else vm.run_id
 
 

@@ -7,6 +7,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
+from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from forerun.errors import DefinitionError
@@ -64,6 +65,7 @@ class Core:
         self.leeway = _NO_LEEWAY
         self.now = 0.0  # The code's clock, which moves when an event is delivered to it.
         self.wall = 0.0  # The holder's clock, which stamps decisions.
+        self.seeded: Random | None = None  # What `random` draws from, once the code has seeded it.
 
         self.loop = Loop(self)  # type: ignore[abstract]  # It lacks what a workflow may not use.
         self.agenda = Agenda()  # When each timer and retry is due, by position.
@@ -107,6 +109,15 @@ class Core:
         """Moves the code's clock forward to the time of an event that the code is being given."""
         if at > self.now:
             self.now = at
+
+    def read_clock(self) -> float:
+        """The time that the code sees. On its way to a kept result, that is the time that it saw before."""
+        time = self.now
+        if self.earlier and (earlier := self.earlier_at(position := self.loop.coming_position())):
+            time = earlier.clock.get(position, time)
+        if self.causes.is_tracing:
+            self.causes.clock[self.loop.coming_position()] = time
+        return time
 
     def derive(self, purpose: str, position: str) -> str:
         """32 hex digits that belong to this position of this log, and that nobody can guess."""

@@ -17,6 +17,8 @@ from forerun.workflows.vm.unawaited import Unawaited
 
 logger = logging.getLogger("forerun")
 running_loop = asyncio._get_running_loop
+# The VMs' loops that are running, on all threads. Before Python 3.12, `running_loop` costs a system call.
+entered: list["Loop"] = []
 
 _LONGEST_PATH = 100
 _UNWIND_ROUNDS = 100
@@ -26,6 +28,8 @@ _OUTSIDER = (
     "A step, a thread or another run woke this workflow through an Event, Future, Queue or lock that they "
     "share. A replay can't repeat that. Return the value from the step, or use `fr.Abort` or a hook"
 )
+
+Draws = tuple[str, dict[Any, Any]] | None  # a position, and what `draws.py` keeps of the draws made there
 
 
 class Future(asyncio.Future[Any]):
@@ -51,6 +55,7 @@ class Task(asyncio.Task[Any]):
     order: int
     path: str
     operations = 0
+    draws: Draws = None
     parent: "Task | None" = None
     spawn_site = 0  # a hash of the calls that led to its creation, in its parent and further up
 
@@ -144,9 +149,11 @@ class Loop(asyncio.AbstractEventLoop):
         self.owner = owner
         self.add_timer: Callable[..., Handle] = after_close  # The VM connects this to its timers.
         self.unawaited = Unawaited()
+        self.thread = 0  # The one that is running it, if any is.
         self.made = 0
         self.ready: deque[Handle] = deque()
         self.path, self.operations = "c.", 0  # These give positions to callbacks that run in no task.
+        self.draws: Draws = None
         self._tasks: list[Task] = []
         self.generators: list[Any] = []
         self._tidy_at = 64
@@ -184,10 +191,19 @@ class Loop(asyncio.AbstractEventLoop):
     def note_outsider(self) -> None:
         self.fault = _OUTSIDER
 
+    def scope(self) -> "Task | Loop":
+        """What counts the running code's operations."""
+        task = asyncio.current_task(self)
+        return task if isinstance(task, Task) else self
+
+    def coming_position(self) -> str:
+        """What `next_position` will give."""
+        scope = self.scope()
+        return f"{scope.path}{scope.operations + 1}"
+
     def next_position(self) -> str:
         """The identity of a new operation: its task's path in the spawn tree, and that task's count."""
-        task = asyncio.current_task(self)
-        scope = task if isinstance(task, Task) else self
+        scope = self.scope()
         scope.operations += 1
         return f"{scope.path}{scope.operations}"
 
@@ -243,7 +259,7 @@ class Loop(asyncio.AbstractEventLoop):
     # What asyncio asks of a loop.
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        if running_loop() is not self:
+        if self.thread != threading.get_ident():
             self.check_caller()
         handle = Handle(callback, args, context)
         if context is None and is_next_round(callback):

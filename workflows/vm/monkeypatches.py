@@ -4,6 +4,7 @@
 |---|---|
 | `asyncio.wait`, `asyncio.as_completed`, the log-record factory | in `applied`, or after `apply_for_good` |
 | `asyncio.Event` and `Queue` (`outsiders.py`), anyio (`anyio_patches.py`) | the same |
+| the clocks (`clocks.py`), `random` and `uuid4` (`draws.py`) | the same |
 | `sys.stdout`, `sys.stderr` | in `muting_repeats` |
 | a thread's running loop, current task and async-generator hooks | from `enter_loop` to `leave_loop` |
 
@@ -16,15 +17,18 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
 
-from forerun.workflows.vm import anyio_patches, ordering, outsiders
-from forerun.workflows.vm.loop import Loop, running_loop
+from forerun.workflows.vm import anyio_patches, clocks, draws, ordering, outsiders
+from forerun.workflows.vm.loop import Loop, entered, running_loop
 from forerun.workflows.vm.output import MutedStream, RecordLabeller
 from forerun.workflows.vm.patching import redirect
 
-ThreadState = tuple[Any, Any, Any]  # The running loop, its current task, and the async-generator hooks.
+if TYPE_CHECKING:
+    from forerun.workflows.vm.swaps import Swaps
+
+ThreadState = tuple[Loop, Any, Any, Any]  # A VM's loop, and the loop, task and generator hooks before it.
 
 _STREAMS = "stdout", "stderr"
 _lock = threading.RLock()
@@ -79,7 +83,9 @@ def enter_loop(loop: Loop) -> ThreadState:
     # From Python 3.14, a thread has one current task for all its loops, so the caller's task steps aside.
     if task := outer and asyncio.current_task(outer):
         asyncio._leave_task(outer, task)
-    state = outer, task, sys.get_asyncgen_hooks()
+    state = loop, outer, task, sys.get_asyncgen_hooks()
+    entered.append(loop)
+    loop.thread = threading.get_ident()
     asyncio._set_running_loop(loop)
     # The outer loop would finalise a dropped generator whenever it liked, outside the workflow.
     sys.set_asyncgen_hooks(loop.generators.append, None)
@@ -88,8 +94,10 @@ def enter_loop(loop: Loop) -> ThreadState:
 
 def leave_loop(state: ThreadState) -> None:
     """Gives the thread back to the loop and the task that had it."""
-    outer, task, hooks = state
+    loop, outer, task, hooks = state
     asyncio._set_running_loop(outer)
+    loop.thread = 0
+    entered.remove(loop)
     sys.set_asyncgen_hooks(*hooks)
     if task:
         asyncio._enter_task(outer, task)
@@ -103,12 +111,21 @@ def _apply() -> None:
             redirect(_undo, asyncio.tasks.as_completed, _as_completed, ordering.as_completed)
             outsiders.apply(_undo)
             anyio_patches.apply(_undo)
+            draws.apply(_undo)
+            _swaps().apply(_undo)
         _appliers += 1
         # The user may have installed another factory since the last time.
         if isinstance(factory := logging.getLogRecordFactory(), RecordLabeller):
             factory.prefix = _prefixing
         else:
             logging.setLogRecordFactory(RecordLabeller(factory, _prefixing))
+
+
+@cache
+def _swaps() -> "Swaps":
+    from forerun.workflows.vm.swaps import Swaps  # It loads ctypes, which `import forerun` has no use for.
+
+    return Swaps({**clocks.FUNCTIONS, **draws.FUNCTIONS}, clocks.CLASS_METHODS)
 
 
 def _restore() -> None:

@@ -30,6 +30,6 @@ def _signal(original: Callable[..., Any], shared: object, *args: Any, **kwargs: 
 
 
 def _read(original: Callable[..., Any], shared: object) -> Any:
-    if (vm := current_vm()) and _MARK in vars(shared):
+    if _MARK in vars(shared) and (vm := current_vm()):
         vm.loop.note_outsider()
     return original(shared)

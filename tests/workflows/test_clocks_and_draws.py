@@ -1,0 +1,286 @@
+"""Clocks, `random` and `uuid4` repeat in workflow code and are real elsewhere. The kit replays each run."""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import random
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from datetime import UTC, date, datetime
+from functools import cache
+from random import gauss
+from random import random as early_random
+from time import monotonic
+from time import time as early_time
+
+import pytest
+import tenacity
+from pydantic import BaseModel, Field
+
+import forerun as fr
+
+DAY = 86400
+
+
+class Order(BaseModel):
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+    at: datetime = Field(default_factory=datetime.now)
+    day: date = Field(default_factory=date.today)
+    luck: float = Field(default_factory=random.random)
+
+
+class Moment(datetime):
+    pass
+
+
+@fr.step
+async def echo(value):
+    return value
+
+
+def run_of(body):
+    @fr.workflow
+    async def caller():
+        return await body()
+
+    return caller.start()
+
+
+def test_every_clock_gives_the_workflow_s_time(local):
+    async def body():
+        await asyncio.sleep(30 * DAY)
+        now = fr.now()
+        seconds = [
+            early_time(),
+            monotonic(),
+            time.perf_counter(),
+            time.time_ns() / 1e9,
+            time.monotonic_ns() / 1e9,
+        ]
+        assert seconds == pytest.approx([now.timestamp()] * 5, abs=1e-5, rel=0)
+        assert datetime.now(UTC) == datetime.now(tz=UTC) == Moment.now(UTC) == now
+        assert datetime.utcnow() == now.replace(tzinfo=None) and type(Moment.now()) is Moment
+        assert Order().at == datetime.today() == now.astimezone().replace(tzinfo=None)
+        assert Order().day == date.today() == now.astimezone().date()
+        assert time.gmtime()[:6] == now.timetuple()[:6] and time.gmtime(0).tm_year == 1970
+        assert time.localtime(None) == time.localtime(time.time())
+        assert (
+            time.strftime("%F") == str(date.today())
+            and time.ctime() == time.asctime() == datetime.now().ctime()
+        )
+        with pytest.raises(TypeError):
+            datetime.now("UTC")
+        return await echo(seconds)
+
+    assert run_of(body).result()[0] > time.time() + 29 * DAY
+
+
+def draw_all():
+    shuffled = list(range(20))
+    random.shuffle(shuffled)
+    numbers = early_random(), gauss(0, 1), random.getrandbits(64), random.randint(0, 1 << 60)
+    return [*numbers, tuple(shuffled), random.Random().random(), uuid.uuid4(), Order().id, Order().luck]
+
+
+def test_draws_repeat_on_replay_and_nowhere_else(local):
+    async def twice():
+        first = draw_all() + draw_all()
+        await echo(first)
+        return first + await echo(draw_all())
+
+    async def body():
+        return [each for some in await asyncio.gather(twice(), twice()) for each in some]
+
+    state = random.getstate()
+    drawn = run_of(body).result() + run_of(body).result()
+    assert len(set(drawn)) == len(drawn) == 108
+    assert {each.version for each in drawn if isinstance(each, uuid.UUID)} == {4}
+    assert random.getstate() == state
+
+
+def test_a_seed_gives_the_usual_sequence_and_stays_in_its_run(local):
+    async def body():
+        random.seed(7)
+        first = random.random()
+        state = random.getstate()
+        await echo(random.random())
+        random.setstate(state)
+        return first, early_random(), random.Random(7).random(), uuid.uuid4()
+
+    state, usual = random.getstate(), random.Random(7)
+    first, second = usual.random(), usual.random()
+    one, other = run_of(body).result(), run_of(body).result()
+    assert one[:3] == (first, second, first) and one[3] != other[3]
+    assert random.getstate() == state
+
+
+def new_id():
+    return uuid.uuid4(), random.random()
+
+
+def test_what_a_replay_skips_shifts_no_draw(local, tmp_path, monkeypatch):
+    (tmp_path / "drawing_module.py").write_text("import time, uuid\nID, AT = uuid.uuid4(), time.time()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    cached, sessions, logged = cache(new_id), [], []
+
+    class Stamping(logging.Handler):
+        def emit(self, record):
+            logged.append((new_id(), record.created, time.time()))
+
+    log = logging.Logger("stamped")
+    log.addHandler(Stamping())
+
+    def request_id():
+        if not sessions:
+            sessions.append(new_id())
+        return new_id()
+
+    async def body():
+        await asyncio.sleep(DAY)
+        import drawing_module  # noqa: F401
+
+        cached()
+        log.warning("once")
+        return await echo([new_id(), request_id(), uuid.uuid4(), random.random()])
+
+    run_of(body).result()
+    ((_, created, handled),) = logged
+    assert max(sys.modules.pop("drawing_module").AT, created, handled) <= time.time()
+
+
+def test_steps_and_other_threads_get_the_real_thing(local):
+    inside, looked, seen = threading.Event(), threading.Event(), []
+
+    def look():
+        inside.wait(20)
+        seen.append((time.time(), datetime.now().timestamp()))
+        looked.set()
+
+    async def body():
+        await asyncio.sleep(DAY)
+        inside.set()
+        assert looked.wait(20)
+        return await fr.step(time.time)(), await fr.step(lambda: datetime.now().timestamp())()
+
+    (thread := threading.Thread(target=look)).start()
+    run = run_of(body)
+    assert max(*run.result(), *seen[0]) <= time.time()
+    assert run.steps()[0].name == "time"
+    thread.join()
+
+
+def test_tenacity_stops_by_the_workflow_s_clock(local):
+    @fr.step(retry=fr.Retry(attempts=1))
+    async def down():
+        raise ConnectionError
+
+    async def body():
+        wait = tenacity.wait_fixed(60) + tenacity.wait_random(0, 1)
+        retrying = tenacity.AsyncRetrying(stop=tenacity.stop_after_delay(300), wait=wait)
+        with pytest.raises(tenacity.RetryError) as gave_up:
+            async for attempt in retrying:
+                with attempt:
+                    await down()
+        return gave_up.value.last_attempt.attempt_number
+
+    assert run_of(body).result() == 6
+
+
+def test_a_message_s_defaults_repeat(local):
+    @fr.workflow
+    async def shop():
+        orders = fr.hook("order", Order)
+        return [await echo(await orders) for _ in range(3)]
+
+    run = shop.start()
+    for _ in range(3):
+        run.send("order", {})
+    assert len({order.id for order in run.result()}) == 3
+
+
+def test_a_retry_keeps_the_results_that_rest_on_draws(local):
+    tries, charged = itertools.count(), []
+
+    @fr.step(retry=fr.Retry(attempts=1))
+    async def flaky():
+        if not next(tries):
+            raise ConnectionError
+
+    @fr.step
+    async def charge(order):
+        charged.append(order)
+
+    async def later():
+        await asyncio.sleep(60)
+        await charge(Order())
+
+    async def body():
+        await charge(Order())
+        failed, _ = await asyncio.gather(flaky(), later(), return_exceptions=True)
+        if failed:
+            raise failed
+
+    run = run_of(body)
+    with pytest.raises(fr.RunFailed):
+        run.result()
+    run.retry()
+    run.result()
+    assert len(charged) == 2
+
+
+def test_an_edited_workflow_draws_as_before(local):
+    @fr.workflow
+    async def before():
+        await echo((uuid.uuid4(), new_id()))
+
+    @fr.workflow
+    async def after():
+        if fr.patched("greeting"):
+            await echo((uuid.uuid4(), new_id()))
+        renamed = uuid.uuid4()
+        await echo((renamed, new_id()))
+
+    run = before.start()
+    run.result()
+    fr.testing.replay(after, run.history())
+
+
+def test_the_patched_functions_pickle_and_are_put_back():
+    functions = time.time, datetime.now, Moment.now, random.random, random.choice
+
+    def described():
+        return [(each.__qualname__, each.__doc__) for each in functions]
+
+    before = described()
+    with fr.testing.local():
+        assert described() == before
+        copies = pickle.loads(pickle.dumps(functions))
+    assert copies[:3] == functions[:3] and 0 <= copies[3]() < 1 and copies[4]([1]) == 1
+    assert (time.time.__self__, datetime.now.__self__) == (time, datetime)
+
+
+@pytest.mark.subprocess_without_ray
+@pytest.mark.parametrize("first", ["", "import time_machine; time_machine.travel(1e9).start()"])
+def test_time_machine_works_beside_it(first):
+    program = f"""if True:
+        {first}
+        import asyncio, datetime, time
+        import forerun as fr
+
+        @fr.workflow
+        async def nap():
+            await asyncio.sleep(400 * 86400)
+            return datetime.date.today().year, time.gmtime().tm_year
+
+        with fr.testing.local():
+            import time_machine
+            with time_machine.travel(datetime.datetime(1990, 6, 1)):
+                print(datetime.datetime.now().year, *nap.run())
+        print(time.time() > 9e8)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["1990", "1991", "1991", "True"]

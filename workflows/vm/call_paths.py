@@ -1,0 +1,92 @@
+"""Tells whether a clock or a random number is asked for by workflow code, and from where in that code.
+
+More than the workflow runs on its thread while its VM does: a first import, a log handler, the engine's read
+of a large value. A replay may do those or not, so they get the real thing, and leave no trace in the run.
+"""
+
+import dis
+import inspect
+import sys
+from collections import Counter
+from enum import Enum, auto
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+from forerun.workflows.vm.core import Core
+
+# The modules that wait with a timeout are among these, since a clock that stands still would hang them.
+_NOT_REPLAYED = (
+    *("importlib.", "logging.", "opentelemetry.sdk.", "tempfile."),
+    *("concurrent.", "multiprocessing.", "queue.", "selectors.", "subprocess.", "threading."),
+    *("forerun.actors.", "forerun.storage.db.", "forerun.workflows.holder."),
+)
+_ENTRANCES = {("forerun.workflows.vm.loop", "Loop.run_until_idle"), ("forerun.workflows.vm.vm", "VM.feed")}
+# A replay may validate a message earlier than the live run did, so its draws are counted apart.
+_VERDICT = "_give_verdict"
+
+
+class _Role(Enum):
+    ENTRANCE = auto()  # The VM calls the workflow's code from here.
+    NOT_REPLAYED = auto()
+    PLUMBING = auto()  # It is Python's or Forerun's, so its name may change while a run is under way.
+    CODE = auto()
+
+
+@lru_cache(maxsize=4096)
+def _role(module: str, function: str) -> _Role:
+    if (module, function) in _ENTRANCES:
+        return _Role.ENTRANCE
+    if f"{module}.".startswith(_NOT_REPLAYED):
+        return _Role.NOT_REPLAYED
+    package = module.partition(".")[0]
+    is_ours = package == "forerun" and not function.endswith(_VERDICT)
+    return _Role.PLUMBING if is_ours or package in sys.stdlib_module_names else _Role.CODE
+
+
+def workflow_frames() -> list[FrameType] | None:
+    """The calls by which workflow code came here, innermost first, or None if it is other code that did."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        role = _role(frame.f_globals.get("__name__") or "", frame.f_code.co_qualname)
+        if role is _Role.CODE:
+            frames.append(frame)
+        elif role is not _Role.PLUMBING:
+            return frames if role is _Role.ENTRANCE else None
+        frame = frame.f_back
+    return None
+
+
+def call_path(vm: Core, frames: list[FrameType]) -> str:
+    """Names a chain of calls without files or lines, so that most edits to the code leave the name as it is.
+
+    Of the workflow's own function only the callee counts, since upgrades rename and rearrange that function.
+    """
+    own = getattr(inspect.unwrap(vm.fn), "__code__", None)
+    parts = []
+    for frame in frames:
+        code = frame.f_code
+        callee, number = _call_at(code, frame.f_lasti)
+        parts.append(callee if code is own else f"{code.co_name}:{callee}:{number}")
+    return "/".join(parts)
+
+
+@lru_cache(maxsize=4096)
+def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
+    """The name that is called or awaited at this offset, and how many calls of that name stand before it."""
+    names: dict[Any, str] = {}  # the last name that was loaded by an expression which begins at each place
+    calls: dict[Any, tuple[str, int]] = {}  # by their spans in the source, which several instructions share
+    counts, latest = Counter[str](), ("", 0)
+    for each in dis.get_instructions(code):
+        span = each.positions or dis.Positions()
+        start = span.lineno, span.col_offset
+        if each.opname.startswith("LOAD_") and isinstance(each.argval, str):
+            names[start] = each.argval
+        elif each.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and span not in calls:
+            callee = names.get(start, "")
+            latest = calls[span] = callee, counts[callee]
+            counts[callee] += 1
+        elif each.opname == "GET_AWAITABLE":
+            calls.setdefault(span, latest)
+    return calls.get(list(code.co_positions())[offset // 2], ("", 0))

@@ -1,0 +1,85 @@
+"""What `random` and `uuid4` do in workflow code.
+
+A draw derives from the log's secret nonce, the task's coming position, the calls that led to it, and how many
+draws came that way at that position. So code that a replay skips, such as the filling of a cache, shifts no
+other draw.
+"""
+
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import count
+from random import Random
+from typing import Any, NamedTuple
+from uuid import UUID, uuid4
+
+from forerun.workflows.vm.call_paths import call_path, workflow_frames
+from forerun.workflows.vm.core import Core, current_vm
+from forerun.workflows.vm.loop import entered
+from forerun.workflows.vm.patching import redirect, wrap
+
+
+class _Site(NamedTuple):
+    """Where workflow code is drawing."""
+
+    vm: Core
+    position: str
+    path: str
+    sources: dict[tuple[str, str], Any]  # what the task has drawn from at this position, by kind and path
+
+    def next_secret(self, kind: str) -> str:
+        number = next(self.sources.setdefault((kind, self.path), count()))
+        return self.vm.derive(f"{kind}/{self.path}/{number}", self.position)
+
+    def generator(self) -> Random:
+        if (key := ("generator", self.path)) not in self.sources:
+            self.sources[key] = Random(self.next_secret("random"))
+        found: Random = self.sources[key]
+        return found
+
+
+def _site() -> _Site | None:
+    if not entered or not (vm := current_vm()) or (frames := workflow_frames()) is None:
+        return None
+    scope, position = vm.loop.scope(), vm.loop.coming_position()
+    if scope.draws is None or scope.draws[0] != position:
+        scope.draws = position, {}
+    return _Site(vm, position, call_path(vm, frames), scope.draws[1])
+
+
+def _drawing(real: Any) -> Callable[..., Any]:
+    name = real.__name__
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        if not entered or (site := _site()) is None:
+            return real(*args, **kwargs)
+        generator = site.vm.seeded or site.generator()
+        if name in ("seed", "getstate", "setstate"):  # The code takes charge, and expects one sequence.
+            site.vm.seeded = generator
+        return getattr(generator, name)(*args, **kwargs)
+
+    return draw
+
+
+FUNCTIONS: dict[tuple[Any, str], Callable[[Any], Any]] = {
+    (vars(random)["_inst"], name): _drawing for name in random.__all__ if name.islower()
+}
+
+
+def apply(undo: ExitStack) -> None:
+    """Patches what is written in Python. `FUNCTIONS` lists the rest."""
+    redirect(undo, uuid4, _uuid4_stub, _uuid4)
+    wrap(undo, Random, "seed", _seed)
+
+
+def _uuid4_stub(*, _forerun: Any) -> Any:
+    return _forerun()
+
+
+def _uuid4(original: Callable[[], UUID]) -> UUID:
+    return original() if (site := _site()) is None else UUID(site.next_secret("uuid4"), version=4)
+
+
+def _seed(original: Callable[..., None], generator: Random, a: Any = None, version: int = 2) -> None:
+    """A `Random()` with no seed would take one from the system."""
+    original(generator, site.next_secret("seed") if a is None and (site := _site()) else a, version)
