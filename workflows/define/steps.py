@@ -28,7 +28,7 @@ from forerun.workflows.code.snapshot import note_definition
 from forerun.workflows.define.queueing import AnyQueue, QueueKey, limits_of
 from forerun.workflows.define.retry import Duration, Retry, seconds
 from forerun.workflows.vm.core import current_vm
-from forerun.workflows.vm.must_await import must_be_awaited
+from forerun.workflows.vm.must_await import must_be_awaited, pose_as_async
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -58,6 +58,7 @@ class Step(Generic[P, R]):
         if retry is not None and not isinstance(retry, Retry):
             raise InvalidInput(f"retry must be a forerun.Retry: got {retry!r}")
         update_wrapper(self, fn)
+        pose_as_async(self, Step.__call__)
         self.fn: Callable[..., Any] = fn
         self.name = name or fn.__qualname__
         self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(inspect.unwrap(fn))

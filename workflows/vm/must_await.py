@@ -11,14 +11,18 @@ from forerun.workflows.vm.core import current_vm
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 
+def pose_as_async(wrapper: Any, fn: Any) -> None:
+    """Makes `inspect.iscoroutinefunction` true of the wrapper, so that frameworks await its calls."""
+    wrapper.__code__, wrapper.__defaults__, wrapper.__kwdefaults__ = fn.__code__, None, None
+
+
 class _Watched:
     """Stands for an `async def`, and tells the VM of each call that a workflow makes to it."""
 
     def __init__(self, fn: Any) -> None:
         update_wrapper(self, fn)
         self._fn = fn
-        # With these, `inspect.iscoroutinefunction` is true of it, and frameworks know to await its calls.
-        self.__code__, self.__defaults__, self.__kwdefaults__ = fn.__code__, None, None
+        pose_as_async(self, fn)
         self.__annotations__ = fn.__annotations__
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
