@@ -38,9 +38,9 @@ class Hints:
             case "hook":
                 return self.command("send", run_id, wait["name"], json.dumps(sample(wait["schema"])))
             case "timer" if wait["name"] == "sleep":
-                return self.command("wake", run_id)
+                return self.command("wake", run_id, options=("--only", wait["id"]))
             case "retry":
-                return self.command("wake", run_id)
+                return self.command("wake", run_id, options=("--only", wait["id"]))
             case "run":
                 return self.command("show", wait["run_id"])
             case "engine":

@@ -62,9 +62,10 @@ def answer(cli: Invocation, run_id: str, suspension: str, word: str) -> None:
 
 @command
 @_run_argument
-def wake(cli: Invocation, run_id: str) -> None:
+@click.option("--only", metavar="ID", help="End just this sleep, or this step's delay. `stall` ends none.")
+def wake(cli: Invocation, run_id: str, only: str | None) -> None:
     """Ends a run's sleeps and retry delays. A stalled run is tried again."""
-    _write(cli, run_id, lambda run: run.wake_up(), "Woke")
+    _write(cli, run_id, lambda run: run.wake_up(only), "Woke")
 
 
 @command

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from forerun import checks
 from forerun.actors.cluster.address import Address, log_name
-from forerun.client import repair, sending
+from forerun.client import repair, sending, waking
 from forerun.client.operations import (
     Exchange,
     Method,
@@ -156,10 +156,12 @@ class Run(Generic[R]):
         return (yield from sending.answer(self._mode, self.id, suspension_id, value))
 
     @Method
-    def wake_up(self) -> Operation[None]:
-        """Ends its sleeps and retry delays now, and not its timeouts. A stalled run is tried again."""
-        mode = self._mode
-        yield from ask(mode, rq.Wake(self.id, sending.fresh_key(mode)))
+    def wake_up(self, only: str | None = None) -> Operation[None]:
+        """Ends its sleeps and retry delays now, and not its timeouts. A stalled run is tried again.
+
+        `only` is the id of the one sleep or step whose wait is to end, or "stall" to end none.
+        """
+        yield from waking.wake(self._mode, self.id, only)
 
     @Method
     def cancel(self) -> Operation[None]:

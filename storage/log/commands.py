@@ -244,7 +244,7 @@ def _wake(tx: Transaction, request: Wake) -> None:
     if not run.outcome and run.status != "queued" and not is_repeat(tx, request):
         if request.key:
             tx.keys.put(KeyRow(key_of(request), run.id))
-        tx.deliver(run, WakeRequested(tx.now))
+        tx.deliver(run, WakeRequested(tx.now, request.only))
 
 
 def _set_attributes(tx: Transaction, request: SetAttributes) -> None:

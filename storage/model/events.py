@@ -153,6 +153,8 @@ class CancelRequested(Event, frozen=True):
 class WakeRequested(Event, frozen=True):
     """Someone has asked to end the run's sleeps early, which happens at `Woken`."""
 
+    only: str = ""  # If set, the sleep or retry delay at this position falls due, and no `Woken` follows.
+
 
 class Killed(Event, frozen=True):
     """The run was ended from outside, without running any more of its code."""

@@ -118,10 +118,15 @@ class Kill(Request, frozen=True):
     """Ends the run at once, without running its code."""
 
 
+# As a wake-up's target it is no operation's position, so a stalled run is tried again and no wait ends.
+STALL = "stall"
+
+
 class Wake(Request, frozen=True):
-    """Ends the run's sleeps early. `key` makes a resend harmless."""
+    """Ends the run's sleeps early, or `only` the one at that position. `key` makes a resend harmless."""
 
     key: str
+    only: str = ""
 
 
 class SetAttributes(Request, frozen=True):

@@ -119,7 +119,9 @@ class Client:
             self.ask(rq.Answer(run_id, suspension_id, value, self._judge()))
 
     def wake(self, run_id):
-        self.ask(rq.Wake(run_id, f"key {next(self.numbers)}"))
+        number = next(self.numbers)
+        only = ("", "1", "", "2", "", "3", "", "1.1")[number % 8]
+        self.ask(rq.Wake(run_id, f"key {number}", only))
 
     def cancel(self, run_id):
         self.ask(rq.Cancel(run_id))

@@ -118,6 +118,8 @@ def _request_terms(request: rq.Request) -> Terms:
             return {"hook": request.name}
         case rq.Answer():
             return {"id": request.run_id, "suspension": request.suspension_id, "value": request.value}
+        case rq.Wake():
+            return {"run": request.run_id, "wait": request.only}
         case rq.SetAttributes():
             return {"run": request.run_id, "attributes": request.values}
     return {"run": request.run_id}

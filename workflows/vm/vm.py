@@ -293,6 +293,13 @@ class VM:
             self._interruption = why
             self._root.cancel()
 
+    def _request_wake(self, event: ev.WakeRequested) -> None:
+        timer = self.timers.open.get(event.only)
+        if not event.only:
+            self.owed_events.add(ev.Woken)
+        elif event.only in self.core.agenda.times and (timer is None or timer.kind == "sleep"):
+            self.core.agenda.set(event.only, 0.0)  # The driver ends it as it does any wait that is due.
+
     def _wake(self, event: ev.Woken) -> None:
         self.owed_events.discard(ev.Woken)
         self.timers.end_sleeps(event.at)
@@ -405,7 +412,7 @@ _HANDLERS: dict[type, Callable[[VM, Any], object]] = {
     ev.MapProgress: VM._skip_if_logged,
     ev.StepAttributesSet: VM._count_step_attributes,
     ev.CancelRequested: lambda vm, event: vm.owed_events.add(ev.CancelDelivered),
-    ev.WakeRequested: lambda vm, event: vm.owed_events.add(ev.Woken),
+    ev.WakeRequested: VM._request_wake,
     ev.StepStarted: lambda vm, event: vm.calls.started(event),
     ev.StepRetrying: lambda vm, event: vm.calls.retrying(event),
     ev.StepQueued: lambda vm, event: vm.slots.queued(event),
