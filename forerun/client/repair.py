@@ -29,7 +29,7 @@ from forerun.storage.db.salvage import StandIn
 from forerun.storage.log.store import Store, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Handler
-from forerun.storage.model.rows import RunRow
+from forerun.storage.model.rows import KeyRow, RunRow
 from forerun.storage.model.stretches import live_indexes
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import Body, Definition, body_of, defined
@@ -59,13 +59,17 @@ class WorkflowCode(Protocol):
     def code(self, client: Client) -> Snapshot: ...
 
 
-def retry(mode: Mode, run_id: str, force: bool) -> Operation[None]:
+def retry(mode: Mode, run_id: str, force: bool, key: str | None = None) -> Operation[None]:
+    """Calls that have the same `key` act once, even if the run fails again between them."""
     client = outside_workflow(mode)
     check_flag(force, "force")
+    key_id = "" if key is None else _keyed_id("retry", run_id, key)
 
     def attempt() -> bool:
+        if key_id and client.access.call(Store.rows, KeyRow, "id = ?", key_id):
+            return True
         restarts = check_retry(client, run_id, force)
-        return not restarts or client.access.call(repair.retry, restarts, force, in_handler())
+        return not restarts or client.access.call(repair.retry, restarts, force, in_handler(), key_id)
 
     yield from _until_stored(attempt, f"the run {run_id!r} keeps changing while its log is read. Try again")
     yield client.start
@@ -89,6 +93,22 @@ def fork(
     yield partial(client.access.call, repair.fork, restarts, force, in_handler())
     yield client.start
     return run_id
+
+
+def fork_once(mode: Mode, source: str, from_step: str | None, force: bool, key: str | None) -> Operation[str]:
+    """Calls that have the same `key` give the same fork, even if the source moves on between them."""
+    id = None if key is None else _keyed_id("fork", source, key)
+    try:
+        return (yield from fork(mode, source, from_step, None, id, force))
+    except (RunConflict, RepairRefused):
+        if id and (yield partial(_find, outside_workflow(mode).access, id)):
+            return id
+        raise
+
+
+def _keyed_id(action: str, run_id: str, key: str) -> str:
+    parts = action, run_id, checks.check_name(key, "an idempotency key")
+    return hashlib.blake2b(ev.pack(parts), digest_size=16).hexdigest()
 
 
 def fork_failed(mode: Mode, workflow: WorkflowCode, limit: int | None, force: bool) -> Operation[list[str]]:

@@ -83,7 +83,7 @@ class Cursor:
             log_length = None if self._running == set() else self._log_length
             request = AwaitChunks(stream.run_id, stream.name, self._index, log_length)
             outcome = yield from stream.wait(request, deadline)
-            if items := (yield from self._fetch()):
+            if items := (yield from self.fetch()):
                 return items
             if outcome.status == "stalled":
                 raise RunStalled(f"the run {stream.run_id!r} is stalled: {outcome.reason}")
@@ -92,7 +92,8 @@ class Cursor:
             if deadline is not None and time.monotonic() >= deadline:  # A busy run's log ends every wait.
                 raise WaitTimeout(f"the stream {stream.name!r} of {stream.run_id!r} has no new chunk")
 
-    def _fetch(self) -> Operation[list[Any]]:
+    def fetch(self) -> Operation[list[Any]]:
+        """The next chunks and retractions of those that are stored now, if any."""
         stream, mode = self._stream, self._stream.mode()
         batch = yield from call_store(
             mode, queries.stream_batch, stream.run_id, stream.name, self._index, self._running

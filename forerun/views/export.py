@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from forerun.errors import InvalidInput
+from forerun.errors import InvalidInput, NotFound
 from forerun.storage.admin import queries
 from forerun.storage.codec.blobs import blob_key, revision_in
 from forerun.storage.codec.json_view import to_json
@@ -62,11 +62,7 @@ def name_of(key: str | Revision) -> str:
 def export(store: Store, run_id: str) -> History:
     """`events` is for reading. `log` and `values` are the stored bytes, which a replay needs."""
     events = queries.history(store, run_id)
-    keys = {key for event in events for key in large_values(event)}
-    for backlog in (event for event in events if isinstance(event, ev.Backlog)):
-        for first in (backlog.front, backlog.back):
-            for key, page in ev.Page.read_list(partial(get_blob, store), first):
-                keys.update([key], large_values([message for _, message in page.messages]))
+    keys = _keys(store, events)
     return {
         "format": FORMAT,
         "run_id": run_id,
@@ -77,6 +73,24 @@ def export(store: Store, run_id: str) -> History:
             for key in sorted(keys, key=lambda key: (key, 0) if isinstance(key, str) else ("", key.number))
         },
     }
+
+
+def large_value(store: Store, run_id: str, name: str) -> Any:
+    """The value that `plain_value` gave that name, if it is this run's."""
+    for key in _keys(store, queries.history(store, run_id)):
+        if name_of(key) == name:
+            return to_json(get_value(store, run_id, key))
+    raise NotFound(f"the run {run_id!r} has no large value {name!r}")
+
+
+def _keys(store: Store, events: list[ev.AnyEvent]) -> set[str | Revision]:
+    """The keys of all that a log keeps beside itself."""
+    keys = {key for event in events for key in large_values(event)}
+    for backlog in (event for event in events if isinstance(event, ev.Backlog)):
+        for first in (backlog.front, backlog.back):
+            for key, page in ev.Page.read_list(partial(get_blob, store), first):
+                keys.update([key], large_values([message for _, message in page.messages]))
+    return keys
 
 
 def large_values(item: object) -> list[str | Revision]:

@@ -21,9 +21,10 @@ from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.info import info_of
+from forerun.storage.model.requests import STALL
 from forerun.storage.model.rows import PARKED, RunRow, Status, SuspensionRow
 from forerun.storage.model.unread import Unread
-from forerun.views import queues, shapes
+from forerun.views import queues, relatives, shapes
 from forerun.views.export import plain_value, readable
 from forerun.views.maps import Maps
 from forerun.views.timeline import Timeline, error_view
@@ -89,12 +90,16 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     if isinstance(arguments, list):
         arguments = dict(zip(("args", "kwargs"), arguments, strict=True))
     unread = Unread(events, run.is_superseded) if run.outcome else None
+    children = relatives.child_statuses(store, run)
+    shown = timeline.spans(spans, partial(queries.small_value, store, run.id))
     return {
         **outcome(store, run, whole),
         "arguments": arguments,
         "attributes": queries.attributes(store, run.id),
         "children": search(store, parent=run.id, limit=CHILDREN_SHOWN) if run.has_children else [],
-        "child_count": browse.count_children(store, run.id) if run.has_children else 0,
+        "child_count": sum(children.values()),
+        "child_statuses": children,
+        "caused_by": [summary(each) for each in relatives.causes(store, events)],
         "holder": run.holder if run.held else None,
         "cancelling": run.cancelling and not run.outcome,
         "continued": started.at > run.created_at,
@@ -105,7 +110,7 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
         "engine": engine(store),
         "waits": waits(store, run, timeline),
         "maps": Maps(events).latest(),
-        "timeline": timeline.spans(spans, partial(queries.small_value, store, run.id)),
+        "timeline": relatives.with_statuses(store, shown),
         "span_count": len(timeline),
         "unread": [] if unread is None else _unread(store, run.id, unread, whole),
         "unread_count": 0 if unread is None else len(unread),
@@ -154,7 +159,7 @@ def waits(store: Store, run: RunRow, timeline: Timeline) -> list[shapes.Wait]:
 
 def _obstacles(store: Store, run: RunRow) -> Iterator[shapes.Wait]:
     if run.status == "stalled":
-        yield {"kind": "stalled", "text": f"a repair: {run.detail}"}
+        yield {"kind": "stalled", "id": STALL, "text": f"a repair: {run.detail}"}
     if live_lease(store) is None:
         yield {"kind": "engine", "text": "an engine: none is running on this store"}
     elif run.status == "running" and not run.held:
@@ -188,7 +193,8 @@ def _open_span(run: RunRow, span: shapes.Span) -> shapes.Wait | None:
         text = f"a node with {json.dumps(needs)} for the step {name}: the cluster has none"
         return {**wait, "kind": "resources", "text": text, "resources": needs}
     if kind == "step":
-        return {**wait, "text": f"the step {name}"}
+        errors = (each["error"] for each in reversed(span["tries"]))
+        return {**wait, "text": f"the step {name}", "error": next(filter(None, errors), None)}
     if kind == "run":
         return {**wait, "text": f"the run {span['run_id']!r}", "run_id": span["run_id"]}
     return None

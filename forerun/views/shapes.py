@@ -92,6 +92,25 @@ class OpenSuspension(Question):
     cursor: int
 
 
+class Fault(TypedDict):
+    path: Annotated[str, Described("Such as `$.address.city`.")]
+    message: str
+
+
+class RefusedAnswer(TypedDict):
+    answer: Any
+    faults: list[Fault]
+    message: str
+
+
+class SuspensionState(TypedDict):
+    """What has become of a suspension."""
+
+    status: Literal["open", "pending", "answered", "left"]
+    answer: Annotated[Any, Described("The accepted answer, or the first of those that await a verdict.")]
+    refusal: Annotated[RefusedAnswer | None, Described("If it is open, the last that its code refused.")]
+
+
 class WaitDetails(TypedDict, total=False):
     id: ByKind[str]
     name: ByKind[str]
@@ -175,6 +194,8 @@ class RunDetail(RunOutcome):
     attributes: dict[str, str]
     children: Annotated[list[RunSummary], Described("The newest ones, of `child_count`.")]
     child_count: int
+    child_statuses: Annotated[dict[str, int], Described("How many children have each status that any has.")]
+    caused_by: Annotated[list[RunSummary], Described("The run whose failure failed it, then that one's.")]
     holder: Annotated[str | None, Described("The name of the run actor that holds it.")]
     cancelling: bool
     continued: bool

@@ -19,7 +19,6 @@ SpanKey = tuple[SpanKind, str]  # A span's kind and id.
 _MARKS: dict[type, str] = {
     ev.Admitted: "admitted by its queue",
     ev.CancelRequested: "cancel requested",
-    ev.WakeRequested: "wake requested",
     ev.Killed: "killed",
     ev.Retried: "retried",
     ev.AnswerUnused: "an answer came too late",
@@ -109,6 +108,8 @@ class Timeline:
         if span := self.open.pop((kind, id), None):
             span["status"], span["ended_at"] = status, at
             cast(SpanDetails, span).update(more)
+            if (tries := span.get("tries")) and tries[-1]["status"] == "running":  # Its run ended under it.
+                tries[-1]["status"], tries[-1]["ended_at"] = status, at
         return span
 
     def _step(self, event: ev.StepEvent) -> None:
@@ -215,6 +216,8 @@ class Timeline:
                 name = f"failed with {event.failure.kind}: {event.failure.message}"
             case ev.Cancelled() if self._aside:
                 name = "cancelled"
+            case ev.WakeRequested():
+                name = f"wake requested for {event.only}" if event.only else "wake requested"
             case ev.Patched():
                 name = f"the patch {event.position!r} is in force"
             case ev.Forked():
@@ -227,7 +230,7 @@ class Timeline:
                 name = _MARKS.get(type(event), "")
         if name:
             self._begin("event", "", name, event.at, **more)
-            self._end("event", "", "", event.at)
+            self._end("event", "", "refused" if isinstance(event, ev.Judged | ev.Rejected) else "", event.at)
 
 
 def _shown(span: Span, load: Callable[[bytes], bytes]) -> Span:

@@ -1,6 +1,6 @@
 """The replies that wrap views, for OpenAPI. Handlers send plain data, and build none of these."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -26,6 +26,12 @@ class RunCounts(BaseModel):
 class InboxPage(BaseModel):
     suspensions: list[OpenSuspension]
     next: int | None
+    total: int = Field(description="How many are open, on all pages.")
+
+
+class ChunkPage(BaseModel):
+    chunks: list[dict[str, Any]] = Field(description="Each is as the data of its server-sent event.")
+    abandoned: list[str] = Field(description="Executions whose chunks from before `start` are void.")
 
 
 class RouteHealth(BaseModel):

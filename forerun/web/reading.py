@@ -6,13 +6,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Response
 
+from forerun.checks import check_name
 from forerun.client.setup import current
-from forerun.storage.admin import queries
+from forerun.storage.admin import browse, queries
 from forerun.storage.log.store import Store
-from forerun.views import reports, shapes
-from forerun.views.export import export
+from forerun.views import relatives, reports, shapes, suspensions
+from forerun.views.export import export, large_value
 from forerun.web import pages
-from forerun.web.parameters import Filters, Limit, RunId
+from forerun.web.parameters import Filters, Limit, RunId, segment
 from forerun.web.replies import JsonReply
 
 router = APIRouter(prefix="/api", tags=["reading"])
@@ -70,8 +71,8 @@ def _version(store: Store, run_id: str, *options: object) -> str:
     """Changes whenever the detail does, and reads none of the log."""
     run = queries.get_run(store, run_id)
     children = reports.search(store, parent=run_id, limit=reports.CHILDREN_SHOWN) if run.has_children else []
-    relatives = children, reports.forks(store, run)
-    state = run, queries.attributes(store, run_id), relatives, reports.engine(store), options
+    family = children, relatives.child_statuses(store, run), reports.forks(store, run)
+    state = run, queries.attributes(store, run_id), family, reports.engine(store), options
     return f'"{hashlib.blake2b(ascii(state).encode(), digest_size=16).hexdigest()}"'
 
 
@@ -81,12 +82,26 @@ def history(run_id: RunId) -> JsonReply:
     return JsonReply(current().access.call(export, run_id))
 
 
+@router.get("/runs/{run}/values/{key}")
+def show_value(run_id: RunId, key: str) -> JsonReply:
+    """The value that its log's `{"large_value": key}` stands for."""
+    return JsonReply(current().access.call(large_value, run_id, key))
+
+
+@router.get("/runs/{run}/suspensions/{suspension}", response_model=shapes.SuspensionState)
+def show_suspension(run_id: RunId, suspension: str) -> JsonReply:
+    """Whether it is still open, and which `answer` it took."""
+    id = check_name(segment(suspension), "a suspension's id")
+    return JsonReply(current().access.call(suspensions.state, run_id, id))
+
+
 @router.get("/inbox", response_model=pages.InboxPage)
 def inbox(limit: Limit = 50, after: Annotated[int, Query(ge=0, lt=2**63)] = 0) -> JsonReply:
     """Every run's open `suspensions`, oldest first. Give `next` as `after` for the next page."""
     found = current().access.call(reports.inbox, limit + 1, after)
+    total = current().access.call(browse.count_inbox)
     last = found[limit - 1]["cursor"] if found[limit:] else None
-    return JsonReply({"suspensions": found[:limit], "next": last})
+    return JsonReply({"suspensions": found[:limit], "next": last, "total": total})
 
 
 @router.get("/routes", response_model=pages.RouteHealth)

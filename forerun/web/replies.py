@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from forerun import errors
+from forerun.views.shapes import Fault
+from forerun.views.suspensions import faults_view
 
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.NotFound, 404),
@@ -16,11 +18,6 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.StoreError, 503),
     (errors.EngineError, 503),
 )
-
-
-class Fault(BaseModel):
-    path: str = Field(examples=["$.address.city"])
-    message: str
 
 
 class Problem(BaseModel):
@@ -36,7 +33,7 @@ class JsonReply(Response):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-def problem(status: int, message: str, faults: list[dict[str, str]] | None = None) -> JsonReply:
+def problem(status: int, message: str, faults: list[Fault] | None = None) -> JsonReply:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
     return JsonReply({"error": message, "faults": faults or []}, status, headers)
 
@@ -50,5 +47,5 @@ async def explain(request: Request, error: Exception) -> JsonReply:
         return problem(422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
     message = str(error)
     if isinstance(error, errors.AnswerRefused | errors.InvalidInput) and error.faults:
-        return problem(422, message, [{"path": path, "message": text} for path, text in error.faults])
+        return problem(422, message, faults_view(error.faults))
     return problem(next((status for kind, status in _STATUSES if isinstance(error, kind)), 409), message)

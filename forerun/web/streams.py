@@ -1,20 +1,23 @@
-"""A run's streams as server-sent events."""
+"""A run's streams as server-sent events, or a batch at a time."""
 
 import json
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Request
+from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from forerun.checks import check_name
+from forerun.client.operations import ClientCall
 from forerun.client.runs import Run, get_run
 from forerun.client.streams import Chunk, Cursor, Retraction
 from forerun.errors import ForerunError, RunStalled, WaitTimeout
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import encode
+from forerun.web.pages import ChunkPage
 from forerun.web.parameters import RunId, segment
+from forerun.web.replies import JsonReply
 
 router = APIRouter(prefix="/api", tags=["reading"])
 _QUIET_SECONDS = 2.0  # This is also how long an open stream can delay the server's exit.
@@ -46,6 +49,17 @@ async def follow_stream(
     return _Events(events, headers={"X-Accel-Buffering": "no"})
 
 
+@router.get("/runs/{run}/chunks/{name}", response_model=ChunkPage)
+def read_chunks(
+    run_id: RunId, name: str, start: Annotated[int, Query(ge=0, le=_LAST_INDEX)] = 0
+) -> JsonReply:
+    """Some of a stream's `chunks`, from `start` on. It doesn't wait, so it holds no connection open."""
+    items = ClientCall(Cursor(get_run(run_id).stream(segment(name), start).with_retractions()).fetch)()
+    chunks = [_chunk_view(each) for each in items if isinstance(each, Chunk)]
+    abandoned = [each.execution for each in items if isinstance(each, Retraction)]
+    return JsonReply({"chunks": chunks, "abandoned": abandoned})
+
+
 async def _events(
     run: Run[Any], opening: str, cursor: Cursor, stopping: Callable[[], bool]
 ) -> AsyncIterator[str]:
@@ -69,7 +83,11 @@ async def _events(
 def _item(item: Chunk | Retraction) -> str:
     if isinstance(item, Retraction):
         return _event("event: retraction", vars(item))
-    return _event(f"id: {item.index}", {**vars(item), "value": to_json(encode(item.value))})
+    return _event(f"id: {item.index}", _chunk_view(item))
+
+
+def _chunk_view(chunk: Chunk) -> dict[str, Any]:
+    return {**vars(chunk), "value": to_json(encode(chunk.value))}
 
 
 def _event(head: str, data: object) -> str:

@@ -5,7 +5,8 @@ import asyncio
 from fastapi import APIRouter
 
 from forerun.checks import check_name
-from forerun.client import runs
+from forerun.client import repair, runs, waking
+from forerun.client.operations import ClientCall
 from forerun.client.runs import Run
 from forerun.client.sending import Verdict
 from forerun.client.setup import current
@@ -58,9 +59,10 @@ async def answer(run_id: RunId, suspension: str, value: Payload) -> JsonReply:
 
 
 @router.post("/api/runs/{run}/wake", status_code=202, response_model=Stored)
-async def wake(run_id: RunId) -> JsonReply:
-    """Ends its sleeps and retry delays now, or tries a stalled run again."""
-    await (await _unfinished(run_id)).wake_up.aio()
+async def wake(run_id: RunId, only: str | None = None, key: Key = None) -> JsonReply:
+    """Ends its sleeps and retry delays now, or `only` the wait with that id. A stalled run is tried again."""
+    await _unfinished(run_id)
+    await ClientCall(waking.wake).aio(current(), run_id, only, key)
     return _stored()
 
 
@@ -86,17 +88,19 @@ async def delete(run_id: RunId) -> JsonReply:
 
 
 @router.post("/api/runs/{run}/retry", status_code=202, response_model=Stored)
-async def retry(run_id: RunId, force: bool = False) -> JsonReply:
+async def retry(run_id: RunId, force: bool = False, key: Key = None) -> JsonReply:
     """A failed or cancelled run goes on in place. 409 if completed steps followed from the failure."""
-    await Run[object](run_id).retry.aio(force)
+    await ClientCall(repair.retry).aio(current(), run_id, force, key)
     return _stored()
 
 
 @router.post("/api/runs/{run}/fork", status_code=201, response_model=RunSummary)
-async def fork(run_id: RunId, from_step: str | None = None, force: bool = False) -> JsonReply:
+async def fork(
+    run_id: RunId, from_step: str | None = None, force: bool = False, key: Key = None
+) -> JsonReply:
     """Makes a new run that goes on from that step. With none, it keeps and refuses what a retry does."""
-    made = await Run[object](run_id).fork.aio(from_step, force=force)
-    row = await asyncio.to_thread(current().access.call, queries.get_run, made.id)
+    id = await ClientCall(repair.fork_once).aio(current(), run_id, from_step, force, key)
+    row = await asyncio.to_thread(current().access.call, queries.get_run, id)
     return JsonReply(reports.summary(row), 201)
 
 

@@ -95,7 +95,7 @@ def inbox(store: Store, limit: int, after: int) -> list[tuple[int, SuspensionRow
     ]
 
 
-def count_children(store: Store, run_id: str) -> int:
-    """How many stored runs this one has started."""
-    count: int = store.query("SELECT count(*) FROM runs WHERE parent = ?", (run_id,))[0][0]
+def count_inbox(store: Store) -> int:
+    """How many suspensions are open."""
+    count: int = store.query("SELECT count(*) FROM suspensions WHERE status = 'open'")[0][0]
     return count

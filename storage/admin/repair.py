@@ -16,7 +16,7 @@ from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.requests import CloseHook, Handler, Options
-from forerun.storage.model.rows import RunRow, SuspensionRow
+from forerun.storage.model.rows import KeyRow, RunRow, SuspensionRow
 from forerun.storage.model.stretches import History, in_force
 
 _EVENTS_AN_ENTRY = 128
@@ -58,12 +58,21 @@ class Restart:
         return replace(leeway or ev.Leeway(), forced=True) if force else leeway
 
 
-def retry(store: Store, restarts: Sequence[Restart], force: bool, by_handler: bool = False) -> bool:
-    """Reopens the runs. Returns False and does nothing if any has changed since its log was read."""
+def retry(
+    store: Store, restarts: Sequence[Restart], force: bool, by_handler: bool = False, key_id: str = ""
+) -> bool:
+    """Reopens the runs. Returns False and does nothing if any has changed since its log was read.
+
+    It does the same if the request's idempotency key, whose row has the id `key_id`, has been used.
+    """
 
     def work(tx: Transaction) -> bool:
         if not _are_unchanged(tx, [each.source for each in restarts]):
             return False
+        if key_id:
+            if tx.keys.get(key_id):
+                return False
+            tx.keys.put(KeyRow(key_id, restarts[0].run_id))
         for each in restarts:
             run, plan = tx.run(each.run_id), each.plan
             # A holder reads a log from its start, so the new one begins with a copy, in a new order.

@@ -1,60 +1,17 @@
-"""The page in real Chromium."""
+"""The page in real browsers."""
 
-import os
 import re
-import shutil
 from contextlib import suppress
 
 import cli_flows
-import pytest
 import repair_flows
 import typed_flows
 import web_kit as kit
-from playwright.sync_api import expect, sync_playwright
+from browsers import everywhere, press, status
+from playwright.sync_api import expect
 
 import forerun as fr
 from forerun.storage.admin.routes import save_route
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        give_up = pytest.fail if os.environ.get("FORERUN_TEST_ALL") == "1" else pytest.skip
-        give_up("Chromium isn't installed: there is no chromium on the PATH")
-    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=offline)
-
-
-@pytest.fixture(scope="module")
-def url():
-    with kit.serving() as url:
-        yield url
-
-
-@pytest.fixture
-def page(browser, url, local, monkeypatch):
-    monkeypatch.setattr("forerun.testing.engine._QUIET_SECONDS", 1e9)  # time jumps only for one who waits
-    page, faults = browser.new_page(base_url=url), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
-    page.on("request", lambda sent: sent.url.startswith(url) or faults.append(sent.url))
-    page.goto(f"/#token={kit.TOKEN}")
-    yield page
-    assert page.evaluate("window.hit") is None
-    page.close()
-    assert faults == []
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).press("Enter")
-
-
-def status(page):
-    return page.locator("main header .badge").first
 
 
 def test_signing_in_searching_and_paging(page):
@@ -102,6 +59,7 @@ def test_a_typed_number_is_not_rounded(page):
     assert str(run.result()) == "1.123456789012345678"
 
 
+@everywhere
 def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     run = kit.decides.start()
     page.goto("/#/inbox")
@@ -159,6 +117,7 @@ def test_a_plain_schema_s_missing_fields_are_marked_beside_their_inputs(page):
     expect(page.get_by_text("required property")).to_have_count(0)
 
 
+@everywhere
 def test_streams_and_hooks_are_live(page):
     kit.talks.options(id="r").start(kit.MARKUP)
     page.goto("/#/run?id=r")
@@ -185,6 +144,7 @@ def test_a_retry_names_a_compensation_before_it_is_forced(page, local, tmp_path)
     expect(status(page)).to_have_text("completed")
 
 
+@everywhere
 def test_users_text_stays_text(page, local):
     with suppress(fr.RunFailed):
         cli_flows.broken.options(id=kit.MARKUP, attributes={kit.MARKUP: kit.MARKUP}).run(kit.MARKUP)

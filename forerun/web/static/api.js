@@ -1,8 +1,16 @@
 // Talks to the server. The token travels only in a header, so no other site can make a browser send it.
 
-const TOKEN = "forerun-token";
+import { parseReply } from "./json.js";
+import { released } from "./pointer.js";
 
-export const signIn = (token) => localStorage.setItem(TOKEN, token);
+const TOKEN = "forerun-token";
+const SLOW_READ_MS = 8000;
+const LONGEST_WRITE_MS = 30000; // The server itself waits up to 15 s for a verdict.
+
+// A header can't hold other characters. The server refuses what is left of such a token.
+export const signIn = (token) => localStorage.setItem(TOKEN, token.replace(/[^!-~]/g, "?"));
+export const hasToken = () => Boolean(localStorage.getItem(TOKEN));
+export const freshKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 class Refusal extends Error {
   constructor(status, { error, faults = [] }) {
@@ -10,15 +18,6 @@ class Refusal extends Error {
     Object.assign(this, { status, faults });
   }
 }
-
-/** As JSON.parse, but a number for which `isKept(source, value)` holds stays as it was written. */
-export const parseKeeping = (text, isKept) =>
-  JSON.parse(text, (_, value, found) =>
-    typeof value === "number" && found && isKept(found.source, value) ? JSON.rawJSON(found.source) : value,
-  );
-
-const isHugeInteger = (source, value) => !Number.isSafeInteger(value) && /^-?\d+$/.test(source);
-const parse = (text) => (/\d{16}/.test(text) ? parseKeeping(text, isHugeInteger) : JSON.parse(text));
 
 export function query(values) {
   const given = Object.entries(values).filter(([, value]) => value != null && value !== "");
@@ -32,55 +31,64 @@ export function runPath(id, parts = [], values = {}) {
   return `api/runs/${segments.join("/")}${query({ ...values, id: dots ? id : null })}`;
 }
 
-async function request(path, options = {}) {
+/** Gives the reply with its whole `body`. No request stays open, as all tabs share six connections. */
+async function request(path, options, ifLost = "The server can't be reached, so this may be out of date.") {
   const token = localStorage.getItem(TOKEN);
   const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
-  const reply = await fetch(path, { ...options, headers });
-  if (reply.ok || reply.status === 304) return reply;
-  throw new Refusal(reply.status, await reply.json().catch(() => ({ error: `HTTP ${reply.status}` })));
+  let reply, body;
+  try {
+    reply = await fetch(path, { ...options, headers });
+    body = await reply.text();
+  } catch {
+    throw new Error(ifLost);
+  }
+  if (reply.ok || reply.status === 304) return { status: reply.status, tag: reply.headers.get("ETag"), body };
+  if (reply.status === 401) dispatchEvent(new Event("unauthorised"));
+  const isOurs = reply.headers.get("Content-Type") === "application/json";
+  throw new Refusal(reply.status, isOurs ? JSON.parse(body) : { error: `The server replied with HTTP ${reply.status}.` });
 }
 
-export async function post(path, body, headers = {}) {
-  const options = { method: "POST", body, headers: { "Content-Type": "application/json", ...headers } };
-  return (await request(path, options)).json();
+export const get = async (path, signal) => parseReply((await request(path, { signal })).body);
+
+/** Requests that have the same `key` act once. */
+export async function post(path, { body, key } = {}) {
+  const headers = { "Content-Type": "application/json", ...(key && { "Idempotency-Key": key }) };
+  const options = { method: "POST", body, headers, signal: AbortSignal.timeout(LONGEST_WRITE_MS) };
+  const ifLost = "The server didn't reply, so this may not be stored. It is safe to try again.";
+  return parseReply((await request(path, options, ifLost)).body);
 }
 
 /** Reads `path()` again and again until `signal` aborts, and shows what changed. `refresh` reads it now. */
-export function watch(path, show, { signal, report }) {
+export function watch(path, show, { signal, report = () => {} }) {
   let tag, timer;
   let turn = 0;
   async function refresh() {
     clearTimeout(timer);
-    const [mine, began] = [++turn, performance.now()];
     if (signal.aborted) return;
+    const [mine, began] = [++turn, performance.now()];
+    const isCurrent = () => mine === turn && !signal.aborted;
+    const slow = new Error("The server is slow to reply, so this may be out of date.");
+    const warning = setTimeout(() => isCurrent() && report(slow), SLOW_READ_MS);
     try {
       if (!document.hidden || mine === 1) {
         const reply = await request(path(), { signal, headers: tag ? { "If-None-Match": tag } : {} });
-        const text = await reply.text();
-        if (mine !== turn) return;
-        if (reply.status !== 304) show(parse(text));
-        tag = reply.headers.get("ETag");
+        await released();
+        if (!isCurrent()) return;
+        if (reply.status !== 304) show(parseReply(reply.body));
+        tag = reply.tag;
         report(null);
       }
     } catch (error) {
-      if (!signal.aborted && mine === turn) report(error);
+      tag = null;
+      if (isCurrent()) report(error);
+    } finally {
+      clearTimeout(warning);
     }
     // A read that is slow for the server is made less often.
-    if (mine === turn)
+    if (isCurrent())
       timer = setTimeout(refresh, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
   }
+  document.addEventListener("visibilitychange", refresh, { signal });
   refresh();
   return refresh;
-}
-
-/** Yields batches of server-sent events. EventSource can't send the token. */
-export async function* events(path, signal) {
-  const reader = (await request(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reader.read()).done;) {
-    const blocks = (rest + part.value).split("\n\n");
-    rest = blocks.pop();
-    const found = blocks.map((block) => /^(?:event: (\w+)|id: \d+)\ndata: (.*)$/.exec(block)).filter(Boolean);
-    yield found.map(([, kind = "chunk", data]) => ({ kind, data: parse(data) }));
-  }
 }

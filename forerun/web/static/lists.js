@@ -1,40 +1,24 @@
 // The run list, the inbox and the health of routes.
 
 import { query, watch } from "./api.js";
-import { badge, h, now, row, runLink, sync, table, when } from "./dom.js";
-import { answerForm } from "./forms.js";
+import { board } from "./board.js";
+import { questionCard } from "./cards.js";
+import { h, update } from "./dom.js";
+import { badge, count, heading, now, runsHash, runTable, table, when } from "./parts.js";
 
 const STATUSES = ["running", "waiting", "suspended", "stalled", "queued", "failed", "completed", "cancelled"];
+const FILTERS = ["q", "status", "parent", "before"];
 
-function heading(title) {
-  document.title = `${title} · Forerun`;
-  return h("h1", title);
-}
-
-function pager(firstLabel, nextLabel) {
-  const [first, next] = [firstLabel, nextLabel].map((label) => h("a.button", { hidden: true }, label));
-  const point = (link, href) => Object.assign(link, { hidden: !href, href: href || "#" });
-  return {
-    node: h("div.bar.pager", first, next),
-    show: (...hrefs) => [point(first, hrefs[0]), point(next, hrefs[1])],
-  };
-}
+/** Each link is a label and an address, which is empty if there is no such page. */
+const pager = (...links) =>
+  h("div.bar.pager", links.map(([key, href]) => Boolean(href) && h("a.button", { key, href }, key)));
 
 export function runsView(params, scope) {
-  const filter = Object.fromEntries(
-    ["q", "status", "parent", "before"].map((name) => [name, params.get(name)]),
-  );
-  const hash = (before) => `#/runs${query({ ...filter, before })}`;
-  const [body, pages] = [h("tbody"), pager("Newest", "Older")];
-  const empty = h("p.empty", { hidden: true }, "No run matches.");
+  const filter = Object.fromEntries(FILTERS.map((name) => [name, params.get(name)]));
+  const hash = (before) => runsHash({ ...filter, before });
+  const list = h("div");
   const placeholder = "Start of an id, a workflow's name, or attribute=value";
-  const search = h("input", {
-    type: "search",
-    value: filter.q,
-    placeholder,
-    ariaLabel: "Search runs",
-    oninput: change,
-  });
+  const search = h("input", { type: "search", value: filter.q, placeholder, ariaLabel: "Search runs", oninput: change });
   const options = [h("option", { value: "" }, "Any status"), STATUSES.map((each) => h("option", each))];
   const status = h("select", { ariaLabel: "Status", onchange: change }, options);
   status.value = filter.status ?? "";
@@ -45,74 +29,49 @@ export function runsView(params, scope) {
     refresh();
   }
   function show({ runs, next }) {
-    sync(body, runs, runRow);
-    empty.hidden = runs.length > 0;
-    pages.show(filter.before && hash(), next && hash(next));
+    const none = h("p.empty", filter.before ? "No older run matches." : "No run matches.");
+    const pages = pager(["Newest", filter.before && hash()], ["Older", next && hash(next)]);
+    update(list, runs.length ? runTable(runs) : none, pages);
   }
   const refresh = watch(() => `api/runs${query(filter)}`, show, scope);
   const title = heading(filter.parent ? `Children of ${filter.parent}` : "Runs");
-  return [title, h("div.bar.filters", search, status), runTable(body), empty, pages.node];
+  return [title, h("div.bar.filters", search, status), list];
 }
-
-export const runTable = (body) => table(["Run", "Workflow", "Status", "Detail", "Started"], body);
-
-export const runRow = (run) =>
-  row(
-    runLink(run.id),
-    run.workflow,
-    badge(run.status),
-    h("span.clip", { title: run.detail }, run.detail),
-    when(run.created_at),
-  );
 
 export function inboxView(params, scope) {
   const after = params.get("after");
-  const [cards, pages] = [h("div.stack"), pager("Oldest", "Newer")];
-  const empty = h("p.empty", { hidden: true }, "No run is waiting for an answer.");
-  const card = (wait) =>
-    h(
-      "article.card.wait.suspension",
-      h(
-        "div.bar",
-        h("h2", runLink(wait.run_id)),
-        h("span.quiet", `${wait.workflow} asked `, when(wait.since)),
-      ),
-      answerForm(wait, () => refresh()),
-    );
-  function show({ suspensions, next }) {
-    sync(cards, suspensions, card);
-    empty.hidden = suspensions.length > 0;
-    pages.show(after && "#/inbox", next && `#/inbox?after=${next}`);
+  const [waiting, foot] = [h("p.quiet.filters"), h("div")];
+  const keyOf = (wait) => `${wait.id} ${wait.run_id}`;
+  const cards = board(keyOf, (wait) => questionCard(wait, refresh), scope.signal);
+  function show({ suspensions, next, total }) {
+    update(waiting, total ? `${count(total)} waiting for an answer` : "No run is waiting for an answer.");
+    cards.show(suspensions);
+    const elsewhere = total > 0 && !suspensions.length && h("p.empty", "They are all on earlier pages.");
+    update(foot, elsewhere, pager(["Oldest", after && "#/inbox"], ["Newer", next && `#/inbox?after=${next}`]));
   }
   const refresh = watch(() => `api/inbox${query({ after, limit: 20 })}`, show, scope);
-  return [heading("Inbox"), cards, empty, pages.node];
+  return [heading("Inbox"), waiting, cards.node, foot];
 }
 
 export function routesView(_, scope) {
-  const body = h("tbody");
-  const empty = h("p.empty", { hidden: true }, "No route has been used.");
-  function show({ candidates }) {
-    sync(body, candidates, candidateRow);
-    empty.hidden = candidates.length > 0;
-  }
+  const list = h("div");
+  const heads = ["Route", "Candidate", "State", "Failures", "Last failure", "Back"];
+  const show = ({ candidates }) =>
+    update(list, candidates.length ? table(heads, candidates.map(candidateRow)) : h("p.empty", "No route has been used."));
   watch(() => "api/routes", show, scope);
-  return [
-    heading("Routes"),
-    table(["Route", "Candidate", "State", "Failures", "Last failure", "Back"], body),
-    empty,
-  ];
+  return [heading("Routes"), list];
 }
 
 function candidateRow({ route, key, state, kind_failures, last_failure, open_until, cooldown_until }) {
   const failures = Object.entries(kind_failures).map(([kind, times]) => `${times} ${kind}`);
   const back = Math.max(open_until ?? 0, cooldown_until ?? 0);
-  const shown = state === "open" ? h("span.badge.failed", "circuit open") : badge(state);
-  return row(
+  return [
+    `${route} ${key}`,
     route,
     key,
-    shown,
-    failures.join(", "),
+    state === "open" ? badge("failed", "circuit open") : badge(state),
+    failures.join(", ") || null,
     last_failure && when(last_failure),
     back > now() && when(back),
-  );
+  ];
 }

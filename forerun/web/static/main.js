@@ -1,8 +1,9 @@
 // Chooses the view from the URL's fragment, and shows the state of the engine and of the connection.
 
-import { signIn, watch } from "./api.js";
-import { fill, h, setClock, sync } from "./dom.js";
+import { hasToken, signIn, watch } from "./api.js";
+import { fill, h, update } from "./dom.js";
 import { inboxView, routesView, runsView } from "./lists.js";
+import { badge, capital, heading, setClock } from "./parts.js";
 import { runView } from "./run.js";
 
 const VIEWS = { "/runs": runsView, "/run": runView, "/inbox": inboxView, "/routes": routesView };
@@ -10,76 +11,68 @@ const main = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
 let leaving = new AbortController();
 
-function navigate() {
+/** Stops the view that is shown, and takes down what it said. */
+function leave() {
+  leaving.abort();
+  leaving = new AbortController();
+  report(null);
+  return leaving.signal;
+}
+
+function navigate(event) {
   if (location.hash.startsWith("#token=")) {
     signIn(location.hash.slice("#token=".length));
-    history.replaceState(null, "", "#/runs");
+    // A new link that is pasted over a view leads back to that view.
+    history.replaceState(null, "", (event?.oldURL && new URL(event.oldURL).hash) || "#/runs");
   }
-  const [path, search] = location.hash.slice(1).split("?");
-  const view = VIEWS[path] ?? runsView;
+  const [, path, search] = /^#?([^?]*)(.*)/.exec(location.hash);
+  const view = Object.hasOwn(VIEWS, path) ? VIEWS[path] : runsView;
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = VIEWS[link.hash.slice(1)] === (view === runView ? runsView : view) ? "page" : null;
   }
-  leaving.abort();
-  leaving = new AbortController();
-  const scope = { signal: leaving.signal, report };
-  fill(main, view(new URLSearchParams(search), scope));
+  const signal = leave();
+  fill(main, view(new URLSearchParams(search), { signal, report }));
   main.focus();
   scrollTo(0, 0);
-  watch(() => "api/engine", showEngine, { ...scope, report: () => {} });
+  watch(() => "api/engine", showEngine, { signal, report: (error) => error && showEngine(null) });
 }
 
 function report(error) {
-  if (error?.status === 401) return askForToken();
-  const trouble = byId("trouble");
-  const text =
-    error instanceof TypeError ? "The server can't be reached, so this may be out of date." : error?.message;
-  trouble.hidden = !error;
-  if (error && trouble.textContent !== text) trouble.textContent = text;
+  byId("trouble").hidden = !error;
+  update(byId("trouble"), error && capital(error.message));
 }
 
-function showEngine({ engine, now }) {
-  setClock(now);
-  byId("no-engine").hidden = Boolean(engine);
-  sync(byId("engine"), [engine], () => {
-    const href = engine?.dashboard;
-    const link =
-      /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
-    return h(
-      "span.bar",
-      link,
-      engine ? h("span.badge.healthy", "engine live") : h("span.badge.waiting", "no engine"),
-    );
-  });
+/** `state` is null while the server doesn't say. */
+function showEngine(state) {
+  if (state) setClock(state.now);
+  byId("no-engine").hidden = !state || Boolean(state.engine);
+  const href = state?.engine?.dashboard;
+  const link = /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
+  const known = state?.engine ? badge("healthy", "engine live") : badge("waiting", "no engine");
+  update(byId("engine"), link, state ? known : badge("unknown", "not connected"));
 }
 
 function askForToken() {
-  leaving.abort();
-  const input = h("input", {
-    type: "password",
-    required: true,
-    pattern: "\\s*[!-~]+\\s*",
-    autocomplete: "off",
-  });
+  if (main.querySelector(".sign-in")) return;
+  const signal = leave();
+  showEngine(null);
+  addEventListener("storage", navigate, { signal }); // Another tab has signed in.
+  const input = h("input", { type: "password", required: true, autocomplete: "off" });
   const onsubmit = (event) => {
     event.preventDefault();
-    signIn(input.value.trim());
+    signIn(input.value.trim().replace(/^.*#token=/, ""));
     navigate();
   };
-  const help = h(
-    "p",
-    "This server needs its token. ",
-    h("code", "forerun serve"),
-    " prints it when it starts.",
-  );
+  const help = h("p", "This server needs its token. ", h("code", "forerun serve"), " prints it when it starts.");
+  const wrong = "That token is wrong. The server makes a new one each time it starts, unless it is given one.";
+  const refusal = hasToken() && h("p.fault", { role: "alert" }, wrong);
   const field = h("label.field", h("span", "Token"), input);
-  fill(
-    main,
-    h("form.card.sign-in", { onsubmit }, h("h1", "Sign in"), help, field, h("button.primary", "Sign in")),
-  );
+  const submit = h("button.primary", "Sign in");
+  fill(main, h("form.card.sign-in", { onsubmit }, heading("Sign in"), help, field, refusal, submit));
   input.focus();
 }
 
+addEventListener("unauthorised", askForToken);
 addEventListener("hashchange", navigate);
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");

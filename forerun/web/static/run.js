@@ -1,242 +1,191 @@
 // One run: why it isn't moving, what to do about that, and what it has done.
 
-import { post, query, runPath, watch } from "./api.js";
+import { actionButton, confirm, toast } from "./actions.js";
+import { freshKey, post, runPath, watch } from "./api.js";
+import { board } from "./board.js";
+import { hookCard, questionCard, waitCard, waitView, wakeLabel } from "./cards.js";
+import { h, update } from "./dom.js";
 import {
   badge,
-  brief,
-  button,
   capital,
-  confirm,
   count,
   duration,
   facts,
   failure,
-  h,
-  json,
   runHash,
   runLink,
-  sync,
-  toast,
+  runsHash,
+  runTable,
+  section,
+  statusLinks,
   when,
-} from "./dom.js";
-import { answerForm, hookForm } from "./forms.js";
-import { runRow, runTable } from "./lists.js";
-import { streamPanel } from "./streams.js";
+} from "./parts.js";
+import { streamsPanel } from "./streams.js";
 import { timelinePanel } from "./timeline.js";
+import { brief, json, stored } from "./values.js";
 
 const WAITS_SHOWN = 20;
-const URGENCY = [
-  "stalled",
-  "engine",
-  "crashes",
-  "backlog",
-  "resources",
-  "queue",
-  "retry",
-  "suspension",
-  "run",
-  "step",
-  "timer",
-  "hook",
-];
-const ADVICE = {
-  stalled: [
-    "Its log is intact. Fix the cause and try again, or move it to new code with ",
-    "forerun upgrade",
-  ],
-  engine: ["Start one with ", "forerun up"],
-  backlog: ["If this lasts, add nodes, or the Ray resources that it needs."],
-  resources: ["Add a node that has them."],
-  queue: ["It starts when earlier runs of that queue make room."],
-  crashes: ["A step may be ending its process. Look at the actor's log in the Ray dashboard."],
-};
+const URGENCY = "stalled engine crashes backlog resources queue retry suspension run step timer hook".split(" ");
 const ENDINGS = {
-  cancel: [
-    "Cancel this run?",
-    "The workflow gets CancelledError, and its clean-up steps still run.",
-    "Cancel run",
-  ],
-  kill: ["Kill this run?", "It ends at once. No more of its code runs, not even clean-up.", "Kill run"],
-  delete: ["Delete this run?", "It is erased for good, and so are its descendants.", "Delete run"],
+  cancel: "The workflow gets CancelledError, and its clean-up steps still run.",
+  kill: "It ends at once. No more of its code runs, not even clean-up.",
+  delete: "It is erased for good, and so are its descendants.",
 };
-const REPAIRS = { retry: "Retry", fork: "Fork" };
 
-export function runView(params, scope) {
+export function runView(params, { signal, report }) {
   const id = params.get("id") ?? "";
   document.title = `${id} · Forerun`;
-  const [head, ending, waits, streams, values] = ["div", "div", "div.stack", "div.stack", "div.columns"].map(
-    (each) => h(each),
-  );
-  const [forks, children, allChildren, moreWaits] = [
-    h("tbody"),
-    h("tbody"),
-    h("a", { href: `#/runs${query({ parent: id })}` }),
-    h("p.quiet"),
-  ];
-  const timeline = timelinePanel(() => refresh());
-  const section = (title, ...parts) => h("section", { hidden: true }, h("h2", title), parts);
-  const [forked, waiting, family, streaming] = [
-    section("Forks", runTable(forks)),
-    section("Waiting for", waits, moreWaits),
-    section(allChildren, runTable(children)),
-    section("Streams", streams),
-  ];
-  const parts = [head, ending, forked, waiting, timeline.node, streaming, family, values];
-  const page = h("div", { hidden: true }, parts);
-  let whole = false;
+  let run;
+  const refresh = () => reread();
+  const actions = actionsOn(id, refresh, signal);
+  const [head, otherWaits, ending, rest] = [h("header"), h("div.stack"), h("div"), h("div")];
+  const cards = board(keyOf, makeCard, signal);
+  const timeline = timelinePanel(id, refresh, signal);
+  const streams = streamsPanel(id, signal);
+  const waiting = h("section.waits", h("h2", "Waiting for"), cards.node, otherWaits);
+  const page = h("div", { hidden: true }, head, waiting, ending, timeline.node, streams.node, rest);
 
-  async function act(action, force = null) {
-    if (ENDINGS[action] && !(await confirm(...ENDINGS[action]))) return;
-    try {
-      const made = await post(runPath(id, [action], { force }));
-      if (action === "delete") return (toast("The run is deleted."), (location.hash = "#/runs"));
-      toast(`The ${action} request is stored.`);
-      if (action === "fork") location.hash = runHash(made.id);
-    } catch (error) {
-      const canForce = error.status === 409 && !force && REPAIRS[action];
-      if (!canForce) toast(error.message);
-      else if (await confirm(`${REPAIRS[action]} all the same?`, capital(error.message), `Force the ${action}`))
-        return act(action, true);
-    }
-    refresh();
+  function makeCard(wait) {
+    if (wait.kind === "suspension") return questionCard(wait, refresh);
+    return wait.kind === "hook" ? hookCard(() => run, wait, refresh) : waitCard(id, refresh);
   }
-  const loadWhole = () => ((whole = true), refresh());
 
-  function show(run) {
-    const { workflow, status, cancelling, created_at, ended_at, attributes, parent, forked_from } = run;
-    const heading = { id, workflow, status, cancelling, created_at, ended_at, attributes, parent, forked_from };
+  function showWaits() {
     const urgent = run.waits.toSorted((a, b) => URGENCY.indexOf(a.kind) - URGENCY.indexOf(b.kind));
-    sync(head, [heading], (each) => header(each, act));
-    sync(ending, ended_at ? [ended_at] : [], () => h("div", outcome(run, act), unreadMessages(run)));
-    sync(forks, run.forks, runRow);
-    sync(waits, urgent.slice(0, WAITS_SHOWN), (wait) => waitCard(id, wait, act, refresh));
-    sync(children, run.children, runRow);
-    sync(streams, Object.keys(run.streams), (name) => streamPanel(id, name, run.streams[name], scope.signal));
-    sync(values, valuesOf(run), ([title, value]) => valueCard(title, value, whole ? null : loadWhole));
-    moreWaits.textContent =
-      urgent.length > WAITS_SHOWN ? `And ${count(urgent.length - WAITS_SHOWN)} more.` : "";
-    allChildren.textContent = `Children (${count(run.child_count)})`;
-    timeline.show(run);
-    waiting.hidden = !urgent.length;
-    forked.hidden = !run.forks.length;
-    family.hidden = !run.child_count;
-    streaming.hidden = !streams.firstChild;
-    page.hidden = false;
+    // Those that come and go by themselves are last, where they push no button around.
+    const { steady = [], passing = [] } = Object.groupBy(urgent, (wait) => (isSteady(wait) ? "steady" : "passing"));
+    const more = cards.show(steady, WAITS_SHOWN) + Math.max(passing.length - WAITS_SHOWN, 0);
+    const shown = passing.slice(0, WAITS_SHOWN).map((wait) => waitView(id, wait, refresh));
+    update(otherWaits, shown, more > 0 && h("p.quiet", `And ${count(more)} more.`));
+    waiting.classList.toggle("none", !urgent.length);
   }
-  const refresh = watch(() => runPath(id, [], { spans: timeline.wanted(), whole }), show, scope);
+
+  function show(fresh) {
+    run = fresh;
+    page.hidden = false;
+    update(head, header(run, actions));
+    showWaits();
+    update(ending, outcome(run, actions), unreadMessages(run), run.forks.length > 0 && section("Forks", runTable(run.forks)));
+    timeline.show(run);
+    streams.show(run);
+    update(rest, children(run), h("div.columns", argumentsOf(run), details(run)));
+  }
+
+  function showTrouble(error) {
+    if (error?.status === 404) page.hidden = true;
+    report(error);
+  }
+  const reread = watch(() => runPath(id, [], { spans: timeline.wanted() }), show, { signal, report: showTrouble });
   return page;
 }
 
-function header(run, act) {
-  const controls = run.ended_at
-    ? [button("Delete", () => act("delete"), "danger")]
-    : [button("Cancel", () => act("cancel")), button("Kill", () => act("kill"), "danger")];
+const isSteady = (wait) => ["suspension", "hook"].includes(wait.kind) || wakeLabel(wait) || wait.error;
+const keyOf = (wait) => (wait.kind === "hook" ? JSON.stringify([wait.name, wait.schema]) : wait.id);
+
+function actionsOn(id, refresh, signal) {
+  const forkKey = freshKey();
+  const goTo = (hash) => signal.aborted || (location.hash = hash);
+
+  async function end(action) {
+    const verb = capital(action);
+    if (!(await confirm([`${verb} the run ${id}?`, ENDINGS[action], `${verb} run`], signal))) return;
+    await post(runPath(id, [action]));
+    toast(action === "delete" ? `The run ${id} is deleted.` : `The request to ${action} ${id} is stored.`);
+    if (action === "delete") goTo("#/runs");
+    else await refresh();
+  }
+
+  /** Resolves to the reply, or to null if the person won't force it. */
+  async function repair(action, key) {
+    try {
+      return await post(runPath(id, [action]), { key });
+    } catch (error) {
+      if (error.status !== 409 || signal.aborted) throw error;
+      const question = [`${capital(action)} the run ${id} all the same?`, capital(error.message), `Force the ${action}`];
+      return (await confirm(question, signal)) ? post(runPath(id, [action], { force: true }), { key }) : null;
+    }
+  }
+
+  /** Everyone who sees the same failure has the same key, so it is retried once. */
+  async function retry({ retries }) {
+    if (await repair("retry", `after ${retries} retries`)) toast(`The request to retry ${id} is stored.`);
+    await refresh();
+  }
+
+  async function fork() {
+    const made = await repair("fork", forkKey);
+    if (!made) return;
+    toast(`The run ${id} is forked as ${made.id}.`);
+    goTo(runHash(made.id));
+  }
+  return { end, retry, fork };
+}
+
+function header(run, actions) {
+  const ending = (action, kind) => actionButton(capital(action), () => actions.end(action), kind);
+  const controls = run.ended_at ? ending("delete", "danger") : [ending("cancel"), ending("kill", "danger")];
+  const tag = (text) => h("a.tag", { key: text, href: runsHash({ q: text }) }, text);
   const about = [
     h("span", run.workflow),
     h("span", "started ", when(run.created_at)),
-    run.ended_at && h("span", `took ${duration(run.ended_at - run.created_at)}`),
-    run.parent && h("span", "child of ", runLink(run.parent)),
-    run.forked_from && h("span", "fork of ", runLink(run.forked_from)),
-    Object.entries(run.attributes).map((pair) =>
-      h("a.tag", { href: `#/runs${query({ q: pair.join("=") })}` }, pair.join("=")),
-    ),
+    run.ended_at && h("span.lasted", `took ${duration(run.ended_at - run.created_at)}`),
+    run.parent && h("span.parent", "child of ", runLink(run.parent)),
+    run.forked_from && h("span.source", "fork of ", runLink(run.forked_from)),
+    Object.entries(run.attributes).map((pair) => tag(pair.join("="))),
   ];
-  const title = h(
-    "div.bar",
-    h("h1.id", run.id),
-    badge(run.status),
-    run.cancelling && badge("cancelling"),
-    h("span.gap"),
-    controls,
-  );
-  return h("header", title, h("div.bar.about", about));
+  const state = [badge(run.status), run.cancelling && badge("cancelling")];
+  return [h("div.bar", h("h1.id", run.id), state, h("span.gap"), h("span.bar", controls)), h("div.bar.about", about)];
 }
 
-function outcome(run, act) {
-  if (run.status === "completed") return null;
+function outcome(run, actions) {
+  if (!run.ended_at) return null;
+  if (run.status === "completed") return section("Result", h("div.card.padded", stored(run.id, run.result, json)));
   const repairs = h(
     "div.bar",
-    button("Retry", () => act("retry"), "primary"),
-    button("Fork", () => act("fork")),
+    actionButton("Retry", () => actions.retry(run), "primary"),
+    actionButton("Fork", actions.fork),
     h("span.quiet", "Each runs only what failed or never ran. A fork is a new run, with new idempotency keys."),
   );
-  if (!run.error)
-    return h("section", h("div.card.wait", h("p", `It was ${run.detail || "cancelled"}.`), repairs));
-  return h("section", h("h2", "Error"), h("div.card.wait.stalled", failure(run.error, true), repairs));
+  if (!run.error) return h("section", h("div.card.wait", h("p", `It was ${run.detail || "cancelled"}.`), repairs));
+  const causes = run.caused_by.map(({ id, workflow, status, detail }) =>
+    h("p.cause", "Caused by ", runLink(id), ` (${workflow}) `, badge(status), h("span.clip.quiet", detail)),
+  );
+  return section("Error", h("div.card.wait.stalled", causes, failure(run.error, true), repairs));
 }
 
-function unreadMessages({ unread, unread_count }) {
+function unreadMessages({ id, unread, unread_count }) {
+  if (!unread_count) return null;
   const more = unread_count - unread.length;
-  return h(
-    "section",
-    { hidden: !unread_count },
-    h("h2", `Unread messages (${count(unread_count)})`),
-    h("div.card.padded", facts(unread.map(({ name, value }) => [name, brief(value)]))),
+  return section(
+    `Unread messages (${count(unread_count)})`,
+    h("div.card.padded", facts(unread.map(({ name, value }) => [name, stored(id, value)]))),
     more > 0 && h("p.quiet", `And ${count(more)} more.`),
   );
 }
 
-function waitCard(runId, wait, act, done) {
-  const wake = { retry: "Retry now", stalled: "Try again", timer: wait.name === "sleep" && "Wake now" }[
-    wait.kind
-  ];
-  const [advice, command] = ADVICE[wait.kind] ?? [];
-  const title = h("h3", capital(wait.text));
-  const times = h(
-    "span.quiet",
-    wait.due ? ["due ", when(wait.due)] : wait.since && ["since ", when(wait.since)],
-  );
-  const open = wait.kind === "run" && h("a.button", { href: runHash(wait.run_id) }, "Open that run");
-  const everySleep = "Ends all of this run's sleeps and retry delays";
-  return h(
-    `article.card.wait.${wait.kind}`,
-    h(
-      "div.bar",
-      title,
-      times,
-      h("span.gap"),
-      open,
-      wake &&
-        Object.assign(
-          button(wake, () => act("wake"), "primary"),
-          { title: everySleep },
-        ),
-    ),
-    advice && h("p", advice, command && h("code", command)),
-    wait.error && failure(wait.error),
-    wait.kind === "suspension" && answerForm(wait, done),
-    wait.kind === "hook" && [
-      hookForm(runId, wait, done),
-      h("details", h("summary", "Webhook"), h("pre", `POST /hooks/${encodeURIComponent(wait.token)}`)),
-    ],
-  );
+function children({ id, children, child_count, child_statuses }) {
+  if (!child_count) return null;
+  const all = h("h2", h("a", { href: runsHash({ parent: id }) }, `Children (${count(child_count)})`));
+  return h("section", h("div.bar.tools", all, statusLinks(child_statuses, { parent: id })), runTable(children));
 }
 
-function valuesOf(run) {
-  const details = [
+function argumentsOf(run) {
+  function list(value) {
+    if (typeof value === "string") return brief(value); // It says why they can't be read.
+    const [args, kwargs] = Array.isArray(value) ? value : [value.args, value.kwargs];
+    const all = [...args.map((each, index) => [`${index + 1}`, each]), ...Object.entries(kwargs)];
+    return all.length ? facts(all.map(([name, each]) => [name, brief(each)])) : h("span.quiet", "None");
+  }
+  return section("Arguments", h("div.card.padded", stored(run.id, run.arguments, list)));
+}
+
+function details(run) {
+  const pairs = [
     ["Code version", run.version],
     ["Queue", run.queue],
     ["Actor", run.holder],
     ["Retries", run.retries || null],
     ["Log", run.continued ? "continued as new" : null],
   ];
-  return [
-    ...(run.status === "completed" ? [["Result", run.result]] : []),
-    ["Arguments", run.arguments],
-    ["Details", details],
-  ];
-}
-
-function valueCard(title, value, loadWhole) {
-  let shown;
-  if (title === "Details") shown = facts(value);
-  else if (value?.large_value && loadWhole) shown = button("Load this large value", loadWhole);
-  else if (title === "Arguments" && value.args) shown = argumentList(value);
-  else shown = json(value);
-  return h("section", h("h2", title), h("div.card.padded", shown));
-}
-
-function argumentList({ args, kwargs }) {
-  const all = [...args.map((value, index) => [`${index + 1}`, value]), ...Object.entries(kwargs)];
-  return all.length ? facts(all.map(([name, value]) => [name, brief(value)])) : h("span.quiet", "None");
+  return section("Details", h("div.card.padded", facts(pairs)));
 }

@@ -1,57 +1,93 @@
-// A stream's latest chunks, live while its panel is open.
+// A run's streams. Each shows its latest chunks, and is read only while its panel is open.
 
-import { events, runPath } from "./api.js";
-import { count, h } from "./dom.js";
+import { get, runPath } from "./api.js";
+import { h, update } from "./dom.js";
+import { count } from "./parts.js";
 
 const KEPT = 2000;
-const RECONNECT_MS = 2000;
+// An open connection for each stream would use up the six that a browser has for all tabs, so they are polled.
+const [FLOWING_MS, QUIET_MS] = [100, 500];
 
-export function streamPanel(runId, name, length, leaving) {
-  const [output, state] = [h("pre.stream", { tabIndex: 0, ariaLabel: `Stream ${name}` }), h("span.quiet")];
-  const executions = new Map();
-  let next = Math.max(length - KEPT, 0);
-  let closing;
-
-  function add({ index, value, step_id, execution }) {
-    if (executions.has(step_id) && executions.get(step_id) !== execution) {
-      for (const node of output.children) if (node.step === step_id) node.classList.add("abandoned");
+export function streamsPanel(runId, signal) {
+  const list = h("div.stack");
+  const node = h("section", { hidden: true }, h("h2", "Streams"), list);
+  const streams = new Map();
+  function show(run) {
+    for (const name of Object.keys(run.streams)) {
+      if (!streams.has(name)) {
+        streams.set(name, stream(runId, name, signal));
+        list.append(streams.get(name).node);
+      }
+      streams.get(name).show(run);
     }
-    executions.set(step_id, execution);
-    output.append(
-      h("span", { step: step_id }, typeof value === "string" ? value : `${JSON.stringify(value)}\n`),
-    );
+    node.hidden = !streams.size;
+  }
+  return { node, show };
+}
+
+function stream(runId, name, signal) {
+  const [output, state] = [h("pre.stream", { tabIndex: 0, ariaLabel: `Stream ${name}` }), h("span.quiet")];
+  const node = h("details.card.padded", { open: name === "default", ontoggle: follow }, h("summary", name, state), output);
+  let run;
+  let next = 0;
+  let isFollowing = false;
+  let changes = 0;
+
+  const strike = (part) => Object.assign(part, { className: "abandoned", title: "From a try that didn't complete" });
+
+  function add({ index, value, execution, abandoned }) {
+    const part = h("span", { execution }, typeof value === "string" ? value : `${JSON.stringify(value)}\n`);
+    output.append(abandoned ? strike(part) : part);
     if (output.childElementCount > KEPT) output.firstChild.remove();
     next = index + 1;
   }
 
-  async function follow(signal) {
-    try {
-      for await (const batch of events(runPath(runId, ["streams", name], { start: next }), signal)) {
-        const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 20;
-        for (const { kind, data } of batch) if (kind === "chunk") add(data);
-        if (atEnd) output.scrollTop = output.scrollHeight;
-        const { status, error } = batch.at(-1)?.data ?? {};
-        state.textContent = ` ${count(next)} chunks${next > KEPT ? `, last ${count(KEPT)} shown` : ""} · ${error ?? status ?? "live"}`;
-        if (status && status !== "stalled") return;
-      }
-    } catch {
-      if (!signal.aborted) state.textContent = " reconnecting";
-    }
-    setTimeout(() => signal.aborted || follow(signal), RECONNECT_MS);
+  /** Resolves to whether there were new chunks. */
+  async function read() {
+    const start = Math.max(next, run.streams[name] - KEPT);
+    if (start > next) output.replaceChildren();
+    const { chunks, abandoned } = await get(runPath(runId, ["chunks", name], { start }), signal);
+    const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 20;
+    const voided = new Set(abandoned);
+    for (const part of output.children) if (voided.has(part.execution)) strike(part);
+    chunks.forEach(add);
+    if (atEnd) output.scrollTop = output.scrollHeight;
+    return chunks.length > 0;
   }
 
-  // Browsers allow a server six connections, so one stream is open at a time.
-  const node = h(
-    "details.card.padded",
-    { name: "stream", open: name === "default" },
-    h("summary", name, state),
-    output,
-  );
-  node.ontoggle = () => {
-    closing?.abort();
-    closing = new AbortController();
-    if (node.open) follow(AbortSignal.any([leaving, closing.signal]));
-    else state.textContent = "";
-  };
-  return node;
+  function describe(status = run.status === "running" ? "live" : run.status) {
+    const length = Math.max(next, run.streams[name]);
+    const cut = length > KEPT ? `, last ${count(KEPT)} shown` : "";
+    update(state, ` ${count(length)} ${length === 1 ? "chunk" : "chunks"}${cut} · ${status}`);
+  }
+
+  /** A run that isn't running emits nothing, so its stream is read again only when the run changes. */
+  async function follow() {
+    if (isFollowing) return;
+    isFollowing = true;
+    while (node.open && !signal.aborted) {
+      const seen = changes;
+      let isFlowing = false;
+      try {
+        if (!document.hidden) {
+          isFlowing = await read();
+          describe();
+          if (!isFlowing && run.status !== "running" && seen === changes) break;
+        }
+      } catch (error) {
+        describe(error.message);
+      }
+      const isBehind = isFlowing && next < run.streams[name];
+      if (!isBehind) await new Promise((resolve) => setTimeout(resolve, isFlowing ? FLOWING_MS : QUIET_MS));
+    }
+    isFollowing = false;
+  }
+
+  function show(fresh) {
+    run = fresh;
+    changes++;
+    describe();
+    follow();
+  }
+  return { node, show };
 }

@@ -1,6 +1,9 @@
 // A run's steps, tries and waits on one time axis. Only a page of rows exists, however long the run.
 
-import { badge, brief, button, count, duration, facts, failure, h, now, runLink, sync, when } from "./dom.js";
+import { wakeButton, wakeLabel } from "./cards.js";
+import { h, update } from "./dom.js";
+import { badge, button, count, duration, facts, failure, now, runLink, when } from "./parts.js";
+import { brief, stored } from "./values.js";
 
 const PAGE = 100;
 const ALL = 2 ** 31;
@@ -8,13 +11,16 @@ const ALL = 2 ** 31;
 const hasTrouble = (span) =>
   Boolean(
     span.error ||
+    ["failed", "stalled", "refused"].includes(span.status) ||
     span.tries?.some((each) => each.error || each.trace.some((hop) => hop.outcome !== "served")),
   );
 const nameOf = (span) => span.name || span.run_id || "answer";
+const keyOf = (span) => `${span.kind} ${span.id || span.name} ${span.started_at}`;
 
-export function timelinePanel(refetch) {
+export function timelinePanel(runId, refetch, signal) {
   let run;
   let stop = null; // where the page ends, or null to follow the newest
+  let shown = { spans: [], end: 0 };
   const opened = new Set();
   const [rows, range, axis] = [h("div"), h("span.quiet"), h("span.axis")];
   const refilter = () => turnTo(null);
@@ -51,6 +57,7 @@ export function timelinePanel(refetch) {
   function turnTo(end) {
     const before = wanted();
     stop = end;
+    shown.spans = [];
     if (wanted() !== before) refetch();
     if (wanted() === PAGE || run.timeline.length === run.span_count) show(run);
   }
@@ -59,15 +66,17 @@ export function timelinePanel(refetch) {
     run = fresh;
     const text = search.value.toLowerCase();
     const spans = run.timeline.filter(
-      (span) => nameOf(span).toLowerCase().includes(text) && (!troubled.checked || hasTrouble(span)),
+      (span) =>
+        `${nameOf(span)} ${span.run_id ?? ""}`.toLowerCase().includes(text) &&
+        (!troubled.checked || hasTrouble(span)),
     );
     const total = filtering() ? spans.length : run.span_count;
     const end = Math.min(stop ?? total, total);
     const start = Math.max(end - PAGE, 0);
     const unfetched = total - spans.length;
-    sync(rows, spans.slice(Math.max(start - unfetched, 0), Math.max(end - unfetched, 0)), (span) =>
-      spanRow(span, opened),
-    );
+    const page = spans.slice(Math.max(start - unfetched, 0), Math.max(end - unfetched, 0));
+    if (stop === null && start > 0 && wouldLoseOpenRow(page)) return turnTo(Math.max(shown.end, PAGE));
+    shown = { spans: page, end };
     range.textContent =
       total > PAGE ? `${count(start + 1)}–${count(end)} of ${count(total)}` : total ? "" : "Nothing to show";
     pager.hidden = total <= PAGE;
@@ -77,7 +86,28 @@ export function timelinePanel(refetch) {
     earlier.onclick = () => turnTo(Math.max(start, PAGE));
     later.onclick = () => turnTo(end + PAGE < total ? end + PAGE : null);
     latest.onclick = refilter;
+    showRows();
+  }
+
+  /** Following the newest rows stops where it would take away one that is being read. */
+  function wouldLoseOpenRow(page) {
+    const coming = new Set(page.map(keyOf));
+    return shown.spans.map(keyOf).some((key) => opened.has(key) && !coming.has(key));
+  }
+
+  function showRows() {
+    update(rows, shown.spans.map(row));
     draw();
+  }
+
+  function row(span) {
+    const [key, open] = [keyOf(span), opened.has(keyOf(span))];
+    function ontoggle({ target }) {
+      if (target.open === opened.has(key)) return;
+      opened[target.open ? "add" : "delete"](key);
+      showRows();
+    }
+    return h("details", { key, open, ontoggle }, spanLine(span), open && spanBody(runId, span, refetch));
   }
 
   function draw() {
@@ -91,7 +121,7 @@ export function timelinePanel(refetch) {
       bar.style.width = `${(99 * Math.max(endOf(bar) - bar.period.started_at, 0)) / length}%`;
     }
     for (const cell of rows.querySelectorAll(".took"))
-      cell.textContent = cell.period ? duration(endOf(cell) - cell.period.started_at) : "";
+      update(cell, cell.period && duration(endOf(cell) - cell.period.started_at));
     axis.replaceChildren(
       ...(bars.length
         ? [h("span", new Date(from * 1000).toLocaleTimeString()), h("span", `+${duration(length)}`)]
@@ -100,15 +130,12 @@ export function timelinePanel(refetch) {
   }
 
   const node = h("section", tools, h("div.card.timeline", heads, rows));
-  const ticker = setInterval(
-    () => (node.isConnected ? run && !run.ended_at && draw() : clearInterval(ticker)),
-    1000,
-  );
+  const ticker = setInterval(() => run && !run.ended_at && draw(), 1000);
+  signal.addEventListener("abort", () => clearInterval(ticker));
   return { node, show, wanted };
 }
 
-function spanRow(span, opened) {
-  const key = `${span.kind} ${span.id} ${span.started_at}`;
+function spanLine(span) {
   const status = span.status === "open" ? "waiting" : span.status;
   const bars = [
     h(span.tries ? "i.between" : `i.${status || "event"}`, { period: span }),
@@ -117,25 +144,20 @@ function spanRow(span, opened) {
   const note =
     span.attempts > 1 ? `${span.attempts} tries` : ["step", "event"].includes(span.kind) ? "" : span.kind;
   const timed = span.kind !== "event" && status !== "dropped";
-  const summary = h(
+  const name = span.run_id ? [span.name, " ", runLink(span.run_id)] : [nameOf(span), h("span.quiet", ` ${note}`)];
+  return h(
     "summary.line",
-    h("span.clip", { title: nameOf(span) }, nameOf(span), h("span.quiet", ` ${note}`)),
+    h("span.clip", { title: `${span.name} ${span.run_id ?? ""}`.trim() }, name),
     h("span", status ? badge(status) : null),
     h("span.track", bars),
     h("span.took", { period: timed ? span : null }),
   );
-  const node = h("details", { open: opened.has(key) }, summary);
-  node.ontoggle = () => {
-    opened[node.open ? "add" : "delete"](key);
-    if (node.open && node.children.length === 1) node.append(spanBody(span));
-  };
-  return node;
 }
 
-function spanBody(span) {
+function spanBody(runId, span, refetch) {
   const values = ["request", "answer", "value"]
     .filter((name) => name in span)
-    .map((name) => [name, brief(span[name])]);
+    .map((name) => [name, name === "value" ? stored(runId, span.value) : brief(span[name])]);
   const about = [
     ["id", span.id || null],
     ["began", when(span.started_at)],
@@ -145,6 +167,7 @@ function spanBody(span) {
   return h(
     "div.stack.padded",
     facts([...about, ...values]),
+    span.status === "open" && wakeLabel(span) && h("div", wakeButton(runId, span, refetch)),
     span.error && failure(span.error),
     span.tries?.slice(-PAGE).map(tryOf),
   );
@@ -160,5 +183,5 @@ function tryOf({ attempt, status, started_at, ended_at, error, trace }) {
     badge(status),
     ended_at && h("span.quiet", duration(ended_at - started_at)),
   );
-  return h("div.try", title, hops, error && failure(error));
+  return h("div.try", { key: attempt }, title, hops, error && failure(error));
 }

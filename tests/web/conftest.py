@@ -1,0 +1,1 @@
+from browsers import browser, launched, page, url  # noqa: F401
