@@ -53,6 +53,7 @@ from forerun.workflows.failover.health import HealthPolicy, HealthState
 from forerun.workflows.failover.verdicts import Classification, Observation
 from forerun.workflows.holder.gate import OutOfBandObservation
 from forerun.workflows.vm.abort import Abort
+from forerun.workflows.vm.checkpoint import checkpoint
 from forerun.workflows.vm.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
 from forerun.workflows.vm.core import in_workflow, is_replaying
 from forerun.workflows.vm.hooks import Hook, hook
@@ -120,6 +121,7 @@ __all__ = [
     "WaitTimeout",
     "Workflow",
     "candidate",
+    "checkpoint",
     "continue_as_new",
     "count_runs",
     "emit",

@@ -18,7 +18,16 @@ from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.spawn import resource_options
-from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, StepFailed, Write
+from forerun.actors.run.step_mail import (
+    AbortedHere,
+    Checkpointed,
+    Emitted,
+    Ending,
+    News,
+    Order,
+    StepFailed,
+    Write,
+)
 from forerun.actors.run.step_worker import remote_function
 from forerun.actors.telemetry import markers
 from forerun.actors.telemetry.callers import trace_headers
@@ -94,17 +103,26 @@ class RemoteTask:
         self.attempt.when_committed(lambda stored: resolve(verdict, stored))
         return await verdict
 
-    async def writes(self, batch: int, writes: list[Write]) -> None:
-        """Returns once there is room for more. A batch may come twice."""
+    async def writes(self, batch: int, writes: list[Write]) -> bool:
+        """Returns once there is room for more, and any checkpoint is committed. A batch may come twice.
+
+        False says that the attempt has been replaced.
+        """
         if batch > self._batches:
             self._batches, self._writing = batch, asyncio.create_task(self.write(writes))
         assert self._writing is not None
-        await self._writing
+        try:
+            await self._writing
+        except EngineError:
+            return False
+        return True
 
     async def write(self, writes: list[Write]) -> None:
         for write in writes:
             if isinstance(write, Emitted):
                 await self.execution.emit(*write)
+            elif isinstance(write, Checkpointed):
+                await asyncio.wrap_future(self.execution.checkpoint(write.value))
             elif isinstance(write, AbortedHere):
                 self.execution.announce_abort(*write)
             else:
@@ -264,6 +282,7 @@ class RemoteRunner(InlineRunner):
                 *what,
                 attempt.ahead,
                 attempt.info(),
+                execution.inherited,
                 execution.in_handler,
             )
             trace = (self._tracing.settings, trace_headers()) if self._tracing else None

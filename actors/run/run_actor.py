@@ -120,8 +120,8 @@ class RunActor:
     async def step_committed(self, number: int) -> bool | None:
         return await self._with_task(number, lambda task: task.committed())
 
-    async def step_writes(self, number: int, batch: int, writes: list[Write]) -> None:
-        await self._with_task(number, lambda task: task.writes(batch, writes))
+    async def step_writes(self, number: int, batch: int, writes: list[Write]) -> bool | None:
+        return await self._with_task(number, lambda task: task.writes(batch, writes))
 
     async def _with_task(self, number: int, fn: Callable[[RemoteTask], Awaitable[T]]) -> T | None:
         async def call() -> T | None:

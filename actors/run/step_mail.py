@@ -22,6 +22,7 @@ class Order(NamedTuple):
     timed: bool
     ahead: bool
     info: StepInfo
+    checkpoint: bytes | None
     in_handler: bool
 
 
@@ -39,8 +40,14 @@ class AbortedHere(NamedTuple):
     reason: bytes
 
 
+class Checkpointed(NamedTuple):
+    """Progress that the body has saved for its next attempt."""
+
+    value: bytes
+
+
 # A dict is a change to the run's attributes.
-Write = Emitted | AbortedHere | dict[str, str | None]
+Write = Emitted | Checkpointed | AbortedHere | dict[str, str | None]
 
 
 class News(NamedTuple):

@@ -23,10 +23,19 @@ from ray.exceptions import ActorUnavailableError, RayError
 from forerun.actors.cluster import worker
 from forerun.actors.cluster.address import Address
 from forerun.actors.run import code
-from forerun.actors.run.step_mail import AbortedHere, Emitted, Ending, News, Order, StepFailed, Write
+from forerun.actors.run.step_mail import (
+    AbortedHere,
+    Checkpointed,
+    Emitted,
+    Ending,
+    News,
+    Order,
+    StepFailed,
+    Write,
+)
 from forerun.actors.telemetry import notices, switch
 from forerun.checks import attribute_names_after
-from forerun.errors import FatalError
+from forerun.errors import EngineError, FatalError
 from forerun.storage.codec.exceptions import Failure, capture
 from forerun.storage.codec.values import decode
 from forerun.storage.model.notices import Notice
@@ -105,6 +114,7 @@ class _RemoteBody(Body):
         self.context.run(running_step.set, self)
         self.trace: Any = None
         self.ahead, self.in_handler = order.ahead, order.in_handler
+        self.inherited = order.checkpoint
         self._order = order
         self._main_thread_calls: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
         self._result: bytes | Failure | None = None
@@ -113,10 +123,11 @@ class _RemoteBody(Body):
         self._listening = False
         self._signals: dict[str, Abort] = {}
         self._attribute_names: set[str] = set()
-        self._lock = threading.Lock()  # It guards the next three fields.
+        self._lock = threading.Lock()  # It guards the next four fields.
         self._outbox: list[Write] = []
         self._outbox_bytes = 0
         self._on_room: list[Future[None]] = []
+        self._on_commit: list[Future[None]] = []
         self._batches = 0
         self._sending = False
 
@@ -134,6 +145,11 @@ class _RemoteBody(Body):
     def set_attributes(self, values: dict[str, str | None]) -> None:
         self._attribute_names = attribute_names_after(self._attribute_names, values)
         self._write(values, 0)
+
+    def checkpoint(self, value: bytes) -> Future[None]:
+        if (committed := self._write(Checkpointed(value), len(value))) is None:
+            raise EngineError(f"this attempt of {self.label} is over, so it can't save a checkpoint")
+        return committed
 
     def committed(self) -> Future[None]:
         def hear(stored: bool | None) -> None:
@@ -157,7 +173,7 @@ class _RemoteBody(Body):
         self._write(AbortedHere(position, reason), len(reason))
 
     def _write(self, write: Write, size: int) -> Future[None] | None:
-        """Returns what an emitter must wait for, if the outbox is full."""
+        """Returns what the body must wait for: a checkpoint's commit, or room in a full outbox."""
         with self._lock:
             outbox = self._outbox
             if self._over:
@@ -169,6 +185,10 @@ class _RemoteBody(Body):
                 return None
             outbox.append(write)
             self._outbox_bytes += size + _WRITE_OVERHEAD
+            if isinstance(write, Checkpointed):
+                self._on_commit.append(committed := Future[None]())
+                committed.set_running_or_notify_cancel()
+                return committed
             if self._outbox_bytes <= _OUTBOX_BYTES or not isinstance(write, Emitted):
                 return None
             self._on_room.append(room := Future[None]())
@@ -203,7 +223,7 @@ class _RemoteBody(Body):
                 self._main_thread_calls.get(timeout=_TICK_SECONDS)()
             if not self._listening and not self._over and time.monotonic() - began > QUIET_SECONDS:
                 self._listen()
-        return Ending(self._result, self.final, self._wait, self.trace, self._take())
+        return Ending(self._result, self.final, self._wait, self.trace, self._take()[0])
 
     def interrupt(self) -> None:
         # A signal handler calls this, and so it may take no lock.
@@ -225,23 +245,26 @@ class _RemoteBody(Body):
 
     def _send(self) -> None:
         """One batch is under way at a time, which keeps the order and makes the next one larger."""
-        if not self._sending and not self._over and (batch := self._take()):
+        if not self._sending and not self._over and self._outbox:
+            batch, on_commit = self._take()
             self._sending = True
             self._batches += 1
-            self._ask(self._sent, "step_writes", self._batches, batch)
+            self._ask(partial(self._sent, on_commit), "step_writes", self._batches, batch)
 
-    def _sent(self, _: None) -> None:
+    def _sent(self, on_commit: list[Future[None]], stored: bool | None) -> None:
+        for committed in on_commit:
+            committed.set_result(None) if stored else _give_up()
         self._sending = False
         self._send()
 
-    def _take(self) -> list[Write]:
+    def _take(self) -> tuple[list[Write], list[Future[None]]]:
         with self._lock:
-            batch, waiting = self._outbox, self._on_room
-            self._outbox, self._outbox_bytes, self._on_room = [], 0, []
+            batch, waiting, on_commit = self._outbox, self._on_room, self._on_commit
+            self._outbox, self._outbox_bytes, self._on_room, self._on_commit = [], 0, [], []
         for room in waiting:
             if room.set_running_or_notify_cancel():
                 room.set_result(None)
-        return batch
+        return batch, on_commit
 
     def _ask(self, then: Callable[[Any], object], method: str, *args: object) -> None:
         """Calls the run actor until it answers, and gives the answer to `then` on the main thread."""

@@ -15,7 +15,7 @@ from forerun.storage.codec.values import encode
 from forerun.storage.db.migrations import FORMAT
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import calls, hook_types, queues, same_start, succession, verdicts, watchers
+from forerun.storage.log import calls, hook_types, latest, queues, same_start, succession, verdicts, watchers
 from forerun.storage.model import run_states
 from forerun.storage.model.events import (
     Cancelled,
@@ -244,6 +244,8 @@ def end(tx: Transaction, run: RunRow, outcome: Outcome, last: Append | None = No
     """
     queues.leave(tx, run)
     run_states.end(run, outcome, tx.now)
+    if outcome.status == "completed":
+        latest.forget_checkpoints(tx, run)
     hook_types.forget_all(tx, run)
     if run.hook_tokens:
         tx.freed_tokens.append((run.id,))
@@ -317,6 +319,7 @@ def continue_as_new(tx: Transaction, run: RunRow, event: Continued, unanswered: 
             tx.tokens.delete(token.id)
             run.hook_tokens -= 1
     run_states.continue_as_new(run)
+    latest.forget_checkpoints(tx, run)
     hook_types.forget_all(tx, run)
     run.leeway, run.retries = None, 0
     options = replace(run.options, timeout=event.timeout)

@@ -13,7 +13,7 @@ from forerun.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import appends, commands, lifecycle, queues, schedules
+from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store, has_blobs, perform_request
 from forerun.storage.log.waits import Waits
@@ -298,14 +298,14 @@ class Log:
             if run.holder in self.placement.seats:
                 commit.mail[run.holder].append(LogGrew(run.id, run.length))
         elif seat := self.placement.choose(pool := run.pool(self.shard), run):
-            self._claim(run, seat, commit)
+            self._claim(tx, run, seat, commit)
         else:
             run_states.backlog(run, pool)
             if self.placement.has_seats(pool):
                 self._backlogs[pool] = None
             commit.short_pools.add(pool)
 
-    def _claim(self, run: RunRow, seat: Seat, commit: Commit) -> None:
+    def _claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
         crashed = run_states.claim(run, seat.name, self._first_epoch)
         if run.news:
@@ -319,6 +319,8 @@ class Log:
             run.id, run.epoch, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
         claim.leeway, claim.revisions, claim.sources = run.leeway, run.revisions, run.sources
+        if run.has_checkpoints:
+            claim.checkpoints = latest.checkpoints(tx, run)
         commit.mail[seat.name].append(claim)
         commit.unfilled.append((claim, _page(run, start)))
 

@@ -145,6 +145,7 @@ class Claim(Mail):
     leeway: Leeway | None = None
     revisions: int = 0  # This and the next are as in the run's row.
     sources: list[Source] = []
+    checkpoints: dict[str, bytes] = {}  # of its steps, by name
 
 
 class Confirm(Mail):

@@ -15,6 +15,7 @@ from forerun.storage.model.requests import Options, Outcome, QueueLimits
 Status = Literal["queued", "running", "waiting", "suspended", "stalled", "completed", "failed", "cancelled"]
 PARKED = ("waiting", "suspended", "stalled")
 SLOTS = 1024
+CHECKPOINT = "checkpoint "  # A step's idempotency key follows this in the name of its `LatestRow`.
 STATE = "state"  # the name of the `LatestRow` that `set_state` writes
 # How three of the states in run_states.py are stored. Other modules ask that one, and don't use these.
 ISOLATED_STRIKES = 2  # the `strikes` from which a run gets an actor to itself
@@ -174,6 +175,7 @@ class RunRow(Row):
     admitted: bool = field(default=False, name="has_slot")  # It counts against its queue's concurrency.
     tickets: int = 0  # how many of its steps wait in queues, or have slots there
     has_children: bool = False
+    has_checkpoints: bool = False  # It may stay true after the last is deleted.
     hook_tokens: int = field(default=0, name="tokens")  # at least as many as it has rows in `tokens`
     open_suspensions: int = 0
     receipts: int = 0  # how many writes were left to its code to judge: see verdicts.py

@@ -25,6 +25,7 @@ class Worker(Body):
         super().__init__(execution.label, execution.fn, execution.is_async, execution.load, Context())
         self.context.run(running_step.set, self)
         self.host, self.attempt, self.ahead, self.info = host, attempt, attempt.ahead, attempt.info
+        self.inherited = execution.inherited
         self.loop = Loop(world)
         self._number = number
         self._executor = Executor(self.loop, self.loop)

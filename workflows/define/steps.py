@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import update_wrapper
 from types import MethodType
 from typing import (
@@ -23,7 +23,7 @@ from typing import (
 
 from forerun.checks import check_name
 from forerun.errors import DefinitionError, InvalidInput
-from forerun.storage.codec.values import encode
+from forerun.storage.codec.values import decode, encode
 from forerun.workflows.code.snapshot import note_definition
 from forerun.workflows.define.queueing import AnyQueue, QueueKey, limits_of
 from forerun.workflows.define.retry import Duration, Retry, seconds
@@ -213,6 +213,7 @@ class StepInfo:
     step_id: str
     attempt: int
     idempotency_key: str
+    checkpoint: Any = field(default=None, hash=False, repr=False)  # the last that an earlier attempt saved
 
 
 class RunningStep(Protocol):
@@ -226,7 +227,13 @@ class RunningStep(Protocol):
     def in_handler(self) -> bool:
         """Whether its run is a failure's handler, or was started by one."""
 
-    def info(self) -> StepInfo: ...
+    inherited: bytes | None  # the checkpoint that it began with
+
+    def info(self) -> StepInfo:
+        """All but the checkpoint, which few callers need decoded."""
+
+    def checkpoint(self, value: bytes) -> "Future[None]":
+        """Done once the value is committed. It fails if this attempt has been replaced."""
 
     def emit(self, stream: str, value: bytes) -> Awaitable[None]: ...
 
@@ -255,8 +262,11 @@ def require_step(name: str) -> RunningStep:
 
 
 def step_info() -> StepInfo:
-    """The run, step id, attempt number and idempotency key of the step that calls this."""
-    return require_step("step_info()").info()
+    """The run, step id, attempt number, idempotency key and checkpoint of the step that calls this."""
+    running = require_step("step_info()")
+    if running.inherited is None:
+        return running.info()
+    return replace(running.info(), checkpoint=decode(running.inherited, importing=True))
 
 
 async def emit(value: Any, stream: str = "default") -> None:

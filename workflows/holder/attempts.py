@@ -14,6 +14,7 @@ from forerun.storage.model.rows import ExecutionRow
 from forerun.workflows.define.steps import StepInfo
 from forerun.workflows.failover.classify import asked_delay
 from forerun.workflows.holder import admission
+from forerun.workflows.holder.checkpoints import Checkpoints
 from forerun.workflows.holder.pipeline import Pipeline
 from forerun.workflows.vm.arguments import LARGE_BYTES
 from forerun.workflows.vm.calls import StepCall
@@ -142,6 +143,18 @@ class Attempt:
             self.attempts.log_start(self)
             self.hold.write(ev.StepAttributesSet(self.hold.clock(), values))
 
+    def checkpoint(self, value: bytes, then: Callable[[bool], object]) -> None:
+        """Calls `then` with whether the value was committed."""
+        if not self.live:
+            then(False)
+            return
+        pipeline = self.hold.pipeline
+        self.attempts.log_start(self)  # A repair keeps the key only of a call that the log mentions.
+        self.attempts.checkpoints.save(self.call.position, value)
+        self.hold.schedule()
+        stored_at = pipeline.written
+        self._when(lambda: pipeline.confirmed >= stored_at, lambda: then(pipeline.confirmed >= stored_at))
+
     def when_room(self, after_large_value: bool, then: Callable[[], object]) -> None:
         """Calls `then` when the step may emit more. Blobs aren't counted, so they go one at a time."""
         pipeline = self.hold.pipeline
@@ -201,9 +214,10 @@ class Attempt:
 class Attempts:
     """All the attempts of one hold, and the rules for when each may start."""
 
-    def __init__(self, hold: HeldRun, runner: Runner) -> None:
+    def __init__(self, hold: HeldRun, runner: Runner, checkpoints: dict[str, bytes]) -> None:
         self.hold = hold
         self._runner = runner
+        self.checkpoints = Checkpoints(hold.vm, hold.pipeline, checkpoints)
         self.live: dict[str, Attempt] = {}
         self.abandoned = False
         self.on_confirm: list[Callable[[], object]] = []
@@ -289,6 +303,8 @@ class Attempts:
             self.hold.schedule_retry(event)
         else:
             self._settled.add(event.position)
+            if self.checkpoints.saved:
+                self.checkpoints.end(event.position, isinstance(event, ev.StepCompleted))
 
     def delivered(self, position: str) -> None:
         self._outcomes += 1

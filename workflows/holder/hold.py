@@ -79,7 +79,7 @@ class Hold:
         if claim.leeway:
             self.vm.allow(claim.leeway)
         self.now = 0.0  # The clock's reading when the latest `advance` began.
-        self.attempts = Attempts(self, holder.runner)
+        self.attempts = Attempts(self, holder.runner, claim.checkpoints)
         self.known = claim.start if cached else claim.base  # how many of the log's entries the VM has had
         self.length = claim.length
         self.caught_up = False

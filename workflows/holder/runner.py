@@ -33,6 +33,7 @@ class Execution(Body):
         self.context.run(running_step.set, self)
         self.attempt = attempt
         self.ahead = attempt.ahead
+        self.inherited = attempt.attempts.checkpoints.of(attempt.call.position)
         self.trace: Any = None
         self.wait: float | None = None
         self.timed_out = False
@@ -69,6 +70,15 @@ class Execution(Body):
     def set_attributes(self, values: dict[str, str | None]) -> None:
         self.attempt.hold.vm.admit_step_attributes(values)
         self._runner.inbox.post(self.attempt.set_attributes, values)
+
+    def checkpoint(self, value: bytes) -> Future[None]:
+        def tell(stored: bool) -> None:
+            replaced = EngineError(f"this attempt of {self.label} is over, so it can't save a checkpoint")
+            _settle(done, None if stored else replaced)
+
+        done = Future[None]()
+        self._runner.inbox.post(self.attempt.checkpoint, value, tell)
+        return done
 
     def committed(self) -> Future[None]:
         def tell(stored: bool) -> None:
