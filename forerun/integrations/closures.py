@@ -1,5 +1,6 @@
 """Steps whose body is a closure, for libraries that hand over their work as a function to call."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import fields, is_dataclass, replace
@@ -63,7 +64,21 @@ async def run_as_step(
     async def call(**_: Any) -> T:
         return await body()
 
-    return await Step[..., T](call, name=name, **options)(**identity)
+    step: Step[..., T] = Step(call, name=name, **options)
+    return await step(**identity)
+
+
+async def to_its_end(work: Awaitable[T]) -> T:
+    """Holds a cancellation back until work that has a thread is over, as a `def` step does.
+
+    Otherwise the workflow could compensate for a tool that is still running.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
 
 
 def frozen(value: T) -> Callable[[], T]:

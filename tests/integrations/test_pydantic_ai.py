@@ -23,7 +23,7 @@ from pydantic_ai import (
     UserError,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
-from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError, RunCancelled
+from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError, RunCancelled, RunTimedOut
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -383,6 +383,43 @@ def test_cancelling_the_run_stops_what_the_agent_is_doing(local, during, stream)
             run.result()
     assert run.steps()[-1].status == ("completed" if during == "approval" else "cancelled")
     assert run.suspensions() == []
+
+
+@pytest.mark.parametrize("decorate", [lambda fn: fn, fr.step])
+def test_a_cancelled_run_waits_for_a_tool_s_thread(local, decorate):
+    began, compensated, order = threading.Event(), threading.Event(), []
+
+    def charge() -> None:
+        began.set()
+        compensated.wait(0.3)
+        order.append("charged")
+
+    @fr.step
+    async def refund():
+        order.append("refunded")
+        compensated.set()
+
+    agent = durable(calling(("charge", {})), tools=[decorate(charge)])
+
+    @fr.workflow
+    async def buy():
+        try:
+            await agent.run("go")
+        finally:
+            await refund()
+
+    run = buy.start()
+    assert began.wait(60)
+    run.cancel()
+    with pytest.raises(fr.RunCancelled):
+        run.result()
+    assert order == ["charged", "refunded"]
+
+
+def test_an_agent_run_s_timeout_covers_its_approvals(local):
+    run = start(refunding(), timeout=3600)
+    assert run.next_suspension().request["tool"] == "refund"
+    assert isinstance(failure_of(run), RunTimedOut)
 
 
 def test_a_message_can_stop_one_answer_and_the_workflow_goes_on(local):

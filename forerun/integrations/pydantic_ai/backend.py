@@ -26,11 +26,12 @@ from pydantic_ai.toolsets.function import FunctionToolsetTool
 from pydantic_core import to_json
 
 from forerun.errors import UnstorableValue
-from forerun.integrations.closures import StepOptions, never_retrying, options_of, run_as_step
+from forerun.integrations.closures import StepOptions, never_retrying, options_of, run_as_step, to_its_end
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.integrations.pydantic_ai.contexts import CopyingTransports, context_field
 from forerun.integrations.pydantic_ai.route_model import keys_of
 from forerun.workflows.define.steps import Step, step_info
+from forerun.workflows.vm.context import uuid
 
 SPEC = DurabilityEngineSpec(
     engine_name="Forerun",
@@ -68,6 +69,16 @@ def _is_hopeless(error: BaseException) -> bool:
     return isinstance(error, UnstorableValue) or is_non_retryable(error)
 
 
+def _step_of(tool: object) -> Step[Any, Any] | None:
+    # The function is found through its schema, since a wrapper may have replaced `tool.toolset`.
+    schema = getattr(tool.call_func, "__self__", None) if isinstance(tool, FunctionToolsetTool) else None
+    return step if isinstance(step := getattr(schema, "function", None), Step) else None
+
+
+def _takes_a_thread(tool: object) -> bool:
+    return isinstance(tool, FunctionToolsetTool) and not (_step_of(tool) or tool).is_async
+
+
 class Backend(RegisteredOperationBackend[StepOptions]):
     """One agent's steps. Without `logs_events`, the events that arise in workflow code cost no step."""
 
@@ -100,10 +111,7 @@ class Backend(RegisteredOperationBackend[StepOptions]):
 
     def _options_of_tool(self, id: DurableOperationId, tool: Any, name: str) -> StepOptions | Literal[False]:
         """A tool that is a step already keeps its options. False lets the workflow call it itself."""
-        if not isinstance(id, ToolsetCallToolId) or not isinstance(tool, FunctionToolsetTool):
-            return self._tool
-        schema = getattr(tool.call_func, "__self__", None)  # Wrappers may have replaced `tool.toolset`.
-        if not isinstance(step := getattr(schema, "function", None), Step):
+        if not isinstance(id, ToolsetCallToolId) or (step := _step_of(tool)) is None:
             return self._tool
         return False if step.remote or step.queue else never_retrying(_is_hopeless, options_of(step))
 
@@ -134,13 +142,17 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
             usage: RunUsage = getattr(own, field).usage
             before = copy.copy(usage)
             with durable_unit_scope(), threads(allowed=True), hiding_keys(keys_of(ctx.model)):
-                result = operation.result_codec.dump(await operation.handler(own))
+                work = operation.handler(own)
+                value = await (to_its_end(work) if _takes_a_thread(getattr(own, "tool", None)) else work)
+                result = operation.result_codec.dump(value)
             # A tool that asks another agent adds to the usage, and a replay must count that too.
             has_used = is_tool_call and usage != before
             return result, JSON_CODEC.dump(RunUsage, usage - before) if has_used else None
 
         name = f"{self._name}.{params.name}" if is_tool_call else self._name
-        result, used = await run_as_step(name, body, config or self._options, **_identity(ctx))
+        # A capability may make many like calls in one turn, and only their places tell them apart.
+        identity = {"place": uuid()} if operation.config_role == "capability" else _identity(ctx)
+        result, used = await run_as_step(name, body, config or self._options, **identity)
         if used:
             ctx.usage.incr(JSON_CODEC.load(RunUsage, used))
         return operation.result_codec.load(result)
