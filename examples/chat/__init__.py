@@ -1,0 +1,1 @@
+"""A support chat on FastAPI and Pydantic AI. `app.py` says how to run it."""
