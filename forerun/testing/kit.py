@@ -3,11 +3,13 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator, closing, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from forerun.client.operations import Method, Operation
 from forerun.client.setup import Client, chosen_depth, current, using
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
@@ -39,10 +41,11 @@ class Local(Client):
         """The time on the test's clock, which includes all that has been skipped."""
         return datetime.fromtimestamp(self._engine.now(), UTC)
 
-    def skip(self, duration: Duration = 0) -> None:
+    @Method
+    def skip(self, duration: Duration = 0) -> Operation[None]:
         """Lets this much time pass, and returns once every run is idle."""
-        self._engine.skip(seconds(duration))
-        while self._retention and self.access.call(self._retention.run_pass):
+        yield partial(self._engine.skip, seconds(duration))
+        while self._retention and (yield partial(self.access.call, self._retention.run_pass)):
             pass
 
     def code_of(self, fn: Callable[..., Any]) -> Snapshot:
@@ -50,17 +53,43 @@ class Local(Client):
         return self._engine.versions.capture(fn)
 
 
-@contextmanager
+class LocalBlock(ContextDecorator):
+    """What `local` returns. It is for `with`, for `async with`, or to decorate a plain function."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Local]]) -> None:
+        self._make = make
+        self._open: list[AbstractContextManager[Local]] = []
+
+    def __enter__(self) -> Local:
+        client = (block := self._make()).__enter__()
+        self._open.append(block)
+        return client
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(*exception)
+
+    async def __aenter__(self) -> Local:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self.__exit__(*exception)
+
+
 def local(
     mocks: "Mocks | None" = None, *, run_ahead: int | None = None, retain: Duration | None = None
-) -> Iterator[Local]:
+) -> LocalBlock:
     """Runs workflows in this process, skipping time. `mocks` maps steps to functions that replace them.
 
     Every run is replayed too. One that decides otherwise raises `Divergence`, from `result` or at the end.
     With `retain`, each `skip` deletes the runs that ended longer ago than that.
     """
+    return LocalBlock(partial(_local, mocks, run_ahead, retain))
+
+
+@contextmanager
+def _local(mocks: "Mocks | None", run_ahead: int | None, retain: Duration | None) -> Iterator[Local]:
     from forerun.testing.engine import LocalEngine
-    from forerun.testing.mocks import checked, outside_workflows
+    from forerun.testing.mocks import checked, outside_workflows, waking_across_threads
     from forerun.testing.routes import LocalBackend
 
     run_ahead = chosen_depth(run_ahead)
@@ -69,7 +98,13 @@ def local(
     client = Local(engine, run_ahead, retention)
     choice.assign(client, LocalBackend(engine))
     # Closing the client replays unfinished runs, so the patches must outlast it.
-    with monkeypatches.applied(), closing(client), using(client), outside_workflows(engine.mocks):
+    with (
+        monkeypatches.applied(),
+        waking_across_threads(),
+        closing(client),
+        using(client),
+        outside_workflows(engine.mocks),
+    ):
         yield client
     for divergence in engine.divergences.values():
         raise divergence

@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ from forerun.errors import InvalidInput
 from forerun.workflows.define.steps import Step, stand_ins
 from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.runner import Execution, InlineRunner
+from forerun.workflows.vm.loop import resolve
+from forerun.workflows.vm.patching import wrap
 
 Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
 
@@ -64,6 +67,36 @@ def outside_workflows(mocks: Mocks) -> Iterator[None]:
     finally:
         stand_ins.clear()
         stand_ins.update(before)
+
+
+@contextmanager
+def waking_across_threads() -> Iterator[None]:
+    """Lets a mock and its `async` test share an Event, Future or Queue, although each has its own thread."""
+    with ExitStack() as undo:
+        wrap(undo, asyncio.BaseEventLoop, "call_soon", _call_soon)
+        wrap(undo, asyncio.Event, "set", _set_event)
+        yield
+
+
+def _call_soon(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+    """Called from another thread, `call_soon` would leave the loop asleep."""
+    if not _runs_elsewhere(loop):
+        return original(loop, *args, **kwargs)
+    return asyncio.BaseEventLoop.call_soon_threadsafe(loop, *args, **kwargs)
+
+
+def _set_event(original: Callable[[Any], None], event: Any) -> None:
+    """Each waiter that wakes takes itself off the list which `set` is going through."""
+    if not _runs_elsewhere(event._loop):
+        original(event)
+        return
+    event._value = True
+    for waiter in list(event._waiters):
+        event._loop.call_soon_threadsafe(resolve, waiter, True)
+
+
+def _runs_elsewhere(loop: object) -> bool:
+    return getattr(loop, "_thread_id", None) not in (None, threading.get_ident())
 
 
 async def _stand_in(step: Step[Any, Any], fake: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
