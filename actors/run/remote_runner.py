@@ -18,6 +18,7 @@ from forerun.actors.cluster import nodes
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.spawn import resource_options
+from forerun.actors.run import parcels
 from forerun.actors.run.step_mail import (
     AbortedHere,
     Checkpointed,
@@ -233,8 +234,8 @@ class RemoteRunner(InlineRunner):
                 task.end()
             execution.trace, execution.final, execution.wait = ending.trace, ending.final, ending.wait
             await task.write(ending.writes)
-            if isinstance(ending.result, bytes):
-                outcome = task.refusal or ending.result
+            if isinstance(ending.result, bytes | parcels.Parcel):
+                outcome = task.refusal or parcels.opened(ending.result)
             elif ending.result is not None:
                 outcome = _rebuilt(ending.result)
             elif execution.cancelling or execution.timed_out:
@@ -289,7 +290,9 @@ class RemoteRunner(InlineRunner):
             if self._names.take():
                 where = attempt.hold.run_id, attempt.call.position, f"try {attempt.number}"
                 options = {**options, "name": markers.step_task_name(step.name, *where)}
-            return function.options(**options).remote(order, attempt.call.args.encoded(), trace)
+            return function.options(**options).remote(
+                order, parcels.for_task(attempt.call.args.encoded()), trace
+            )
         except DefinitionError:
             execution.final = True
             raise

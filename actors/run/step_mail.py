@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
+from forerun.actors.run.parcels import Parcel
 from forerun.storage.codec.exceptions import Failure
 from forerun.workflows.define.steps import StepInfo
 
@@ -60,7 +61,7 @@ class News(NamedTuple):
 class Ending(NamedTuple):
     """What a task returns, or raises inside a `StepFailed`."""
 
-    result: bytes | Failure | None  # None if it was cancelled
+    result: bytes | Parcel | Failure | None  # None if it was cancelled
     final: bool
     wait: float | None  # what its error asked for, as with Retry-After
     trace: Any

@@ -22,7 +22,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from forerun.actors.cluster import worker
 from forerun.actors.cluster.address import Address
-from forerun.actors.run import code
+from forerun.actors.run import code, parcels
 from forerun.actors.run.step_mail import (
     AbortedHere,
     Checkpointed,
@@ -53,11 +53,12 @@ _TICK_SECONDS = 0.05  # Ray's interrupt doesn't wake a thread that waits
 _OUTBOX_BYTES = 1 << 20
 _WRITE_OVERHEAD = 64
 _FLUSH_SECONDS = 1.0
+_last_args: list[bytes] = []  # The next task may have the same large values, and then needn't fetch them.
 
 SpanContext = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` variables, and the step's span
 
 
-def run_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
+def run_step(order: Order, args: bytes | parcels.Parcel, trace: SpanContext | None) -> Ending:
     worker.become(order.address, order.environment)
     tracing = switch.start(trace[0]) if trace else None
     body = _RemoteBody(order, args)
@@ -78,7 +79,7 @@ def run_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
     return ending
 
 
-def run_gpu_step(order: Order, args: bytes, trace: SpanContext | None) -> Ending:
+def run_gpu_step(order: Order, args: bytes | parcels.Parcel, trace: SpanContext | None) -> Ending:
     """Apart from `run_step`, since Ray keeps `max_calls` by function."""
     return run_step(order, args, trace)
 
@@ -107,8 +108,12 @@ def _holder(address: Address, name: str) -> Any:
 class _RemoteBody(Body):
     """The body of a remote attempt, and its `RunningStep`."""
 
-    def __init__(self, order: Order, args: bytes) -> None:
-        load = partial(decode, args, importing=True)
+    outlines = True
+
+    def __init__(self, order: Order, args: bytes | parcels.Parcel) -> None:
+        self._args = parcels.opened(args)
+        _last_args[:] = [self._args]
+        load = partial(decode, self._args, importing=True)
         # The function is known only once the run's code is installed.
         super().__init__(f"the step {order.name}", NotImplemented, order.is_async, load, Context())
         self.context.run(running_step.set, self)
@@ -117,7 +122,7 @@ class _RemoteBody(Body):
         self.inherited = order.checkpoint
         self._order = order
         self._main_thread_calls: SimpleQueue[Callable[[], object]] = SimpleQueue()  # for the main thread
-        self._result: bytes | Failure | None = None
+        self._result: bytes | parcels.Parcel | Failure | None = None
         self._wait: float | None = None
         self._over = False
         self._listening = False
@@ -196,7 +201,7 @@ class _RemoteBody(Body):
 
     def ended(self, outcome: bytes | BaseException) -> None:
         if isinstance(outcome, bytes):
-            self._result = outcome
+            self._result = parcels.from_task(outcome, self._args)
         elif isinstance(outcome, Exception):
             self.final = self.final or isinstance(outcome, FatalError) or is_terminal(outcome)
             self._result, self._wait = capture(outcome), asked_delay(outcome, time.time())

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +20,31 @@ def memory_mb() -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             total += process.memory_full_info().uss
     return total / 1e6
+
+
+class Peaks:
+    """How far each process's resident memory rises from now on, as Linux records it."""
+
+    def __init__(self) -> None:
+        self._before = {}
+        for process in _family():
+            with contextlib.suppress(OSError):
+                Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+                self._before[process] = self._peak(process)
+
+    def growth(self) -> Counter[str]:
+        """In bytes, the most of any process in each role."""
+        grown: Counter[str] = Counter()
+        for process, before in self._before.items():
+            with contextlib.suppress(OSError):
+                role = _role(process)
+                grown[role] = max(grown[role], self._peak(process) - before)
+        return grown
+
+    @staticmethod
+    def _peak(process: psutil.Process) -> int:
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())
+        return int(found[1]) * 1024 if found else 0
 
 
 def cpu_seconds() -> Counter[str]:

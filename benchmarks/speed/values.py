@@ -1,18 +1,22 @@
 """A value's round trip: into a run, through a step and back. Each is new, as equal ones are stored once."""
 
 import asyncio
+import operator
 import os
 import random
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 from systems.on_forerun import echo
 from timing import check, timed
 
 import forerun as fr
 from speed.bench import Bench, elapsed_ms, typical
+from speed.usage import Peaks
 
 
 class Item(BaseModel):
@@ -48,12 +52,8 @@ async def byte_values(bench: Bench) -> None:
     async def cost(size: int) -> float:
         return await trip(echo, lambda: os.urandom(size))
 
-    async def cost_a_megabyte(megabytes: int) -> float:
-        return await cost(megabytes * 1_000_000) / megabytes
-
     for size in (100, 10_000, 1_000_000):
         bench.report(f"a value of {size:,} bytes", await cost(size), "ms")
-    await bench.scaling("each MB of a {} MB value", cost_a_megabyte, 10)
 
 
 async def model_values(bench: Bench) -> None:
@@ -67,12 +67,72 @@ async def model_values(bench: Bench) -> None:
     await bench.scaling("each of {} nested pydantic models", cost, 1000)
 
 
-async def array_values(bench: Bench) -> None:
-    async def once(megabytes: int) -> float:
-        array = np.random.default_rng().random((megabytes * 125, 1000))
-        returned = asyncio.ensure_future(echo.run.aio(array))
-        elapsed = await elapsed_ms(returned)
-        check(np.array_equal(returned.result(), array), True)
-        return elapsed / megabytes
+def _table(size: int) -> Any:
+    rows = size // 32  # two numbers, an offset and twelve characters
+    chance = np.random.default_rng()
+    names = pa.array(chance.integers(10**11, 10**12, rows)).cast(pa.string())
+    return pa.table({"id": chance.integers(2**62, size=rows), "score": chance.random(rows), "name": names})
 
-    await bench.scaling("each MB of a {} MB NumPy array", lambda size: typical(lambda: once(size), 0.5), 10)
+
+# How to make a new value of a size, and how to compare two.
+KINDS: dict[str, tuple[Callable[[int], Any], Callable[[Any, Any], bool]]] = {
+    "bytes": (os.urandom, operator.eq),
+    "str": (lambda size: os.urandom(size // 2).hex(), operator.eq),
+    "array": (lambda size: np.random.default_rng().random((size // 8000, 1000)), np.array_equal),
+    "Arrow table": (_table, operator.eq),
+}
+
+
+@fr.step
+async def backwards(value: bytes) -> bytes:
+    return value[::-1]
+
+
+@fr.workflow
+async def echo_backwards(value: bytes) -> bytes:
+    return await backwards(value)
+
+
+async def large_values(bench: Bench) -> None:
+    """A figure is the median of three trips after a warm-up, each from the call to its result.
+
+    Peak memory is the most that one process grows in those trips. The program's counts its own value.
+    """
+
+    async def once(workflow: Any, kind: str, size: int) -> tuple[float, float]:
+        make, is_equal = KINDS[kind]
+        value = make(size)
+        peaks = Peaks()
+        returned = asyncio.ensure_future(workflow.run.aio(value))
+        elapsed, grown = await elapsed_ms(returned), peaks.growth()
+        grown["program"] += size
+        check(is_equal(returned.result(), value if workflow is echo else value[::-1]), True)
+        return elapsed * 1e6 / size, max(grown.values()) / size
+
+    for workflow, kind in [*((echo, kind) for kind in KINDS), (echo_backwards, "bytes")]:
+        await once(workflow, kind, 10_000_000)
+        for megabytes in (10, 100):
+            costs, peaks = zip(
+                *[await once(workflow, kind, megabytes * 10**6) for _ in range(3)], strict=True
+            )
+            what = f"{megabytes} MB of {kind}{'' if workflow is echo else ' that the step changes'}"
+            bench.report(f"{what}, each MB", median(costs), "ms", most=8 if workflow is echo else None)
+            bench.report(f"{what}, peak memory", max(peaks), "x", most=4)
+
+
+@fr.step(num_cpus=1)
+def byte_at(value: bytes, index: int) -> int:
+    return value[index]
+
+
+@fr.workflow
+async def fan_out(value: bytes, count: int) -> list[int]:
+    return await asyncio.gather(*(byte_at(value, index) for index in range(count)))
+
+
+async def shared_values(bench: Bench) -> None:
+    """One new value goes to 500 remote steps. The time is the whole run's."""
+    for size in (1000, 1000, 10_000_000):  # The first is a warm-up, and is reported too.
+        value = os.urandom(size)
+        elapsed = await timed(fan_out.run.aio(value, 500), list(value[:500]))
+        bench.report(f"each of 500 remote steps that share {size:,} bytes", elapsed / 500, "ms")

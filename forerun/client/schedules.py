@@ -115,7 +115,7 @@ class _Startable(Protocol):
     @property
     def references(self) -> tuple[str, ...]: ...
 
-    def request(self, mode: Mode, args: Any, kwargs: Any) -> Operation[Start]: ...
+    def request(self, mode: Mode, args: Any, kwargs: Any, *, outline: bool) -> Operation[Start]: ...
 
 
 class Cron(Generic[P]):
@@ -137,7 +137,7 @@ class Cron(Generic[P]):
 
     def _start(self, /, *args: Any, **kwargs: Any) -> Operation[Schedule]:
         client = outside_workflow(mode_for(self._workflow._config))
-        row = self._row((yield from self._workflow.request(client, args, kwargs)))
+        row = self._row((yield from self._workflow.request(client, args, kwargs, outline=False)))
         yield from call_store(
             client, schedules.put, row, () if row.has_chosen_id else self._workflow.references
         )

@@ -33,6 +33,7 @@ from forerun.client.setup import Client, ClientConfig, Mode, as_stored, check_co
 from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import DefinitionError, InvalidInput, RunConflict, RunFailed
 from forerun.storage.admin import queries
+from forerun.storage.codec.outlines import with_arguments_apart
 from forerun.storage.log.schedules import Overlap
 from forerun.storage.model.requests import Handler, Options, Send, Start
 from forerun.storage.model.rows import full_name
@@ -244,12 +245,24 @@ class Workflow(Definition, Generic[P, R]):
         """Its `on_failure`, in the form that a run keeps."""
         return self._options.on_failure
 
-    def request(self, mode: Mode, args: Any, kwargs: Any, wait: bool = False) -> Operation[Start]:
-        """Checks a call, and stores the code and any large arguments that its start refers to."""
+    def request(
+        self,
+        mode: Mode,
+        args: Any,
+        kwargs: Any,
+        wait: bool = False,
+        outline: bool = True,
+        in_use: list[bytes] | None = None,
+    ) -> Operation[Start]:
+        """Checks a call, and stores the code and any large arguments that its start refers to.
+
+        While the caller keeps `in_use`, a result that has the same large values needn't fetch them.
+        """
         if self._options.key_hash and not self._options.queue:
             raise InvalidInput(f"the workflow {self.name} has a queue_key, but no queue")
         arguments = self._check(args, kwargs)
-        data = encode_as(arguments, "the arguments of the workflow", self.name)
+        outline = outline and (isinstance(mode, Client) or mode.vm.outlines)
+        data = encode_as(arguments, "the arguments of the workflow", self.name, outline)
         id, options, version = self._choices.get("id"), self._options, ""
         if isinstance(mode, Client):
             code = self.code(mode)
@@ -267,6 +280,9 @@ class Workflow(Definition, Generic[P, R]):
         elif id is None and not wait:
             vm = mode.vm
             id = vm.derive("start", vm.loop.next_position())
+        data = with_arguments_apart(data) if outline else data
+        if in_use is not None:
+            in_use.append(data)
         data = yield from store_if_large(mode, data)
         attributes = self._choices.get("attributes")
         return Start(
@@ -288,7 +304,8 @@ class Workflow(Definition, Generic[P, R]):
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Operation[R]:
         mode = mode_for(self._config)
-        request = _traced(mode, (yield from self.request(mode, args, kwargs, wait=True)))
+        in_use: list[bytes] = []
+        request = _traced(mode, (yield from self.request(mode, args, kwargs, wait=True, in_use=in_use)))
         outcome = yield from ask_to_start(mode, request)
         result: R = yield from result_of(mode, request.run_id or self.name, outcome)
         return result

@@ -10,7 +10,7 @@ import msgspec
 
 from forerun.errors import InvalidInput, NotFound
 from forerun.storage.admin import queries
-from forerun.storage.codec.blobs import blob_key, revision_in
+from forerun.storage.codec.blobs import blob_keys, revision_in
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.revisions import Revision
 from forerun.storage.log.store import Store, get_blob, get_value
@@ -51,7 +51,11 @@ def _show(owner: msgspec.Struct, name: str, value: Any) -> Any:
 
 def plain_value(data: bytes) -> Any:
     """A stored value as JSON data. One that is kept beside the log is only named."""
-    return {"large_value": name_of(key)} if (key := blob_key(data) or revision_in(data)) else to_json(data)
+    return {"large_value": name_of(keys[0])} if (keys := _keys_in(data)) else to_json(data)
+
+
+def _keys_in(data: bytes) -> list[str | Revision]:
+    return [*blob_keys(data), *filter(None, [revision_in(data)])]
 
 
 def name_of(key: str | Revision) -> str:
@@ -101,7 +105,7 @@ def large_values(item: object) -> list[str | Revision]:
     for name in item.__struct_fields__:
         value = getattr(item, name)
         if name in _VALUE_FIELDS and isinstance(value, bytes):
-            keys += filter(None, [blob_key(value) or revision_in(value)])
+            keys += _keys_in(value)
         else:
             keys += large_values(value)
     return keys

@@ -68,7 +68,8 @@ def with_small_values(store: Store, run_id: str, events: list[AnyEvent]) -> list
 def small_value(store: Store, run_id: str, data: bytes) -> bytes:
     """The content of a revision that is not a large value. Other data is returned as it is."""
     revision = blobs.revision_in(data)
-    return get_value(store, run_id, revision) if revision and revision.size <= blobs.INLINE_BYTES else data
+    is_small = revision and revision.size <= blobs.INLINE_BYTES and not blobs.blob_keys(data)
+    return blobs.expand(data, partial(get_value, store, run_id)) if is_small else data
 
 
 def events_between(store: Store, run_id: str, start: int, stop: int) -> list[AnyEvent]:
@@ -95,9 +96,15 @@ def attributes(store: Store, run_id: str) -> dict[str, str]:
 
 def state(store: Store, run_id: str) -> bytes | None:
     """The run's latest state, or None if it has set none."""
-    rows = store.rows(LatestRow, "id = ?", LatestRow.key(run_id, STATE))
-    _run_row(store, run_id)
-    return blobs.expand(rows[0].value, partial(get_value, store, run_id)) if rows else None
+    tried = None
+    while True:
+        rows = store.rows(LatestRow, "id = ?", LatestRow.key(run_id, STATE))
+        _run_row(store, run_id)
+        try:
+            return blobs.expand(rows[0].value, partial(get_value, store, run_id)) if rows else None
+        except StoreError:  # A newer state may have taken away what this one refers to.
+            if tried == (tried := rows[0].value):
+                raise
 
 
 def unread_messages(store: Store, run_id: str) -> list[Message]:

@@ -27,7 +27,7 @@ def sketch(data: bytes) -> Sketch:
 
 def resembles(data: bytes, size: int, samples: Sketch) -> bool:
     """Whether `data` seems to have about half or more of the content of that size that was sketched."""
-    reach, found = abs(len(data) - size) + _NEARBY_BYTES, 0
+    reach, found = abs(len(data) - size) + max(size // 8, _NEARBY_BYTES), 0
     for at, sample in samples:
         if data.find(sample, max(at - reach, 0), at + reach) >= 0 and (found := found + 1) == 2:
             return True

@@ -10,7 +10,7 @@ import msgspec
 from msgpack import ExtType
 
 from forerun.errors import UnreadableValue
-from forerun.storage.codec import tables
+from forerun.storage.codec import outlines, tables
 from forerun.storage.codec.tags import Parts, Tag, pack, read_shape, unpack
 from forerun.storage.codec.values import decode, encode
 
@@ -20,7 +20,7 @@ _MAX_DECIMAL_BITS = 14_000  # Python refuses to print an integer of more than 4,
 def to_json(data: bytes, by_alias: bool = False) -> Any:
     """Plain data for display or for a schema. `by_alias` names a model's fields as its JSON Schema does."""
     try:
-        return _view(unpack(data, object_pairs_hook=tuple), by_alias)
+        return _view(unpack(outlines.whole(data), object_pairs_hook=tuple), by_alias)
     except Exception:
         return f"<unreadable value of {len(data):,} bytes>"
 

@@ -54,6 +54,7 @@ class Tag(IntEnum):
     NUMPY_SCALAR = 43
     EXCEPTION = 44
     LONG_FLOAT = 45
+    BLOB = 46  # It stands alone, and only in an outline.
 
     @property
     def head(self) -> ExtType:

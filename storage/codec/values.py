@@ -13,9 +13,10 @@ from msgpack import ExtType, Packer, unpackb
 
 from forerun.checks import VALUE_BYTES, value_too_large
 from forerun.errors import ForerunError, InvalidInput, LimitExceeded, UnreadableValue, UnstorableValue
-from forerun.storage.codec import collector, exception_state, standard_types, tables, user_types
+from forerun.storage.codec import collector, exception_state, outlines, standard_types, tables, user_types
 from forerun.storage.codec.classes import find, module_name
 from forerun.storage.codec.long_floats import LongFloat
+from forerun.storage.codec.outlines import PART_BYTES, TEXT_CHARACTERS, Blob, Kind, Outline, Part
 from forerun.storage.codec.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
 
 __all__ = ["Record", "check_size", "decode", "encode", "register", "register_type"]
@@ -31,7 +32,7 @@ class _Instance:
 MAX_DEPTH = 100
 _LARGE = 2**16  # From this size on, sparing a copy is worth a slower path, and msgpack's header is bin 32.
 _BULKY = 2**14  # A smaller value has too few containers to keep the collector busy.
-_BATCH_BYTES = 2**20  # A heavier batch is walked, in case it holds buffers.
+_BATCH_BYTES = PART_BYTES  # A batch this heavy is walked, so that no part of an outline is missed.
 _FEW = 32  # Up to this many items, a Python loop beats setting up a bulk check.
 _BATCH = 1024
 _HUGE = 2**22  # From this size on, bytes are counted exactly and a shared part is rewritten only once.
@@ -50,10 +51,14 @@ _registered_dumps: dict[type, Dump] = {}
 _registered_loads: dict[tuple[str, str], Callable[[Any], Any]] = {}  # by module and name
 
 
-def encode(value: Any) -> bytes:
-    """The stored form of a value. Raises UnstorableValue or LimitExceeded."""
+def encode(value: Any, outline: bool = False) -> bytes:
+    """The stored form of a value. Raises UnstorableValue or LimitExceeded.
+
+    With `outline`, a value that has large buffers or texts gives an `Outline`.
+    """
     writer = _Writer()
     writer.size, writer.unseen, writer.watched, writer.buffers = 0, 0, _BULKY, False
+    writer.outline = outline
     try:
         data = writer.encode(value)
     except _TooDeep as deep:
@@ -65,8 +70,8 @@ def encode(value: Any) -> bytes:
     finally:
         if writer.watched != _BULKY:
             collector.release(writer)
-    if len(data) > VALUE_BYTES:
-        raise value_too_large(len(data))
+    if (size := outlines.whole_size(data) if writer.buffers else len(data)) > VALUE_BYTES:
+        raise value_too_large(size)
     return data
 
 
@@ -94,9 +99,13 @@ def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> A
     standard = _HEADS_THAT_KEEP_DIGITS if keep_digits else _STANDARD_HEADS
     loads: dict[tuple[int, bytes], _Head] = {}
 
-    def read_head(code: int, detail: bytes) -> _Head:
+    parts = {part.stand_in()[3:]: part for part in data.parts.values()} if type(data) is Outline else None
+
+    def read_head(code: int, detail: bytes) -> Any:
         if not detail and code in standard:
             return standard[code]
+        if parts and code == Tag.BLOB:
+            return _part(parts[detail], importing, keep_digits)
         # Classes are looked up once a call, and no longer: a module may be loaded or replaced in between.
         if (head := loads.get((code, detail))) is None:
             head = loads[code, detail] = _Head(_load_for(code, detail, importing))
@@ -116,6 +125,16 @@ def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> A
     finally:
         if bulky:
             collector.release(read_head)
+
+
+def _part(part: Part, importing: bool, keep_digits: bool) -> Any:
+    blob = part.blob
+    if part.kind is not Kind.ENCODED:
+        return blob.content
+    value = blob.decoded or decode(blob.data(), importing, keep_digits)
+    if type(value) is str:
+        blob.decoded = value
+    return value
 
 
 CODEC = exception_state.Codec(encode, decode)
@@ -150,18 +169,19 @@ def _register(
 class _Writer:
     """Rewrites a value as a tree of msgpack's own types, refusing it as soon as it passes a limit."""
 
-    __slots__ = ("buffers", "large", "recent", "size", "unseen", "watched")
+    __slots__ = ("buffers", "large", "outline", "recent", "size", "unseen", "watched")
     size: int  # never more than the encoding's final length
     unseen: int  # likewise, of the keys and huge integers that a bulk check may have left out of `size`
     watched: int  # the size at which `grown` is next due, which is zero once the value is huge
     buffers: bool
+    outline: bool
     # Once the value is huge: parts by id and depth. Each entry has the part, its tree and its size.
     large: dict[tuple[int, int], tuple[Any, Any, int]]
     recent: dict[tuple[int, int], tuple[Any, Any, int]]
 
     def encode(self, value: Any) -> bytes:
         (tree,) = self.items((value,), 0)
-        return self.packing()(tree)
+        return self.packing(self.outline)(tree)
 
     def items(self, values: Any, depth: int) -> Parts:
         """Rewrites the contents of a container that is `depth` containers deep, itself included."""
@@ -170,7 +190,9 @@ class _Writer:
         for value in values:
             cls = type(value)
             if cls is str:
-                size += len(value)
+                size += (length := len(value))
+                if length >= TEXT_CHARACTERS and self.outline:
+                    value, self.buffers = _Text(value), True
             elif cls is int:
                 if not -(2**63) <= value < 2**64:
                     value = self.nested(value, cls, depth)
@@ -263,6 +285,8 @@ class _Writer:
         return [head, *tree]
 
     def mapping(self, value: dict[Any, Any], keys: Parts, values: Parts) -> Any:
+        if self.buffers:  # A bulk check may not see a key, so none is ever a part.
+            keys = [key.text if type(key) is _Text else key for key in keys]
         if _SCALARS.issuperset(map(type, keys)):
             unchanged = all(map(is_, values, value.values()))
             return value if unchanged else dict(zip(keys, values, strict=True))
@@ -323,10 +347,10 @@ class _Writer:
         if self.unseen > VALUE_BYTES:
             raise value_too_large(self.unseen, "at least ")
 
-    def packing(self) -> Callable[[Any], bytes]:
+    def packing(self, outline: bool = False) -> Callable[[Any], bytes]:
         """What packs the trees that have been made so far."""
         if self.buffers:
-            return partial(_pack_around_buffers, self.big_int)
+            return partial(_pack_around_buffers, self.big_int, outline)
         return new_packer(default=self.big_int).pack
 
     def big_int(self, value: int) -> Parts:
@@ -340,28 +364,50 @@ def _repeats(parts: Sequence[Any]) -> bool:
     return len(set(map(id, parts))) * 2 <= len(parts)
 
 
-def _pack_around_buffers(big_int: Callable[[int], Parts], tree: Any) -> bytes:
+class _Text:
+    """A string that is long enough to be a part of an outline."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _pack_around_buffers(big_int: Callable[[int], Parts], outline: bool, tree: Any) -> bytes:
     """Packs a nil in the place of each large buffer, then joins the pieces with the buffers between them."""
-    gaps: list[tuple[int, memoryview]] = []
+    gaps: list[tuple[int, memoryview | str]] = []
 
     def leave_gap(part: Any) -> Any:
         if type(part) is int:
             return big_int(part)
-        if part.view.nbytes < _LARGE:
+        if type(part) is _Text and not outline:
+            return part.text
+        if type(part) is Buffer and part.view.nbytes < _LARGE:
             return part.view
-        gaps.append((len(packer.getbuffer()), part.view))
+        gaps.append((len(packer.getbuffer()), part.text if type(part) is _Text else part.view))
         return None
 
     packer: Packer = new_packer(default=leave_gap, autoreset=False)
     packer.pack(tree)
     packed, start = memoryview(packer.bytes()), 0
     packer.reset()
-    pieces: list[bytes | memoryview] = []
-    for offset, view in gaps:
-        pieces += packed[start:offset], b"\xc6" + view.nbytes.to_bytes(4), view
+    pieces: list[bytes | memoryview | Part] = []
+    for offset, large in gaps:
+        if isinstance(large, str) or (outline and large.nbytes >= PART_BYTES):
+            pieces += packed[start:offset], _as_part(large)
+        else:
+            pieces += packed[start:offset], b"\xc6" + large.nbytes.to_bytes(4), large.cast("B")
         start = offset + 1
     gaps.clear()  # The packer is in a cycle with leave_gap, which would keep the buffers alive.
-    return b"".join([*pieces, packed[start:]])
+    return outlines.joined([*pieces, packed[start:]])
+
+
+def _as_part(large: memoryview | str) -> Part:
+    if isinstance(large, str):
+        return Part(Kind.TEXT, Blob.of(large))
+    if type(large.obj) is bytes and len(large.obj) == large.nbytes:
+        return Part(Kind.BYTES, Blob.of(large.obj))
+    return Part(Kind.BYTES, Blob.of(large.cast("B")), is_copied=True)
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from forerun.checks import check_attributes, check_name
 from forerun.errors import InvalidInput
-from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.blobs import blob_keys, is_reference
 from forerun.storage.codec.values import encode
 from forerun.storage.db.migrations import FORMAT
 from forerun.storage.db.salvage import StandIn
@@ -118,8 +118,8 @@ def _check(request: Start) -> None:
 
 def use_value(tx: Transaction, run: RunRow, data: bytes) -> None:
     """If the data refers to a large value, records that the run needs it, so that pruning keeps it."""
-    if key := blob_key(data):
-        tx.blob_uses.append((run.id, key))
+    if is_reference(data):
+        tx.blob_uses += [(run.id, key) for key in blob_keys(data)]
 
 
 def set_attributes(tx: Transaction, run: RunRow, values: Mapping[str, str | None]) -> None:

@@ -24,11 +24,22 @@ def used_by(events: Iterable[Event]) -> list[Revision]:
 
 
 def add(tx: Transaction, run: RunRow, revised: Revised) -> None:
-    """Stores new revisions, and notes the log's length in each series that can't grow any more."""
+    """Stores new revisions, and ends each series that has no source left.
+
+    One that only held states is deleted. Any other gets the log's length, so that it is pruned with that log.
+    """
     tx.db.insert("revisions", _COLUMNS, [(run.id, *row) for row in revised.rows])
     known = {each.revision.series for each in run.sources} | {series for series, _, _ in revised.rows}
-    for series in sorted(known - {each.revision.series for each in revised.sources}):
-        tx.db.execute(_RETIRE, (run.length, run.id, series, series))
+    going_on, logged = (
+        {each.revision.series for each in revised.sources},
+        {*run.logged_series, *revised.logged},
+    )
+    for series in sorted(known - going_on):
+        if series in logged:
+            tx.db.execute(_RETIRE, (run.length, run.id, series, series))
+        else:
+            tx.db.delete("revisions", ("run_id", "series"), [(run.id, series)])
+    run.logged_series = sorted(logged & going_on)
     run.sources, run.revisions = revised.sources, run.revisions + len(revised.rows)
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from forerun.errors import RunConflict
 from forerun.storage.codec import tags
-from forerun.storage.codec.blobs import blob_key
+from forerun.storage.codec.blobs import is_reference
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.model.events import Started, unpack_events
 from forerun.storage.model.requests import OK, Outcome, Start, refusal
@@ -45,7 +45,7 @@ def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
         return OK
     else:
         difference = "with other arguments"
-        if first and len(first.args) == len(request.args) and not blob_key(first.args):
+        if first and len(first.args) == len(request.args) and not is_reference(first.args):
             original = first.args
     conflict = RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
     return replace(refusal(conflict), value=original)
@@ -58,7 +58,7 @@ def is_reordering(one: bytes, other: bytes) -> bool:
 
 def _in_order(data: bytes) -> bytes:
     """With every dict's keys sorted. A large value is only a reference, which must match as it is."""
-    if blob_key(data):
+    if is_reference(data):
         return data
     return tags.pack(tags.unpack(data, object_pairs_hook=_as_tagged, list_hook=_sort_tagged))
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from forerun.errors import InvalidInput, StoreError, StoreUnavailable
 from forerun.storage.codec import revisions
-from forerun.storage.codec.blobs import blob_key, code_key, is_digest
+from forerun.storage.codec.blobs import blob_keys, code_key, is_digest, is_reference
 from forerun.storage.codec.revisions import Revision
 from forerun.storage.db import doorbell, migrations
 from forerun.storage.db.checksums import check_not_encrypted
@@ -218,7 +218,7 @@ class Store:
 def perform_request(tx: Transaction, request: Request) -> Outcome:
     """Carries out a program's request, unless a failover has lost the large value that it stored for it."""
     data = request.args if type(request) is Start else request.value if type(request) is Send else b""
-    if (key := blob_key(data)) and not has_blobs(tx.db, [key]):
+    if is_reference(data) and not has_blobs(tx.db, blob_keys(data)):
         return refusal(StoreUnavailable("a failover or a deletion took this call's large value. Call again"))
     return commands.perform(tx, request)
 

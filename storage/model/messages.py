@@ -32,6 +32,7 @@ class Revised(Struct, array_like=True):
 
     rows: list[tuple[int, int, bytes]]
     sources: list[Source]
+    logged: list[int]  # the series that the append's events refer to
 
 
 class Park(Struct, array_like=True, tag=True):

@@ -195,6 +195,7 @@ class RunRow(Row):
     is_superseded: bool = False  # It had the id of its `parent`, which has gone on to a new run.
     revisions: int = 0  # how many it has had
     sources: list[Source] = []  # a few, the newest first
+    logged_series: list[int] = []  # those of the sources' that an event refers to
 
     @property
     def slot(self) -> int:

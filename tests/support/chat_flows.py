@@ -66,6 +66,8 @@ async def chat(shape, ways, history=None):
         if not text:
             break
         history = await extended(shape, history, text) if "step" in ways else SHAPES[shape](history, text)
+        if "state" in ways:
+            fr.set_state({"history": history, "last": text[:8]})
         if "continue" in ways:
             fr.continue_as_new(shape, ways, history)
     return history

@@ -33,6 +33,8 @@ class Phase(Enum):
 class Body(Owner):
     """One call of `fn`, with the arguments that `load` gives. `label` names it in errors."""
 
+    outlines = False  # Whether its encoded result may be an outline.
+
     def __init__(self, label: str, fn: Callable[..., Any], is_async: bool, load: Load, context: Context):
         self.label = label
         self.fn = fn
@@ -199,7 +201,7 @@ def _begin(body: Body) -> Any:
 
 def _encoded(body: Body, value: Any) -> bytes:
     try:
-        return encode_as(value, "the result of", body.label)
+        return encode_as(value, "the result of", body.label, body.outlines)
     except (UnstorableValue, LimitExceeded):
         body.final = True
         raise

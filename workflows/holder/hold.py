@@ -13,6 +13,7 @@ from forerun.storage.codec.exceptions import printable
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Append, Claim, Confirm, Park
 from forerun.storage.model.requests import Start
+from forerun.storage.model.rows import STATE
 from forerun.workflows.define.definition import Body
 from forerun.workflows.holder import admission, gate
 from forerun.workflows.holder.attempts import Attempts, Runner
@@ -168,6 +169,8 @@ class Hold:
         if self.now < self.attempts.batch_until() and not self.broken:
             return None
         append = pipeline.send(self.known, self.holder.append_bytes)
+        if state := append.latest.get(STATE):
+            append.latest[STATE] = self._reviser.state(state)
         if not pipeline.unsent:
             append.leave = self._reviser.stored(leave) if isinstance(leave, ev.Continued) else leave
         append.revised = self._reviser.take()
@@ -270,7 +273,7 @@ class Hold:
     def _act(self) -> None:
         vm, pipeline = self.vm, self.pipeline
         if vm.state.unsaved is not None:  # It goes first, so that whoever gets a reply finds the new state.
-            pipeline.save(*vm.state.take())
+            pipeline.save(STATE, vm.state.take())
         if decisions := vm.take_decisions():
             self._write_decisions(decisions)
         if vm.ending:

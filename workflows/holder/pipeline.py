@@ -6,6 +6,7 @@ from typing import NamedTuple, get_args
 
 from msgspec import Raw
 
+from forerun.storage.codec.blobs import INLINE_BYTES
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Append, Chunk, ExecutionState
 
@@ -98,7 +99,7 @@ class Pipeline:
                 append.executions[item.execution] = item.state
                 continue
             if isinstance(item, Latest):
-                size += len(item.value or b"") - len(append.latest.get(item.name) or b"")
+                size += _inline_size(item.value) - _inline_size(append.latest.get(item.name))
                 append.latest[item.name] = item.value
                 continue
             data, kind = ev.pack(self._stored(item)), type(item)
@@ -123,3 +124,8 @@ class Pipeline:
         self.ahead -= seen
         self.in_flight, self.confirmed = None, self.sent
         return stored[seen:]
+
+
+def _inline_size(value: bytes | None) -> int:
+    """The most room that it will take in an append."""
+    return min(len(value or b""), INLINE_BYTES)

@@ -21,7 +21,7 @@ _SOURCES = 8
 _SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
 # A series ends once reading it would cost this many times as much as reading the value itself.
 _READ_FACTOR, _ROW_BYTES, _SHORTEST_SERIES = 4, 64, 16 << 10
-_ARGUMENTS = "<arguments>"
+_ARGUMENTS, _STATE = "<arguments>", "<state>"  # No step has such a name.
 
 
 class Blobs(Protocol):
@@ -54,22 +54,34 @@ class Reviser:
         self._vm = vm
         self._is_continued = claim.base > 0
         self._count, self._sources = claim.revisions, claim.sources  # The newest source is first.
+        self._sent_sources = self._sources
+        self._logged_series: set[int] = set()
         self._rows: list[tuple[int, int, bytes]] = []
 
     def stored(self, event: E) -> E:
         if isinstance(event, ev.StepCompleted):
-            value = self._result(event.name, event.value)
-            return event if value is event.value else replace(event, value=value)
+            if len(event.value) <= blobs.SMALL_BYTES and type(event.value) is bytes:
+                return event
+            return replace(event, value=self._logged(event.value, self._repeated(event.name, event.value)))
         if isinstance(event, ev.Continued):
-            return replace(event, args=self._carried(_ARGUMENTS, event.args))
+            revision = self._revise(_ARGUMENTS, event.args, True) if _is_revisable(event.args) else None
+            return replace(event, args=self._logged(event.args, revision))
         return event
+
+    def state(self, data: bytes) -> bytes:
+        """The stored form of a state. Until the next one it stays a source, which keeps its series."""
+        revision = self._repeated(_STATE, data)
+        current = [replace(each, name=_STATE) for each in self._sources if each.revision == revision][:1]
+        self._sources = [*current, *(each for each in self._sources if each.name != _STATE)]
+        return self._vm.shrink(data, revision)
 
     def take(self) -> Revised | None:
         """The revisions that the events since the last call refer to."""
-        if not self._rows:
+        if not (self._rows or self._logged_series) and self._sources == self._sent_sources:
             return None
-        rows, self._rows = self._rows, []
-        return Revised(rows, self._sources)
+        rows, self._rows, self._sent_sources = self._rows, [], self._sources
+        logged, self._logged_series = sorted(self._logged_series), set()
+        return Revised(rows, self._sources, logged)
 
     def note(self, name: str, data: bytes) -> None:
         """Remembers a step's result, so that a later one that resembles it is noticed."""
@@ -77,7 +89,7 @@ class Reviser:
             sketches = self._vm.sketches.setdefault(name, deque(maxlen=_SKETCHES))
             sketches.appendleft((len(data), deltas.sketch(data)))
 
-    def _result(self, name: str, data: bytes) -> bytes:
+    def _repeated(self, name: str, data: bytes) -> Revision | None:
         """Most results resemble nothing, and stay in the log where a replay needs no other read."""
         revision = None
         if _is_revisable(data):
@@ -88,10 +100,12 @@ class Reviser:
             if may_begin or any(not sketches or each.name == name for each in self._sources):
                 revision = self._revise(name, data, may_begin)
             self.note(name, data)
-        return self._vm.shrink(data, revision)
+        return revision
 
-    def _carried(self, name: str, data: bytes) -> bytes:
-        return self._vm.shrink(data, self._revise(name, data, True) if _is_revisable(data) else None)
+    def _logged(self, data: bytes, revision: Revision | None) -> bytes:
+        if revision:
+            self._logged_series.add(revision.series)
+        return self._vm.shrink(data, revision)
 
     def _revise(self, name: str, data: bytes, may_begin: bool) -> Revision | None:
         digest = revisions.digest_of(data)
@@ -109,10 +123,9 @@ class Reviser:
                 break
         if not may_begin:
             return None
-        key = blobs.blob_key(self._vm.shrink(bytes(data)))
-        return self._add(
-            name, data, self._count, Recipe(digest, [], key) if key else Recipe(digest, [bytes(data)])
-        )
+        data = bytes(data)  # An outline's parts are stored with the reference to it.
+        key = blobs.blob_key(self._vm.shrink(data))
+        return self._add(name, data, self._count, Recipe(digest, [], key) if key else Recipe(digest, [data]))
 
     def _contents(self, name: str, size: int) -> dict[Source, bytes]:
         """The sources that are worth trying, with those of the same name first."""
@@ -122,9 +135,8 @@ class Reviser:
             if self._has_room(each, size):
                 # A source that can't be read only makes this value take more room.
                 with suppress(StoreError):
-                    contents[each] = revisions.cache.get(revision.digest) or self._vm.blob_store.fetch(
-                        revision
-                    )
+                    cached = revisions.cache.get(revision.digest)
+                    contents[each] = cached or self._vm.blob_store.fetch(revision)
         return contents
 
     def _has_room(self, source: Source, size: int) -> bool:
@@ -138,7 +150,7 @@ class Reviser:
         revision, row = Revision(series, self._count, len(data), recipe.digest), ev.pack(recipe)
         self._count += 1
         self._rows.append((series, revision.number, row))
-        revisions.cache.put(revision.digest, data)
+        revisions.cache.put(revision.digest, bytes(data))
         copied = Counter[int]()
         for number, _, length in (part for part in recipe.delta if isinstance(part, tuple)):
             copied[number] += length
@@ -146,10 +158,16 @@ class Reviser:
             each
             for each in self._sources
             if each.name != name
-            or (copied[each.revision.number] * 2 < each.revision.size and self._has_room(each, len(data)))
+            or (
+                copied[each.revision.number] * 2 < each.revision.size
+                and self._has_room(each, each.revision.size)
+            )
         ]
         if len(kept) >= _SOURCES:  # The one that goes is small, or has long been left as it is.
-            kept.remove(min(kept, key=lambda each: each.revision.size / (self._count - each.revision.number)))
+            others = (each for each in kept if each.name != _STATE)
+            kept.remove(
+                min(others, key=lambda each: each.revision.size / (self._count - each.revision.number))
+            )
         cost = self._cost_of(series) + _ROW_BYTES + (len(data) if recipe.blob else len(row))
         self._sources = [Source(name, revision, cost), *kept]
         return revision

@@ -27,6 +27,8 @@ _SHORTEST_EXTENSION = 0.05
 class Execution(Body):
     """One attempt's body, and the `RunningStep` through which that body reaches its run."""
 
+    outlines = True
+
     def __init__(self, runner: "InlineRunner", attempt: Attempt) -> None:
         step = attempt.call.step
         super().__init__(f"the step {step.name}", step.fn, step.is_async, attempt.call.args.load, Context())

@@ -1,11 +1,11 @@
 """A step call's arguments, frozen at the call. Calls that are given the same large value share it."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
-from msgpack import Unpacker
-
+from forerun.storage.codec import outlines
 from forerun.storage.codec.values import decode
 
 LARGE_BYTES = 16 << 10
@@ -24,8 +24,8 @@ class _Large:
         self.is_immutable = data[0] in _TEXT_OR_BYTES
         self._value: Any = None
 
-    def load(self) -> Any:
-        value = self._value or decode(self.data, importing=True)
+    def load(self, with_parts: Callable[[bytes], bytes]) -> Any:
+        value = self._value or decode(with_parts(self.data), importing=True)
         if self.is_immutable:
             self._value = value
         return value
@@ -34,12 +34,16 @@ class _Large:
 class Arguments:
     """One call's arguments, made from the encoding of `[args, kwargs]`."""
 
-    __slots__ = ("_large", "_rest", "copied_bytes")
+    __slots__ = ("_large", "_parts", "_rest", "copied_bytes")
 
     def __init__(self, data: bytes) -> None:
         self._rest = [data]  # the encoding, cut where the large arguments were taken out
         self._large: dict[int | str, _Large] = {}  # by index or keyword
         self.copied_bytes = len(data)  # How much of it each body gets its own copy of.
+        self._parts = None
+        if type(data) is outlines.Outline:
+            self._parts = data.parts
+            self.copied_bytes += sum(part.blob.size for part in data.parts.values() if part.is_copied)
         if len(data) >= LARGE_BYTES:
             self._share(data)
 
@@ -47,32 +51,26 @@ class Arguments:
         pieces = [self._rest[0]]
         for large, rest in zip(self._large.values(), self._rest[1:], strict=True):
             pieces += large.data, rest
-        return b"".join(pieces)
+        return self._with_parts(b"".join(pieces))
 
     def load(self) -> tuple[list[Any], dict[str, Any]]:
         """A copy, so that a body can't change the workflow's state."""
-        args, kwargs = decode(b"\xc0".join(self._rest), importing=True)  # A None fills each gap.
+        rest = b"\xc0".join(self._rest)  # A None fills each gap.
+        args, kwargs = decode(self._with_parts(rest) if self._parts else rest, importing=True)
         for place, large in self._large.items():
-            (kwargs if isinstance(place, str) else args)[place] = large.load()
+            (kwargs if isinstance(place, str) else args)[place] = large.load(self._with_parts)
         return args, kwargs
 
-    def _share(self, data: bytes) -> None:
-        reader = Unpacker(max_buffer_size=len(data), unicode_errors="surrogatepass")
-        reader.feed(data)
-        cuts = [0]
+    def _with_parts(self, data: bytes) -> bytes:
+        """Decoding finds a part by its key, so this also serves for a stretch of the arguments."""
+        return outlines.with_parts(data, self._parts or {})
 
-        def take(place: int | str) -> None:
-            start = reader.tell()
-            reader.skip()
-            if reader.tell() - start >= LARGE_BYTES:
-                cuts.extend((start, reader.tell()))
-                piece = data[start : reader.tell()]
+    def _share(self, data: bytes) -> None:
+        cuts = [0]
+        for place, start, stop in outlines.argument_spans(data):
+            if stop - start >= LARGE_BYTES:
+                cuts.extend((start, stop))
+                piece = data[start:stop]
                 large = self._large[place] = _in_use.setdefault(piece, _Large(piece))
                 self.copied_bytes -= len(piece) if large.is_immutable else 0
-
-        reader.read_array_header()
-        for index in range(reader.read_array_header()):
-            take(index)
-        for _ in range(reader.read_map_header()):
-            take(reader.unpack())
         self._rest = [data[start:stop] for start, stop in list(pairwise([*cuts, len(data)]))[::2]]

@@ -6,6 +6,7 @@ from typing import Any
 from forerun import checks
 from forerun.errors import LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, rebuild
+from forerun.storage.codec.outlines import PART_BYTES, Outline, with_arguments_apart
 from forerun.storage.codec.values import encode
 from forerun.storage.model import events as ev
 from forerun.workflows.define.queueing import key_hash
@@ -17,10 +18,10 @@ from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
 
 
-def encode_as(value: Any, what: str, name: str) -> bytes:
+def encode_as(value: Any, what: str, name: str, outline: bool = False) -> bytes:
     """Encodes a value. An error's message begins with `what` and `name`, to say whose value it was."""
     try:
-        return encode(value)
+        return encode(value, outline)
     except (UnstorableValue, LimitExceeded) as error:
         raise type(error)(f"{what} {name}: {error}") from None
 
@@ -94,9 +95,13 @@ class Calls:
             hashed = key_hash(key, f"the queue_key of the step {step.name}")
         self.encoding = True
         try:
-            data = encode_as([list(args), kwargs], "the arguments of the step", step.name)
+            data = encode_as([list(args), kwargs], "the arguments of the step", step.name, vm.outlines)
         finally:
             self.encoding = False
+        if len(data) >= PART_BYTES and vm.outlines:
+            data = with_arguments_apart(data)
+        if type(data) is Outline:
+            vm.recent_blobs.add(data)
         position = vm.loop.next_position()
         call = self.open_calls[position] = self.changed[position] = StepCall(self, position, step, data)
         waiter = call.waiter = vm.loop.waiter(call.mark_changed)

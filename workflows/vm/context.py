@@ -87,5 +87,5 @@ def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Ends this log and starts the workflow again, as the same run, with these arguments."""
     vm = require_vm("continue_as_new()")
     arguments = parameters_of(vm.fn).check(args, kwargs)
-    vm.continuation = encode_as(arguments, "the arguments of the workflow", vm.fn.__qualname__)
+    vm.continuation = encode_as(arguments, "the arguments of the workflow", vm.fn.__qualname__, vm.outlines)
     raise ContinueAsNew

@@ -11,7 +11,7 @@ from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from forerun.errors import DefinitionError
-from forerun.storage.codec import blobs
+from forerun.storage.codec import blobs, outlines
 from forerun.storage.codec.deltas import Sketch
 from forerun.storage.codec.revisions import Revision
 from forerun.storage.codec.values import decode
@@ -19,6 +19,7 @@ from forerun.storage.model import events as ev
 from forerun.workflows.vm.agenda import Agenda
 from forerun.workflows.vm.causes import Causes
 from forerun.workflows.vm.loop import Loop, Waiter, after_close, running_loop
+from forerun.workflows.vm.recent_blobs import RecentBlobs
 
 P = TypeVar("P")
 _NO_LEEWAY = ev.Leeway()
@@ -82,6 +83,8 @@ class Core:
 
         self.blob_store = blob_store
         self.blob_keys: list[str] = []  # New large values, which the next append must store.
+        self.stored_keys: set[str] = set()  # The blobs that the run has, once that append is stored.
+        self.recent_blobs = RecentBlobs()
         self.loaded_bytes = 0
         # The size and sketch of each step's last results. They are here to outlast a hold: see reviser.py.
         self.sketches: dict[str, deque[tuple[int, Sketch]]] = {}
@@ -95,6 +98,11 @@ class Core:
     @property
     def closed(self) -> bool:
         return self.phase is VMPhase.CLOSED
+
+    @property
+    def outlines(self) -> bool:
+        """Whether the code's values may be outlines. An earlier format's log has digests of whole values."""
+        return self.log_format >= 3
 
     def part(self, kind: type[P]) -> P:
         """The VM's part of that class, such as its `Hooks`."""
@@ -137,12 +145,18 @@ class Core:
 
     def shrink(self, data: bytes, revision: Revision | None = None) -> bytes:
         """Moves a large encoded value to the blob store and returns a reference. A small one is unchanged."""
-        return blobs.reference_to(revision) if revision else blobs.shrink(data, self._keep)
+        return blobs.shrink(data, self._keep, self.stored_keys, revision)
 
     def expand(self, data: bytes) -> bytes:
         """The reverse of `shrink`."""
-        data = blobs.expand(data, self.blob_store.fetch)
-        self.loaded_bytes += len(data)
+        if blobs.is_reference(data):
+            self.stored_keys.update(blobs.blob_keys(data))
+            data = blobs.expand(data, self.blob_store.fetch)
+        if type(data) is outlines.Outline:
+            self.recent_blobs.add(data)
+            self.loaded_bytes += outlines.whole_size(data)
+        else:
+            self.loaded_bytes += len(data)
         return data
 
     def load(self, data: bytes) -> Any:
@@ -155,11 +169,13 @@ class Core:
         self.causes = Causes(self.loop)
         self.open_step = self.match_kept = after_close
         self.parts.clear()
+        self.recent_blobs = RecentBlobs()
         self.open_calls.clear()
 
     def _keep(self, key: str, data: bytes) -> None:
         if not self.closed:
             self.blob_keys.append(key)
+            self.stored_keys.add(key)
             self.blob_store.keep(key, data)
 
 

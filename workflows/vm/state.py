@@ -2,26 +2,24 @@
 
 from typing import Any
 
-from forerun.storage.model.rows import STATE
 from forerun.workflows.vm.calls import encode_as
-from forerun.workflows.vm.core import Core, require_vm
+from forerun.workflows.vm.core import require_vm
 
 
 class State:
     """What the code has last passed to `set_state`, until the VM's driver takes it."""
 
-    def __init__(self, vm: Core) -> None:
-        self._vm = vm
+    def __init__(self) -> None:
         self.unsaved: bytes | None = None
 
-    def take(self) -> tuple[str, bytes]:
-        """Its name and its stored form. A value that was replaced before this never reaches the store."""
+    def take(self) -> bytes:
+        """A value that was replaced before this never reaches the store."""
         data, self.unsaved = self.unsaved, None
         assert data is not None
-        return STATE, self._vm.shrink(data)
+        return data
 
 
 def set_state(value: Any) -> None:
     """Makes a copy of this value what `run.state()` returns, once all that it rests on is committed."""
     vm = require_vm("set_state()")
-    vm.part(State).unsaved = encode_as(value, "the state of the workflow", vm.fn.__qualname__)
+    vm.part(State).unsaved = encode_as(value, "the state of the workflow", vm.fn.__qualname__, outline=True)

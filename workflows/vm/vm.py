@@ -61,7 +61,7 @@ class VM:
         self.requests = Requests(core)
         self.aborts = Aborts(core)
         self.patches = Patches()
-        self.state = State(core)
+        self.state = State()
         core.parts = {
             Calls: self.calls,
             Timers: self.timers,
@@ -101,7 +101,7 @@ class VM:
     @property
     def loaded_bytes(self) -> int:
         """The size of all the values that the code was given: a rough measure of the memory that it holds."""
-        return self.core.loaded_bytes
+        return self.core.loaded_bytes + self.core.recent_blobs.size
 
     # What goes in.
 
@@ -369,7 +369,9 @@ class VM:
             return ev.Failed(self.core.wall, capture(forgotten))
         if error is None:
             try:
-                data = encode_as(root.result(), "the result of the workflow", self.core.fn.__qualname__)
+                data = encode_as(
+                    root.result(), "the result of the workflow", self.core.fn.__qualname__, self.core.outlines
+                )
             except (UnstorableValue, LimitExceeded) as unstorable:
                 return ev.Failed(self.core.wall, capture(unstorable))
             return ev.Completed(self.core.wall, self.core.shrink(data))
