@@ -36,6 +36,16 @@ class System(Protocol):
     async def result(self, waiter: Any) -> int: ...
 
 
+class Talker(Protocol):
+    """A system in which a caller can get a reply from something that lives on. DBOS has no such call."""
+
+    async def start_tally(self) -> Any:
+        """Starts something that keeps a durable total, and returns a handle."""
+
+    async def call(self, tally: Any, value: int) -> int:
+        """Passes `value` through one step, adds the result to the total, and returns the new total."""
+
+
 async def chain(system: System, steps: int = 300) -> float:
     return await timed(system.chain(7, steps), 7 + steps) / steps
 
@@ -72,6 +82,16 @@ async def message(system: System, value: int = 41) -> float:
     return await timed(deliver(), value + 1)
 
 
+async def call(system: Talker, calls: int = 50) -> float:
+    tally = await system.start_tally()
+    check(await system.call(tally, 0), 1)  # The conversation is open when the clock starts.
+
+    async def converse() -> list[int]:
+        return [await system.call(tally, 1) for _ in range(calls)]
+
+    return await timed(converse(), list(range(3, 2 * calls + 2, 2))) / calls
+
+
 async def one_step(system: System, value: int = 41) -> float:
     return await timed(system.chain(value, 1), value + 1)
 
@@ -92,6 +112,7 @@ class Workload:
     target: float  # how many times better than the best peer Forerun's defaults should be
     warm_up_size: int
     is_rate: bool = False
+    needs: str = "chain"  # a method without which a system is left out
 
     async def sample(self, system: System, seconds: float) -> list[float]:
         await repeat(lambda: self.measure(system, self.warm_up_size), seconds / 5, at_least=1)
@@ -102,6 +123,7 @@ class Workload:
 WORKLOADS = {
     "one_step": Workload("a one-step run, start to result, ms", one_step, 1.2, 1),
     "message": Workload("message to result, ms", message, 1.5, 1),
+    "call": Workload("call to reply, with one step, ms", call, 2, 10, needs="call"),
     "chain": Workload("a step in a chain of 300, ms", chain, 2, 50),
     "overhead": Workload("overhead on a 5 ms step, ms", overhead, 4, 5),
     "gather": Workload("a gather of 500 steps, ms", gather, 10, 50),

@@ -196,7 +196,7 @@ BROKEN_RULES = {
     "late message": ("was never read", (succession, "left_by_holder", overlook_late_messages)),
     "messages of a killed run": ("was never read", (succession, "left_in_log", lambda tx, run: [])),
     "read once": ("the chat read", (succession, "left_by_holder", pass_on_what_was_read)),
-    "abandoned call": ("never got a reply|nothing can end", (calls, "abandon", lambda *args: [])),
+    "abandoned call": ("waits for a reply in vain", (calls, "abandon", lambda *args: [])),
     "early state": ("is not one that its log leads to", (Pipeline, "save", save_at_once)),
     "early effect": ("rests on uncommitted results", ALL_RUN_AHEAD),
     "same arguments": ("other arguments under the same key", ALL_RUN_AHEAD, UNWATCHED),

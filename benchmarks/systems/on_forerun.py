@@ -57,6 +57,14 @@ async def wait_for_message() -> int:
     return await add_one(await fr.hook("inbox", int))
 
 
+@fr.workflow
+async def tally() -> None:
+    total = 0
+    async for request in fr.hook("add", int, reply=int):
+        total += await add_one(request.value)
+        request.reply(total)
+
+
 class Forerun:
     async def chain(self, start: int, steps: int) -> int:
         return await chain.run.aio(start, steps)
@@ -78,6 +86,12 @@ class Forerun:
 
     async def result(self, waiter: "fr.Run[int]") -> int:
         return await waiter.result.aio()
+
+    async def start_tally(self) -> "fr.Run[None]":
+        return await tally.start.aio()
+
+    async def call(self, tally: "fr.Run[None]", value: int) -> Any:
+        return await tally.call.aio("add", value)
 
 
 def versions() -> str:

@@ -1,6 +1,7 @@
 """Restate: one partition, and the service in a process of its own under hypercorn and uvloop.
 
 Plain service handlers and an awakeable are its lightest durable forms. Its log syncs by default.
+A total needs a virtual object, whose calls get no idempotency key, so it keeps no replies.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from workloads import NAP_SECONDS
 
 service = restate.Service("bench")
 waiter = restate.Workflow("waiter")
+tally = restate.VirtualObject("tally")
 
 
 async def add_one(value: int) -> int:
@@ -68,7 +70,16 @@ async def address(context: restate.WorkflowSharedContext) -> str:
     return await context.promise("address", type_hint=str).value()
 
 
-app = restate.app([service, waiter])
+@tally.handler()
+async def add(context: restate.ObjectContext, value: int) -> int:
+    total = (await context.get("total", type_hint=int) or 0) + await context.run_typed(
+        "step", add_one, value=value
+    )
+    context.set("total", total)
+    return total
+
+
+app = restate.app([service, tally, waiter])
 
 
 class Restate:
@@ -103,6 +114,12 @@ class Restate:
 
     async def result(self, waiter: tuple[asyncio.Task[Any], str]) -> Any:
         return await waiter[0]
+
+    async def start_tally(self) -> str:
+        return uuid.uuid4().hex
+
+    async def call(self, tally: str, value: int) -> Any:
+        return await self._post(f"/tally/{tally}/add", value)
 
 
 def versions() -> str:

@@ -83,6 +83,22 @@ class WaitForMessage:
         return await step(await self._inbox.get())
 
 
+@workflow.defn
+class Tally:
+    def __init__(self) -> None:
+        self._total = 0
+
+    @workflow.update
+    async def add(self, value: int) -> int:
+        amount = await step(value)
+        self._total += amount
+        return self._total
+
+    @workflow.run
+    async def run(self) -> None:
+        await workflow.wait_condition(lambda: False)
+
+
 class Temporal:
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -112,6 +128,12 @@ class Temporal:
 
     async def result(self, waiter: WorkflowHandle[Any, Any]) -> Any:
         return await waiter.result()
+
+    async def start_tally(self) -> WorkflowHandle[Any, Any]:
+        return await self._start("Tally")
+
+    async def call(self, tally: WorkflowHandle[Any, Any], value: int) -> Any:
+        return await tally.execute_update("add", value)
 
 
 def versions() -> str:
@@ -146,7 +168,7 @@ async def connect() -> AsyncIterator[Temporal]:
         async with Worker(
             client,
             task_queue="bench",
-            workflows=[Chain, Echo, FanOut, WaitForMessage],
+            workflows=[Chain, Echo, FanOut, Tally, WaitForMessage],
             activities=[add_one, nap_and_add_one, same],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_concurrent_workflow_tasks=200,

@@ -6,7 +6,19 @@ from typing import Any
 
 import click
 
-from forerun.cli import engine, keeping, queues, reading, routes, running, schedules, serve, upkeep, writing
+from forerun.cli import (
+    conversations,
+    engine,
+    keeping,
+    queues,
+    reading,
+    routes,
+    running,
+    schedules,
+    serve,
+    upkeep,
+    writing,
+)
 from forerun.cli.common import Exit, exit_code
 from forerun.cli.terminal import line, note
 from forerun.errors import ForerunError
@@ -49,6 +61,8 @@ for _command in (
     reading.history,
     reading.inbox,
     writing.send,
+    conversations.call,
+    conversations.state,
     writing.answer,
     writing.wake,
     writing.cancel,

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from forerun.cli.common import Invocation, command
+from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line, note
 from forerun.client.setup import Client
 from forerun.errors import EngineError, ForerunError, InvalidInput
@@ -27,6 +28,9 @@ _LINK_SECONDS = 5.0
 @click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A host name to answer to.")
 @click.option("--max-body", type=click.IntRange(1), default=1 << 20, metavar="BYTES", help="Default: 1 MiB.")
 @click.option("--no-token", is_flag=True, help="Let in every user of this machine. Only on loopback.")
+@click.option(
+    "--workflow", "targets", metavar="FILE.py:NAME", multiple=True, help="One that messages may start."
+)
 @click.option("--address", metavar="ADDRESS", help="The Ray cluster with the engine. Default: RAY_ADDRESS.")
 def serve(
     cli: Invocation,
@@ -35,6 +39,7 @@ def serve(
     hosts: Sequence[str],
     max_body: int,
     no_token: bool,
+    targets: Sequence[str],
     address: str | None,
 ) -> None:
     """Serves the web page and the HTTP API. It starts no engine.
@@ -58,8 +63,8 @@ def serve(
         bound, port = listener.getsockname()[:2]
         if not _is_loopback(bound):
             note("Other machines can reach this server, and it doesn't encrypt. Put a TLS proxy in front.")
-        client.access.open(create=False)
-        server = make_server(chosen or made, max_body, (host, *hosts))
+        client.access.open(create=bool(targets))
+        server = make_server(chosen or made, max_body, (host, *hosts), [*map(load_workflow, targets)])
         url = _url(bound, port)
         _log_writes()
         with _linked(client), suppress(KeyboardInterrupt):

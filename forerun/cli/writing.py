@@ -7,6 +7,8 @@ import click
 
 from forerun.cli import bulk
 from forerun.cli.common import Invocation, command
+from forerun.cli.conversations import start_option
+from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.operations import accepted
@@ -28,19 +30,26 @@ _PENDING = "Stored, but the verdict is pending: the run's own code has yet to va
     "--token", metavar="TOKEN", help="Send to the hook that holds this token, in place of RUN NAME."
 )
 @click.option("--key", metavar="KEY", help="A message with a repeated key is stored once.")
-def send(cli: Invocation, words: Sequence[str], token: str | None, key: str | None) -> None:
+@start_option
+def send(
+    cli: Invocation, words: Sequence[str], token: str | None, key: str | None, target: str | None
+) -> None:
     """Sends a message to a hook.
 
     JSON is a value, @FILE, or - for standard input.
     """
-    if len(words) != (3 if token is None else 1):
+    if len(words) != (3 if token is None else 1) or (token is not None and target is not None):
         raise click.UsageError("Give RUN NAME JSON, or --token TOKEN JSON.", click.get_current_context())
     payload = read_json(words[-1], with_all_digits)
-    if token is None:
+    if token is None and target is None:
         _write(cli, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
         return
     with cli.client() as client:
-        if runs.send(token, payload, key) == "pending":
+        if token is None:
+            verdict = load_workflow(target or "").options(id=words[0]).send(words[1], payload, key)
+        else:
+            verdict = runs.send(token, payload, key)
+        if verdict == "pending":
             cli.print({"sent": True, "pending": True}, _PENDING)
         else:
             cli.print({"sent": True}, "Sent.")

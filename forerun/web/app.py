@@ -1,15 +1,17 @@
 """Puts the API and the page together. They serve the store that `init` chose."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException as RoutingError
 
-from forerun.errors import ForerunError
-from forerun.web import queues, reading, schedules, streams, writing
+from forerun.client.workflow import Workflow
+from forerun.errors import ForerunError, InvalidInput
+from forerun.web import conversations, queues, reading, schedules, streams, writing
 from forerun.web.guard import Guard
 from forerun.web.replies import Problem, explain
 
@@ -18,8 +20,13 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".
 
 
 def make_app(
-    token: str | None, max_body: int, hosts: Iterable[str] = (), stopping: Callable[[], bool] = bool
+    token: str | None,
+    max_body: int,
+    hosts: Iterable[str] = (),
+    stopping: Callable[[], bool] = bool,
+    workflows: Sequence[Workflow[..., Any]] = (),
 ) -> FastAPI:
+    """A request may start one of the `workflows`, by its name."""
     app = FastAPI(
         title="Forerun",
         version=version("forerun"),
@@ -32,10 +39,13 @@ def make_app(
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.max_body, app.state.stopping = max_body, stopping
+    app.state.workflows = {each.name: each for each in workflows}
+    if len(app.state.workflows) < len(workflows):
+        raise InvalidInput("the workflows that a server starts must have different names")
     app.add_middleware(Guard, token=token, hosts=frozenset(map(str.lower, ("localhost", *hosts))))
     for kind in (ForerunError, RoutingError, RequestValidationError):
         app.add_exception_handler(kind, explain)
-    for module in (reading, streams, writing, queues, schedules):
+    for module in (conversations, reading, streams, writing, queues, schedules):
         app.include_router(module.router)
     _add_page(app)
     _describe_token(app)

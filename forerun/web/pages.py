@@ -51,6 +51,14 @@ class RunIds(BaseModel):
     runs: list[str]
 
 
+class Reply(BaseModel):
+    reply: Any
+
+
+class State(BaseModel):
+    state: Any
+
+
 class Stored(BaseModel):
     stored: Literal[True]
     pending: bool = Field(False, description="The run's own code has yet to validate it, and may refuse it.")

@@ -7,7 +7,9 @@ from fastapi import Depends, Header, HTTPException, Path, Query, Request
 from starlette.requests import ClientDisconnect
 
 from forerun.checks import check_name
-from forerun.errors import InvalidInput
+from forerun.client.runs import Run
+from forerun.client.workflow import Workflow
+from forerun.errors import InvalidInput, NotFound
 from forerun.inputs import parse_json, read_pairs, read_time, with_all_digits
 from forerun.storage.admin.search import STATUSES
 
@@ -29,6 +31,23 @@ async def _run_id(
 ) -> str:
     # A sender may add an `id` of its own to a URL, which must not turn the request to another run.
     return check_name(id if id and run == "-" else segment(run), "a run's id")
+
+
+async def _recipient(
+    request: Request,
+    run_id: Annotated[str, Depends(_run_id)],
+    start: Annotated[
+        str | None,
+        Query(description="A workflow of `serve --workflow`, to start if no run of that id is open."),
+    ] = None,
+) -> Run[Any] | Workflow[..., Any]:
+    if start is None:
+        return Run(run_id)
+    workflows: dict[str, Workflow[..., Any]] = request.app.state.workflows
+    if start not in workflows:
+        known = ", ".join(workflows) or "none"
+        raise NotFound(f"this server can't start {start!r}. It has {known}. See --workflow")
+    return workflows[start].options(id=run_id)
 
 
 async def _payload(request: Request) -> Any:
@@ -64,6 +83,7 @@ async def _filters(
 
 Filters = Annotated[dict[str, Any], Depends(_filters)]
 RunId = Annotated[str, Depends(_run_id)]
+Recipient = Annotated[Run[Any] | Workflow[..., Any], Depends(_recipient)]
 Payload = Annotated[Any, Depends(_payload)]
 Key = Annotated[
     str | None, Header(alias="Idempotency-Key", description="A request with a repeated key acts once.")

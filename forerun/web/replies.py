@@ -15,6 +15,7 @@ from forerun.views.suspensions import faults_view
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (errors.NotFound, 404),
     (errors.InvalidInput, 422),
+    (errors.WaitTimeout, 504),
     (errors.StoreError, 503),
     (errors.EngineError, 503),
 )

@@ -1,10 +1,12 @@
 """Listens, and runs the app under uvicorn."""
 
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import uvicorn
 
+from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput
 from forerun.web.app import make_app
 
@@ -22,9 +24,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def make_server(token: str | None, max_body: int, hosts: Iterable[str] = ()) -> uvicorn.Server:
+def make_server(
+    token: str | None, max_body: int, hosts: Iterable[str] = (), workflows: Sequence[Workflow[..., Any]] = ()
+) -> uvicorn.Server:
     config = uvicorn.Config(
-        make_app(token, max_body, hosts, stopping=lambda: server.should_exit),
+        make_app(token, max_body, hosts, stopping=lambda: server.should_exit, workflows=workflows),
         access_log=False,  # It would print hook tokens.
         log_config=None,
         lifespan="off",

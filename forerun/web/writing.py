@@ -20,7 +20,7 @@ from forerun.storage.model.requests import Send
 from forerun.views import reports
 from forerun.views.shapes import RunSummary
 from forerun.web.pages import Stored
-from forerun.web.parameters import JSON_BODY, Key, Payload, RunId, segment
+from forerun.web.parameters import JSON_BODY, Key, Payload, Recipient, RunId, segment
 from forerun.web.replies import JsonReply
 
 router = APIRouter(tags=["writing"])
@@ -42,9 +42,9 @@ def _check_token(store: Store, send: Send) -> None:
 
 
 @router.post("/api/runs/{run}/hooks/{name}", status_code=202, response_model=Stored, openapi_extra=JSON_BODY)
-async def send(run_id: RunId, name: str, value: Payload, key: Key = None) -> JsonReply:
+async def send(recipient: Recipient, name: str, value: Payload, key: Key = None) -> JsonReply:
     """Sends to the run's hook of that name. It is kept even if the hook doesn't exist yet."""
-    return _stored(await Run(run_id).send.aio(segment(name), value, key))
+    return _stored(await recipient.send.aio(segment(name), value, key))
 
 
 @router.post(

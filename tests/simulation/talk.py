@@ -51,6 +51,10 @@ class Talk:
         value = decode(request.value)
         if outcome.status == "refused":
             require(request.wait and outcome.failure.kind.endswith("RunEnded"), told)
+            is_lost = (
+                request.start and value not in self._read() and not any(map(self._may_leave, self._runs()))
+            )
+            require(not is_lost, f"{told}, and was never read")
             self.world.happened["calls with no reply"] += 1
             return
         require(self.ledger.messages[value] == 1, f"{told}, but the log says otherwise")
@@ -68,13 +72,20 @@ class Talk:
             require(state in self._seen("state"), f"the state {state} is not one that its log leads to")
             self.world.happened["states"] += 1
 
+    def at_rest(self):
+        """Nobody waits for a reply from code that is gone."""
+        logs = [log for log in self._logs()[:-1] if not log.is_retried]
+        gone = {value for log in logs for value in self._read_in(log)}
+        for ask in (ask for counter in self.client.counters for ask in counter.open.values()):
+            if ask.request in self._requests and ask.request.wait:
+                require(decode(ask.request.value) not in gone, f"{ask.request.key} waits for a reply in vain")
+
     def revive(self):
         """Sends once more if the chat has ended with unread messages, which only a few endings may do."""
         if not (unread := self._unread()):
             return False
-        last = self._last_run()
-        is_excused = type(last[-1].ending) is ev.Killed or not any(map(self._read_in, last))
-        require(is_excused and self._left > -10, f"{unread} was never read, though it was acknowledged")
+        is_excused = self._may_leave(self._runs()[-1]) and self._left > -_MESSAGES
+        require(is_excused, f"{unread} was never read, though it was acknowledged")
         self._left -= 1
         self.world.happened["chats revived"] += 1
         self.client.ask(self._request(wait=False))
@@ -113,7 +124,15 @@ class Talk:
     def _logs(self):
         return list(self.ledger.runs[CHAT].logs.values()) if CHAT in self.ledger.runs else []
 
-    def _last_run(self):
-        logs = self._logs()
-        first = max((at + 1 for at, log in enumerate(logs[:-1]) if log.ending), default=0)
-        return logs[first:]
+    def _runs(self):
+        """The logs of each of the id's runs."""
+        runs = [[]]
+        for log in self._logs():
+            runs += [[]] if runs[-1] and runs[-1][-1].ending else []
+            runs[-1].append(log)
+        return runs
+
+    def _may_leave(self, logs):
+        """Whether a run has ended so that the next sender is to start its successor."""
+        ending = logs[-1].ending
+        return ending and (type(ending) is ev.Killed or not any(map(self._read_in, logs)))

@@ -297,6 +297,7 @@ class World:
             self.client.start()
             return True
         self.upkeep.at_rest()
+        self.talk.at_rest()
         self.audit.check_capacities()
         unfinished = [run for run in self.ledger.runs.values() if not run.ending]
         favours = [favour for run in unfinished for favour in self._favours(run)]

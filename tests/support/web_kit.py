@@ -23,8 +23,8 @@ MARKUP = '<img src=x onerror="window.hit=1"><script>window.hit=1</script>'
 
 
 @contextmanager
-def serving(token=TOKEN, hosts=()):
-    server = make_server(token, MAX_BODY, hosts)
+def serving(token=TOKEN, hosts=(), workflows=()):
+    server = make_server(token, MAX_BODY, hosts, workflows)
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))
