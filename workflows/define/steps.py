@@ -100,6 +100,11 @@ class Step(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def is_method_of(self, value: object) -> bool:
+        """Whether the step was defined in the body of that value's class, or of one of its bases."""
+        owner = getattr(self.fn, "__qualname__", "").rpartition(".")[0]
+        return any(cls.__qualname__ == owner for cls in type(value).__mro__)
+
     def __repr__(self) -> str:
         return f"<step {self.name}>"
 

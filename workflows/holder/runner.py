@@ -30,8 +30,8 @@ class Execution(Body):
     outlines = True
 
     def __init__(self, runner: "InlineRunner", attempt: Attempt) -> None:
-        step = attempt.call.step
-        super().__init__(f"the step {step.name}", step.fn, step.is_async, attempt.call.args.load, Context())
+        call, step = attempt.call, attempt.call.step
+        super().__init__(f"the step {step.name}", step.fn, step.is_async, call.args.load, call.context.copy())
         self.context.run(running_step.set, self)
         self.attempt = attempt
         self.ahead = attempt.ahead

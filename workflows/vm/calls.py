@@ -1,6 +1,7 @@
 """The steps that a run's code has called and that have no outcome yet."""
 
 from collections import deque
+from contextvars import copy_context
 from typing import Any
 
 from forerun import checks
@@ -33,6 +34,7 @@ class StepCall:
         "_checksums",
         "args",
         "calls",
+        "context",
         "failed",
         "key_hash",
         "overall_hash",
@@ -43,11 +45,14 @@ class StepCall:
         "waiter",
     )
 
-    def __init__(self, calls: "Calls", position: str, step: Step[Any, Any], args: bytes) -> None:
+    def __init__(
+        self, calls: "Calls", position: str, step: Step[Any, Any], args: bytes, receiver: object
+    ) -> None:
         self.calls = calls
         self.position = position
         self.step = step
-        self.args = Arguments(args)
+        self.args = Arguments(args, receiver)
+        self.context = copy_context()  # Each inline attempt starts with a copy of the caller's variables.
         self.overall_hash = digest(args)
         # Only new events need these, and most replayed calls get none.
         self._checksums = None if calls.vm.replaying else argument_checksums(args)
@@ -93,9 +98,15 @@ class Calls:
         if step.queue:
             key = step.queue_key(*args, **kwargs) if step.queue_key else None
             hashed = key_hash(key, f"the queue_key of the step {step.name}")
-        self.encoding = True
+        self.encoding, receiver = True, None
         try:
             data = encode_as([list(args), kwargs], "the arguments of the step", step.name, vm.outlines)
+        except UnstorableValue:
+            if step.remote or not (args and step.is_method_of(args[0])):
+                raise
+            # A `self` that holds a client can't be copied, so the body gets the object itself.
+            receiver = args[0]
+            data = encode_as([[None, *args[1:]], kwargs], "the arguments of the step", step.name, vm.outlines)
         finally:
             self.encoding = False
         if len(data) >= PART_BYTES and vm.outlines:
@@ -103,7 +114,8 @@ class Calls:
         if type(data) is Outline:
             vm.recent_blobs.add(data)
         position = vm.loop.next_position()
-        call = self.open_calls[position] = self.changed[position] = StepCall(self, position, step, data)
+        call = StepCall(self, position, step, data, receiver)
+        self.open_calls[position] = self.changed[position] = call
         waiter = call.waiter = vm.loop.waiter(call.mark_changed)
         if step.queue:
             call.key_hash = hashed
