@@ -181,6 +181,18 @@ def test_replies_are_as_openapi_describes_them(local, api):
     check("post", "/api/runs/{run}/fork", "done")
 
 
+def test_a_map_s_progress_is_part_of_its_run(local, api):
+    @fr.workflow
+    async def naps():
+        await fr.map(fr.sleep, [60, 120, 180], concurrency=2)
+
+    parked(local, naps)
+    local.skip(90)
+    assert api.get("/api/runs/r").json()["maps"] == [
+        {"id": "1", "name": "sleep", "status": "running", "total": 3, "done": 1, "failed": 0, "running": 2}
+    ]
+
+
 def test_a_retry_is_refused_until_it_is_forced(local, api, tmp_path):
     (broken := tmp_path / "broken-ship").touch()
     run = repair_flows.saga.options(id="order").start(tmp_path)
