@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import ray
@@ -272,7 +273,7 @@ class RemoteRunner(InlineRunner):
         address, version, attempt = self._address, self._version, execution.attempt
         try:
             workers = f"{address.engine} {version} {self._environment.id}"
-            reference, options, function = _prepared(step, workers)
+            reference, function, configure = _prepared(step, workers)
             what = reference, step.name, step.is_async, step.timeout is not None
             order = Order(
                 address,
@@ -289,10 +290,8 @@ class RemoteRunner(InlineRunner):
             trace = (self._tracing.settings, trace_headers()) if self._tracing else None
             if self._names.take():
                 where = attempt.hold.run_id, attempt.call.position, f"try {attempt.number}"
-                options = {**options, "name": markers.step_task_name(step.name, *where)}
-            return function.options(**options).remote(
-                order, parcels.for_task(attempt.call.args.encoded()), trace
-            )
+                function = configure(name=markers.step_task_name(step.name, *where))
+            return function.remote(order, parcels.for_task(attempt.call.args.encoded()), trace)
         except DefinitionError:
             execution.final = True
             raise
@@ -320,8 +319,8 @@ def _needs(step: Step[Any, Any]) -> dict[str, float]:
 
 
 @lru_cache(maxsize=1024)
-def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, dict[str, Any], Any]:
-    """The step's reference, and its task's options and function."""
+def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, Any, Callable[..., Any]]:
+    """The step's reference, its task with all options set, and what makes that task under another name."""
     reference = snapshot.reference(step.fn)
     try:
         found = snapshot.resolve(reference)
@@ -332,8 +331,9 @@ def _prepared(step: Step[Any, Any], workers: str) -> tuple[str, dict[str, Any], 
     # Ray reuses a process only for the same runtime_env, so this keeps versions and environments apart.
     environment = merged((step.remote or {})["runtime_env"] or {}, {"env_vars": {"FORERUN_WORKER": workers}})
     needs = _needs(step) or {"CPU": 1}  # Otherwise every concurrent call would start a process.
-    options = {"name": step.name, "runtime_env": environment, "enable_task_events": True}
-    return reference, options | resource_options(needs), remote_function(needs)
+    options = {"runtime_env": environment, "enable_task_events": True}
+    configure = partial(remote_function(needs).options, **options, **resource_options(needs))
+    return reference, configure(name=step.name), configure
 
 
 def _rebuilt(failure: Failure) -> BaseException:

@@ -8,6 +8,7 @@ import engine_flows as flows
 import harness
 import msgspec
 import pytest
+import watched_flows
 from harness import PATIENCE, kill, marks, paused, until
 from msgspec.structs import replace
 
@@ -80,6 +81,20 @@ def test_a_killed_actor_repeats_no_more_than_the_depth(engine, tmp_path, who):
         assert set(range(len(run.steps()))) - set(executions(place)) <= set(run.result())
         assert len(repeated(place)) <= allowed * holder_died
         assert all(index >= before for index in repeated(place))
+
+
+def test_each_failure_has_one_handler_although_the_actors_die_among_them(engine):
+    def counts():
+        return fr.count_runs(workflow=watched_flows.fails_later)
+
+    runs = watched_flows.fails_later.start_many([(index / 100,) for index in range(200)])
+    until(lambda: counts()["failed"])
+    kill(
+        harness.log_pid(engine), *(each["pid"] for each in harness.run_actors(engine).values() if each["pid"])
+    )
+    until(lambda: counts()["failed"] == len(runs))
+    handled = [each.result(PATIENCE) for each in fr.list_runs(workflow=watched_flows.alert, limit=None)]
+    assert sorted(handled) == sorted(run.id for run in runs)
 
 
 def test_a_step_with_one_attempt_fails_and_a_barrier_runs_again(engine, tmp_path):

@@ -143,3 +143,14 @@ async def doomed():
 @fr.workflow
 async def fails_at_once():
     raise KeyError("at once")
+
+
+@fr.workflow
+async def alert(run_id):
+    return run_id
+
+
+@fr.workflow(on_failure=alert)
+async def fails_later(seconds):
+    await asyncio.sleep(seconds)
+    raise KeyError("later")
