@@ -14,6 +14,7 @@ from forerun.storage.codec.tags import Tag, read_shape, unpack
 
 # Stored values and the digests of steps' arguments name a class by the module that it had in format 1.
 STORED_MODULES = {
+    "forerun.client.queues": "forerun.client.workflow",
     "forerun.errors": "forerun.storage.errors",
     "forerun.storage.admin.pruning": "forerun.storage.pruning",
     "forerun.views.steps": "forerun.client.steps",
@@ -21,6 +22,12 @@ STORED_MODULES = {
     "forerun.workflows.define.steps": "forerun.workflows.steps",
     "forerun.workflows.holder.gate": "forerun.workflows.gate",
     "forerun.workflows.vm.suspension": "forerun.workflows.suspension",
+}
+# Fields that Forerun's own dataclasses have gained. A value leaves out those that are None, so that it is
+# stored as it was before, and an old log that passes it on still replays.
+ADDED_FIELDS = {
+    ("forerun.client.workflow", "Queue"): ("per_key",),
+    ("forerun.workflows.steps", "StepInfo"): ("checkpoint", "tick"),
 }
 _PRESENT_MODULES = {stored: present for present, stored in STORED_MODULES.items()}
 _copy_names: WeakKeyDictionary[type, tuple[str, str]] = WeakKeyDictionary()

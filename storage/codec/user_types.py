@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 from msgpack import ExtType
 
 from forerun.errors import UnreadableValue, UnstorableValue
-from forerun.storage.codec.classes import find, locate
+from forerun.storage.codec.classes import ADDED_FIELDS, find, locate
 from forerun.storage.codec.tags import Dump, Load, Parts, Record, Shape, Tag, read_shape
 
 _set = object.__setattr__
@@ -60,6 +60,8 @@ def dump_for(cls: Any, encode: Callable[[Any], bytes]) -> Dump | None:
     match tag_of(cls):
         case Tag.MODEL:
             return _dump_model
+        case Tag.DATACLASS if added := ADDED_FIELDS.get(locate(cls)):
+            return partial(_dump_without_unset, added)
         case Tag.DATACLASS:
             return partial(_dump_dataclass, _state_slots(cls))
         case Tag.NAMED_TUPLE:
@@ -196,6 +198,12 @@ def _dump_dataclass(members: dict[str, MemberDescriptorType], value: Any) -> tup
     cls: Any = type(value)
     head, names = _dataclass_head(cls, tuple(state))
     return head, [state[name] if name in state else getattr(value, name) for name in names]
+
+
+def _dump_without_unset(added: tuple[str, ...], value: Any) -> tuple[ExtType, Parts]:
+    cls = type(value)
+    names = tuple(name for name in _fields(cls) if name not in added or getattr(value, name) is not None)
+    return Shape(*locate(cls), names).head(Tag.DATACLASS), [getattr(value, name) for name in names]
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ import pytest
 from format_2_flows import LARGE, NARROW
 
 import forerun as fr
+from forerun.storage.codec.values import decode, encode
 from forerun.storage.db import migrations
 from forerun.storage.log import lifecycle
 
@@ -94,3 +95,26 @@ def test_its_schedule_keeps_its_large_argument_and_ticks_on(local):
     new = fr.get_run(schedule.describe().last_run)
     new.send("go", "new")
     assert (new.id > old.id, new.result()) == (True, (len(LARGE), "new"))
+
+
+@pytest.mark.parametrize(
+    ("value", "grown", "stored"),
+    [
+        (
+            fr.Queue("a", 2),
+            fr.Queue("a", 2, per_key=1),
+            b"\x94\xc7I\x11\x83\xa6module\xb7forerun.client.workflow\xa4name\xa5Queue"
+            b"\xa6fields\x93\xa4name\xabconcurrency\xa4rate\xa1a\x02\xc0",
+        ),
+        (
+            fr.StepInfo("r", "1", 1, "k"),
+            fr.StepInfo("r", "1", 1, "k", tick="2027-01-01"),
+            b"\x95\xc7]\x11\x83\xa6module\xb7forerun.workflows.steps\xa4name\xa8StepInfo"
+            b"\xa6fields\x94\xa6run_id\xa7step_id\xa7attempt\xafidempotency_key\xa1r\xa11\x01\xa1k",
+        ),
+    ],
+    ids=["Queue", "StepInfo"],
+)
+def test_classes_that_have_gained_fields_are_stored_as_they_were(value, grown, stored):
+    """An old run that passes one to a step would otherwise replay with other arguments."""
+    assert (encode(value), decode(stored), decode(encode(grown))) == (stored, value, grown)
