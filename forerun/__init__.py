@@ -54,7 +54,16 @@ from forerun.workflows.failover.verdicts import Classification, Observation
 from forerun.workflows.holder.gate import OutOfBandObservation
 from forerun.workflows.vm.abort import Abort
 from forerun.workflows.vm.checkpoint import checkpoint
-from forerun.workflows.vm.context import continue_as_new, now, random, run_id, set_attributes, sleep, uuid
+from forerun.workflows.vm.context import (
+    continue_as_new,
+    now,
+    random,
+    run_id,
+    scheduled_time,
+    set_attributes,
+    sleep,
+    uuid,
+)
 from forerun.workflows.vm.core import in_workflow, is_replaying
 from forerun.workflows.vm.hooks import Hook, hook
 from forerun.workflows.vm.maps import map
@@ -143,6 +152,7 @@ __all__ = [
     "route",
     "router",
     "run_id",
+    "scheduled_time",
     "send",
     "set_attributes",
     "set_state",

@@ -147,3 +147,86 @@ def test_an_attribute_of_none_is_left_out_of_scheduled_runs_and_children(local):
     local.skip(3600)
     for id in ("child", schedule.describe().last_run):
         assert fr.get_run(id).attributes() == {"team": "a"}
+
+
+@fr.step
+def tick_in_a_step():
+    return fr.scheduled_time()
+
+
+@fr.workflow
+async def when(again: bool = True):
+    if again:
+        fr.continue_as_new(False)
+    assert await tick_in_a_step() == fr.scheduled_time()
+    return fr.scheduled_time()
+
+
+def test_a_run_knows_its_tick_in_the_schedules_zone(local):
+    schedule = when.cron("0 3 * * *", tz=NEW_YORK).start()
+    tick = schedule.describe().next_tick
+    local.skip(tick - local.now() + timedelta(hours=1))
+    assert fr.get_run(schedule.describe().last_run).result().isoformat() == tick.isoformat()
+    assert abs(schedule.trigger().result() - local.now()) < timedelta(minutes=10)
+    assert when.run() is None
+
+
+def test_a_backfill_runs_each_past_tick_once(local):
+    to_half_past(local)
+    schedule = when.cron("@hourly", id="hourly").start()
+    local.skip(3600)
+    latest = fr.get_run(schedule.describe().last_run).result()
+    hours = [latest - timedelta(hours=back) for back in (3, 2, 1, 0)]
+    assert [run.result() for run in schedule.backfill(hours[1], hours[2])] == hours[1:3]
+    schedule = when.cron("@hourly", id="hourly").start(False)  # Other arguments don't make it another tick.
+    runs = schedule.backfill(hours[0] - timedelta(seconds=0.5), latest + timedelta(days=9))
+    assert ([run.result() for run in runs], len(fr.list_runs())) == (hours, 4)
+    assert schedule.backfill(hours[0] + timedelta(seconds=0.5), hours[1] - timedelta(seconds=0.5)) == []
+
+
+@pytest.mark.parametrize(
+    ("day", "cron", "ticks"),
+    [
+        ((3, 8), "30 2 * * *", 1),
+        ((11, 1), "30 1 * * *", 1),
+        ((3, 8), "@hourly", 23),
+        ((11, 1), "@hourly", 25),
+    ],
+)
+def test_a_backfill_over_a_clock_change(local, day, cron, ticks):
+    local.skip(timedelta(days=366))
+    midnight = datetime(2026, *day, tzinfo=NEW_YORK)
+    runs = report.cron(cron, tz=NEW_YORK).start().backfill(midnight, midnight.replace(hour=23, minute=59))
+    assert len(runs) == len(fr.list_runs()) == ticks
+
+
+@pytest.mark.parametrize(("overlap", "at_once"), [("skip", 1), ("allow", 5)])
+def test_triggers_and_backfills_overlap_only_if_ticks_may(local, overlap, at_once):
+    to_half_past(local)
+    schedule = report.cron("@hourly", overlap=overlap).start(60)
+    schedule.pause()
+    runs = [schedule.trigger(), schedule.trigger(), schedule.trigger(key="click")]
+    runs += schedule.backfill(local.now() - timedelta(hours=2), local.now())
+    assert schedule.trigger(key="click").id == runs[2].id
+    assert [run.status() != "queued" for run in runs] == [True] * at_once + [False] * (5 - at_once)
+    assert [run.result() for run in runs] == [None] * 5 and len(fr.list_runs()) == 5
+    assert schedule.describe().paused
+
+
+def test_a_wrong_backfill_starts_nothing(local):
+    schedule, now = report.cron("* * * * * *").start(), local.now()
+    schedule.pause()
+    before = len(fr.list_runs())
+    for start, end, message in [
+        (now - timedelta(days=3650), now, "10,000 ticks"),
+        (now, now - timedelta(seconds=1), "after its end"),
+        (now.replace(tzinfo=None), now, "time zone"),
+        (datetime.min.replace(tzinfo=UTC), now, "1970"),
+        (now, "tomorrow", "datetime"),
+    ]:
+        with pytest.raises(fr.InvalidInput, match=message):
+            schedule.backfill(start, end)
+    assert len(fr.list_runs()) == before
+    schedule.delete()
+    with pytest.raises(fr.NotFound):
+        schedule.trigger()

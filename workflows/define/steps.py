@@ -219,6 +219,7 @@ class StepInfo:
     attempt: int
     idempotency_key: str
     checkpoint: Any = field(default=None, hash=False, repr=False)  # the last that an earlier attempt saved
+    tick: str | None = field(default=None, repr=False)  # what `scheduled_time` gives, in ISO 8601
 
 
 class RunningStep(Protocol):

@@ -100,7 +100,8 @@ class Attempt:
 
     def info(self) -> StepInfo:
         hold, position = self.hold, self.call.position
-        return StepInfo(hold.run_id, position, self.number, hold.vm.idempotency_key(position))
+        key, tick = hold.vm.idempotency_key(position), hold.vm.options.tick or None
+        return StepInfo(hold.run_id, position, self.number, key, tick=tick)
 
     def complete(self, value: bytes, trace: Any = None) -> None:
         if self.live:

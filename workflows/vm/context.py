@@ -50,6 +50,13 @@ def run_id() -> str:
     return earlier.run_id if earlier else vm.run_id
 
 
+def scheduled_time() -> datetime | None:
+    """The tick that a schedule started this run for, or the time of its trigger. None for any other run."""
+    running = running_step.get()
+    tick = running.info().tick if running else require_vm("scheduled_time()").scheduled_for
+    return datetime.fromisoformat(tick) if tick else None
+
+
 @must_be_awaited
 async def sleep(until: Duration | datetime) -> None:
     """Sleeps for a duration, or until an aware datetime. In a workflow, that holds no process."""

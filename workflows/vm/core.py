@@ -62,6 +62,7 @@ class Core:
         self.replaying = False  # True while the code repeats what it did before, or is being unwound.
         self.run_id = ""
         self.nonce = b""
+        self.scheduled_for = ""  # as `Options.tick`
         self.log_format = 1  # A log that began under an older format keeps that format's rules.
         self.leeway = _NO_LEEWAY
         self.now = 0.0  # The code's clock, which moves when an event is delivered to it.

@@ -241,6 +241,7 @@ class VM:
         self.started, self.options = event, event.options
         self.core.run_id, self.core.nonce = event.run_id, event.nonce
         self.core.log_format = event.format
+        self.core.scheduled_for = event.options.tick
         # asyncio keeps all tasks in one set, so hashes must differ between runs too.
         self.core.loop.made = int.from_bytes(hashlib.blake2b(event.nonce, digest_size=6).digest())
         self._is_queued = event.queued
