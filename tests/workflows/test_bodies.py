@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import sys
 import threading
 import time
 from email.message import Message
@@ -237,3 +238,23 @@ def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, 
 
     assert flow.start().result(timeout=30) == 1 << 20
     assert not outages
+
+
+@pytest.mark.subprocess_without_ray
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="subprocesses no longer depend on the loop policy")
+def test_an_async_step_starts_a_subprocess_under_the_loop_policy_of_ray_s_workers():
+    @fr.step(retry=ONCE)
+    async def exit_status():
+        return await (await asyncio.create_subprocess_shell("exit 3")).wait()
+
+    @fr.workflow
+    async def flow():
+        return await exit_status()
+
+    before = asyncio.get_event_loop_policy()
+    asyncio.set_event_loop_policy(pytest.importorskip("uvloop").EventLoopPolicy())
+    try:
+        with fr.testing.local():
+            assert flow.run() == 3
+    finally:
+        asyncio.set_event_loop_policy(before)

@@ -5,6 +5,7 @@ callback is running, and it stops the others' timeouts for as long as a callback
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,11 +27,23 @@ class Owner:
 current_owner: ContextVar[Owner | None] = ContextVar("forerun.owner", default=None)
 
 
+def _allow_subprocesses() -> None:
+    """Before Python 3.14, a loop asks the process's policy to watch its subprocesses.
+
+    Ray gives its workers uvloop's policy, which can't, since uvloop's own loops have no need of it.
+    """
+    if sys.version_info < (3, 14):
+        policy = asyncio.get_event_loop_policy()
+        if type(policy).get_child_watcher is asyncio.AbstractEventLoopPolicy.get_child_watcher:
+            vars(policy).setdefault("get_child_watcher", asyncio.DefaultEventLoopPolicy().get_child_watcher)
+
+
 class BodyLoop(asyncio.SelectorEventLoop):
     """An asyncio loop that times each callback, and extends timeouts by the time that others blocked it."""
 
     def __init__(self, selector: BaseSelector | None = None) -> None:
         super().__init__(selector)
+        _allow_subprocesses()
         self.running: tuple[Owner | None, float] | None = None  # the current callback's owner and start
         self.left_behind: set[Future[Any]] = set()  # threads that go on after their awaiter was cancelled
         self._blocked_for = 0.0
