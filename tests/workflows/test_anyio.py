@@ -1,6 +1,7 @@
 """anyio in workflow code, and signals that reach a workflow from outside its log."""
 
 import asyncio
+import inspect
 import subprocess
 import sys
 import threading
@@ -183,6 +184,7 @@ def test_anyio_may_be_imported_first_by_the_workflow():
 SHARED = {
     "event": (asyncio.Event, lambda it: it.set(), lambda it: it.wait()),
     "anyio event": (anyio.Event, lambda it: it.set(), lambda it: it.wait()),
+    "task": (lambda: asyncio.create_task(hang()), lambda it: it.cancel(), lambda it: asyncio.wait([it])),
     "queue": (asyncio.Queue, lambda it: it.put_nowait(1), lambda it: it.get()),
     "future": (
         lambda: asyncio.get_running_loop().create_future(),
@@ -216,6 +218,7 @@ def test_a_step_that_wakes_its_workflow_is_refused(kind, waits_first):
 def test_steps_may_share_an_event_among_themselves():
     async def body():
         shared = asyncio.Event()
+        assert inspect.iscoroutinefunction(shared.wait)
 
         @fr.step
         async def waker():

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import uuid
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from functools import cache
 from random import gauss
 from random import random as early_random
@@ -19,7 +19,7 @@ from time import time as early_time
 
 import pytest
 import tenacity
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 import forerun as fr
 
@@ -284,3 +284,31 @@ def test_time_machine_works_beside_it(first):
     """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed.split() == ["1990", "1991", "1991", "True"]
+
+
+class Booking(BaseModel):
+    day: date
+    made: date = Field(default_factory=date.today)
+
+    @model_validator(mode="after")
+    def is_ahead(self):
+        assert self.day > date.today()
+        return self
+
+
+def test_a_validator_sees_the_time_at_which_its_value_was_sent(local):
+    @fr.workflow
+    async def hotel():
+        return await fr.hook("book", Booking), await fr.suspend("Again?", Booking)
+
+    def day(number):
+        return local.now().astimezone().date() + timedelta(number)
+
+    run = hotel.start()
+    local.skip(30 * DAY)
+    with pytest.raises(fr.InvalidInput):
+        run.send("book", {"day": day(-2)})
+    run.send("book", {"day": day(2)})
+    local.skip(30 * DAY)
+    run.answer(run.next_suspension().id, {"day": str(day(2))})
+    assert all((each.day - each.made).days in (1, 2) for each in run.result())  # Midnight may come between.

@@ -123,3 +123,8 @@ def test_a_class_that_no_actor_could_import_is_refused_at_start(tmp_path, argume
     assert first in lines[0]
     assert second in lines[1]
     assert lines[2:] == ["stored", str(stored), "Open"]
+
+
+def test_a_step_is_no_workflow():
+    with pytest.raises(fr.DefinitionError, match="a workflow is an `async def`"):
+        fr.workflow(fr.step(slow))

@@ -13,6 +13,7 @@ from forerun.storage.codec.classes import file_of, module_name
 from forerun.workflows.code import snapshot, sources
 from forerun.workflows.define.annotations import Parameters
 from forerun.workflows.define.lint import check_deterministic
+from forerun.workflows.define.steps import Step
 
 Body = Callable[..., Coroutine[Any, Any, Any]]
 
@@ -30,7 +31,7 @@ class Definition:
 
 def define(fn: Any) -> None:
     """Checks that a function can be a workflow, and registers it under its reference."""
-    if not inspect.iscoroutinefunction(fn):
+    if not inspect.iscoroutinefunction(fn) or isinstance(fn, Step):
         raise DefinitionError(f"a workflow is an `async def` that returns, and {fn!r} is not")
     if not hasattr(fn, "__qualname__"):
         raise DefinitionError(f"a workflow is found by its name, and {fn!r} has none. Write an `async def`")

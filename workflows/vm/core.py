@@ -128,6 +128,15 @@ class Core:
             self.causes.clock[self.loop.coming_position()] = time
         return time
 
+    def as_of(self, at: float, read: Callable[..., P], *args: Any) -> P:
+        """Validates a value with the clock at the time when it was sent, whenever a replay comes to it."""
+        now = self.now
+        self.now = at if self.log_format >= 3 else now
+        try:
+            return read(*args)
+        finally:
+            self.now = now
+
     def derive(self, purpose: str, position: str) -> str:
         """32 hex digits that belong to this position of this log, and that nobody can guess."""
         nonce = self.nonce
@@ -188,7 +197,8 @@ def current_vm() -> Core | None:
 
 def in_workflow() -> bool:
     """Whether the caller is a workflow's own code, at any depth of call. It is false in a step."""
-    return type(running_loop()) is Loop
+    # A new VM imports its workflow's module, whose top level is no workflow code.
+    return (vm := current_vm()) is not None and vm.phase is not VMPhase.NEW
 
 
 def is_replaying() -> bool:

@@ -175,7 +175,8 @@ class Hook(Generic[T]):
             self._reject(waiter, call, reason)
             return
         try:
-            payload = self._reader.read(vm.expand(message.value), message.strict and bool(call))
+            data, is_strict = vm.expand(message.value), message.strict and bool(call)
+            payload = vm.as_of(message.at, self._reader.read, data, is_strict)
         except judging.Unfit as unfit:
             self._reject(waiter, call, f"a payload for the hook {self.name!r}: {unfit}", unfit.faults)
             return
@@ -241,7 +242,8 @@ class Hooks:
         vm, receipt = self._vm, str(message.receipt)
         try:
             # A fork may have left that hook's opening out, and then its code reads the message as any other.
-            self.readers.get(message.judge, _UNTYPED).read(vm.expand(message.value), message.strict)
+            reader = self.readers.get(message.judge, _UNTYPED)
+            vm.as_of(message.at, reader.read, vm.expand(message.value), message.strict)
         except judging.Unfit as unfit:
             vm.decide(
                 ev.Judged(vm.wall, receipt, judging.message_refusal(message.name, unfit), "", unfit.faults)

@@ -64,7 +64,9 @@ class Task(asyncio.Task[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
-            cast(Loop, self.get_loop()).unawaited.excuse_held_by(self)
+            loop = cast(Loop, self.get_loop())
+            loop.check_caller()
+            loop.unawaited.excuse_held_by(self)
         return super().cancel(msg)
 
 

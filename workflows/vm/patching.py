@@ -14,10 +14,14 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
     """Makes a method, or a module's attribute, call `wrapper(original, ...)`."""
     original = getattr(owner, name)
 
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(original, *args, **kwargs)
+
+    # Frameworks ask a function whether it must be awaited.
+    wrapped = wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
     undo.callback(setattr, owner, name, vars(owner)[name])
     setattr(owner, name, staticmethod(wrapped) if inspect.ismethod(original) else wrapped)
 

@@ -191,7 +191,8 @@ class _Wait:
         if event.fingerprint != self.event.fingerprint:
             raise divergence(vm, self.event.position, f"an answer for the fingerprint {event.fingerprint}")
         try:
-            value = self._read(event.value, screened=not (event.strict if self._checker else event.receipt))
+            is_screened = not (event.strict if self._checker else event.receipt)
+            value = vm.as_of(event.at, self._read, event.value, is_screened)
         except judging.Unfit as unfit:
             if event.receipt:
                 _give_verdict(vm, event, judging.answer_refusal(unfit), unfit.faults)

@@ -254,8 +254,8 @@ class VM:
             self.core.tick(event.at)
             return
         assert self.started is not None
-        args, kwargs = self.core.load(self.started.args)
         self.core.tick(event.at)
+        args, kwargs = self.core.load(self.started.args)
         self.core.phase = VMPhase.RUNNING
         self._root = self.core.loop.spawn(self._main(args, kwargs), "", name="workflow", context=Context())
         if self.options.timeout is not None:
