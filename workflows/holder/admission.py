@@ -27,10 +27,10 @@ def is_admitted(vm: VM, pipeline: Pipeline, call: StepCall, queue: QueueLimits) 
     return False
 
 
-def release(vm: VM, pipeline: Pipeline, position: str) -> None:
+def release(vm: VM, pipeline: Pipeline, position: str, now: float) -> None:
     """Gives up the step's slot, or its place in the queue, if it has one."""
     if position in vm.slots.tickets:
-        pipeline.write(event := ev.SlotReleased(vm.core.wall, position))
+        pipeline.write(event := ev.SlotReleased(now, position))
         vm.slots.released(event)
 
 
@@ -39,4 +39,4 @@ def release_unwanted(vm: VM, pipeline: Pipeline) -> None:
     for position, ticket in list(vm.slots.tickets.items()):
         call = vm.calls.open_calls.get(position)
         if not (call and call.step.queue and call.step.queue.name == ticket.queue):
-            release(vm, pipeline, position)
+            release(vm, pipeline, position, vm.core.wall)

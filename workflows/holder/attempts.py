@@ -351,7 +351,7 @@ class Attempts:
         attempt.live = False
         del self.live[attempt.call.position]
         if attempt.call.step.queue:
-            admission.release(self.hold.vm, self.hold.pipeline, attempt.call.position)
+            admission.release(self.hold.vm, self.hold.pipeline, attempt.call.position, self.hold.clock())
         self._unlogged.pop(attempt, None)
         for position in attempt.listens_to:
             self.listeners.get(position, {}).pop(attempt, None)

@@ -24,7 +24,7 @@ def reason_to_park(vm: VM, keep_until: float) -> Park | None:
         return Park("stalled", "its code waits for something that no event can bring, such as a lock")
     if len(waits) > _WAITS_NAMED:
         waits[-1] = "more"
-    return Park("suspended" if vm.suspensions.open else "waiting", ", ".join(waits), wake_at)
+    return Park("suspended" if vm.suspensions.open else "waiting", ", ".join(dict.fromkeys(waits)), wake_at)
 
 
 def _waits(vm: VM) -> Iterator[str]:
