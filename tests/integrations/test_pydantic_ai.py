@@ -22,7 +22,7 @@ from pydantic_ai import (
     ToolCallPart,
     UserError,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError, RunCancelled, RunTimedOut
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -98,6 +98,28 @@ def test_model_calls_and_tools_are_steps_and_a_def_gets_a_thread_only_there(loca
     run = start(agent)
     assert run.result() == "3" and threads == [1]
     assert steps(run) == [("bot.model", 1), ("bot.tool.add", 1), ("bot.model", 1)]
+
+
+@pytest.mark.parametrize("how", ["run", "run_stream", "run_stream_events", "iter"])
+def test_each_way_of_running_an_agent_works_with_plain_functions_as_hooks(local, how):
+    hooks = Hooks(before_run=lambda ctx: None, after_run=lambda ctx, result: result)
+    with Provider(Reply(tokens=[], tool_calls=[("look", {})]), Reply()) as provider:
+        agent = durable(openai(provider.url), hooks, metadata=lambda ctx: {"by": "test"})
+        agent.tool_plain(name="look")(lambda: "seen")
+        agent.instructions(lambda: "Be brief.")
+        agent.output_validator(lambda output: output.upper())
+
+        @fr.workflow
+        async def ask():
+            if how == "run":
+                return (await agent.run("go")).output
+            async with getattr(agent, how)("go") as running:
+                if how == "run_stream":
+                    return await running.get_output()
+                last = [each async for each in running][-1]
+                return (running if how == "iter" else last).result.output
+
+        assert ask.run() == "HELLO WORLD" and len(provider.requests) == 2
 
 
 def test_outside_a_workflow_the_agent_is_an_ordinary_one():

@@ -1,13 +1,10 @@
 """Runs each of an agent's operations, such as a model request or a tool call, as a step."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic_ai import ModelResponse, RunContext, RunUsage
-from pydantic_ai._utils import _disable_threads
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BoundDurableOperation,
@@ -49,20 +46,6 @@ SPEC = DurabilityEngineSpec(
     accepts_cancellation_token=True,
     thread_wakeable_loop=False,
 )
-
-
-@contextmanager
-def threads(allowed: bool) -> Iterator[None]:
-    """Whether Pydantic AI gives a `def` a thread, which a step needs and workflow code can't have.
-
-    Its durable engines share this switch, but it has no public name.
-    """
-    before = _disable_threads.get()
-    _disable_threads.set(not allowed)
-    try:
-        yield
-    finally:
-        _disable_threads.set(before)
 
 
 def _is_hopeless(error: BaseException) -> bool:
@@ -141,7 +124,7 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
             own = operation.parameter_transport.load(payload, runtime=None)
             usage: RunUsage = getattr(own, field).usage
             before = copy.copy(usage)
-            with durable_unit_scope(), threads(allowed=True), hiding_keys(keys_of(ctx.model)):
+            with durable_unit_scope(), hiding_keys(keys_of(ctx.model)):
                 work = operation.handler(own)
                 value = await (to_its_end(work) if _takes_a_thread(getattr(own, "tool", None)) else work)
                 result = operation.result_codec.dump(value)

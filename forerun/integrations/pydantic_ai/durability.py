@@ -20,6 +20,7 @@ from pydantic_ai import (
     TextPartDelta,
     ToolCallPart,
 )
+from pydantic_ai._utils import _disable_threads
 from pydantic_ai.agent import EventStreamHandler
 from pydantic_ai.capabilities import CapabilityOrdering, HandleDeferredToolCalls, WrapRunHandler
 from pydantic_ai.durable_exec import (
@@ -36,7 +37,7 @@ from pydantic_core import to_jsonable_python
 from forerun.checks import check_name
 from forerun.integrations.approvals import approval, outside_result
 from forerun.integrations.closures import StepOptions, checked_options, run_as_step
-from forerun.integrations.pydantic_ai.backend import SPEC, Backend, threads
+from forerun.integrations.pydantic_ai.backend import SPEC, Backend
 from forerun.workflows.define.steps import emit, running_step
 from forerun.workflows.vm.context import sleep, uuid
 from forerun.workflows.vm.core import in_workflow, is_replaying
@@ -98,7 +99,8 @@ class ForerunDurability(BaseDurabilityCapability[AgentDepsT]):
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if not in_workflow():
             return await handler()
-        with threads(allowed=False), replay_scope(is_replaying=is_replaying):
+        _disable_threads.set(_WhileInWorkflow())  # type: ignore[arg-type]
+        with replay_scope(is_replaying=is_replaying):
             return await super().wrap_run(ctx, handler=handler)
 
     async def durable_sleep(self, seconds: float) -> None:
@@ -127,6 +129,16 @@ class ForerunDurability(BaseDurabilityCapability[AgentDepsT]):
             approvals={id: task.result() for id, task in approvals.items()},
             calls={id: task.result() for id, task in results.items()},
         )
+
+
+class _WhileInWorkflow:
+    """The value for Pydantic AI's switch that denies a `def` its thread, which has no public name.
+
+    Steps inherit their workflow's context variables and need their threads, so it can't be a plain `True`.
+    """
+
+    def __bool__(self) -> bool:
+        return in_workflow()
 
 
 def _returns_requests(output_type: object) -> bool:
@@ -168,12 +180,8 @@ class _HookWaiter(ExternalEventWaiter):
     async def wait(
         self, name: str, *, ask: Callable[[str], Awaitable[JsonValue]], timeout: timedelta | None
     ) -> JsonValue:
-        async def hand_out() -> JsonValue:
-            with threads(allowed=True):
-                return await ask(mailbox.token)
-
         async with hook(name) as mailbox:
-            step = f"{self._agent}.ask.{name}"
+            step, hand_out = f"{self._agent}.ask.{name}", partial(ask, mailbox.token)
             if (answer := await run_as_step(step, hand_out, self._options, token=mailbox.token)) is not None:
                 return answer
             try:
