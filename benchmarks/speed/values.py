@@ -1,10 +1,12 @@
 """A value's round trip: into a run, through a step and back. Each is new, as equal ones are stored once."""
 
 import asyncio
+import itertools
 import operator
 import os
 import random
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -136,3 +138,31 @@ async def shared_values(bench: Bench) -> None:
         value = os.urandom(size)
         elapsed = await timed(fan_out.run.aio(value, 500), list(value[:500]))
         bench.report(f"each of 500 remote steps that share {size:,} bytes", elapsed / 500, "ms")
+
+
+@fr.step
+async def with_turn(history: list[dict[str, str]], text: str) -> list[dict[str, str]]:
+    return [*history, {"role": "user", "content": text}]
+
+
+@fr.workflow
+async def chat(history: list[dict[str, str]]) -> None:
+    history = await with_turn(history, await fr.hook("say"))
+    fr.set_state(history)
+    fr.continue_as_new(history)
+
+
+async def chat_storage(bench: Bench) -> None:
+    """How much a SQLite file grows for each byte said. At every turn the history is returned by a step, set
+    as the state and passed to `continue_as_new`. The text is random, and the testing kit drives the run.
+    """
+    for turns, size in itertools.product((200, 2000) if bench.large else (200,), (200, 2000)):
+        with fr.testing.local() as local:
+            pages = partial(local.access.open().query, "PRAGMA page_count")
+            run, before = chat.start([]), pages()[0][0]
+            for _ in range(turns):
+                run.send("say", os.urandom(size // 2).hex())
+                local.skip()
+            check(len(run.state()), turns)
+            grown = (pages()[0][0] - before) * local.access.open().query("PRAGMA page_size")[0][0]
+        bench.report(f"{turns:,} turns of {size:,} bytes", grown / turns / size, "x", most=10)

@@ -17,7 +17,7 @@ from forerun.client.transport.in_workflow import InWorkflow, refuse_call
 from forerun.errors import DefinitionError, NotFound
 from forerun.storage.codec import blobs
 from forerun.storage.codec.exceptions import rebuild
-from forerun.storage.log.store import get_value
+from forerun.storage.log.store import get_blob
 from forerun.storage.model.requests import AnyRequest, Outcome
 from forerun.workflows.define.retry import Duration, seconds
 from forerun.workflows.define.steps import running_step
@@ -222,10 +222,10 @@ def store_if_large(mode: Mode, data: bytes) -> Operation[bytes]:
     return reference
 
 
-def load_if_large(mode: Mode, data: bytes, run_id: str = "") -> Operation[bytes]:
-    """Undoes `store_if_large`. A value that may be a revision needs its run's id."""
+def load_if_large(mode: Mode, data: bytes) -> Operation[bytes]:
+    """Undoes `store_if_large`."""
     if not blobs.is_reference(data):
         return data
     access = outside_workflow(mode).access
-    value: bytes = yield partial(blobs.expand, data, lambda key: access.call(get_value, run_id, key))
+    value: bytes = yield partial(blobs.expand, data, lambda key: access.call(get_blob, str(key)))
     return value

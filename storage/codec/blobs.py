@@ -15,7 +15,8 @@ from forerun.storage.codec.revisions import DIGEST_BYTES, Revision, digest_of
 INLINE_BYTES = 256 << 10  # A larger value is never in the log itself.
 SMALL_BYTES = 256  # A value up to this size always is.
 _MARK = b"\xc1"  # the one byte that starts no msgpack value
-_OUTLINED, _REVISION = _MARK + b"\x93", _MARK + b"\x94"  # msgpack begins an array with its length
+# msgpack begins an array with its length, which tells the packed forms apart.
+_OUTLINED, _REVISION = _MARK + b"\x93", (_MARK + b"\x94", _MARK + b"\x95")
 is_digest = re.compile("[0-9a-f]{64}").fullmatch  # as a value's key is, and code's is not
 
 Fetch = Callable[[str | Revision], bytes]
@@ -38,7 +39,7 @@ def is_reference(data: bytes) -> bool:
 
 def blob_key(data: bytes) -> str | None:
     """The key of the blob that holds all of the value that `data` refers to, if there is one."""
-    return data[1:].decode() if data[:1] == _MARK and data[:2] not in (_OUTLINED, _REVISION) else None
+    return data[1:].decode() if data[:1] == _MARK and data[1:2].isalnum() else None
 
 
 def blob_keys(data: bytes) -> list[str]:
@@ -52,7 +53,7 @@ def blob_keys(data: bytes) -> list[str]:
 def revision_in(data: bytes) -> Revision | None:
     """The revision that `data` refers to, if it does. It holds the value, or the value's outline."""
     data = _without_parts(data)
-    return _read_revision(data[1:]) if data[:2] == _REVISION else None
+    return _read_revision(data[1:]) if data[:2] in _REVISION else None
 
 
 def fingerprint(data: bytes) -> bytes:

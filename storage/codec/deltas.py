@@ -99,6 +99,10 @@ def _common(source: bytes, start: int, view: memoryview, at: int, backwards: boo
     return same
 
 
+def sources_of(delta: Delta) -> set[int]:
+    return {part[0] for part in delta if isinstance(part, tuple)}
+
+
 def apply(delta: Sequence[bytes | Copy], sources: Mapping[int, Rope]) -> Rope:
     """The content that the delta describes."""
     rope: Rope = []

@@ -19,13 +19,17 @@ _CACHED_BYTES = 64 << 20
 _CACHED_VALUES = 4096
 
 
-class Revision(Struct, array_like=True, frozen=True):
-    """What a log holds in the place of such a value."""
+class Revision(Struct, array_like=True, frozen=True, omit_defaults=True):
+    """What a log holds in the place of such a value.
+
+    A packed `delta` that is shorter than a row would be is in here. `number` is then its newest source's.
+    """
 
     series: int
     number: int
     size: int
     digest: bytes
+    delta: bytes = b""
 
 
 class Recipe(Struct, array_like=True, frozen=True):
@@ -36,12 +40,18 @@ class Recipe(Struct, array_like=True, frozen=True):
     blob: str = ""
 
 
-read_recipe = msgspec.msgpack.Decoder(Recipe).decode
+_read_recipe = msgspec.msgpack.Decoder(Recipe).decode
+_read_delta = msgspec.msgpack.Decoder(deltas.Delta).decode
 
 
 def digest_of(data: bytes) -> bytes:
     """The start of the digest that would be its key as a blob."""
     return hashlib.sha256(data).digest()[:DIGEST_BYTES]
+
+
+def rests_on(revision: Revision) -> set[int]:
+    """The numbers of the rows that reading it begins with."""
+    return deltas.sources_of(_read_delta(revision.delta)) if revision.delta else {revision.number}
 
 
 class _Cache:
@@ -74,22 +84,24 @@ def rebuild(revision: Revision, rows: Iterator[tuple[int, bytes]], fetch: Callab
     """The revision's content. `rows` has the numbered recipes of its series, from the newest down."""
     name = f"revision {revision.number} of a run's value"
     damaged = StoreError(f"the store is corrupt: {name} is damaged")
-    last_user, needed = {revision.number: -1}, {revision.number}
+    top = revision.number + bool(revision.delta)
+    last_user, needed = {top: -1}, {top}
     ropes: dict[int, deltas.Rope] = {}
     chain: list[tuple[int, deltas.Delta, set[int]]] = []
     try:
         while needed:
-            number, row = next(rows, (-1, b""))
+            is_inline = top in needed and revision.delta
+            number, row = (top, b"") if is_inline else next(rows, (-1, b""))
             if number < max(needed):
                 raise StoreError(f"the store has lost {name}")
             if number not in needed:
                 continue
             needed.remove(number)
-            recipe = read_recipe(row)
+            recipe = Recipe(revision.digest, _read_delta(revision.delta)) if is_inline else _read_recipe(row)
             if whole := cache.get(recipe.digest) or (recipe.blob and fetch(recipe.blob)):
                 ropes[number] = [memoryview(whole)]
                 continue
-            sources = {part[0] for part in recipe.delta if isinstance(part, tuple)}
+            sources = deltas.sources_of(recipe.delta)
             chain.append((number, recipe.delta, sources))
             needed |= sources
             for source in sources:
@@ -101,7 +113,7 @@ def rebuild(revision: Revision, rows: Iterator[tuple[int, bytes]], fetch: Callab
                     del ropes[source]
     except (msgspec.DecodeError, UnicodeDecodeError, TypeError, KeyError):
         raise damaged from None
-    data = b"".join(ropes[revision.number])
+    data = b"".join(ropes[top])
     if digest_of(data) != revision.digest:
         raise damaged
     cache.put(revision.digest, data)

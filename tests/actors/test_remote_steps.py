@@ -4,6 +4,7 @@ import importlib
 import time
 
 import harness
+import numpy as np
 import pytest
 import remote_flows as flows
 from harness import PATIENCE, is_running, marks, until
@@ -42,6 +43,20 @@ def test_they_run_from_the_snapshot_in_reused_processes(engine):
 
 def test_large_values(engine):
     assert result("doubled", b"ab" * 2_000_000) == b"ab" * 4_000_000
+
+
+def test_large_parts_are_stored_once_and_outlast_the_objects_that_carried_them(engine):
+    def stored():
+        return engine.access.open().query("SELECT coalesce(sum(length(data)), 0) FROM blob_parts")[0][0]
+
+    values, before = {"text": "x" * (8 << 20), "array": np.zeros(1 << 17)}, stored()
+    run = flows.shares.start(values)
+    until(lambda: run.status() == "waiting")
+    harness.kill(*(each["pid"] for each in harness.run_actors(engine).values()))
+    run.send("go", None)
+    last = run.result(PATIENCE)
+    assert (last["label"], last["array"].sum(), last["encoded"]) == ("last", 2, values["text"].encode())
+    assert stored() - before < (8 + 3.5) * (1 << 20)  # the text, three arrays, and perhaps the code
 
 
 def test_an_exception_is_retried_and_keeps_its_state(engine, tmp_path):

@@ -125,10 +125,11 @@ def test_parts_go_with_their_last_run_and_an_export_has_them(local_on_each_datab
     first, second = parent.start(value), parent.start(value[:1])
     assert (first.result(), second.result()) == (value, value[:1])
     exported = access.call(export.export, first.id)
+    count = "SELECT count(*) FROM blob_parts WHERE blob_id NOT LIKE 'code-%'"
     first.delete()
-    assert access.open().query("SELECT count(*) FROM blob_parts") == [(1,)] and second.result() == value[:1]
+    assert access.open().query(count) == [(1,)] and second.result() == value[:1]
     second.delete()
-    assert access.open().query("SELECT count(*) FROM blob_parts") == [(0,)]
+    assert access.open().query(count) == [(0,)]
     fr.testing.replay(parent, exported)
 
 

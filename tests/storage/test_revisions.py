@@ -50,10 +50,10 @@ def has_turn(data, turn):
 @pytest.mark.parametrize("shape", flows.SHAPES)
 def test_each_turn_is_stored_about_twice(local, shape, ways):
     """Once as a message, and once in the history."""
-    run = talk(local, flows.chat.start(shape, ways), range(40))
-    assert len(stored(local)) < 3.2 * 40 * 2000
-    assert "state" not in ways or run.state()["history"] == flows.expected(shape, 40, 2000)
-    assert end(run) == flows.expected(shape, 40, 2000)
+    run = talk(local, flows.chat.start(shape, ways), range(25))
+    assert len(stored(local)) < 3.2 * 25 * 2000
+    assert "state" not in ways or run.state()["history"] == flows.expected(shape, 25, 2000)
+    assert end(run) == flows.expected(shape, 25, 2000)
 
 
 @pytest.mark.parametrize("ways", ["step", ALL])

@@ -183,3 +183,17 @@ async def signals():
     relay = asyncio.ensure_future(relays(down, up))
     down.abort(f"{await up.wait()}, so stop")
     return await relay, await relays(down, up)
+
+
+@fr.step(num_cpus=1)
+def relabelled(values, label):
+    values["array"][0] += 1
+    return {**values, "label": label, "encoded": values["text"].encode()}
+
+
+@fr.workflow
+async def shares(values):
+    """Its holder may die between the two rounds."""
+    first = await asyncio.gather(*(relabelled(values, label) for label in range(6)))
+    await fr.hook("go")
+    return await relabelled(first[-1], "last")

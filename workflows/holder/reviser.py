@@ -17,6 +17,7 @@ from forerun.workflows.vm.core import Core
 E = TypeVar("E", bound=ev.Event)
 _LARGEST_BYTES = 16 << 20
 _UNSEEN_BYTES = 4 << 10  # From this size on, a step's first result after `continue_as_new` begins a series.
+_INLINE_BYTES = 96  # A delta up to this size takes less room in a reference than in a row of its own.
 _SOURCES = 8
 _SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
 # A series ends once reading it would cost this many times as much as reading the value itself.
@@ -69,10 +70,15 @@ class Reviser:
         return event
 
     def state(self, data: bytes) -> bytes:
-        """The stored form of a state. Until the next one it stays a source, which keeps its series."""
+        """The stored form of a state. Until the next one, what it rests on stays a source and so is kept."""
         revision = self._repeated(_STATE, data)
-        current = [replace(each, name=_STATE) for each in self._sources if each.revision == revision][:1]
-        self._sources = [*current, *(each for each in self._sources if each.name != _STATE)]
+        used = revisions.rests_on(revision) if revision else ()
+        current = {
+            each.revision: replace(each, name=_STATE)
+            for each in self._sources
+            if each.revision.number in used
+        }
+        self._sources = [*(each for each in self._sources if each.name != _STATE), *current.values()]
         return self._vm.shrink(data, revision)
 
     def take(self) -> Revised | None:
@@ -118,6 +124,9 @@ class Reviser:
                 kin = {k.revision.number: v for k, v in contents.items() if k.revision.series == series}
                 delta = deltas.describe(data, {each.revision.number: content} | kin)
                 new_bytes = sum(len(part) for part in delta if isinstance(part, bytes))
+                if new_bytes < _INLINE_BYTES and len(packed := ev.pack(delta)) <= _INLINE_BYTES:
+                    revisions.cache.put(digest, bytes(data))
+                    return Revision(series, max(deltas.sources_of(delta)), len(data), digest, packed)
                 if new_bytes <= min(len(data) * 3 // 4, blobs.INLINE_BYTES):
                     return self._add(name, data, series, Recipe(digest, delta))
                 break
@@ -164,7 +173,7 @@ class Reviser:
             )
         ]
         if len(kept) >= _SOURCES:  # The one that goes is small, or has long been left as it is.
-            others = (each for each in kept if each.name != _STATE)
+            others = [each for each in kept if each.name != _STATE] or kept
             kept.remove(
                 min(others, key=lambda each: each.revision.size / (self._count - each.revision.number))
             )
