@@ -325,6 +325,14 @@ def test_a_route_is_a_model_outside_workflows_too(local):
         assert asyncio.run(main(Agent(routed(provider.url)))) == (["Hello", " world"], "small", "stop")
 
 
+def test_metadata_that_cannot_reach_a_candidate_is_refused_at_once(local):
+    with refusing_url() as url:
+        agent = durable(routed(url))
+        agent.tool_plain(name="look", metadata={"lock": threading.Lock()})(lambda: "seen")
+        error = failure_of(run := start(agent))
+    assert isinstance(error, fr.UnstorableValue) and steps(run) == [("bot.model", 1)]
+
+
 def test_a_route_s_candidates_must_be_models():
     for route in ("llm", fr.route("llm", {"only": fr.candidate(dict)})):
         with pytest.raises(fr.InvalidInput):

@@ -12,7 +12,9 @@ from pydantic_ai.messages import ModelResponseStreamEvent
 from pydantic_ai.models import Model, ModelRequestParameters, StreamedResponse, infer_model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_core import PydanticSerializationError
 
+from forerun.errors import UnstorableValue
 from forerun.integrations.providers import hiding_keys, restartable, route_name
 
 # Requests and responses cross to a candidate in Pydantic AI's JSON form.
@@ -70,7 +72,11 @@ def _never(error: Exception) -> bool:
 def _dumped(
     messages: _Messages, settings: ModelSettings | None, parameters: ModelRequestParameters
 ) -> tuple[Any, ModelSettings | None, Any]:
-    return JSON_CODEC.dump(_Messages, messages), settings, JSON_CODEC.dump(ModelRequestParameters, parameters)
+    try:
+        data = JSON_CODEC.dump(_Messages, messages), JSON_CODEC.dump(ModelRequestParameters, parameters)
+    except PydanticSerializationError as error:
+        raise UnstorableValue(f"a route gets the messages and the tools' metadata as JSON: {error}") from None
+    return data[0], settings, data[1]
 
 
 def _loaded(
