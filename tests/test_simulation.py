@@ -234,6 +234,9 @@ BROKEN_RULES = {
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
 FIRST_SEEDS = {
+    "messages of a killed run": 49,
+    "abandoned call": 24,
+    "early state": 119,
     "gate": 72,
     "fence": 207,
     "at most once": 126,

@@ -10,8 +10,10 @@ from forerun.storage.admin import queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.db.database import Database
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import calls
 from forerun.storage.log.store import Store
 from forerun.storage.model import run_states
+from forerun.storage.model.events import CallAnswered
 from forerun.storage.model.rows import BEING_DELETED, RunRow
 
 RUNS_A_COMMIT = 200
@@ -98,6 +100,9 @@ class Eraser:
         deleted = 0
         for batch, is_huge in self._batches(run for run in runs if run.ended_at is not None):
             self._wait_for_the_engine(batch)
+            for run in batch:
+                if run.is_superseded and run.parent and run.has_calls:
+                    erase_replies(self._store, run, range(run.base, run.length), run.parent)
             if is_huge:
                 self._delete_in_parts(batch[0])
             deleted += self._store.transact_politely(partial(self._delete_whole, runs=batch))
@@ -200,6 +205,16 @@ class Eraser:
             "UPDATE blobs SET touched_at = 0 WHERE id = ? AND touched_at <= ?", (name, run.ended_at)
         )
         self._released.add(name)
+
+
+def erase_replies(store: Store, run: RunRow, entries: range, owner: str) -> None:
+    """Erases the copies of these entries' replies, which the run `owner` keeps for repeated keys."""
+    for start in entries[::RUNS_A_COMMIT]:
+        page = queries.entries_between(store, run.id, start, min(start + RUNS_A_COMMIT, entries.stop))
+        if ids := [
+            each.position for some in page.values() for each in some or () if type(each) is CallAnswered
+        ]:
+            store.transact_politely(partial(calls.erase_replies, run_id=owner, ids=ids))
 
 
 def within_bytes(rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:

@@ -13,6 +13,7 @@ from forerun.storage.admin.erasure import (
     RUNS_A_COMMIT,
     Eraser,
     delete_blob,
+    erase_replies,
     touched_if_unused,
     within_bytes,
 )
@@ -107,6 +108,8 @@ def trim(store: Store, run: RunRow, cutoff: float, dry_run: bool = False) -> int
     if old and not dry_run:
         _release_pages(store, run, old)
         _delete_revisions(store, run, old)
+        if run.has_calls:
+            erase_replies(store, run, old, run.id)
     for start in () if dry_run else old[::RUNS_A_COMMIT]:
         rows = [(run.id, seq) for seq in range(start, min(start + RUNS_A_COMMIT, old.stop))]
         store.transact_politely(lambda tx: tx.db.delete("log", ("run_id", "seq"), rows))  # noqa: B023

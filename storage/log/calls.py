@@ -4,9 +4,9 @@ A call is the `KeyRow` of its idempotency key, so a repeated key finds the reply
 memory, and a workflow as one of the row's watchers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from forerun.errors import RunEnded
+from forerun.errors import NotFound, RunEnded
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log.verdicts import News, take_watchers
 from forerun.storage.model.requests import Outcome, refusal
@@ -38,10 +38,20 @@ def reject(tx: Transaction, run: RunRow, id: str, error: Exception) -> News:
     return []
 
 
-def abandon(tx: Transaction, run: RunRow, ids: Iterable[str], why: Outcome) -> News:
+def abandon(tx: Transaction, run: RunRow, ids: Sequence[str], why: Outcome) -> News:
     """Refuses calls for good, because the code that could have replied is gone."""
-    tx.keys.load(ids := list(ids))
+    tx.keys.load(ids)
     return [each for id in ids for each in answer(tx, run, id, why)]
+
+
+def erase_replies(tx: Transaction, run_id: str, ids: Sequence[str]) -> None:
+    """Drops the replies of a log that is being deleted. Their keys stay used, so nothing is read twice."""
+    gone = refusal(NotFound(f"the reply to that key was deleted with an earlier log of {run_id!r}"))
+    tx.keys.load(ids)
+    for id in ids:
+        if (row := tx.keys.get(id)) and row.run_id == run_id and row.reply:
+            row.reply = gone
+            tx.keys.put(row)
 
 
 def open_to(tx: Transaction, run: RunRow, *whom: str) -> list[KeyRow]:

@@ -201,7 +201,8 @@ def _send(tx: Transaction, request: Send, sender: RunRow | None) -> Outcome:
         tx.keys.put(KeyRow(key, run.id, receipt))
     lifecycle.use_value(tx, run, request.value)
     call, strict = (key, not is_screened) if request.wait else ("", bool(receipt))
-    tx.deliver(run, Message(tx.now, name, request.token, request.value, receipt, judge, strict, call, starts))
+    head = tx.now, name, request.token, request.value, receipt, judge
+    tx.deliver(run, Message(*head, strict=strict, call=call, starts=starts))
     return outcome
 
 

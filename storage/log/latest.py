@@ -39,5 +39,9 @@ def forget_checkpoints(tx: Transaction, run: RunRow) -> None:
 
 
 def move(tx: Transaction, run: RunRow, other: RunRow) -> None:
-    """Gives all of the run's values to the other."""
-    save(tx, other, {row.name: row.value for row in tx.table(LatestRow).delete_where("run_id = ?", run.id)})
+    """Gives the run's values to the other. One that is damaged is dropped."""
+    (rows := tx.table(LatestRow)).flush()
+    for id, state in tx.db.lock_where(LatestRow.TABLE, "run_id = ?", (run.id,)):
+        rows.delete(id)
+        if row := read_row(LatestRow, id, state):
+            save(tx, other, {row.name: row.value})

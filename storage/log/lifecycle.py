@@ -95,8 +95,10 @@ def _begin(tx: Transaction, run: RunRow, request: Start, unread: succession.Inhe
     use_value(tx, run, request.args)
     if request.attributes:
         set_attributes(tx, run, request.attributes)
-    if queued:
+    if request.options.queue:
         queues.enqueue(tx, run)
+    elif queued:  # No sender has asked for this run, so it must not bring older limits back.
+        queues.requeue(tx, run)
 
 
 def new_run(tx: Transaction, id: str, workflow: str, version: str, digest: bytes, options: Options) -> RunRow:
@@ -276,7 +278,7 @@ def _pass_on(tx: Transaction, run: RunRow, last: Append | None) -> RunRow:
     unanswered = last.left.unanswered if last.left else []
     _abandon(tx, run, [*unanswered, *(row.id for row in calls.open_to(tx, run, "run"))])
     ended = succession.supersede(tx, run)
-    request = Start(run.id, run.workflow, run.version, encode([[], {}]), run.options)
+    request = Start(run.id, run.workflow, run.version, encode([[], {}]), Options())
     run.digest = same_start.digest(request)
     _begin(tx, run, request, unread)
     return ended

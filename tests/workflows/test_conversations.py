@@ -330,6 +330,61 @@ def test_a_long_backlog_is_not_copied_from_run_to_run(local):
     assert row.generation == 151 and row.size < 10 * sum(map(len, words))
 
 
+@pytest.mark.parametrize("ending", ["bye", "continue"])
+def test_pruning_an_earlier_run_or_log_erases_its_replies_and_keeps_their_keys(local, ending):
+    user.call("say", f"secret {ending}", key="k")
+    local.skip(100)
+    kept = user.call("say", "later", key="l")
+    fr.prune(older_than=50)
+    with pytest.raises(fr.NotFound, match="deleted"):
+        user.call("say", "again", key="k")
+    assert user.call("say", "again", key="l") == kept
+    assert (HEARD, len(fr.list_runs())) == ([f"secret {ending}", "later"], 1)
+
+
+def test_a_run_that_follows_in_a_queue_leaves_newer_limits_alone(local):
+    user.options(queue=fr.Queue("q", concurrency=1)).send("say", "gate bye")
+    at_gate()
+    answered = calling(user.call, "say", "a")
+    other = chat.options(queue=fr.Queue("q", concurrency=2)).start()
+    let_one_pass()
+    assert (answered.result(timeout=30), other.call("say", "b")) == (("a",), ("b",))
+
+
+def test_a_failure_s_handler_gets_the_run_that_failed_and_not_the_next(local):
+    @fr.workflow
+    async def report(run_id: str):
+        await hear((run_id, (await (await fr.get_run.aio(run_id)).info.aio()).status))
+
+    user.options(on_failure=report).send("say", "gate fail")
+    at_gate()
+    user.send("say", "a")
+    let_one_pass()
+    until(lambda: ("user~1", "failed") in HEARD, 30)
+
+
+def test_a_damaged_state_is_reported_and_does_not_hold_the_id_up(local):
+    user.call("say", "bye")
+    local.access.open().query("UPDATE latest SET state = x'00'")
+    with pytest.raises(fr.StoreError, match="corrupt"):
+        fr.get_run("user").state()
+    assert user.call("say", "a") == fr.get_run("user").state() == ("a",)
+
+
+def test_a_call_with_a_step_takes_two_commits(local):
+    @fr.workflow
+    async def echo():
+        async for request in fr.hook("say", reply=int):
+            request.reply(await hear(request.value))
+
+    run = echo.start()
+    for number in range(20):
+        assert run.call("say", number) == number
+    store = local.access.open()
+    entries = queries.entries_between(store, run.id, 0, 1000).values()
+    assert not [each for each in entries if [type(event) for event in each] == [ev.MessagesRead]]
+
+
 def test_start_or_send_refuses_what_it_cannot_start(local):
     @fr.workflow
     async def other(needed: int):

@@ -128,6 +128,6 @@ def test_a_log_whose_verdict_allowed_coercion_still_replays(local, monkeypatch, 
     run, address = verdicts.waiting(local, verb, "even")
     with monkeypatch.context() as earlier:
         kind = getattr(commands, event)
-        earlier.setattr(commands, event, lambda *fields, strict: kind(*fields))
+        earlier.setattr(commands, event, lambda *fields, **newer: kind(*fields))
         assert verdicts.write("workflow", run, verb, address, "4") == "accepted"
     assert run.result() == run.fork().result() == 4

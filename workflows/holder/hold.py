@@ -164,7 +164,7 @@ class Hold:
         if pipeline.in_flight:
             return None
         leave = None if self.attempts.live else self.broken or self._leaving()
-        if not (pipeline.unsent or leave or (self.known < self.length and not self.broken)):
+        if not (leave or (self.known < self.length and not self.broken) or self._has_writes_to_send()):
             return None
         if self.now < self.attempts.batch_until() and not self.broken:
             return None
@@ -195,6 +195,13 @@ class Hold:
     def drop(self) -> None:
         self.attempts.abandon()
         self.holder.unwind(self.vm)
+
+    def _has_writes_to_send(self) -> bool:
+        """That a message was read needs no commit of its own if a step's start or outcome follows soon."""
+        unsent = self.pipeline.unsent
+        if unsent and self.attempts.next_start_due() < math.inf and not self.broken:
+            return any(type(each) is not ev.MessagesRead for each in reversed(unsent))
+        return bool(unsent)
 
     def _feed(self) -> None:
         holder = self.holder

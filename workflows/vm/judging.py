@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from forerun.errors import Faults, UnreadableValue
 from forerun.storage.codec import json_schema
 from forerun.storage.codec.blobs import INLINE_BYTES
@@ -17,6 +19,8 @@ from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import decode
 
 Fault = tuple[tuple[str | int, ...], str]  # a path, and what is wrong there
+# The schemas that every value of one class fits. Most messages are of these, and need no closer look.
+_CLASS_OF = {b'{"type": "string"}': str, b'{"type": "integer"}': int, b'{"type": "boolean"}': bool}
 
 
 class Unfit(Exception):
@@ -74,10 +78,19 @@ def message_refusal(hook: str, unfit: Unfit) -> str:
 
 def _shape_faults_of_message(schema: bytes, data: bytes) -> list[Fault]:
     """Pydantic alone judges a large payload, whose JSON form is costly, and one that has no such form."""
-    if not schema or len(data) > INLINE_BYTES:
+    if not schema or len(data) > INLINE_BYTES or (schema in _CLASS_OF and _is_of(_CLASS_OF[schema], data)):
         return []
     found = json_schema.shape_faults(schema, to_json(quote_encoded(schema, data), by_alias=True))
     return [] if found and json_schema.has_nan_or_infinity(data) else found
+
+
+def _is_of(kind: type, data: bytes) -> bool:
+    """The decoder refuses another kind at its first byte, and builds none of the user's classes."""
+    try:
+        msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def _validate(read: Callable[[], Any], as_json: Callable[[], Any], misshapen: list[Fault]) -> Any:
