@@ -182,7 +182,13 @@ def _open_span(run: RunRow, span: shapes.Span) -> shapes.Wait | None:
     }
     if kind == "hook":
         text = f"a message for the hook {name!r}"
-        return {**wait, "text": text, "token": span["token"], "schema": span["schema"]}
+        return {
+            **wait,
+            "text": text,
+            "token": span["token"],
+            "schema": span["schema"],
+            "replies": span["replies"],
+        }
     if kind == "timer" and run.status in PARKED and span["due"] == run.due_at:
         # Only the next timer is known to be kept: see `Timeline.settle_timers`.
         return {**wait, "text": f"the end of a {name}", "due": span["due"]}

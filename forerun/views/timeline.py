@@ -151,7 +151,15 @@ class Timeline:
                         self._end(kind, id, "woken", at)
             case ev.HookOpened():
                 schema = json.loads(event.schema) if event.schema else None
-                self._begin("hook", event.position, event.name, at, token=event.token, schema=schema)
+                self._begin(
+                    "hook",
+                    event.position,
+                    event.name,
+                    at,
+                    token=event.token,
+                    schema=schema,
+                    replies=event.replies,
+                )
             case ev.Upgraded():
                 for hook in event.hooks:
                     if span := self.open.get(("hook", hook.position)):

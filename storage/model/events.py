@@ -346,6 +346,7 @@ class HookOpened(Decision, frozen=True):
     schema: bytes  # empty if any payload will do
     claim: Literal["generated", "chosen", "forced"]
     screen: Screen | None = None
+    replies: bool = False  # Whether it has a reply type. It is for display, and a replay need not agree.
 
 
 class HookClosed(Decision, frozen=True):

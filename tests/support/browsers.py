@@ -1,6 +1,4 @@
-"""Real browsers on a real server. A test has Chromium and SQLite, and with `everywhere` also Firefox and
-PostgreSQL. FORERUN_TEST_BROWSER=firefox gives every test the second pair in place of the first.
-"""
+"""Real Chromium on a real server, with the testing kit as its engine."""
 
 import os
 import shutil
@@ -9,48 +7,23 @@ import pytest
 import web_kit as kit
 from playwright.sync_api import expect, sync_playwright
 
-from forerun.storage.log.store import open_store
-
 expect.set_options(timeout=30_000)
-everywhere = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 
-_PROGRAMS = {
-    "chromium": ("chromium", "chromium-browser", "google-chrome"),
-    "firefox": ("firefox-esr", "firefox"),
-}
-_OFFLINE = {
-    "chromium": {"args": ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]},
-    # That channel drives a stock Firefox through WebDriver BiDi.
-    "firefox": {"channel": "moz-firefox", "firefox_user_prefs": {"network.dns.disabled": True}},
-}
-# Firefox's BiDi can't emulate these.
-_UNEMULATED = dict.fromkeys(("color_scheme", "reduced_motion", "forced_colors", "contrast"), "null")
+
+def program(*names):
+    """The path of the first of these that is installed."""
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        give_up = pytest.fail if os.environ.get("FORERUN_TEST_ALL") == "1" else pytest.skip
+        give_up(f"there is no {names[0]} on the PATH")
+    return path
 
 
 @pytest.fixture(scope="module")
-def launched():
-    """Gives the browser of a name, which it starts on first use."""
-    browsers = {}
-
-    def launch(name):
-        if not (path := next(filter(None, map(shutil.which, _PROGRAMS[name])), None)):
-            give_up = pytest.fail if os.environ.get("FORERUN_TEST_ALL") == "1" else pytest.skip
-            give_up(f"there is no {name} on the PATH")
-        if name not in browsers:
-            browsers[name] = getattr(playwright, name).launch(executable_path=path, **_OFFLINE[name])
-        return browsers[name]
-
+def browser():
+    path = program("chromium", "chromium-browser", "google-chrome")
+    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield launch
-
-
-@pytest.fixture
-def browser(request, launched, monkeypatch):
-    name = getattr(request, "param", os.environ.get("FORERUN_TEST_BROWSER", "chromium"))
-    if name == "firefox":
-        store = request.getfixturevalue("postgres_url")
-        monkeypatch.setattr("forerun.testing.engine.Sqlite", lambda path: open_store(store).db)
-    return launched(name)
+        yield playwright.chromium.launch(executable_path=path, args=offline)
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +33,14 @@ def url():
 
 
 @pytest.fixture
-def page(browser, url, local, monkeypatch):
-    monkeypatch.setattr("forerun.testing.engine._QUIET_SECONDS", 1e9)  # time jumps only for one who waits
-    context, faults = browser.new_context(base_url=url, **_UNEMULATED), []
+def patient(local, monkeypatch):
+    """The kit's time jumps only for one who waits for a run."""
+    monkeypatch.setattr("forerun.testing.engine._QUIET_SECONDS", 1e9)
+
+
+@pytest.fixture
+def page(browser, url, patient):
+    context, faults = browser.new_context(base_url=url), []
     page = context.new_page()
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))

@@ -1,1 +1,1 @@
-from browsers import browser, launched, page, url  # noqa: F401
+from browsers import browser, page, patient, url  # noqa: F401

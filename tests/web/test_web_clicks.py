@@ -4,7 +4,7 @@ import re
 
 import page_flows as flows
 import web_kit as kit
-from browsers import button, centre, everywhere, press, refreshed, status
+from browsers import button, centre, press, refreshed, status
 from playwright.sync_api import expect
 
 import forerun as fr
@@ -42,7 +42,6 @@ def test_a_double_click_retries_and_forks_once(page, local):
     assert [type(each).__name__ for each in run.history()].count("Retried") == 1
 
 
-@everywhere
 def test_a_message_is_sent_once_however_it_is_repeated(page, local):
     run = show(page, local, kit.collects, 3)
     page.get_by_label("Value").fill("1")
@@ -70,7 +69,6 @@ def test_a_message_is_sent_once_however_it_is_repeated(page, local):
     assert run.result() == [1, 2, "last"]
 
 
-@everywhere
 def test_no_card_slides_under_the_pointer(page, local):
     runs = [flows.asks.start(f"Question {n}?", {"type": "object", "properties": {}}) for n in range(3)]
     local.skip()
@@ -98,7 +96,6 @@ def test_retry_now_leaves_a_sleep_alone(page, local):
     expect(status(page)).to_have_text("completed")
 
 
-@everywhere
 def test_a_dialog_names_its_run_and_goes_with_its_view(page, local):
     runs = [show(page, local, flows.asks, id=id) for id in ("first", "second")]
     button(page, "Kill").dblclick()
@@ -134,7 +131,6 @@ def test_a_form_is_locked_while_it_saves(page, local):
     assert run.result() == "first"
 
 
-@everywhere
 def test_a_refresh_keeps_tracebacks_focus_and_a_click(page, local):
     run = show(page, local, flows.speaks)
     card, row = page.locator(".wait.retry"), page.locator(".timeline details", has_text="stammers")

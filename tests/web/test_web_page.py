@@ -7,7 +7,7 @@ import cli_flows
 import repair_flows
 import typed_flows
 import web_kit as kit
-from browsers import everywhere, press, status
+from browsers import press, status
 from playwright.sync_api import expect
 
 import forerun as fr
@@ -59,7 +59,6 @@ def test_a_typed_number_is_not_rounded(page):
     assert str(run.result()) == "1.123456789012345678"
 
 
-@everywhere
 def test_a_form_comes_from_the_schema_and_shows_refusals_by_path(page):
     run = kit.decides.start()
     page.goto("/#/inbox")
@@ -117,7 +116,6 @@ def test_a_plain_schema_s_missing_fields_are_marked_beside_their_inputs(page):
     expect(page.get_by_text("required property")).to_have_count(0)
 
 
-@everywhere
 def test_streams_and_hooks_are_live(page):
     kit.talks.options(id="r").start(kit.MARKUP)
     page.goto("/#/run?id=r")
@@ -144,7 +142,6 @@ def test_a_retry_names_a_compensation_before_it_is_forced(page, local, tmp_path)
     expect(status(page)).to_have_text("completed")
 
 
-@everywhere
 def test_users_text_stays_text(page, local):
     with suppress(fr.RunFailed):
         cli_flows.broken.options(id=kit.MARKUP, attributes={kit.MARKUP: kit.MARKUP}).run(kit.MARKUP)

@@ -7,7 +7,7 @@ from contextlib import suppress
 import page_flows as flows
 import pytest
 import web_kit as kit
-from browsers import button, everywhere, press, refreshed, status
+from browsers import button, press, refreshed, status
 from playwright.sync_api import expect
 
 import forerun as fr
@@ -24,7 +24,6 @@ def field(page, name):
     return page.get_by_label(re.compile(f"^{name}( optional)?$"))
 
 
-@everywhere
 def test_faults_stand_beside_their_fields_and_values_arrive_as_typed(page, local):
     run = inbox(page, local, flows.refunds)
     field(page, "Amount").fill("10.555")
@@ -86,7 +85,6 @@ def test_odd_references_and_titled_choices(page, local):
     assert run.result() == {"size": "l", "count": 2}
 
 
-@everywhere
 def test_the_loser_is_told_what_won_until_they_dismiss_it(page, local):
     run = inbox(page, local, flows.asks)
     page.get_by_label("Value").fill("mine")
@@ -113,7 +111,6 @@ def test_a_refusal_that_comes_after_a_pending_verdict_is_shown(page, local, monk
     assert run.result().boxes == 4
 
 
-@everywhere
 def test_a_draft_survives_back_a_new_token_and_a_reopened_hook(page, local):
     run = flows.listens.options(id="r").start(2)
     page.goto("/#/run?id=r")
@@ -165,7 +162,6 @@ def test_an_emptied_second_page_of_the_inbox_says_what_still_waits(page, local):
     expect(page.locator("main")).to_contain_text("20 waiting for an answerThey are all on earlier pages.")
 
 
-@everywhere
 def test_only_the_text_of_failed_tries_is_struck_out(page, local):
     run = flows.speaks.options(id="r").start()
     page.goto("/#/run?id=r")

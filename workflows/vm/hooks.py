@@ -96,7 +96,16 @@ class Hook(Generic[T]):
             self._addresses.append(f"taken:{self._position}")
             self._hooks.claims[self._position] = self
         vm.decide(
-            ev.HookOpened(vm.wall, self._position, name, self.token, reader.schema, claim, reader.screen)
+            ev.HookOpened(
+                vm.wall,
+                self._position,
+                name,
+                self.token,
+                reader.schema,
+                claim,
+                reader.screen,
+                reply is not _NO_REPLY,
+            )
         )
 
     def __await__(self) -> Generator[Any, None, T]:

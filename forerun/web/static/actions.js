@@ -34,7 +34,11 @@ export function toast(text) {
 function complain(text) {
   const node = document.getElementById("toast");
   clearTimeout(node.timer);
-  fill(node, h("span", capital(text)), button("Dismiss", () => fill(node)));
+  fill(
+    node,
+    h("span", capital(text)),
+    button("Dismiss", () => fill(node)),
+  );
 }
 
 /** Resolves to whether the person agreed. It is withdrawn when `signal` says that they have left the view. */

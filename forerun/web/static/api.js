@@ -45,7 +45,10 @@ async function request(path, options, ifLost = "The server can't be reached, so 
   if (reply.ok || reply.status === 304) return { status: reply.status, tag: reply.headers.get("ETag"), body };
   if (reply.status === 401) dispatchEvent(new Event("unauthorised"));
   const isOurs = reply.headers.get("Content-Type") === "application/json";
-  throw new Refusal(reply.status, isOurs ? JSON.parse(body) : { error: `The server replied with HTTP ${reply.status}.` });
+  throw new Refusal(
+    reply.status,
+    isOurs ? JSON.parse(body) : { error: `The server replied with HTTP ${reply.status}.` },
+  );
 }
 
 export const get = async (path, signal) => parseReply((await request(path, { signal })).body);
@@ -58,8 +61,11 @@ export async function post(path, { body, key } = {}) {
   return parseReply((await request(path, options, ifLost)).body);
 }
 
-/** Reads `path()` again and again until `signal` aborts, and shows what changed. `refresh` reads it now. */
-export function watch(path, show, { signal, report = () => {} }) {
+/**
+ * Reads `path()` again and again until `signal` aborts, and shows what changed. `refresh` reads it now. Between reads
+ * it waits for a second, or up to ten if that is `thrift` times as long as the server took.
+ */
+export function watch(path, show, { signal, report = () => {}, thrift = 3 }) {
   let tag, timer;
   let turn = 0;
   async function refresh() {
@@ -84,9 +90,8 @@ export function watch(path, show, { signal, report = () => {} }) {
     } finally {
       clearTimeout(warning);
     }
-    // A read that is slow for the server is made less often.
     if (isCurrent())
-      timer = setTimeout(refresh, Math.min(Math.max(1000, 3 * (performance.now() - began)), 10000));
+      timer = setTimeout(refresh, Math.min(Math.max(1000, thrift * (performance.now() - began)), 10000));
   }
   document.addEventListener("visibilitychange", refresh, { signal });
   refresh();

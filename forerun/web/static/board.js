@@ -84,7 +84,10 @@ export function board(keyOf, makeCard, signal) {
     wanted = new Map(items.map((item) => [keyOf(item), item]));
     const keys = [...wanted.keys()];
     const known = keys.filter((key) => slots.has(key));
-    const shown = [...known, ...keys.filter((key) => !slots.has(key)).slice(0, Math.max(most - known.length, 0))];
+    const shown = [
+      ...known,
+      ...keys.filter((key) => !slots.has(key)).slice(0, Math.max(most - known.length, 0)),
+    ];
     steadily(() => {
       tidy();
       for (const key of shown) place(key, wanted.get(key));

@@ -5,12 +5,16 @@ import { get, post, runPath, watch } from "./api.js";
 import { fill, h, update } from "./dom.js";
 import { editor } from "./editor.js";
 import { areEqual, parseTyped } from "./json.js";
-import { capital, failure, runHash, runLink, when } from "./parts.js";
-import { described } from "./values.js";
+import { capital, facts, failure, runHash, runLink, when } from "./parts.js";
+import { brief, described } from "./values.js";
 
 const PENDING = "Its verdict is pending: the run has yet to validate it, and may refuse it.";
+const CALL_TURNS = 60;
 const ADVICE = {
-  stalled: ["Its log is intact. Fix the cause and try again, or move it to new code with ", "forerun upgrade"],
+  stalled: [
+    "Its log is intact. Fix the cause and try again, or move it to new code with ",
+    "forerun upgrade",
+  ],
   engine: ["Start one with ", "forerun up"],
   backlog: ["If this lasts, add nodes, or the Ray resources that it needs."],
   resources: ["Add a node that has them."],
@@ -78,22 +82,57 @@ export function questionCard(wait, refresh) {
     if (isAccepted) return fill(note, "You have answered this.");
     say();
     const report = (error) => error?.status === 404 && say(outcome({ status: "left" }));
-    watch(() => path, (state) => say(outcome(state)), { signal, report });
+    watch(
+      () => path,
+      (state) => say(outcome(state)),
+      { signal, report },
+    );
   }
   const needsNotice = () => Boolean(form.draft());
   return { node, show, explain, needsNotice, isInUse: form.isSaving, forget: form.clear };
 }
 
 /** Code often closes a hook and opens another of the same name, so the card belongs to the name. */
-export function hookCard(run, wait, refresh) {
+export function hookCard(run, wait, refresh, signal) {
   const path = runPath(run().id, ["hooks", wait.name]);
-  const [title, webhook, verdict] = [h("div"), h("pre"), h("p.quiet", { role: "status" })];
-  const form = editor({ name: `message ${path}`, schema: wait.schema ?? {}, label: "Send", submit });
-  const node = h("article.card.wait.hook", title, form.node, verdict, h("details", h("summary", "Webhook"), webhook));
+  const [title, webhook, verdict] = [h("div"), h("pre"), h("div.verdict", { role: "status" })];
+  const [label, submit] = wait.replies ? ["Call", call] : ["Send", send];
+  const form = editor({ name: `message ${path}`, schema: wait.schema ?? {}, label, submit });
+  const node = h(
+    "article.card.wait.hook",
+    title,
+    form.node,
+    verdict,
+    h("details", h("summary", "Webhook"), webhook),
+  );
 
-  async function submit(body, key) {
+  let hasReply = false;
+
+  /** It waits in short turns, so that it holds none of the browser's few connections for long. */
+  async function call(body, key) {
+    fill(verdict);
+    for (let turn = 0; turn < CALL_TURNS && !signal.aborted; turn++) {
+      try {
+        const { reply } = await post(runPath(run().id, ["calls", wait.name], { timeout: 1 }), { body, key });
+        fill(verdict, facts([["Reply", brief(reply)]]));
+        hasReply = true;
+        await refresh();
+        return true;
+      } catch (error) {
+        if (error.status !== 504) throw error;
+        fill(verdict, "Waiting for the reply…");
+      }
+    }
+    fill(verdict);
+    throw new Error("There is no reply yet. Call again to wait on, which doesn't send it twice.");
+  }
+
+  async function send(body, key) {
     const { pending } = await post(path, { body, key });
-    fill(verdict, Boolean(pending) && `Your message is stored. ${PENDING} A refusal will be in the timeline.`);
+    fill(
+      verdict,
+      Boolean(pending) && `Your message is stored. ${PENDING} A refusal will be in the timeline.`,
+    );
     if (!pending) toast("Your message is stored.");
     refresh();
     return true;
@@ -105,15 +144,24 @@ export function hookCard(run, wait, refresh) {
   }
 
   function isInUse() {
-    update(title, titleOf({ text: `the hook ${wait.name} is closed. A message is kept until it opens again` }));
-    return form.isSaving() || (!run().ended_at && (Boolean(form.draft()) || node.contains(document.activeElement)));
+    update(
+      title,
+      titleOf({ text: `the hook ${wait.name} is closed. A message is kept until it opens again` }),
+    );
+    return (
+      form.isSaving() || (!run().ended_at && (Boolean(form.draft()) || node.contains(document.activeElement)))
+    );
   }
 
   function explain(note) {
-    const unsent = [h("p.fault", "The run has ended, and you have not sent this:"), h("pre", form.draft())];
-    fill(note, form.draft() ? unsent : `The hook ${wait.name} is closed.`);
+    const unsent = [h("p.fault", "The run has ended. This was left in the form:"), h("pre", form.draft())];
+    fill(
+      note,
+      form.draft() ? unsent : [`The hook ${wait.name} is closed.`, hasReply && verdict.cloneNode(true)],
+    );
   }
-  return { node, show, explain, isInUse, needsNotice: () => Boolean(form.draft()), forget: form.clear };
+  const needsNotice = () => Boolean(form.draft()) || (hasReply && Boolean(run().ended_at));
+  return { node, show, explain, isInUse, needsNotice, forget: form.clear };
 }
 
 /** The label of the button that ends this wait, if one can. */
@@ -132,7 +180,10 @@ export function wakeButton(runId, wait, refresh) {
 
 export function waitView(runId, wait, refresh) {
   const [advice, command] = ADVICE[wait.kind] ?? [];
-  const open = wait.kind === "run" && h("a.button", { href: runHash(wait.run_id) }, "Open that run");
+  const open = [
+    wait.kind === "run" && h("a.button", { href: runHash(wait.run_id) }, "Open that run"),
+    wait.kind === "queue" && h("a.button", { href: "#/queues" }, "Open the queues"),
+  ];
   return h(
     `article.card.wait.${wait.kind}`,
     { key: wait.id ?? wait.kind },

@@ -49,7 +49,7 @@ function patch(old, fresh) {
   if (old.sealed) return old;
   if (old.className !== fresh.className) old.className = fresh.className;
   for (const name of Object.keys({ ...old.given, ...fresh.given }))
-    if (old.given[name] !== fresh.given[name]) old[name] = fresh[name];
+    if (old.given[name] !== fresh.given[name]) old[name] = fresh.given[name] ?? fresh[name];
   old.given = fresh.given;
   return update(old, [...fresh.childNodes]);
 }

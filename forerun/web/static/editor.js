@@ -42,7 +42,8 @@ export function editor({ name, schema, label, submit }) {
   function keep(changes) {
     Object.assign(draft, changes);
     try {
-      if (!JSON.stringify(schema).includes('"writeOnly":true')) sessionStorage.setItem(name, JSON.stringify(draft));
+      if (!JSON.stringify(schema).includes('"writeOnly":true'))
+        sessionStorage.setItem(name, JSON.stringify(draft));
     } catch {
       sessionStorage.removeItem(name); // It is past the browser's quota, and an older draft would mislead.
     }
@@ -70,8 +71,11 @@ export function editor({ name, schema, label, submit }) {
   function read() {
     const places = new Map();
     const text = typed(places);
-    const faults = [...places].filter(([, { fault }]) => fault).map(([path, { fault }]) => ({ path, message: fault }));
-    if (faults.length) throw Object.assign(new Error(), { faults, heading: "Correct the marked fields first." });
+    const faults = [...places]
+      .filter(([, { fault }]) => fault)
+      .map(([path, { fault }]) => ({ path, message: fault }));
+    if (faults.length)
+      throw Object.assign(new Error(), { faults, heading: "Correct the marked fields first." });
     try {
       return [text, text.trim() ? parseTyped(text) : undefined];
     } catch (error) {

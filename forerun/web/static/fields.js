@@ -12,7 +12,10 @@ import { simplify, wording } from "./schema.js";
 const MOST_FIELDS = 300;
 const DEEPEST = 12;
 const EXAMPLES = { "date-time": "2030-12-31T09:00:00Z", time: "09:00:00", duration: "PT1H30M" };
-const YES_OR_NO = [[true, "Yes"], [false, "No"]];
+const YES_OR_NO = [
+  [true, "Yes"],
+  [false, "No"],
+];
 // Text that doesn't parse is read as an object with this key, so that a draft can keep it.
 const UNPARSED = "\0unparsed";
 let serial = 0;
@@ -90,7 +93,10 @@ function object(schema, value, form) {
     return [name, field(own(schema.properties, name), own(value, name), about, deeper(form))];
   });
   return {
-    node: h("div.fields", fields.map(([, each]) => each.node)),
+    node: h(
+      "div.fields",
+      fields.map(([, each]) => each.node),
+    ),
     read: (path, places) =>
       Object.fromEntries(fields.map(([name, each]) => [name, each.read(pathTo(path, name), places, path)])),
   };
@@ -125,7 +131,11 @@ function single(schema, value, mayBeBlank) {
   const holds = (test) => value === undefined || test(value);
   if (choices && holds(() => choices.some(([each]) => areEqual(each, value))))
     return choice(choices, value, "const" in schema && !mayBeBlank ? null : usual || "Choose…");
-  if (!choices && schema.type === "string" && holds(() => typeof value === "string" && (value || !mayBeBlank)))
+  if (
+    !choices &&
+    schema.type === "string" &&
+    holds(() => typeof value === "string" && (value || !mayBeBlank))
+  )
     return text(schema, value, mayBeBlank, usual);
   if (schema.type === "decimal" && holds(() => isNumber(value) || (typeof value === "string" && value)))
     return decimal(value, usual);
@@ -136,7 +146,11 @@ function single(schema, value, mayBeBlank) {
 
 function text({ format, writeOnly }, value = "", mayBeBlank, usual) {
   const placeholder = usual || (own(EXAMPLES, format) ?? format ?? "");
-  let node = h("input", { type: format === "date" ? "date" : writeOnly ? "password" : "text", placeholder, value });
+  let node = h("input", {
+    type: format === "date" ? "date" : writeOnly ? "password" : "text",
+    placeholder,
+    value,
+  });
   // A date input drops what is no date, and any input drops line breaks.
   if (node.value !== value) node = h("textarea", { rows: 3, value });
   function read(path, places) {

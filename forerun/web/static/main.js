@@ -4,9 +4,17 @@ import { hasToken, signIn, watch } from "./api.js";
 import { fill, h, update } from "./dom.js";
 import { inboxView, routesView, runsView } from "./lists.js";
 import { badge, capital, heading, setClock } from "./parts.js";
+import { queuesView, schedulesView } from "./queues.js";
 import { runView } from "./run.js";
 
-const VIEWS = { "/runs": runsView, "/run": runView, "/inbox": inboxView, "/routes": routesView };
+const VIEWS = {
+  "/runs": runsView,
+  "/run": runView,
+  "/inbox": inboxView,
+  "/queues": queuesView,
+  "/schedules": schedulesView,
+  "/routes": routesView,
+};
 const main = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
 let leaving = new AbortController();
@@ -47,7 +55,8 @@ function showEngine(state) {
   if (state) setClock(state.now);
   byId("no-engine").hidden = !state || Boolean(state.engine);
   const href = state?.engine?.dashboard;
-  const link = /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
+  const link =
+    /^https?:\/\//.test(href) && h("a", { href, target: "_blank", rel: "noreferrer" }, "Ray dashboard");
   const known = state?.engine ? badge("healthy", "engine live") : badge("waiting", "no engine");
   update(byId("engine"), link, state ? known : badge("unknown", "not connected"));
 }
@@ -63,8 +72,14 @@ function askForToken() {
     signIn(input.value.trim().replace(/^.*#token=/, ""));
     navigate();
   };
-  const help = h("p", "This server needs its token. ", h("code", "forerun serve"), " prints it when it starts.");
-  const wrong = "That token is wrong. The server makes a new one each time it starts, unless it is given one.";
+  const help = h(
+    "p",
+    "This server needs its token. ",
+    h("code", "forerun serve"),
+    " prints it when it starts.",
+  );
+  const wrong =
+    "That token is wrong. The server makes a new one each time it starts, unless it is given one.";
   const refusal = hasToken() && h("p.fault", { role: "alert" }, wrong);
   const field = h("label.field", h("span", "Token"), input);
   const submit = h("button.primary", "Sign in");

@@ -59,10 +59,20 @@ export function failure({ kind, message, traceback }, open = false) {
 /** Each row is a key and its cells. On a narrow screen the style sheet shows `title` in place of the heads. */
 export function table(heads, rows, kind = "plain") {
   const cell = (content, column) => h("td", { title: heads[column] }, content);
-  const head = h("tr", heads.map((text) => h("th", text)));
+  const head = h(
+    "tr",
+    heads.map((text) => h("th", text)),
+  );
   const body = rows.map(([key, ...cells]) => h("tr", { key }, cells.map(cell)));
   return h("div.card", h(`table.${kind}`, h("thead", head), h("tbody", body)));
 }
+
+/** Each link is a label and an address, which is empty if there is no such page. */
+export const pager = (...links) =>
+  h(
+    "div.bar.pager",
+    links.map(([key, href]) => Boolean(href) && h("a.button", { key, href }, key)),
+  );
 
 export function runTable(runs) {
   const row = ({ id, workflow, status, detail, created_at }) => [
@@ -79,10 +89,11 @@ export function runTable(runs) {
 /** Links to the runs of each status that `counts` has. */
 export function statusLinks(counts, filter) {
   const link = ([status, number]) =>
-    h(
-      `a.badge.${status}`,
-      { href: runsHash({ ...filter, status }), ariaCurrent: status === filter.status ? "true" : null },
-      `${count(number)} ${status}`,
-    );
-  return h("div.bar.counts", Object.entries(counts).filter(([, number]) => number).map(link));
+    h(`a.badge.${status}`, { href: runsHash({ ...filter, status }) }, `${count(number)} ${status}`);
+  return h(
+    "div.bar.counts",
+    Object.entries(counts)
+      .filter(([, number]) => number)
+      .map(link),
+  );
 }

@@ -28,7 +28,8 @@ function choicesOf(schema) {
 export function simplify(schema, root) {
   for (let hops = 0; hops < MOST_HOPS && isObject(schema); hops++) {
     const { $ref, allOf, anyOf, oneOf, ...rest } = schema;
-    const branches = anyOf ?? oneOf ?? (Array.isArray(rest.type) ? rest.type.map((type) => ({ type })) : null);
+    const branches =
+      anyOf ?? oneOf ?? (Array.isArray(rest.type) ? rest.type.map((type) => ({ type })) : null);
     if ($ref) schema = { ...follow($ref, root), title: undefined, ...rest };
     else if (allOf?.length === 1) schema = { ...allOf[0], ...rest };
     else if (allOf) return { title: rest.title, description: rest.description };

@@ -27,13 +27,19 @@ export function streamsPanel(runId, signal) {
 
 function stream(runId, name, signal) {
   const [output, state] = [h("pre.stream", { tabIndex: 0, ariaLabel: `Stream ${name}` }), h("span.quiet")];
-  const node = h("details.card.padded", { open: name === "default", ontoggle: follow }, h("summary", name, state), output);
+  const node = h(
+    "details.card.padded",
+    { open: name === "default", ontoggle: follow },
+    h("summary", name, state),
+    output,
+  );
   let run;
   let next = 0;
   let isFollowing = false;
   let changes = 0;
 
-  const strike = (part) => Object.assign(part, { className: "abandoned", title: "From a try that didn't complete" });
+  const strike = (part) =>
+    Object.assign(part, { className: "abandoned", title: "From a try that didn't complete" });
 
   function add({ index, value, execution, abandoned }) {
     const part = h("span", { execution }, typeof value === "string" ? value : `${JSON.stringify(value)}\n`);

@@ -144,7 +144,9 @@ function spanLine(span) {
   const note =
     span.attempts > 1 ? `${span.attempts} tries` : ["step", "event"].includes(span.kind) ? "" : span.kind;
   const timed = span.kind !== "event" && status !== "dropped";
-  const name = span.run_id ? [span.name, " ", runLink(span.run_id)] : [nameOf(span), h("span.quiet", ` ${note}`)];
+  const name = span.run_id
+    ? [span.name, " ", runLink(span.run_id)]
+    : [nameOf(span), h("span.quiet", span.kind === "step" && ` ${span.id}`, note && ` · ${note}`)];
   return h(
     "summary.line",
     h("span.clip", { title: `${span.name} ${span.run_id ?? ""}`.trim() }, name),

@@ -19,7 +19,8 @@ export const json = (value) => block(JSON.stringify(value, null, 2));
 
 /** Text as it is, and short JSON on one line. */
 export function brief(value) {
-  if (typeof value === "string") return value.length <= SHOWN_CHARACTERS ? h("span.text", value) : block(value);
+  if (typeof value === "string")
+    return value.length <= SHOWN_CHARACTERS ? h("span.text", value) : block(value);
   const text = JSON.stringify(value);
   return text.length <= 80 ? h("code", text) : json(value);
 }
