@@ -3,7 +3,9 @@
 import os
 import random
 import signal
+import threading
 import uuid
+from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
 from time import time
@@ -14,10 +16,23 @@ from pydantic import BaseModel, Field
 
 import forerun as fr
 
+tenant = ContextVar("tenant")
+IMPORTED_IN_WORKFLOW = fr.in_workflow()
+
 
 class Order(BaseModel):
     id: uuid.UUID = Field(default_factory=uuid.uuid4)
     at: datetime = Field(default_factory=datetime.now)
+
+
+class Till:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    @fr.step
+    def ring(self):
+        with self.lock:
+            return tenant.get()
 
 
 @fr.step
@@ -50,6 +65,7 @@ async def persist():
 @fr.workflow
 async def shop(mark: str):
     made, stored = [], []
+    tenant.set("acme")
 
     async def buy():
         made.append(item := (Order(), random.random(), time()))
@@ -64,4 +80,5 @@ async def shop(mark: str):
         await persist()
     except ConnectionError:
         await die_once(mark)
+    assert await Till().ring() == "acme" and not IMPORTED_IN_WORKFLOW
     return made, stored

@@ -140,6 +140,18 @@ def test_scopes_are_cancelled_in_the_order_of_their_making():
     assert run_of(body).result() == list(range(30))
 
 
+def test_many_deadlines_cost_a_few_cancellations_each():
+    async def one():
+        with anyio.move_on_after(0.03):
+            try:
+                await hang()
+            finally:
+                cancellations = asyncio.current_task().cancelling()
+        return await echo(cancellations)
+
+    assert max(run_of(lambda: asyncio.gather(*(one() for _ in range(50)))).result(timeout=20)) <= 3
+
+
 def test_a_run_is_cancelled_inside_a_task_group():
     run = run_of(in_anyio_group)
     with pytest.raises(fr.WaitTimeout):
@@ -184,7 +196,11 @@ def test_anyio_may_be_imported_first_by_the_workflow():
 SHARED = {
     "event": (asyncio.Event, lambda it: it.set(), lambda it: it.wait()),
     "anyio event": (anyio.Event, lambda it: it.set(), lambda it: it.wait()),
-    "task": (lambda: asyncio.create_task(hang()), lambda it: it.cancel(), lambda it: asyncio.wait([it])),
+    "task": (
+        lambda: asyncio.create_task(asyncio.Event().wait()),
+        lambda it: it.cancel(),
+        lambda it: asyncio.wait([it]),
+    ),
     "queue": (asyncio.Queue, lambda it: it.put_nowait(1), lambda it: it.get()),
     "future": (
         lambda: asyncio.get_running_loop().create_future(),

@@ -6,13 +6,14 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from forerun.workflows.vm.cancel_scopes import ANYIO_BACKEND
 from forerun.workflows.vm.core import in_workflow
 from forerun.workflows.vm.loop import refusal
 from forerun.workflows.vm.patching import when_imported, wrap
 
 
 def apply(undo: ExitStack) -> None:
-    when_imported(undo, "anyio._backends._asyncio", partial(_patch, undo))
+    when_imported(undo, ANYIO_BACKEND, partial(_patch, undo))
 
 
 def _patch(undo: ExitStack, backend: ModuleType) -> None:

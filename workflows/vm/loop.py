@@ -266,7 +266,7 @@ class Loop(asyncio.AbstractEventLoop):
         handle = Handle(callback, args, context)
         if context is None and is_next_round(callback):
             self._rounds = self._rounds or CancelRounds()
-            self._rounds.put_off.append(handle)
+            self._rounds.add(handle)
         else:
             self.ready.append(handle)
         return handle
