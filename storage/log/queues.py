@@ -67,6 +67,7 @@ def enqueue_step(tx: Transaction, run: RunRow, event: StepQueued) -> None:
     """Gives the step's next attempt a ticket."""
     release_step(tx, run, event.position)
     queue = ensure(tx, event.queue)
+    queue.limited_at = queue.limited_at or run.created_at
     if run.created_at >= queue.limited_at:
         _limit(queue, changed(queue.limits, event.queue), run.created_at)
     else:  # After a deployment, runs of the old code must not keep bringing the old limits back.

@@ -279,6 +279,9 @@ _MANY_RUNS = """
     INSERT INTO log SELECT id, 0, 0, '' FROM old;
     INSERT INTO attributes SELECT id, 'a', id FROM old;
     INSERT INTO suspensions (id, run_id, status, state) SELECT id, id, 'open', '' FROM old;
+    INSERT INTO lanes SELECT id, CASE WHEN id < 'old3' THEN 'q' ELSE 'steps' END, -1, 1e9, 99, '' FROM old;
+    INSERT INTO tickets (id, run_id, queue, key_hash, priority, status, state)
+    SELECT id, id, 'steps', CASE WHEN id < 'old5' THEN '' ELSE id END, -1, 'queued', '' FROM old;
     INSERT INTO tokens SELECT id, id, '' FROM old"""
 _ROWS_READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(oid))::int8 FROM pg_class
@@ -308,7 +311,9 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
             ev.Requested(1.0, "1", start(f"{name}.child")),
             ev.Suspended(1.0, "2", "s", b"", b"", ""),
         )
-        post(log, name, append(claim, hook(name), child, wait), sweep=True)
+        steps = [ev.StepQueued(1.0, at, QueueLimits("steps", 1, per_key=len(name)), "") for at in "34"]
+        post(log, name, append(claim, hook(name), child, wait, *steps), sweep=True)
+        assert len(logged(store, claim.run_id, ev.StepAdmitted)) == 1
         assert len(queries.open_suspensions(store, claim.run_id)) == 1
         store.perform([send(token=name), Kill(claim.run_id), Kill(f"{name}.1"), Kill(f"{name}.child")])
         post(log, "boss", Evict(name), sweep=True)

@@ -237,14 +237,16 @@ def test_an_upgrade_takes_a_waiting_step_out_of_a_queue_that_it_has_left(local):
     assert_nothing_is_left(local)
 
 
-def test_an_older_run_does_not_bring_its_steps_limits_back(local):
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_older_run_does_not_bring_its_steps_limits_back(local, is_first):
     @fr.step(queue=fr.Queue("provider", concurrency=9, per_key=5))
     def generous():
         pass
 
     @fr.workflow
     async def old():
-        await generous()
+        if is_first:
+            await generous()
         await fr.hook("go")
         await generous()
 
