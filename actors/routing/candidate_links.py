@@ -51,6 +51,7 @@ class ActorLink(ServiceLink):
         self._start_timeout, self._is_last = start_timeout, is_last
         self._otel = switch.variables()
         self._actor: Any = None
+        self._methods: dict[str, Any] = {}
         self._up = False
         self._starts = 0
         self._starting: asyncio.Task[None] | None = None
@@ -87,17 +88,19 @@ class ActorLink(ServiceLink):
                 notices.as_task_error(notice, encrypted=bool(self._address.keys)),
             )
 
-    def send(self, message: bytes) -> Awaitable[bytes]:
+    def send(self, name: str, message: bytes) -> Awaitable[bytes]:
+        if (method := self._methods.get(name)) is None:
+            method = self._methods[name] = self._actor.serve.options(name=f"{self._blueprint.route}.{name}")
         trace = (self._otel, span) if self._otel and (span := trace_headers()) else ()
-        reply: Awaitable[bytes] = self._actor.serve.remote(message, *trace)
+        reply: Awaitable[bytes] = method.remote(message, *trace)
         return reply
 
-    async def begin(self, message: bytes) -> bytes:
+    async def begin(self, name: str, message: bytes) -> bytes:
         if not self._up:
             await self._start()
         actor, rested = self._actor, time.monotonic() - self._heard_at > LEAST_IDLE / 2
         try:
-            return await self.exchange(message)
+            return await self.exchange(name, message)
         except RayActorError:
             if not rested or not await asyncio.to_thread(self._is_gone, actor):
                 raise
@@ -105,12 +108,12 @@ class ActorLink(ServiceLink):
         if not self._up:
             self._wait_until = None
             await self._start()
-        return await self.exchange(message)
+        return await self.exchange(name, message)
 
-    async def exchange(self, message: bytes) -> bytes:
+    async def exchange(self, name: str, message: bytes) -> bytes:
         starts = self._starts
         try:
-            reply = await self.in_time(self.send(message))
+            reply = await self.in_time(self.send(name, message))
         except RayActorError:
             if self._up and starts == self._starts:
                 self._up, self._why = False, "is restarting"
@@ -134,7 +137,7 @@ class ActorLink(ServiceLink):
         deadline = time.monotonic() + self._start_timeout
         while True:
             try:
-                self._actor = await asyncio.to_thread(self._spawn)
+                self._actor, self._methods = await asyncio.to_thread(self._spawn), {}
                 if needs := self._blueprint.needs:
                     if not nodes.any_fits(await asyncio.to_thread(nodes.alive), needs):
                         return self._give_up(f"can't be scheduled: no node has {needs}")

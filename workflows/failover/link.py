@@ -59,27 +59,27 @@ class ServiceLink(Link):
         self._ids = map(f"{os.urandom(6).hex()}{{:x}}".format, itertools.count())
 
     @abstractmethod
-    def send(self, message: bytes) -> Awaitable[bytes]:
-        """Sends at once, whether or not the reply is awaited."""
+    def send(self, name: str, message: bytes) -> Awaitable[bytes]:
+        """Sends at once, whether or not the reply is awaited. `name` says what the message is for."""
 
-    async def begin(self, message: bytes) -> bytes:
+    async def begin(self, name: str, message: bytes) -> bytes:
         """Exchanges a try's first message."""
-        return await self.exchange(message)
+        return await self.exchange(name, message)
 
-    async def exchange(self, message: bytes) -> bytes:
-        return await self.in_time(self.send(message))
+    async def exchange(self, name: str, message: bytes) -> bytes:
+        return await self.in_time(self.send(name, message))
 
     async def call(self, method: str, args: bytes) -> Any:
         id = next(self._ids)
         try:
-            data = await self.begin(wire.pack(wire.Invoke(id, method, args, self.timeout, _caller())))
+            data = await self.begin(method, wire.pack(wire.Invoke(id, method, args, self.timeout, _caller())))
         except TimeoutError:
-            self._tell(wire.Cancel(id))
+            self._tell("cancel", wire.Cancel(id))
             raise
         except asyncio.CancelledError:
             # What the caller does next, such as a refund, must not overtake the call.
             with suppress(Exception):
-                await asyncio.wait_for(self.send(wire.pack(wire.Cancel(id))), _CANCEL_SECONDS)
+                await asyncio.wait_for(self.send("cancel", wire.pack(wire.Cancel(id))), _CANCEL_SECONDS)
             raise
         reply = wire.unpack_reply(data)
         if reply.fault:
@@ -90,7 +90,7 @@ class ServiceLink(Link):
         id, cursor, ended = next(self._ids), 0, False
         keeper = asyncio.create_task(self._keep(id))
         try:
-            data = await self.begin(wire.pack(wire.Open(id, method, args, _caller())))
+            data = await self.begin(method, wire.pack(wire.Open(id, method, args, _caller())))
             while True:
                 reply = wire.unpack_reply(data)
                 cursor, ended = cursor + len(reply.values), reply.ended
@@ -100,20 +100,20 @@ class ServiceLink(Link):
                     raise reply.fault.error()
                 if ended:
                     return
-                data = await self.exchange(wire.pack(wire.Read(id, cursor)))
+                data = await self.exchange(f"{method} (more)", wire.pack(wire.Read(id, cursor)))
         finally:
             keeper.cancel()
             if not ended:
-                self._tell(wire.Cancel(id))
+                self._tell("cancel", wire.Cancel(id))
 
     async def _keep(self, id: str) -> None:
         while True:
             await asyncio.sleep(wire.KEEP_EVERY)
-            self._tell(wire.Keep(id))
+            self._tell("keep", wire.Keep(id))
 
-    def _tell(self, request: wire.Request) -> None:
+    def _tell(self, name: str, request: wire.Request) -> None:
         with suppress(Exception):  # A candidate that is gone has nothing left to stop.
-            self.send(wire.pack(request))
+            self.send(name, wire.pack(request))
 
 
 def _caller() -> tuple[str, str]:

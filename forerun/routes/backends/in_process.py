@@ -99,7 +99,7 @@ class _LoopLink(ServiceLink):
         super().__init__(label, timeout)
         self._service, self._loop = service, loop
 
-    def send(self, message: bytes) -> Awaitable[bytes]:
+    def send(self, name: str, message: bytes) -> Awaitable[bytes]:
         if self._loop.is_closed():
             raise EngineError("the testing.local() block has ended")
         return _Sent(
