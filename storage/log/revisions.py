@@ -45,8 +45,8 @@ def add(tx: Transaction, run: RunRow, revised: Revised) -> None:
 
 def copy(tx: Transaction, source: RunRow, fork: RunRow, needed: Iterable[Revision]) -> None:
     """Gives a fork its own copy of these revisions, and none that came after them."""
-    fork.revisions = source.revisions
     last = {each.series: each.number for each in sorted(needed, key=lambda each: each.number)}
+    fork.revisions = max(last.values(), default=-1) + 1
     for series, number in last.items():
         tx.db.execute(
             f"INSERT INTO revisions ({','.join(_COLUMNS)}) SELECT ?, series, number, data FROM revisions"

@@ -154,6 +154,25 @@ def test_a_fork_has_its_own_copy_of_nothing_later(local_on_each_database):
     assert history[:6] == flows.expected("strings", 6, 2000) and history[-1] == flows.text_of(23, 2000)
 
 
+def test_a_run_whose_row_is_damaged_can_be_forked(local):
+    run = talk(local, flows.chat.start("strings", "step"), range(5))
+    local.access.open().transact(lambda tx: tx.db.execute("UPDATE runs SET state = ?", (b"damaged",)))
+    assert end(talk(local, run.fork(), range(5, 8))) == flows.expected("strings", 8, 2000)
+
+
+def test_pruning_drops_arguments_that_later_logs_no_longer_have(local):
+    @fr.workflow
+    async def flow(turn, text=""):
+        await (fr.hook("never") if turn == 5 else fr.sleep(1))
+        fr.continue_as_new(turn + 1, flows.text_of(turn, 2000) if turn < 3 else "")
+
+    flow.start(0)
+    local.skip(10)
+    assert has_turn(stored(local), 2)
+    fr.prune(0)
+    assert not any(has_turn(stored(local), turn) for turn in range(3))
+
+
 def test_pruning_drops_what_only_old_logs_used(local_on_each_database):
     local = local_on_each_database
     run = talk(local, flows.chat.start("window", ALL), range(2))

@@ -65,8 +65,7 @@ class Reviser:
                 return event
             return replace(event, value=self._logged(event.value, self._repeated(event.name, event.value)))
         if isinstance(event, ev.Continued):
-            revision = self._revise(_ARGUMENTS, event.args, True) if _is_revisable(event.args) else None
-            return replace(event, args=self._logged(event.args, revision))
+            return replace(event, args=self._arguments(event.args))
         return event
 
     def state(self, data: bytes) -> bytes:
@@ -107,6 +106,17 @@ class Reviser:
                 revision = self._revise(name, data, may_begin)
             self.note(name, data)
         return revision
+
+    def _arguments(self, data: bytes) -> bytes:
+        """The sources that this log hasn't used end with it, so that they can be pruned."""
+        revision = self._revise(_ARGUMENTS, data, True) if _is_revisable(data) else None
+        used = revisions.rests_on(revision) if revision else ()
+        self._sources = [
+            each
+            for each in self._sources
+            if each.name == _STATE or each.name in self._vm.sketches or each.revision.number in used
+        ]
+        return self._logged(data, revision)
 
     def _logged(self, data: bytes, revision: Revision | None) -> bytes:
         if revision:
