@@ -152,6 +152,18 @@ def test_what_a_replay_skips_shifts_no_draw(local, tmp_path, monkeypatch):
     assert max(sys.modules.pop("drawing_module").AT, created, handled) <= time.time()
 
 
+def test_a_log_line_s_arguments_shift_no_draw(local):
+    log = logging.getLogger("quiet")
+
+    @fr.workflow
+    async def chatty():
+        if not fr.is_replaying():
+            log.debug("try %s of %s", uuid.uuid4(), f"{random.random():.2f}")
+        return await echo((uuid.uuid4(), random.random()))
+
+    assert chatty.run()[0].version == 4
+
+
 def test_steps_and_other_threads_get_the_real_thing(local):
     inside, looked, seen = threading.Event(), threading.Event(), []
 

@@ -7,7 +7,6 @@ of a large value. A replay may do those or not, so they get the real thing, and 
 import dis
 import inspect
 import sys
-from collections import Counter
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -24,6 +23,7 @@ _NOT_REPLAYED = (
 _ENTRANCES = {("forerun.workflows.vm.loop", "Loop.run_until_idle"), ("forerun.workflows.vm.vm", "VM.feed")}
 # A replay may validate a message earlier than the live run did, so its draws are counted apart.
 _VERDICT = "_give_verdict"
+_LOGGING = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log", "print"})
 
 
 class _Role(Enum):
@@ -74,19 +74,44 @@ def call_path(vm: Core, frames: list[FrameType]) -> str:
 
 @lru_cache(maxsize=4096)
 def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
-    """The name that is called or awaited at this offset, and how many calls of that name stand before it."""
-    names: dict[Any, str] = {}  # the last name that was loaded by an expression which begins at each place
-    calls: dict[Any, tuple[str, int]] = {}  # by their spans in the source, which several instructions share
-    counts, latest = Counter[str](), ("", 0)
+    """The name that is called or awaited at this offset, and how many calls of that name stand before it.
+
+    A call in a log line's arguments gets a name of its own, since a log level may decide whether it is made.
+    """
+    callees, awaited = _calls_in(code)
+    log_lines = [span for span, callee in callees.items() if callee in _LOGGING]
+    names = {
+        span: f"logged {callee}" if any(_is_within(span, line) for line in log_lines) else callee
+        for span, callee in callees.items()
+    }
+    here = list(code.co_positions())[offset // 2]
+    if (here := awaited.get(here, here)) not in names:
+        return "", 0
+    return names[here], [span for span, name in names.items() if name == names[here]].index(here)
+
+
+def _calls_in(code: CodeType) -> tuple[dict[Any, str], dict[Any, Any]]:
+    """Each call's callee, and the call that each `await` follows. Both go by spans in the source."""
+    loaded: dict[Any, str] = {}  # the last name that was loaded by an expression which begins at each place
+    callees: dict[Any, str] = {}
+    awaited, latest = {}, None
     for each in dis.get_instructions(code):
         span = each.positions or dis.Positions()
         start = span.lineno, span.col_offset
         if each.opname.startswith("LOAD_") and isinstance(each.argval, str):
-            names[start] = each.argval
-        elif each.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") and span not in calls:
-            callee = names.get(start, "")
-            latest = calls[span] = callee, counts[callee]
-            counts[callee] += 1
+            loaded[start] = each.argval
+        elif each.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+            callees.setdefault(latest := span, loaded.get(start, ""))
         elif each.opname == "GET_AWAITABLE":
-            calls.setdefault(span, latest)
-    return calls.get(list(code.co_positions())[offset // 2], ("", 0))
+            awaited[span] = latest
+    return callees, awaited
+
+
+def _is_within(inner: Any, outer: Any) -> bool:
+    if None in (*inner, *outer):
+        return False
+    begins_after = (inner.lineno, inner.col_offset) >= (outer.lineno, outer.col_offset)
+    return begins_after and (inner.end_lineno, inner.end_col_offset) <= (
+        outer.end_lineno,
+        outer.end_col_offset,
+    )
