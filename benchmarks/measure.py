@@ -14,8 +14,9 @@ async def measure(adapter: str, options: dict[str, Any], workloads: list[str], s
     module = importlib.import_module(f"systems.on_{adapter}")
     found: dict[str, Any] = {"version": module.versions(), "samples": {}}
     async with module.connect(**options) as system:
-        for name in (name for name in workloads if hasattr(system, WORKLOADS[name].needs)):
-            found["samples"][name] = await WORKLOADS[name].sample(system, seconds)
+        for name in workloads:
+            if hasattr(system, WORKLOADS[name].needs):
+                found["samples"][name] = await WORKLOADS[name].sample(system, seconds)
             Path("found.json").write_text(json.dumps(found))  # a later failure keeps these
 
 

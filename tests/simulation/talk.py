@@ -113,8 +113,10 @@ class Talk:
         read = [sight[1] for sight in self.world.audit.replay(log).sights if sight[0] == "message"]
         if type(log.ending) is ev.Killed or (log.ending and not log.views):
             # A replay goes further than the run got, so only what it had logged counts.
-            counts = [each.count for each in in_force(log.events) if type(each) is ev.MessagesRead]
-            read = read[: max(counts, default=0)]
+            events = in_force(log.events)
+            counts = {each.position: each.count for each in events if type(each) is ev.MessagesRead}
+            by_token = [decode(each.value) for each in events if type(each) is ev.Message and each.token]
+            read = [value for value in read if value not in by_token][: counts.get("name:say", 0)]
         return [value for value in read if value in self.ledger.said]
 
     def _seen(self, what):

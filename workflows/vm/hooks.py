@@ -78,6 +78,7 @@ class Hook(Generic[T]):
     def __init__(self, vm: Core, name: str, type: Any, token: str | None, force: bool, reply: Any) -> None:
         self._reader = reader = _reader_for(type)
         self._reply_reader = None if reply is _NO_REPLY else _reader_for(reply)
+        self._plain_reply = reply if reply in (str, int, bool, bytes) else None  # All its instances fit it.
         self.name = name
         self._vm, self._hooks = vm, vm.part(Hooks)
         self._position = vm.loop.next_position()
@@ -207,7 +208,7 @@ class Hook(Generic[T]):
     def _answer(self, call: str, value: Any) -> None:
         vm, reader, what = require_vm("reply()"), self._reply_reader, "a reply from the hook"
         data = encode_as(value, what, repr(self.name))
-        if reader and reader.validator:
+        if reader and reader.validator and type(value) is not self._plain_reply:
             try:
                 data = encode_as(reader.read(data, strict=True), what, repr(self.name))
             except judging.Unfit as unfit:
