@@ -1,5 +1,6 @@
 """A click does what it says, once, to the run on the screen."""
 
+import asyncio
 import re
 
 import page_flows as flows
@@ -96,6 +97,22 @@ def test_retry_now_leaves_a_sleep_alone(page, local):
     expect(status(page)).to_have_text("completed")
 
 
+def test_trying_a_stalled_run_again_leaves_a_sleep_alone(page, local):
+    async def suppress(suspension, enter):
+        pass
+
+    @fr.workflow
+    async def stalls():
+        with fr.suspension_middleware(suppress):
+            await asyncio.gather(fr.suspend("Why?", str), asyncio.sleep(86400))
+
+    run = show(page, local, stalls)
+    press(page, "Try again")
+    expect(page.locator(".timeline")).to_contain_text("wake requested")
+    local.skip()
+    assert not {"Woken", "TimerFired"} & {type(each).__name__ for each in run.history()}
+
+
 def test_a_dialog_names_its_run_and_goes_with_its_view(page, local):
     runs = [show(page, local, flows.asks, id=id) for id in ("first", "second")]
     button(page, "Kill").dblclick()
@@ -150,3 +167,20 @@ def test_a_refresh_keeps_tracebacks_focus_and_a_click(page, local):
     refreshed(page)
     page.mouse.up()
     expect(page.locator("h1")).to_have_text("r")
+
+
+def test_an_open_row_stays_while_the_timeline_grows(page, local):
+    @fr.workflow
+    async def grows():
+        async for count in fr.hook("more", int):
+            await asyncio.gather(*map(kit.once_in_a_while, [0] * count))
+
+    run = show(page, local, grows)
+    run.send("more", 3)
+    page.locator("summary.line", has_text="once_in_a_while").first.click()
+    expect(page.locator(".try")).to_be_visible()
+    run.send("more", 200)
+    expect(page.locator(".tools")).to_contain_text("1\N{EN DASH}100 of 206")
+    expect(page.locator(".try")).to_be_visible()
+    press(page, "Latest")
+    expect(page.locator(".tools")).to_contain_text("107\N{EN DASH}206 of 206")

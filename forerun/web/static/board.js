@@ -14,6 +14,7 @@ import { pointer, released } from "./pointer.js";
 
 const TIDY_MS = 500;
 const SETTLING_MS = 500;
+const HARMLESS_PIXELS = 20; // Less than the distance between two cards' buttons.
 
 export function board(keyOf, makeCard, signal) {
   const node = h("div.stack.board");
@@ -60,7 +61,7 @@ export function board(keyOf, makeCard, signal) {
   function steadily(change) {
     const tops = [...node.children].map((part) => [part, part.offsetTop]);
     change();
-    for (const [part] of tops.filter(([part, top]) => part.offsetTop !== top)) {
+    for (const [part] of tops.filter(([part, top]) => Math.abs(part.offsetTop - top) > HARMLESS_PIXELS)) {
       part.classList.add("moved");
       clearTimeout(part.timer);
       part.timer = setTimeout(() => part.classList.remove("moved"), SETTLING_MS);

@@ -42,11 +42,12 @@ export function questionCard(wait, refresh) {
   async function submit(body) {
     try {
       const { pending } = await post(path, { body });
-      [isAccepted, mayBeRefused] = [!pending, Boolean(pending)];
-      toast(isAccepted ? "Your answer is stored." : `Your answer is stored. ${PENDING}`);
+      mayBeRefused = Boolean(pending);
+      isAccepted = form.node.inert = !pending;
+      toast(pending ? `Your answer is stored. ${PENDING}` : "Your answer is stored.");
       return isAccepted;
     } finally {
-      await refresh();
+      refresh();
     }
   }
 
@@ -58,8 +59,9 @@ export function questionCard(wait, refresh) {
   }
 
   function show(fresh) {
+    isAccepted = form.node.inert = false; // After an upgrade, the run may reject an answer and ask again.
     update(title, fresh.workflow ? inboxTitle(fresh) : titleOf(fresh));
-    if (mayBeRefused && !form.isSaving()) showLateRefusal();
+    if (mayBeRefused && form.sent() && !form.isSaving()) showLateRefusal();
   }
 
   function outcome({ status, answer }) {

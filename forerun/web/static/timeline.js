@@ -146,7 +146,7 @@ function spanLine(span) {
   const timed = span.kind !== "event" && status !== "dropped";
   const name = span.run_id
     ? [span.name, " ", runLink(span.run_id)]
-    : [nameOf(span), h("span.quiet", span.kind === "step" && ` ${span.id}`, note && ` · ${note}`)];
+    : [nameOf(span), h("span.quiet", span.kind === "step" && ` #${span.id}`, note && ` (${note})`)];
   return h(
     "summary.line",
     h("span.clip", { title: `${span.name} ${span.run_id ?? ""}`.trim() }, name),
