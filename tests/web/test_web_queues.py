@@ -12,12 +12,6 @@ import forerun as fr
 ODD = "a/b %2F <i>"
 
 
-@pytest.fixture(scope="module")
-def url():
-    with kit.serving() as url:
-        yield url
-
-
 @pytest.fixture
 def call(url, local):
     """Makes a request, and checks a success against what OpenAPI says of it."""
