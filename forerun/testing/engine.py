@@ -19,10 +19,11 @@ from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import commands
 from forerun.storage.log.log import Commit, Letter, Log
 from forerun.storage.log.store import Store
+from forerun.storage.log.succession import earlier_id
 from forerun.storage.model.events import StepRetrying
 from forerun.storage.model.messages import Ask, Forget, Reply
 from forerun.storage.model.requests import AnyRequest, Outcome, Send, Start
-from forerun.storage.model.rows import Pool
+from forerun.storage.model.rows import Pool, RunRow
 from forerun.testing.code import Versions
 from forerun.testing.mocks import MockingRunner, Mocks
 from forerun.workflows.define.definition import Body
@@ -125,7 +126,19 @@ class LocalEngine(Observer):
 
     def ended(self, hold: Hold, fenced: bool) -> None:
         if hold.vm.ending and not fenced:
-            self._check(hold.run_id, hold.vm.core.fn, hold.claim.base)
+            self._check(self._id_now(hold), hold.vm.core.fn, hold.claim.base)
+
+    def _id_now(self, hold: Hold) -> str:
+        """An ended run has another id if its own has gone on to the next run."""
+        for run in self.store.rows(RunRow, "id = ?", hold.run_id):
+            for ended in (
+                self.store.rows(RunRow, "id = ?", earlier_id(run.id, run.generation))
+                if run.generation
+                else ()
+            ):
+                if ended.base == hold.claim.base:
+                    return ended.id
+        return hold.run_id
 
     def _check(self, run_id: str, fn: Body, base: int) -> None:
         try:

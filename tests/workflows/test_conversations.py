@@ -385,6 +385,21 @@ def test_a_call_with_a_step_takes_two_commits(local):
     assert not [each for each in entries if [type(event) for event in each] == [ev.MessagesRead]]
 
 
+def test_the_kit_checks_a_run_by_replay_although_its_id_has_gone_on():
+    @fr.workflow
+    async def unsteady():
+        if await fr.hook("say") == "first":
+            await hear(len(HEARD))
+            await wait_at_gate()
+
+    with pytest.raises(fr.Divergence, match="user~1"), fr.testing.local():
+        unsteady.options(id="user").send("say", "first")
+        at_gate()
+        unsteady.options(id="user").send("say", "second")
+        let_one_pass()
+        until(lambda: fr.get_run("user").status() == "completed")
+
+
 def test_start_or_send_refuses_what_it_cannot_start(local):
     @fr.workflow
     async def other(needed: int):
