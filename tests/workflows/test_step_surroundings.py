@@ -128,3 +128,97 @@ def test_a_method_s_mock_gets_the_object():
 
     with fr.testing.local(mocks={Plain.fetch: lambda self, path: type(self).__name__ + path}):
         assert fetcher.run() == "Plain/a"
+
+
+class Shop:
+    """It can't be stored, so the log doesn't say which shop a call was for."""
+
+    def __init__(self, name, down=()):
+        self.name, self.down, self.asked = name, list(down), []
+
+    @fr.step(retry=fr.Retry(attempts=1))
+    async def price(self, item):
+        self.asked.append(item)
+        if item in self.down:
+            self.down.remove(item)
+            raise ConnectionError
+        return f"{item} at {self.name}"
+
+
+async def each_in_its_task(jobs):
+    return await fr.map(lambda job: job[0].price(job[1]), jobs)
+
+
+async def one_after_another(jobs):
+    return [await shop.price(item) for shop, item in jobs]
+
+
+async def in_a_pool(jobs):
+    waiting, found, errors = list(enumerate(jobs)), {}, []
+
+    async def work():
+        while waiting:
+            index, (shop, item) = waiting.pop(0)
+            try:
+                found[index] = await shop.price(item)
+            except ConnectionError as error:
+                errors.append(error)
+
+    await asyncio.gather(work(), work())
+    if errors:
+        raise errors[0]
+    return [found[index] for index in sorted(found)]
+
+
+def retried(local, batch, jobs):
+    @fr.workflow
+    async def compare():
+        return await batch(jobs)
+
+    run = compare.start()
+    with pytest.raises(fr.RunFailed):
+        run.result()
+    run.retry()
+    local.skip()
+    return run
+
+
+@pytest.mark.parametrize("batch", [each_in_its_task, one_after_another])
+def test_a_retry_gives_each_object_its_own_result(local, batch):
+    shops = [Shop("a"), Shop("b", down=["tea"]), Shop("c")]
+    run = retried(local, batch, [(shop, "tea") for shop in shops])
+    assert run.result() == ["tea at a", "tea at b", "tea at c"]
+    assert [len(shop.asked) for shop in shops] == [1, 2, 1]
+
+
+def test_a_pool_that_shares_one_object_keeps_its_results(local):
+    shop = Shop("a", down="u")
+    run = retried(local, in_a_pool, [(shop, item) for item in "uvwxyz"])
+    assert run.result() == [f"{item} at a" for item in "uvwxyz"] and len(shop.asked) == 7
+
+
+async def tea_then_jam_in_turn(shops):
+    turn = asyncio.Semaphore()
+
+    async def ask(shop):
+        async with turn:
+            return await shop.price("tea"), await shop.price("jam")
+
+    found = await asyncio.gather(*map(ask, shops), return_exceptions=True)
+    for each in found:
+        if isinstance(each, Exception):
+            raise each
+    return [each for pair in found for each in pair]
+
+
+@pytest.mark.parametrize("is_pool", [True, False])
+def test_a_result_that_may_be_another_object_s_stalls_the_run_until_it_is_forced(is_pool, caplog):
+    shops = [Shop("a", down=["tea"]), *map(Shop, "bcdef")]
+    batch, jobs = (in_a_pool, [(shop, "tea") for shop in shops]) if is_pool else (tea_then_jam_in_turn, shops)
+    items = ["tea"] if is_pool else ["tea", "jam"]
+    with fr.testing.local() as local:
+        run = retried(local, batch, jobs)
+        assert run.status() == "stalled" and "may be another object's" in caplog.text
+        run.kill()
+        run.retry(force=True)
+        assert run.result() == [f"{item} at {shop.name}" for shop in shops for item in items]

@@ -34,10 +34,10 @@ class _Large:
 class Arguments:
     """One call's arguments, made from the encoding of `[args, kwargs]`."""
 
-    __slots__ = ("_large", "_parts", "_receiver", "_rest", "copied_bytes")
+    __slots__ = ("_large", "_parts", "_rest", "copied_bytes", "receiver")
 
     def __init__(self, data: bytes, receiver: object = None) -> None:
-        self._receiver = receiver  # A method's `self`, if it can't be stored. The encoding has None for it.
+        self.receiver = receiver  # A method's `self`, if it can't be stored. The encoding has None for it.
         self._rest = [data]  # the encoding, cut where the large arguments were taken out
         self._large: dict[int | str, _Large] = {}  # by index or keyword
         self.copied_bytes = len(data)  # How much of it each body gets its own copy of.
@@ -60,8 +60,8 @@ class Arguments:
         args, kwargs = decode(self._with_parts(rest) if self._parts else rest, importing=True)
         for place, large in self._large.items():
             (kwargs if isinstance(place, str) else args)[place] = large.load(self._with_parts)
-        if self._receiver is not None:
-            args[0] = self._receiver
+        if self.receiver is not None:
+            args[0] = self.receiver
         return args, kwargs
 
     def _with_parts(self, data: bytes) -> bytes:

@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from forerun.errors import Divergence
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import PENDING, Start, WorkflowRequest
 from forerun.workflows.vm.calls import Calls, StepCall
@@ -21,12 +22,17 @@ from forerun.workflows.vm.core import Core, Earlier
 from forerun.workflows.vm.digests import overall_hash
 from forerun.workflows.vm.divergence import divergence
 from forerun.workflows.vm.hooks import Hooks
+from forerun.workflows.vm.receivers import Receivers, task_of
 from forerun.workflows.vm.requests import PendingRequest, Requests
 from forerun.workflows.vm.suspension import Suspensions
 from forerun.workflows.vm.timers import Timer, Timers
 
 _ADVICE = (
     ". Running it again might repeat its effect. To allow that, fork with force, or kill and retry with force"
+)
+_WHOSE = (
+    "at position {position} the step {step} has a kept result, but that may be another object's, since its "
+    "`self` can't be stored"
 )
 
 
@@ -53,6 +59,8 @@ class Kept:
         self._by_content: dict[Hashable, dict[_Entry, None]] = {}
         self._by_position: dict[str, list[_Entry]] = {}
         self._numbers = count()
+        self._receivers = Receivers()
+        self._tasks: dict[Hashable, set[str]] = {}  # those that have kept entries with each content
 
     def expect(self, marker: ev.SetAside) -> None:
         """The next events are set aside, so the VM collects them in `stretch` and doesn't deliver them."""
@@ -80,6 +88,7 @@ class Kept:
                 entry.key = self._key_at(keep.position, entry.content)
             self._by_content.setdefault(entry.content, {})[entry] = None
             self._by_position.setdefault(keep.position, []).append(entry)
+            self._tasks.setdefault(entry.content, set()).add(task_of(keep.position))
             vm.reused_positions.add(keep.position)
             if keep.role != "follower":
                 _note_operation(earlier.last_operations, keep.position)
@@ -113,7 +122,10 @@ class Kept:
     def meet_call(self, call: StepCall, is_new: bool = True) -> None:
         calls, position = self._vm.part(Calls), call.position
         content = call.step.name, call.overall_hash
-        entry = self._take(position, content) or self._take_changed(position, call.step.name)
+        if call.args.receiver is not None and self._is_in_doubt(call, content):
+            entry = None
+        else:
+            entry = self._take(position, content) or self._take_changed(position, call.step.name)
         if entry and not entry.key:
             calls.changed.pop(position, None)
             self._offer(entry.order, partial(calls.settle, entry.event, call))
@@ -141,17 +153,35 @@ class Kept:
         if entry := self._take(wait.position, (wait.suspension_id, wait.fingerprint)):
             self._offer(entry.order, partial(self._answer, wait.position, entry.event))
 
+    def _is_in_doubt(self, call: StepCall, content: Hashable) -> bool:
+        """Whether the entry that fits may be another object's. Without force, the run then stalls."""
+        name, position, receiver = call.step.name, call.position, call.args.receiver
+        self._receivers.note(name, position, receiver)
+        if not (entry := self._find(position, content)):
+            return False
+        kept = entry.keep.position
+        # Tasks that share their work, as a pool's do, may deal it out differently after a repair.
+        is_in_place = kept == position and len(self._tasks[content]) == 1
+        if is_in_place or self._receivers.is_only(name, kept, receiver):
+            return False
+        if not self._vm.leeway.forced:
+            error = Divergence(_WHOSE.format(step=name, position=position) + _ADVICE)
+            self._offer(-1, partial(_throw, error))
+        return True
+
     def _take(self, position: str, content: Hashable, run_id: str = "") -> _Entry | None:
+        if entry := self._find(position, content, run_id):
+            self._remove(entry)
+        return entry
+
+    def _find(self, position: str, content: Hashable, run_id: str = "") -> _Entry | None:
         """The entry that was at this position, or else the oldest, among those for the same call."""
 
         def fits(entry: _Entry) -> bool:
             return entry.content == content and (not run_id or entry.asked.request.run_id == run_id)
 
         here = sorted(filter(fits, self._by_position.get(position, ())), key=lambda each: bool(each.key))
-        entry = here[0] if here else next(filter(fits, self._by_content.get(content, ())), None)
-        if entry:
-            self._remove(entry)
-        return entry
+        return here[0] if here else next(filter(fits, self._by_content.get(content, ())), None)
 
     def _take_changed(self, position: str, name: str) -> _Entry | None:
         """Deals with a call that differs from a kept one only in its arguments."""
