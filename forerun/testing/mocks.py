@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -13,8 +12,8 @@ from forerun.errors import InvalidInput
 from forerun.workflows.define.steps import Step, stand_ins
 from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.runner import Execution, InlineRunner
-from forerun.workflows.vm.loop import resolve
-from forerun.workflows.vm.patching import wrap
+from forerun.workflows.vm.loop import resolve, running_loop
+from forerun.workflows.vm.patching import when_imported, wrap
 
 Mocks = Mapping[Step[Any, Any], Callable[..., Any]]
 
@@ -73,16 +72,19 @@ def outside_workflows(mocks: Mocks) -> Iterator[None]:
 def waking_across_threads() -> Iterator[None]:
     """Lets a mock and its `async` test share an Event, Future or Queue, although each has its own thread."""
     with ExitStack() as undo:
-        wrap(undo, asyncio.BaseEventLoop, "call_soon", _call_soon)
+
+        def make_threadsafe(loops: Any) -> None:
+            wrap(undo, loops, "call_soon", partial(_call_soon, loops.call_soon_threadsafe))
+
+        make_threadsafe(asyncio.BaseEventLoop)
+        when_imported(undo, "uvloop", lambda uvloop: make_threadsafe(uvloop.Loop))
         wrap(undo, asyncio.Event, "set", _set_event)
         yield
 
 
-def _call_soon(original: Callable[..., Any], loop: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_soon(threadsafe: Any, original: Any, loop: Any, *args: Any, **kwargs: Any) -> Any:
     """Called from another thread, `call_soon` would leave the loop asleep."""
-    if not _runs_elsewhere(loop):
-        return original(loop, *args, **kwargs)
-    return asyncio.BaseEventLoop.call_soon_threadsafe(loop, *args, **kwargs)
+    return (threadsafe if _runs_elsewhere(loop) else original)(loop, *args, **kwargs)
 
 
 def _set_event(original: Callable[[Any], None], event: Any) -> None:
@@ -95,8 +97,8 @@ def _set_event(original: Callable[[Any], None], event: Any) -> None:
         event._loop.call_soon_threadsafe(resolve, waiter, True)
 
 
-def _runs_elsewhere(loop: object) -> bool:
-    return getattr(loop, "_thread_id", None) not in (None, threading.get_ident())
+def _runs_elsewhere(loop: asyncio.AbstractEventLoop | None) -> bool:
+    return loop is not None and loop.is_running() and running_loop() is not loop
 
 
 async def _stand_in(step: Step[Any, Any], fake: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,13 +19,14 @@ async def patient():
     return await ask("ready?")
 
 
-def run_async(test, debug=False):
+def run_async(test, debug=False, library="asyncio"):
     """With no timer on the test's loop, nothing but a mock can wake it."""
-    return asyncio.run(test(), debug=debug)
+    return pytest.importorskip(library).run(test(), debug=debug)
 
 
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 @pytest.mark.parametrize("debug", [False, True])
-def test_a_mock_and_its_test_wake_each_other(debug):
+def test_a_mock_and_its_test_wake_each_other(debug, library):
     async def test():
         questions, answered = asyncio.Queue(), asyncio.Event()
 
@@ -44,7 +45,7 @@ def test_a_mock_and_its_test_wake_each_other(debug):
             await skipping
             return await run.result.aio()
 
-    assert run_async(test, debug) == "yes"
+    assert run_async(test, debug, library) == "yes"
 
 
 def test_a_plain_mock_wakes_a_loop_that_began_inside_the_block():

@@ -22,7 +22,10 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
 
     # Frameworks ask a function whether it must be awaited.
     wrapped = wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
-    undo.callback(setattr, owner, name, vars(owner)[name])
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
     setattr(owner, name, staticmethod(wrapped) if inspect.ismethod(original) else wrapped)
 
 
