@@ -1,10 +1,13 @@
 """Clocks, `random` and `uuid4` repeat in workflow code and are real elsewhere. The kit replays each run."""
 
+import ast
 import asyncio
 import itertools
 import logging
+import os
 import pickle
 import random
+import secrets
 import subprocess
 import sys
 import threading
@@ -19,9 +22,12 @@ from time import time as early_time
 
 import pytest
 import tenacity
+from msgspec.structs import replace
 from pydantic import BaseModel, Field, model_validator
 
 import forerun as fr
+from forerun.workflows.code.set_sites import STABLE, wrap_set_sites
+from forerun.workflows.vm.sets import stable
 
 DAY = 86400
 
@@ -324,3 +330,76 @@ def test_a_validator_sees_the_time_at_which_its_value_was_sent(local):
     local.skip(30 * DAY)
     run.answer(run.next_suspension().id, {"day": str(day(2))})
     assert all((each.day - each.made).days in (1, 2) for each in run.result())  # Midnight may come between.
+
+
+def test_an_engine_s_copy_of_the_code_draws_as_the_program_s_does(local):
+    """An upgrade or a fork checks the engine's log against the code as Python compiled it."""
+    source = """async def body(new_id=[new_id]):
+        for each in [uuid.uuid4() for _ in range(2)]:
+            await echo((each, {uuid.uuid4() for _ in range(2)}))
+        for make in new_id:
+            await echo(module.new_id())"""
+
+    def workflow_of(tree):
+        names = {**globals(), "module": sys.modules[__name__], STABLE: stable}
+        exec(compile(tree, "flows.py", "exec"), names)
+
+        @fr.workflow
+        async def caller():
+            await names["body"]()
+
+        return caller
+
+    run = workflow_of(wrap_set_sites(ast.parse(source))).start()
+    run.result()
+    fr.testing.replay(workflow_of(ast.parse(source)), run.history())
+
+
+def as_format_2(history):
+    return [replace(history[0], format=2), *history[1:]]
+
+
+def test_a_log_of_an_earlier_format_keeps_the_real_clocks(local):
+    """Its code began the deadline anew at each replay, so the log goes on past it."""
+    patience = DAY
+
+    async def body():
+        deadline = monotonic() + patience
+        for _ in range(3):
+            await asyncio.sleep(3600)
+            if monotonic() < deadline:
+                await echo("poll")
+
+    @fr.workflow
+    async def polling():
+        await body()
+
+    run = polling.start()
+    run.result()
+    patience = 600
+    fr.testing.replay(polling, as_format_2(run.history()))
+    with pytest.raises(fr.Divergence):
+        fr.testing.replay(polling, run.history())
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: secrets.token_hex(), lambda: os.urandom(4), lambda: random.SystemRandom().random()]
+)
+def test_the_system_s_randomness_is_refused_in_a_helper_too(local, draw):
+    async def body():
+        await fr.step(draw)()
+        draw()
+
+    run = run_of(body)
+    with pytest.raises(fr.RunFailed, match="can't use the system's randomness"):
+        run.result()
+    assert [step.status for step in run.steps()] == ["completed"]
+
+
+def test_a_compiled_library_may_read_the_system_s_randomness(local):
+    numpy = pytest.importorskip("numpy")
+
+    async def body():
+        return await echo(numpy.random.RandomState(7).rand())  # It reads some, and then uses the seed.
+
+    assert run_of(body).result() == numpy.random.RandomState(7).rand()

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from forerun.errors import DefinitionError
@@ -19,8 +19,9 @@ _CLOCKS = "process_time", "thread_time", "clock_gettime"
 _IN_A_STEP = "call it in a step"
 
 
-def _advising(owner: object, names: list[str], advice: str) -> dict[object, str]:
-    return {getattr(owner, name): advice for name in names if hasattr(owner, name)}
+def _advising(owner: object, names: list[str], advice: str) -> dict[int, str]:
+    """It goes by identity, since a built-in's hash changes while `swaps.py` has replaced it."""
+    return {id(getattr(owner, name)): advice for name in names if hasattr(owner, name)}
 
 
 _REFUSED = {
@@ -77,7 +78,7 @@ def _faults(scope: ast.AST, outer: _Names) -> Iterator[tuple[ast.Call, str]]:
     for node in nodes:
         if isinstance(node, _Function | _Comprehension | ast.ClassDef):
             yield from () if node in steps else _faults(node, names)
-        elif isinstance(node, ast.Call) and (advice := _advice(node, names)):
+        elif isinstance(node, ast.Call) and (advice := _REFUSED.get(id(_value(node.func, names)))):
             yield node, advice
 
 
@@ -149,12 +150,3 @@ def _value(node: ast.expr, names: _Names) -> object:
 def _member(owner: object, name: str) -> object:
     """Never runs the user's code, as a property or a lazy module would."""
     return vars(owner).get(name) if type(owner) is ModuleType else None
-
-
-def _advice(call: ast.Call, names: _Names) -> str | None:
-    target = _value(call.func, names)
-    return (
-        _REFUSED.get(target)
-        if type(target) in (BuiltinFunctionType, FunctionType, MethodType, type)
-        else None
-    )

@@ -7,22 +7,25 @@ of a large value. A replay may do those or not, so they get the real thing, and 
 import dis
 import inspect
 import sys
+from collections import Counter
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+from forerun.workflows.code.set_sites import STABLE
 from forerun.workflows.vm.core import Core
 
 # The modules that wait with a timeout are among these, since a clock that stands still would hang them.
 _NOT_REPLAYED = (
-    *("importlib.", "logging.", "opentelemetry.sdk.", "tempfile."),
+    *("importlib.", "logging.", "opentelemetry.sdk.", "agents.tracing.processors.", "tempfile."),
     *("concurrent.", "multiprocessing.", "queue.", "selectors.", "subprocess.", "threading."),
     *("forerun.actors.", "forerun.storage.db.", "forerun.workflows.holder."),
 )
 _ENTRANCES = {("forerun.workflows.vm.loop", "Loop.run_until_idle"), ("forerun.workflows.vm.vm", "VM.feed")}
 # A replay may validate a message earlier than the live run did, so its draws are counted apart.
 _VERDICT = "_give_verdict"
+_CALLS = "CALL", "CALL_KW", "CALL_FUNCTION_EX"
 _LOGGING = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log", "print"})
 
 
@@ -72,6 +75,11 @@ def call_path(vm: Core, frames: list[FrameType]) -> str:
     return "/".join(parts)
 
 
+def callee_of(frame: FrameType) -> str:
+    """The name that this frame is calling, as its source spells it."""
+    return _call_at(frame.f_code, frame.f_lasti)[0]
+
+
 @lru_cache(maxsize=4096)
 def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
     """The name that is called or awaited at this offset, and how many calls of that name stand before it.
@@ -91,20 +99,31 @@ def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
 
 
 def _calls_in(code: CodeType) -> tuple[dict[Any, str], dict[Any, Any]]:
-    """Each call's callee, and the call that each `await` follows. Both go by spans in the source."""
-    loaded: dict[Any, str] = {}  # the last name that was loaded by an expression which begins at each place
+    """Each call's callee, and the call that each `await` follows. Both go by spans in the source.
+
+    The calls that `set_sites.py` adds are left out, since only an engine's copy of the code has them.
+    """
+    loaded: dict[Any, Any] = {}  # the last name that was loaded by an expression which begins at each place
     callees: dict[Any, str] = {}
     awaited, latest = {}, None
-    for each in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    written = Counter(each.positions for each in instructions if each.opname in _CALLS)
+    written.subtract(each.positions for each in instructions if _loaded_name(each) == STABLE)
+    for each in instructions:
         span = each.positions or dis.Positions()
         start = span.lineno, span.col_offset
-        if each.opname.startswith("LOAD_") and isinstance(each.argval, str):
-            loaded[start] = each.argval
-        elif each.opname in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+        if (name := _loaded_name(each)) not in (None, STABLE):
+            loaded[start] = name
+        elif each.opname in _CALLS and written[each.positions] > 0:
             callees.setdefault(latest := span, loaded.get(start, ""))
         elif each.opname == "GET_AWAITABLE":
             awaited[span] = latest
     return callees, awaited
+
+
+def _loaded_name(instruction: dis.Instruction) -> str | None:
+    is_name = instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str)
+    return instruction.argval if is_name else None
 
 
 def _is_within(inner: Any, outer: Any) -> bool:

@@ -12,7 +12,8 @@ from forerun.workflows.vm.loop import entered
 
 
 def _workflow_time() -> float | None:
-    if entered and (vm := current_vm()) and workflow_frames() is not None:
+    # A log of an earlier format may have gone on past a deadline that the workflow's clock would enforce.
+    if entered and (vm := current_vm()) and vm.log_format >= 3 and workflow_frames() is not None:
         return vm.read_clock()
     return None
 

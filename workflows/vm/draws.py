@@ -1,22 +1,28 @@
-"""What `random` and `uuid4` do in workflow code.
+"""What `random`, `uuid4` and `os.urandom` do in workflow code.
 
 A draw derives from the log's secret nonce, the task's coming position, the calls that led to it, and how many
 draws came that way at that position. So code that a replay skips, such as the filling of a cache, shifts no
 other draw.
 """
 
+import os
 import random
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
-from forerun.workflows.vm.call_paths import call_path, workflow_frames
+from forerun.workflows.code.sources import is_users
+from forerun.workflows.vm.call_paths import call_path, callee_of, workflow_frames
 from forerun.workflows.vm.core import Core, current_vm
-from forerun.workflows.vm.loop import entered
+from forerun.workflows.vm.loop import entered, refusal
 from forerun.workflows.vm.patching import redirect, wrap
+
+_WAYS_TO_THE_SYSTEM = frozenset({*secrets.__all__, *random.__all__, "urandom", "uuid7"})
 
 
 class _Site(NamedTuple):
@@ -61,8 +67,22 @@ def _drawing(real: Any) -> Callable[..., Any]:
     return draw
 
 
+def _refusing_the_user(real: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    """Only the user's own calls are refused. A library's, also a compiled one's, are mostly harmless."""
+
+    def urandom(size: int, /) -> bytes:
+        if entered and (vm := current_vm()) and vm.log_format >= 3 and (frames := workflow_frames()):
+            module, callee = frames[0].f_globals, callee_of(frames[0])
+            if callee in _WAYS_TO_THE_SYSTEM and is_users(module.get("__name__", ""), module):
+                raise refusal(f"the system's randomness, which {callee}() reads")
+        return real(size)
+
+    return urandom
+
+
 FUNCTIONS: dict[tuple[Any, str], Callable[[Any], Any]] = {
-    (vars(random)["_inst"], name): _drawing for name in random.__all__ if name.islower()
+    **{(vars(random)["_inst"], name): _drawing for name in random.__all__ if name.islower()},
+    (import_module(os.name), "urandom"): _refusing_the_user,
 }
 
 

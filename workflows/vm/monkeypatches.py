@@ -4,7 +4,7 @@
 |---|---|
 | `asyncio.wait`, `asyncio.as_completed`, the log-record factory | in `applied`, or after `apply_for_good` |
 | `asyncio.Event` and `Queue` (`outsiders.py`), anyio (`anyio_patches.py`) | the same |
-| the clocks (`clocks.py`), `random` and `uuid4` (`draws.py`) | the same |
+| the clocks (`clocks.py`), `random`, `uuid4` and `os.urandom` (`draws.py`) | the same |
 | `sys.stdout`, `sys.stderr` | in `muting_repeats` |
 | a thread's running loop, current task and async-generator hooks | from `enter_loop` to `leave_loop` |
 
