@@ -8,6 +8,7 @@ import agents
 import pytest
 from agents import Agent, RunContextWrapper, Runner, function_tool, handoff
 from agents.testing import ScriptedModel, assistant_message, function_call
+from agents.tracing.processors import BatchTraceProcessor
 from openai import AsyncOpenAI, AuthenticationError
 from providers import Provider, Reply
 from pydantic import BaseModel
@@ -289,3 +290,47 @@ def test_a_route_as_the_model_fails_over_with_tools_and_an_output_type(local, st
 def test_what_cannot_be_a_step_is_refused():
     with pytest.raises(fr.DefinitionError, match="'bot' has a LocalShellTool"):
         durable(Agent("front", handoffs=[Agent("bot", tools=[agents.LocalShellTool(print)])]))
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("override", [None, "large", "an object"])
+def test_a_run_config_s_model_and_provider_are_honoured_as_steps(local, override, streamed):
+    class Catalogue(agents.ModelProvider):
+        def get_model(self, name):
+            return scripted(name)
+
+    model = scripted(override) if override == "an object" else override
+    config = agents.RunConfig(model=model, model_provider=Catalogue())
+    run = start(durable(Agent("bot", model="small")), streamed=streamed, run_config=config)
+    assert (run.result(), steps(run)) == (override or "small", ["bot.model"])
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_guardrail_s_agent_can_trip_the_run(local, streamed):
+    judge = durable(Agent("judge", model=scripted("rude")))
+
+    @agents.input_guardrail
+    async def is_polite(context, agent, text):
+        verdict = (await Runner.run(judge, text)).final_output
+        return agents.GuardrailFunctionOutput(verdict, tripwire_triggered=verdict == "rude")
+
+    run = start(durable(Agent("bot", model=scripted("hi"), input_guardrails=[is_polite])), streamed=streamed)
+    assert isinstance(failure_of(run), agents.InputGuardrailTripwireTriggered) and "judge.model" in steps(run)
+
+
+def test_a_trace_processor_that_a_workflow_makes_exports_by_the_real_clock(local):
+    """The SDK makes its default one at the first trace, which is in workflow code."""
+    exported, made = threading.Event(), []
+
+    class Exporter:
+        def export(self, items):
+            exported.set()
+
+    @fr.workflow
+    async def tracing():
+        made.append(BatchTraceProcessor(Exporter(), schedule_delay=0))
+
+    tracing.run()
+    made[0].on_span_end("a span")
+    assert exported.wait(20)
+    made[0].shutdown()

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, TypeVar
 
 import agents
-from agents import Agent, FunctionTool, Handoff, Model, ModelProvider, MultiProvider, RunContextWrapper, Tool
+from agents import Agent, FunctionTool, Handoff, ModelProvider, RunContextWrapper, Tool
 
 from forerun.checks import check_name
 from forerun.errors import DefinitionError, InvalidInput
@@ -39,7 +39,7 @@ def durable(
         None if stream is None else check_name(stream, "a stream's name"),
         checked_options(model_step, "model_step"),
         checked_options(tool_step, "tool_step"),
-        provider or MultiProvider(),
+        provider,
     ).agent(agent)
 
 
@@ -47,7 +47,11 @@ class _Copier:
     """Copies each agent once, since handoffs may lead in a ring."""
 
     def __init__(
-        self, stream: str | None, model_step: StepOptions, tool_step: StepOptions, provider: ModelProvider
+        self,
+        stream: str | None,
+        model_step: StepOptions,
+        tool_step: StepOptions,
+        provider: ModelProvider | None,
     ) -> None:
         self._stream, self._model_step, self._tool_step = stream, model_step, tool_step
         self._provider = provider
@@ -60,7 +64,7 @@ class _Copier:
             return self._copies[id(agent)][1]
         if agent.mcp_servers:
             raise _unsupported(agent, "an MCP server")
-        model = StepModel(f"{agent.name}.model", lambda: self._model(agent), self._model_step, self._stream)
+        model = StepModel(f"{agent.name}.model", agent.model, self._provider, self._model_step, self._stream)
         tools = [self._tool(agent, tool) for tool in agent.tools]
         # The settings are passed on, or the SDK would drop the defaults that go with the model's name.
         made = agent.clone(model=model, model_settings=agent.model_settings, tools=tools, handoffs=[])
@@ -70,9 +74,6 @@ class _Copier:
             for each in agent.handoffs
         ]
         return made
-
-    def _model(self, agent: Agent[Any]) -> Model:
-        return agent.model if isinstance(agent.model, Model) else self._provider.get_model(agent.model)
 
     def _tool(self, agent: Agent[Any], tool: Tool) -> Tool:
         if isinstance(tool, FunctionTool):

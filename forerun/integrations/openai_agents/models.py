@@ -1,34 +1,61 @@
 """A model whose calls are steps, and the form in which its stream events are stored."""
 
+import copy
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from agents import Model, ModelResponse, ModelRetryAdvice, ModelRetryAdviceRequest
+from agents import (
+    Agent,
+    Model,
+    ModelProvider,
+    ModelResponse,
+    ModelRetryAdvice,
+    ModelRetryAdviceRequest,
+    MultiProvider,
+    RunConfig,
+)
+from agents.run_internal import turn_preparation
 
 from forerun.integrations.closures import StepOptions, never_retrying, run_as_step
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.workflows.define.steps import emit
 from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.patching import redirect
 
 # An event, and the attributes that the SDK has put on it behind pydantic's back.
 Frame = tuple[Any, dict[str, Any]]
 
 
 class StepModel(Model):
-    """Stands for the model that `find` gives, which is looked up in the first step that needs it."""
+    """Stands for a model. One that is given by name is looked up in the first step that needs it."""
 
     def __init__(
-        self, name: str, find: Callable[[], Model], options: StepOptions, stream: str | None
+        self,
+        name: str,
+        choice: Model | str | None,
+        provider: ModelProvider | None,
+        options: StepOptions,
+        stream: str | None,
     ) -> None:
-        self._name, self._find, self._stream = name, find, stream
+        self._name, self._choice, self._provider, self._stream = name, choice, provider, stream
         self._options = never_retrying(is_refusal, options)
+
+    def under(self, config: RunConfig) -> "StepModel":
+        """The same steps, around the model that this configuration selects."""
+        if config.model is None and (self._provider or isinstance(self._choice, Model)):
+            return self
+        choice = self._choice if config.model is None else config.model
+        provider = self._provider or config.model_provider
+        return StepModel(self._name, choice, provider, self._options, self._stream)
 
     @cached_property
     def _model(self) -> Model:
-        return self._find()
+        if isinstance(self._choice, Model):
+            return self._choice
+        return (self._provider or MultiProvider()).get_model(self._choice)
 
     def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
         """A workflow's decisions can't rest on a live client, and the step has been retried already."""
@@ -68,6 +95,21 @@ class StepModel(Model):
         identity = {"system": system_instructions, "input": input, "streamed": True}
         for frame in await run_as_step(self._name, call, self._options, **identity):
             yield event_of(frame)
+
+
+def _get_model_stub(agent: Any, run_config: Any, *, _forerun: Any) -> Any:
+    return _forerun(agent, run_config)
+
+
+def _get_model(original: Callable[..., Model], agent: Agent[Any], config: RunConfig) -> Model:
+    if isinstance(agent.model, StepModel):
+        config = copy.copy(config)
+        config.model = agent.model.under(config)
+    return original(agent, config)
+
+
+# The SDK shows a model no `RunConfig`. Without this, its provider would be ignored and its model be no step.
+redirect(ExitStack(), turn_preparation.get_model, _get_model_stub, _get_model)
 
 
 def keys_of(model: Model) -> Iterator[object]:
