@@ -187,7 +187,10 @@ class _Mind:
         await self.do(nodes[self.checksum % len(nodes)])
 
     async def _gather(self, *nodes):
-        await asyncio.gather(*map(self.do, nodes))
+        if len(nodes) > 2:
+            await fr.map(self.do, nodes, concurrency=2)
+        else:
+            await asyncio.gather(*map(self.do, nodes))
 
     async def _group(self, *nodes):
         async with asyncio.TaskGroup() as group:
@@ -240,7 +243,12 @@ class _Mind:
             self.see("message", await hook)
 
     async def _suspend(self, label):
-        self.see("answer", await fr.suspend(label, {"type": "integer"}))
+        try:
+            self.see("answer", await fr.suspend(label, {"type": "integer"}))
+        except asyncio.CancelledError:
+            if not self.vm.replaying:  # Chance alone seldom brings an answer just as the code stops waiting.
+                world.client.answer(self.vm.run_id)
+            raise
 
     async def _abort(self, step, by_step, node):
         abort = fr.Abort()
