@@ -26,14 +26,16 @@ from forerun.storage.admin.forking import Plan, Sequels
 from forerun.storage.admin.repair import Code, Restart
 from forerun.storage.codec.revisions import Revision
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.log.store import Store, get_value
+from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Handler
 from forerun.storage.model.rows import KeyRow, RunRow
 from forerun.storage.model.stretches import live_indexes
+from forerun.storage.model.unread import without_passed_on
 from forerun.workflows.code.snapshot import Snapshot
 from forerun.workflows.define.definition import Body, Definition, body_of, defined
 from forerun.workflows.define.steps import in_handler
+from forerun.workflows.vm.hooks import GENERATED_PREFIX
 from forerun.workflows.vm.replay import Fit, check_replay
 
 REPAIRABLE = ("failed", "cancelled")
@@ -330,6 +332,8 @@ def _risks_above(access: StoreAccess, run: RunRow) -> list[str]:
     """A child's failure may have been made up for by its parent."""
     risks = []
     while run.parent and run.status in REPAIRABLE and (parent := _find(access, run.parent)):
+        if run.is_superseded:  # Its parent is only a later run of its id.
+            break
         plan, sequels = _parents_view(access, parent.id, parent.base, parent.length, parent.created_at)
         failed_with_it = parent.status in REPAIRABLE and run.id in plan.awaited
         if steps := plan.followers if failed_with_it else sequels.after(run.id):
@@ -379,7 +383,10 @@ def _listed(names: list[str], separator: str = ", ") -> str:
 
 
 def _log(access: StoreAccess, run: RunRow) -> list[ev.AnyEvent]:
-    return access.call(queries.events_between, run.id, run.base, run.length)
+    events = access.call(queries.events_between, run.id, run.base, run.length)
+    if run.is_superseded:
+        return without_passed_on(events, partial(access.call, get_blob), GENERATED_PREFIX)
+    return events
 
 
 def _until_stored(attempt: Callable[[], bool], complaint: str) -> Operation[None]:

@@ -146,6 +146,11 @@ class Eraser:
             yield batch, total > 1
 
     def _share_of_a_commit(self, run: RunRow) -> float:
+        if run.is_superseded:  # Its row's totals include those of all the runs that had its id before it.
+            sql = "SELECT count(*), coalesce(sum(length(data)), 0) FROM {} WHERE run_id = ?"
+            totals = [self._store.query(sql.format(table), (run.id,))[0] for table in ("log", "revisions")]
+            rows, size = map(sum, zip(*totals, strict=True))
+            return max(rows / ROWS_A_COMMIT, size / BYTES_A_COMMIT)
         rows, size = run.length + sum(queries.with_all_streams(self._store, run).streams.values()), run.size
         rows += run.revisions
         for table, has_rows in (("chunks", run.streams), ("revisions", run.revisions)):

@@ -32,8 +32,13 @@ def kept_items(history: History) -> Iterator[tuple[int, ev.Keep]]:
 
 def in_force(history: History) -> list[ev.AnyEvent]:
     """The live events, and in each stretch's place the messages and answers that were kept from it."""
-    heard: dict[int, list[ev.AnyEvent]] = {}
+    return [event for _, event in indexed_in_force(history)]
+
+
+def indexed_in_force(history: History) -> list[tuple[int, ev.AnyEvent]]:
+    """The same, each with its index in the history."""
+    heard: dict[int, list[tuple[int, ev.AnyEvent]]] = {}
     for start, keep in kept_items(history):
         if isinstance(event := history[keep.index], ev.Message | ev.Answered):
-            heard.setdefault(start, []).append(replace(event, receipt=0))
-    return [each for index in live_indexes(history) for each in heard.get(index, [history[index]])]
+            heard.setdefault(start, []).append((keep.index, replace(event, receipt=0)))
+    return [each for index in live_indexes(history) for each in heard.get(index, [(index, history[index])])]

@@ -9,7 +9,7 @@ from harness import until
 from pydantic import BaseModel, field_validator
 
 import forerun as fr
-from forerun.storage.admin import queries
+from forerun.storage.admin import erasure, queries
 from forerun.storage.model import events as ev
 
 GATES = []  # The last is this test's. A killed run's step may still stand at an earlier one.
@@ -280,6 +280,40 @@ def test_an_ended_id_starts_again_and_skips_ids_that_are_taken(local):
     for _ in range(2):
         long.call("say", "bye")
     assert fr.get_run(fr.list_runs(parent="é" * 127)[0].id).result() == ("bye",)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("step", [None, "2"])
+def test_a_fork_of_an_earlier_run_does_not_read_what_that_passed_on(local, count, step):
+    @fr.workflow
+    async def mended(history: tuple[str, ...] = ()):
+        say = fr.hook("say", str, reply=tuple[str, ...])
+        await hear((await say).value)
+        await wait_at_gate()
+        return [each.value for each in await say.close()]
+
+    user.send("say", "gate continue")
+    at_gate()
+    for word in ("gate fail", *["a"] * count):
+        user.send("say", word)
+    let_one_pass()
+    at_gate()
+    user.send("say", "b")
+    fr.get_run("user").send("say", "its own")
+    GATES[-1].release(2)
+    assert user.call("say", "c") == (*["a"] * count, "b", "c")
+    left = fr.get_run("user~1").fork(step, workflow=mended).result()
+    assert left == ([] if step else ["its own"])
+
+
+def test_an_earlier_run_is_no_harder_to_delete_for_having_many_before_it(local, monkeypatch):
+    monkeypatch.setattr(erasure, "ROWS_A_COMMIT", 20)
+    in_parts = []
+    monkeypatch.setattr(erasure.Eraser, "_delete_in_parts", lambda _, run: in_parts.append(run.id))
+    for _ in range(20):
+        user.call("say", "bye")
+    fr.get_run("user").delete()
+    assert (in_parts, fr.list_runs()) == (["user"], [])
 
 
 def test_a_kill_leaves_the_messages_to_the_next_sender_and_drops_the_calls(local):
