@@ -1,16 +1,11 @@
 """Steps whose body is a closure, for libraries that hand over their work as a function to call."""
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable
-from dataclasses import fields, is_dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
 
-from pydantic import BaseModel
-
-from forerun.errors import InvalidInput, LimitExceeded, UnstorableValue
-from forerun.storage.codec.values import decode, encode
+from forerun.errors import InvalidInput
 from forerun.workflows.define.queueing import AnyQueue
 from forerun.workflows.define.retry import Duration, Retry
 from forerun.workflows.define.steps import Step
@@ -79,39 +74,3 @@ async def to_its_end(work: Awaitable[T]) -> T:
     except asyncio.CancelledError:
         await asyncio.gather(task, return_exceptions=True)
         raise
-
-
-def frozen(value: T) -> Callable[[], T]:
-    """A function that gives copies of the value as it is now, as a step gets of its arguments.
-
-    An agent's context often holds a client beside plain data. If a dict, dataclass or model can't be stored
-    whole, those of its fields that can be are copied, and the others are shared.
-    """
-    if whole := _copier(value):
-        return whole
-    parts: dict[Any, Any]
-    assign: Callable[..., None]
-    if isinstance(value, dict):
-        parts, assign = value, type(value).__setitem__
-    elif isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
-        names = vars(value) if isinstance(value, BaseModel) else [each.name for each in fields(value)]
-        parts, assign = {name: getattr(value, name, None) for name in names}, object.__setattr__
-    else:
-        return lambda: value
-    copiers = {name: copier for name, part in parts.items() if (copier := _copier(part))}
-    shell = copy.copy(value)
-
-    def make() -> T:
-        made: Any = copy.copy(shell)
-        for name, copier in copiers.items():
-            assign(made, name, copier())
-        return made  # type: ignore[no-any-return]
-
-    return make
-
-
-def _copier(value: T) -> Callable[[], T] | None:
-    try:
-        return partial(decode, encode(value), importing=True)
-    except (UnstorableValue, LimitExceeded):
-        return None

@@ -207,15 +207,16 @@ def test_handoffs_in_a_ring_and_changes_to_the_context_replay(local):
     assert steps(run)[-1] == "front.model"
 
 
-def test_parallel_changes_to_one_field_are_refused(local):
+def test_parallel_additions_to_one_list_are_both_kept(local):
     model = scripted([("put", {"item": "tea"}), ("put", {"item": "jam"})], "done")
     agent = durable(Agent("bot", model=model, tools=[put]), tool_step=AT_ONCE)
 
     @fr.workflow
     async def shopping():
-        return await ask(agent, context=Cart())
+        await ask(agent, context=(cart := Cart()))
+        return cart.items
 
-    assert "changed 'items'" in str(failure_of(shopping.start()))
+    assert sorted(shopping.run()) == ["jam", "tea"]
 
 
 def test_a_durable_agent_as_a_tool_makes_its_own_steps(local):
@@ -334,3 +335,36 @@ def test_a_trace_processor_that_a_workflow_makes_exports_by_the_real_clock(local
     made[0].on_span_end("a span")
     assert exported.wait(20)
     made[0].shutdown()
+
+
+@pytest.mark.parametrize(
+    ("decorate", "streamed"), [(lambda fn: fn, False), (fr.step, False), (fr.step, True)]
+)
+def test_a_cancelled_run_waits_for_a_tool_s_thread(local, decorate, streamed):
+    began, compensated, order = threading.Event(), threading.Event(), []
+
+    def charge(context: RunContextWrapper) -> None:
+        began.set()
+        compensated.wait(0.3)
+        order.append("charged")
+
+    @fr.step
+    async def refund():
+        order.append("refunded")
+        compensated.set()
+
+    agent = durable(Agent("bot", model=scripted([("charge", {})]), tools=[function_tool(decorate(charge))]))
+
+    @fr.workflow
+    async def buy():
+        try:
+            await ask(agent, streamed=streamed)
+        finally:
+            await refund()
+
+    run = buy.start()
+    assert began.wait(60)
+    run.cancel()
+    with pytest.raises(fr.RunCancelled):
+        run.result()
+    assert order == ["charged", "refunded"]

@@ -142,6 +142,7 @@ class Deps:
 
 def test_each_attempt_gets_its_own_copies_and_shares_what_has_none(local):
     agent, seen = durable(calling(("note", {"words": ["a"]})), deps_type=Deps), []
+    lock = threading.Lock()
 
     @agent.tool
     async def note(ctx: RunContext[Deps], words: list[str]) -> str:
@@ -152,8 +153,29 @@ def test_each_attempt_gets_its_own_copies_and_shares_what_has_none(local):
             raise OSError("once")
         return "noted"
 
-    assert start(agent, deps=(deps := Deps())).result() == "noted"
-    assert seen == [(["a"], [], 2, "go", deps.lock)] * 2 and deps.notes == []
+    @fr.workflow
+    async def ask():
+        await agent.run("go", deps=Deps(notes := [], lock))
+        return notes
+
+    assert ask.run() == ["changed"] and seen == [(["a"], [], 2, "go", lock)] * 2
+
+
+def test_parallel_tools_changes_to_deps_are_kept_even_with_a_model_retry(local):
+    agent = durable(calling(("note", {"word": "a"}), ("note", {"word": "b"})), deps_type=Deps)
+
+    @agent.tool
+    def note(ctx: RunContext[Deps], word: str) -> None:
+        ctx.deps.notes.append(word)
+        if word == "b":
+            raise ModelRetry("not so")
+
+    @fr.workflow
+    async def ask():
+        await agent.run("go", deps=(deps := Deps()))
+        return deps.notes
+
+    assert sorted(ask.run()) == ["a", "b"]
 
 
 def test_what_a_tool_s_own_agent_used_is_counted_on_replay_too(local):
@@ -498,6 +520,39 @@ def test_a_retry_gives_each_of_several_like_agent_runs_its_own_results(local):
     broken.clear()
     run.retry()
     assert run.result() == ["ann", "bob", "cy"] and sorted(calls) == ["ann", "ann", "bob", "cy"]
+
+
+def test_a_retry_asks_the_model_again_about_what_has_changed(local):
+    async def respond(messages, info):
+        if len(messages) == 1:
+            return ModelResponse([ToolCallPart("look", {})])
+        return ModelResponse([TextPart(f"({messages[2 if len(messages) == 3 else 3].parts[0].content})")])
+
+    errors, outage = [], [fr.FatalError("down")]
+
+    def recover(ctx, *, error, **_):
+        errors.append(error)
+        return "unknown"
+
+    async def look() -> str:
+        if outage:
+            raise outage.pop()
+        return "seen"
+
+    agent = durable(FunctionModel(respond), Hooks(tool_execute_error=recover), tools=[look])
+
+    @fr.workflow
+    async def ask():
+        errors.clear()
+        first = await agent.run("go")
+        second = await agent.run("again", message_history=first.all_messages())
+        if errors:
+            raise errors[0]
+        return first.output, second.output
+
+    failure_of(run := ask.start())
+    run.retry(force=True)
+    assert run.result() == ("(seen)", "((seen))")
 
 
 def test_a_replay_takes_other_instructions_but_not_another_prompt(local):

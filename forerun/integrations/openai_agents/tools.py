@@ -1,7 +1,10 @@
 """A function tool as a step, with its approval as a suspension."""
 
+import asyncio
 import copy
 import json
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Any
 
 from agents import (
@@ -12,17 +15,22 @@ from agents import (
     ToolInputGuardrailData,
 )
 from agents.function_schema import function_schema
+from agents.run_internal.tool_execution import _FunctionToolBatchExecutor
+
+# Only this says that the SDK will give a tool a thread.
+from agents.tool import _SYNC_FUNCTION_TOOL_MARKER
 from agents.tool_context import ToolContext
 
 # The SDK has no public name for this. It asks for approval where validation would change what a policy saw.
 from agents.util._approvals import evaluate_function_tool_approval
 
 from forerun.integrations.approvals import approval
-from forerun.integrations.closures import StepOptions, options_of
+from forerun.integrations.closures import StepOptions, options_of, to_its_end
 from forerun.integrations.openai_agents.contexts import run_with_context
 from forerun.integrations.openai_agents.models import StepModel
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.patching import wrap
 
 _REJECTED = "This call was not approved."
 
@@ -31,21 +39,22 @@ def durable_tool(agent: str, tool: FunctionTool, options: StepOptions) -> Functi
     """A copy of the tool. Outside a workflow it behaves as the tool does."""
     made, name = copy.copy(tool), f"{agent}.tool.{tool.qualified_name}"
     makes_steps = isinstance(getattr(tool._agent_instance, "model", None), StepModel)
+    takes_a_thread = getattr(tool.on_invoke_tool, _SYNC_FUNCTION_TOOL_MARKER, False)
     if isinstance(function := getattr(tool, "__wrapped__", None), Step):
         # The workflow can call a step itself, unless the context, which can't be stored, is an argument.
         options, makes_steps = options_of(function), not function_schema(function).takes_context
+        takes_a_thread = not function.is_async
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         if not current_vm():
             return await tool.on_invoke_tool(context, arguments)
-        return await run_with_context(
-            name,
-            lambda own: tool.on_invoke_tool(own, arguments),
-            context,
-            options,
-            call=context.tool_call_id,
-            arguments=arguments,
-        )
+
+        async def body(own: ToolContext[Any]) -> Any:
+            work = tool.on_invoke_tool(own, arguments)
+            return await (to_its_end(work) if takes_a_thread else work)
+
+        identity = {"call": context.tool_call_id, "arguments": arguments}
+        return await run_with_context(name, body, context, options, **identity)
 
     if not makes_steps:
         made.on_invoke_tool = invoke
@@ -75,3 +84,17 @@ def _suspend_for_approval(agent: str, tool: FunctionTool, made: FunctionTool) ->
 
     made.needs_approval = interrupts
     made.tool_input_guardrails = [*(tool.tool_input_guardrails or ()), ToolInputGuardrail(ask, "approval")]
+
+
+async def _execute_batch(original: Callable[..., Awaitable[Any]], batch: _FunctionToolBatchExecutor) -> Any:
+    try:
+        return await original(batch)
+    except (Exception, asyncio.CancelledError):
+        calls = [each.invoke_task for each in batch.task_states.values() if each.invoke_task]
+        if current_vm() and (running := [call for call in calls if not call.done()]):
+            await asyncio.wait(running)
+        raise
+
+
+# The SDK cancels its tools and leaves without them, so a workflow could compensate for one that still runs.
+wrap(ExitStack(), _FunctionToolBatchExecutor, "execute", _execute_batch)

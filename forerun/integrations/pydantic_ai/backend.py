@@ -4,7 +4,15 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic_ai import ModelResponse, RunContext, RunUsage
+from pydantic_ai import (
+    ModelMessage,
+    ModelResponse,
+    RunContext,
+    RunUsage,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+)
 from pydantic_ai.durable_exec import (
     JSON_CODEC,
     BoundDurableOperation,
@@ -20,10 +28,11 @@ from pydantic_ai.durable_exec import (
     is_non_retryable,
 )
 from pydantic_ai.toolsets.function import FunctionToolsetTool
-from pydantic_core import to_json
+from pydantic_core import to_jsonable_python
 
 from forerun.errors import UnstorableValue
-from forerun.integrations.closures import StepOptions, never_retrying, options_of, run_as_step, to_its_end
+from forerun.integrations.closures import StepOptions, never_retrying, options_of, to_its_end
+from forerun.integrations.contexts import run_with_context
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.integrations.pydantic_ai.contexts import CopyingTransports, context_field
 from forerun.integrations.pydantic_ai.route_model import keys_of
@@ -120,8 +129,8 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
         is_tool_call = isinstance(operation.operation_id, ToolsetCallToolId)
         payload = operation.parameter_transport.dump(params)
 
-        async def body() -> tuple[object, object]:
-            own = operation.parameter_transport.load(payload, runtime=None)
+        async def body(deps: Any) -> tuple[object, object]:
+            own = operation.parameter_transport.load(payload, runtime=deps)
             usage: RunUsage = getattr(own, field).usage
             before = copy.copy(usage)
             with durable_unit_scope(), hiding_keys(keys_of(ctx.model)):
@@ -135,7 +144,9 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
         name = f"{self._name}.{params.name}" if is_tool_call else self._name
         # A capability may make many like calls in one turn, and only their places tell them apart.
         identity = {"place": uuid()} if operation.config_role == "capability" else _identity(ctx)
-        result, used = await run_as_step(name, body, config or self._options, **identity)
+        if operation.config_role == "model":
+            identity["latest"] = _latest_exchange(ctx.messages)
+        result, used = await run_with_context(name, body, ctx.deps, config or self._options, **identity)
         if used:
             ctx.usage.incr(JSON_CODEC.load(RunUsage, used))
         return operation.result_codec.load(result)
@@ -148,7 +159,28 @@ def _identity(ctx: RunContext[Any]) -> dict[str, object]:
     """
     place: dict[str, object] = {"agent_run": ctx.run_id, "turn": ctx.run_step}
     if ctx.tool_call_id is None:
-        return place | {"prompt": to_json(ctx.prompt, bytes_mode="base64", fallback=lambda _: None)}
+        return place | {"prompt": _as_data(ctx.prompt)}
     latest = next((each for each in reversed(ctx.messages) if isinstance(each, ModelResponse)), None)
     calls = [call for call in latest.tool_calls if call.tool_call_id == ctx.tool_call_id] if latest else []
     return place | {"tool_call": [ctx.tool_call_id, *(call.args for call in calls)]}
+
+
+def _latest_exchange(messages: list[ModelMessage]) -> object:
+    """The last response and the tools' results since, so that a repair doesn't keep an answer to others.
+
+    The whole history would slow every step of a long chat. Ids and times may differ between processes.
+    """
+    said: list[object] = []
+    for message in reversed(messages):
+        for part in message.parts:
+            if isinstance(part, TextPart | ToolReturnPart):
+                said.append(part.content)
+            elif isinstance(part, ToolCallPart):
+                said.append([part.tool_name, part.args])
+        if isinstance(message, ModelResponse):
+            break
+    return _as_data(said)
+
+
+def _as_data(value: object) -> object:
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: None)

@@ -13,7 +13,7 @@ from pydantic_ai.durable_exec import (
     ParameterTransports,
 )
 
-from forerun.integrations.closures import frozen
+from forerun.integrations.contexts import frozen
 
 # Pydantic AI leaves these out, as it expects the step to be in another process. Here they can be shared.
 _SHARED = ("model", "prompt", "tracer", "validation_context", "model_settings", "model_request_parameters")
@@ -36,16 +36,16 @@ def context_field(params: Any) -> str:
     return "ctx" if hasattr(params, "ctx") else "run_context"
 
 
-def frozen_params(params: Any, spec: DurabilityEngineSpec) -> Callable[[], Any]:
-    """A function that gives each attempt its own copy of an operation's parameters, as they are now."""
+def frozen_params(params: Any, spec: DurabilityEngineSpec) -> Callable[[Any], Any]:
+    """A function of an attempt's `deps` that gives it a copy of the parameters, as they are now."""
     ctx = getattr(params, field := context_field(params))
-    state, deps = _copied(StepContext.serialize_run_context(ctx)), frozen(ctx.deps)
+    state = _copied(StepContext.serialize_run_context(ctx))
     makers = {
-        name: frozen(getattr(params, name)) for name in ("tool_args", "arguments") if hasattr(params, name)
+        name: frozen(getattr(params, name))[0] for name in ("tool_args", "arguments") if hasattr(params, name)
     }
 
-    def make() -> Any:
-        own = StepContext.restore(_copied(state), deps=deps(), agent=ctx.agent, engine_spec=spec)
+    def make(deps: Any) -> Any:
+        own = StepContext.restore(_copied(state), deps=deps, agent=ctx.agent, engine_spec=spec)
         own.root_capability = ctx.root_capability  # It includes the capabilities that were given to the run.
         return replace(params, **{field: own}, **{name: maker() for name, maker in makers.items()})
 
@@ -66,7 +66,7 @@ class _ByCopy(ParameterTransport[Any, Any]):
         return frozen_params(params, self._spec)
 
     def load(self, payload: Any, *, runtime: object) -> Any:
-        return payload()
+        return payload(runtime)
 
 
 class CopyingTransports(ParameterTransports):
