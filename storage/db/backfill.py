@@ -7,7 +7,7 @@ from forerun.storage.db.checksums import read_sealed
 from forerun.storage.db.database import Database
 from forerun.storage.db.keyring import Keyring, key_id
 
-_ROWS_A_QUERY = 5000
+_ROWS_A_QUERY = 200  # Each may hold a result of 256 KiB.
 
 
 class _Origin(Struct):

@@ -1,9 +1,10 @@
 """The tables, and the format version that guards them."""
 
 import secrets
+import time
 
 from forerun.checks import NAME_BYTES
-from forerun.errors import StoreError
+from forerun.errors import StoreError, StoreUnavailable
 from forerun.storage.db.backfill import fill_origins
 from forerun.storage.db.checksums import seal
 from forerun.storage.db.database import Database
@@ -122,6 +123,7 @@ MIGRATIONS = [
     """,
 ]
 FORMAT = len(MIGRATIONS)
+_LONGEST_MIGRATION_SECONDS = 600.0
 
 
 def migrate(db: Database, keys: Keys | None = None) -> None:
@@ -129,13 +131,10 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
 
     A store that is created with `keys` is encrypted.
     """
-    if _format(db) == FORMAT:
+    if (found := _format(db)) == FORMAT:
         return
-    db.prepare()
-    db.begin()
     try:
-        db.lock_store()
-        found = _format(db)  # another program may have got here first
+        found = _lock(db, patience=_LONGEST_MIGRATION_SECONDS if found else 0.0)
         for migration in MIGRATIONS[found:]:
             for statement in filter(str.strip, migration.format(**db.types).split(";")):
                 db.execute(statement)
@@ -155,6 +154,26 @@ def migrate(db: Database, keys: Keys | None = None) -> None:
     except BaseException:
         db.rollback()
         raise
+
+
+def _lock(db: Database, patience: float) -> int:
+    """Begins a transaction that has the store to itself, and returns the format that the store has by then.
+
+    Programs are upgraded together, so another may be migrating it, for longer than a lock is waited for.
+    """
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            db.prepare()
+            db.begin()
+            db.lock_store()
+            return _format(db)
+        except StoreUnavailable:
+            db.rollback()
+            _format(db)  # A lock stops no reader, so this raises if the cause is another.
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)
 
 
 def _move_hook_types(db: Database) -> None:

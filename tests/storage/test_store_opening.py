@@ -5,9 +5,13 @@ import sqlite3
 import stat
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import old_stores
 import pytest
 from store_kit import start
 
@@ -51,6 +55,22 @@ def test_an_older_format_is_migrated(store, store_url, connect, monkeypatch):
     migrated = connect(store_url)
     assert migrated.id == store.id and "extra" in migrated.db.table_names()
     assert queries.get_run(migrated, "a").status == "running"
+
+
+def test_a_program_waits_for_another_s_long_migration(store_url, connect, monkeypatch):
+    monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0.01)
+    if not sqlite_path(store_url):
+        monkeypatch.setattr("forerun.storage.db.postgres.LOCK_SECONDS", 0.01)
+    with old_stores.of_format(2, store_url):
+        pass
+    ids, has_waited = [], threading.Event()
+    second = threading.Thread(target=lambda: ids.append(connect(store_url).id))
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: has_waited.set())
+    monkeypatch.setattr(migrations, "time", clock)
+    monkeypatch.setattr(migrations, "fill_origins", lambda *_: (second.start(), has_waited.wait(30)))
+    first = connect(store_url)
+    second.join()
+    assert has_waited.is_set() and ids == [first.id]
 
 
 def test_a_foreign_database_is_refused(store_url):
