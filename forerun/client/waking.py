@@ -15,17 +15,24 @@ def wake(mode: Mode, run_id: str, only: str | None, key: str | None = None) -> O
     """Requests that have the same `key` act once."""
     if only is not None:
         only = checks.check_name(only, "only, the id of a sleep or a step,")
-        if only != STALL and isinstance(mode, Client):  # A workflow can't read another run's log.
-            yield from call_store(mode, _check_target, run_id, only)
+        if only.startswith("@"):
+            raise InvalidInput(f"{only!r} is not the id of a sleep or a step")
     key = fresh_key(mode) if key is None else checks.check_name(key, "an idempotency key")
-    yield from ask(mode, Wake(run_id, key, only or ""))
+    request = Wake(run_id, key, only or "")
+    if only not in (None, STALL) and isinstance(mode, Client):  # A workflow can't read another run's log.
+        yield from call_store(mode, _check_target, request)
+    yield from ask(mode, request)
 
 
-def _check_target(store: Store, run_id: str, id: str) -> None:
+def _check_target(store: Store, request: Wake) -> None:
     """A wait that is over passes, since it may have ended by itself a moment ago."""
+    run_id, id = request.run_id, request.only
     run = queries.get_run(store, run_id)
-    for event in reversed(queries.events_between(store, run_id, run.base, run.length)):
-        if isinstance(event, ev.TimerSet | ev.StepEvent) and event.position == id:
+    if (base := id.partition("@")[2]).isdecimal() and int(base) < run.base:
+        return
+    log = queries.events_between(store, run_id, run.base, run.length) if request.is_for_log(run.base) else []
+    for event in reversed(log):
+        if isinstance(event, ev.TimerSet | ev.StepEvent) and event.position == request.position:
             if isinstance(event, ev.TimerSet) and event.kind == "timeout":
                 raise InvalidInput(f"{id!r} is a timeout of the run {run_id!r}, and a wake-up ends none")
             return

@@ -21,7 +21,7 @@ from forerun.storage.codec import blobs
 from forerun.storage.log.store import Store, get_blob, get_value
 from forerun.storage.model import events as ev
 from forerun.storage.model.info import info_of
-from forerun.storage.model.requests import STALL
+from forerun.storage.model.requests import STALL, wait_id
 from forerun.storage.model.rows import PARKED, RunRow, Status, SuspensionRow
 from forerun.storage.model.unread import Unread
 from forerun.views import queues, relatives, shapes
@@ -92,6 +92,9 @@ def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = Fal
     unread = Unread(events, run.is_superseded) if run.outcome else None
     children = relatives.child_statuses(store, run)
     shown = timeline.spans(spans, partial(queries.small_value, store, run.id))
+    shown = [
+        {**span, "id": wait_id(span["id"], run.base)} if span["kind"] == "timer" else span for span in shown
+    ]
     return {
         **outcome(store, run, whole),
         "arguments": arguments,
@@ -180,6 +183,7 @@ def _open_span(run: RunRow, span: shapes.Span) -> shapes.Wait | None:
         "since": span["started_at"],
         "text": "",
     }
+    wakeable: shapes.Wait = {**wait, "id": wait_id(span["id"], run.base)}
     if kind == "hook":
         text = f"a message for the hook {name!r}"
         return {
@@ -191,10 +195,10 @@ def _open_span(run: RunRow, span: shapes.Span) -> shapes.Wait | None:
         }
     if kind == "timer" and run.status in PARKED and span["due"] == run.due_at:
         # Only the next timer is known to be kept: see `Timeline.settle_timers`.
-        return {**wait, "text": f"the end of a {name}", "due": span["due"]}
+        return {**wakeable, "text": f"the end of a {name}", "due": span["due"]}
     if kind == "step" and span["status"] == "retrying":
         text, error = f"try {span['attempts'] + 1} of the step {name}", span["tries"][-1]["error"]
-        return {**wait, "kind": "retry", "text": text, "due": span["retry_at"], "error": error}
+        return {**wakeable, "kind": "retry", "text": text, "due": span["retry_at"], "error": error}
     if kind == "step" and (needs := span.get("unmet")):
         text = f"a node with {json.dumps(needs)} for the step {name}: the cluster has none"
         return {**wait, "kind": "resources", "text": text, "resources": needs}

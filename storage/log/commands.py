@@ -242,10 +242,12 @@ def _answer(tx: Transaction, request: Answer) -> Outcome:
 
 def _wake(tx: Transaction, request: Wake) -> None:
     run = tx.run(request.run_id)
-    if not run.outcome and run.status != "queued" and not is_repeat(tx, request):
+    if run.outcome or run.status == "queued" or not request.is_for_log(run.base):
+        return
+    if not is_repeat(tx, request):
         if request.key:
             tx.keys.put(KeyRow(key_of(request), run.id))
-        tx.deliver(run, WakeRequested(tx.now, request.only))
+        tx.deliver(run, WakeRequested(tx.now, request.position))
 
 
 def _set_attributes(tx: Transaction, request: SetAttributes) -> None:

@@ -123,10 +123,22 @@ STALL = "stall"
 
 
 class Wake(Request, frozen=True):
-    """Ends the run's sleeps early, or `only` the one at that position. `key` makes a resend harmless."""
+    """Ends the run's sleeps early, or `only` one. `key` makes a resend harmless."""
 
     key: str
-    only: str = ""
+    only: str = ""  # a `wait_id`, or a position in whichever log is the current one
+
+    @property
+    def position(self) -> str:
+        return self.only.partition("@")[0]
+
+    def is_for_log(self, base: int) -> bool:
+        return self.only in (self.position, wait_id(self.position, base))
+
+
+def wait_id(position: str, base: int) -> str:
+    """Positions start over in each of a run's logs, so a wait's id also says where its log begins."""
+    return f"{position}@{base}"
 
 
 class SetAttributes(Request, frozen=True):

@@ -6,6 +6,7 @@ import pytest
 
 import forerun as fr
 from forerun.storage.model import events as ev
+from forerun.views import reports
 
 MONTH = 30 * 86400
 
@@ -66,9 +67,10 @@ def test_a_workflow_can_wake_another_but_not_end_its_timeout(local, run):
 
 
 def test_a_wrong_id_is_refused_and_the_stall_is_no_sleep(local, run):
-    with pytest.raises(fr.NotFound, match="no sleep or step with the id '9'"):
-        run.wake_up(only="9")
-    for wrong in (*timers(run, "timeout"), "", 1):
+    for unknown in ("9", "9@0", f"{run.steps()[0].id}@7", f"{run.steps()[0].id}@"):
+        with pytest.raises(fr.NotFound, match=f"no sleep or step with the id '{unknown}'"):
+            run.wake_up(only=unknown)
+    for wrong in (*timers(run, "timeout"), "", "@0", 1):
         with pytest.raises(fr.InvalidInput):
             run.wake_up(only=wrong)
     run.wake_up(only="stall")
@@ -87,3 +89,23 @@ def test_a_repair_keeps_a_sleep_that_was_ended_and_ends_no_other(local, run, rep
     run.wake_up(only=timers(run, "sleep")[1])
     local.skip(2 * 3600)
     assert run.status() == "completed"
+
+
+@fr.workflow
+async def goes_round(retries: bool, lap: int = 0) -> None:
+    fr.set_attributes(lap=str(lap))
+    await (flaky("a") if retries else asyncio.sleep(MONTH))
+    await fr.continue_as_new(retries, lap + 1)
+
+
+@pytest.mark.parametrize("retries", [False, True])
+def test_a_late_wake_up_ends_no_wait_of_a_later_log(local, retries):
+    run, ids = goes_round.start(retries), []
+    local.skip()
+    for lap in "123":
+        ids.append(local.access.call(reports.detail, run.id)["waits"][-1]["id"])
+        for id in (*ids, *ids):
+            run.wake_up(only=id)
+            wakes.start(run.id, id)
+            local.skip()
+        assert run.attributes() == {"lap": lap}

@@ -111,8 +111,9 @@ export function runView(params, { signal, report }) {
 }
 
 const isSteady = (wait) => ["suspension", "hook"].includes(wait.kind) || wakeLabel(wait) || wait.error;
+// A step keeps its card from try to try, although only the id of its delay names its log, after an @.
 const keyOf = (wait) =>
-  wait.kind === "hook" ? JSON.stringify([wait.name, wait.schema, wait.replies]) : wait.id;
+  wait.kind === "hook" ? JSON.stringify([wait.name, wait.schema, wait.replies]) : wait.id.split("@")[0];
 
 function actionsOn(id, refresh, signal) {
   const forkKey = freshKey();
