@@ -385,7 +385,7 @@ def _listed(names: list[str], separator: str = ", ") -> str:
 def _log(access: StoreAccess, run: RunRow) -> list[ev.AnyEvent]:
     events = access.call(queries.events_between, run.id, run.base, run.length)
     if run.is_superseded:
-        return without_passed_on(events, partial(access.call, get_blob), GENERATED_PREFIX)
+        return without_passed_on(events, lambda key: access.call(get_blob, key), GENERATED_PREFIX)
     return events
 
 
