@@ -13,7 +13,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from forerun.errors import InvalidInput
-from forerun.storage.codec.long_floats import LongFloat, is_long
+from forerun.storage.codec.long_floats import LongFloat, is_long, is_padded
 
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
@@ -26,7 +26,8 @@ def finite(text: str) -> float:
 
 def with_all_digits(text: str) -> float:
     """For a message or an answer, whose type isn't known yet."""
-    return LongFloat(text) if is_long(number := finite(text), text) else number
+    number = finite(text)
+    return LongFloat(text) if is_padded(text) or is_long(number, text) else number
 
 
 def read_json(word: str, number: Callable[[str], float] = finite) -> Any:

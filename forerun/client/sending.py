@@ -21,15 +21,16 @@ from forerun.errors import (
     WaitTimeout,
     invalid_value,
 )
-from forerun.storage.admin import queries
 from forerun.storage.codec import decimals, long_floats
 from forerun.storage.codec.blobs import blob_key
 from forerun.storage.codec.json_schema import canonical_json
 from forerun.storage.codec.json_view import to_json
-from forerun.storage.codec.values import encode
+from forerun.storage.codec.values import decode, encode
 from forerun.storage.log import verdicts
+from forerun.storage.log.store import Store
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import Screen
+from forerun.storage.model.rows import SuspensionRow
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm import judging, screens
 
@@ -88,15 +89,20 @@ def answer(mode: Mode, run_id: str, suspension_id: str, value: Any) -> Operation
     try:
         checks.check_name(suspension_id, "a suspension's id")
         data = canonical_json(value, "an answer", checks.SUSPENSION_BYTES, models=True)
-        if long_floats.is_in(value) and (
-            schema := (yield from call_store(mode, queries.suspension_schema, run_id, suspension_id))
-        ):
-            data = canonical_json(decimals.quote(schema, value), "an answer", checks.SUSPENSION_BYTES)
+        if list(long_floats.within(value)):
+            value = yield from call_store(mode, _with_quotes, run_id, suspension_id, value)
+            data = canonical_json(value, "an answer", checks.SUSPENSION_BYTES)
     except InvalidInput as error:
         raise (AnswerTooLarge if isinstance(error, LimitExceeded) else AnswerRefused)(str(error)) from None
     request = rq.Answer(run_id, suspension_id, data)
     outcome = yield from _deliver(mode, request, None, partial(_screen_answer, data))
     return (yield from _verdict(mode, outcome))
+
+
+def _with_quotes(store: Store, run_id: str, suspension_id: str, value: Any) -> Any:
+    for row in store.rows(SuspensionRow, "id = ?", SuspensionRow.key(run_id, suspension_id)):
+        return decimals.quote(row.wait.schema, row.wait.screen.marked if row.wait.screen else b"", value)
+    return value
 
 
 def _deliver(
@@ -162,10 +168,15 @@ def _screen_message(data: bytes, hook: str, schema: bytes, screen: Screen) -> bo
     if (validator := screens.validator_of(screen)) is None:
         return False
     try:
-        judging.read_message(validator, schema, data, importing=False, screened=False)
+        judging.read_message(validator, schema, data, importing=False, screened=False, marked=screen.marked)
     except judging.Unfit as unfit:
         # An instance of the type's own class, for one, fits it although the screen's stand-in refuses it.
-        if isinstance(unfit, judging.Misshapen) or encode(to_json(data)) == data:
+        if isinstance(unfit, judging.Misshapen) or _is_json(data):
             raise invalid_value(judging.message_refusal(hook, unfit), unfit.faults, is_answer=False) from None
         return False
     return screen.exact
+
+
+def _is_json(data: bytes) -> bool:
+    """A number that carries its digits counts as the float that it is."""
+    return encode(to_json(data)) == (encode(decode(data)) if long_floats.may_be_in(data) else data)

@@ -121,12 +121,6 @@ def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[Su
     )
 
 
-def suspension_schema(store: Store, run_id: str, suspension_id: str) -> bytes:
-    """Empty if the run has no such suspension."""
-    rows = store.rows(SuspensionRow, "id = ?", SuspensionRow.key(run_id, suspension_id))
-    return rows[0].wait.schema if rows else b""
-
-
 def chunks(store: Store, run_id: str, stream: str, start: int) -> list[Chunk]:
     """Some of the stream's chunks, the first of which has the index `start`."""
     sql = "SELECT stop, data FROM chunks WHERE run_id = ? AND stream = ? AND stop > ? ORDER BY stop LIMIT ?"

@@ -1,5 +1,6 @@
-"""JSON numbers that have more digits than a float keeps."""
+"""JSON numbers that have more digits than a float keeps, or that end in zeros, as 19.90 does."""
 
+from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -23,6 +24,11 @@ def is_long(number: float, text: str) -> bool:
     return prints_differently(number, text) and Decimal(text) != Decimal(f"{number:.17g}")
 
 
+def is_padded(text: str) -> bool:
+    """Whether a `Decimal` of this text has more places than its value needs."""
+    return text.endswith("0") and "e" not in text.lower()
+
+
 def prints_differently(number: float, text: str) -> bool:
     """Whether a `Decimal` made from `number` would differ from the `text` that it was read from."""
     if (len(text) <= _ALWAYS_KEPT and abs(number) > 1e-300) or text == repr(number):
@@ -33,11 +39,13 @@ def prints_differently(number: float, text: str) -> bool:
         raise ValueError(f"the exponent of {text[:40]} is too large") from None
 
 
-def is_in(value: Any) -> bool:
-    """Whether the value is a `LongFloat`, or has one in its lists and dicts."""
-    if type(value) is dict:
-        return any(map(is_in, value.values()))
-    return any(map(is_in, value)) if type(value) is list else type(value) is LongFloat
+def within(value: Any) -> Iterator[LongFloat]:
+    """The value if it is a `LongFloat`, or those in its lists and dicts."""
+    if type(value) is LongFloat:
+        yield value
+    elif type(value) in (dict, list):
+        for part in value.values() if type(value) is dict else value:
+            yield from within(part)
 
 
 def may_be_in(data: bytes) -> bool:

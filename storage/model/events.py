@@ -336,6 +336,7 @@ class Screen(Struct, array_like=True, frozen=True):
     digest: bytes
     core: bytes  # a type's core schema without its classes and functions. Empty for a plain JSON Schema
     exact: bool  # whether what passes it is sure to be accepted
+    marked: bytes = b""  # its JSON Schema with each `Decimal` marked, if it has one: see decimals.py
 
 
 class HookOpened(Decision, frozen=True):

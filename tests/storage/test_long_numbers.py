@@ -3,7 +3,7 @@
 import random
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pytest
 import web_kit as kit
@@ -32,7 +32,26 @@ class StrictBill(Bill, strict=True):
     due: date | str
 
 
+class Paid(BaseModel):
+    kind: Literal["paid"]
+    amount: Decimal
+
+
+class Weighed(BaseModel):
+    kind: Literal["weighed"]
+    amount: float
+
+
+class Prices(BaseModel):
+    exact: list[Annotated[Decimal, Field(decimal_places=2, ge=0)] | None]
+    loose: float | str
+    also: Decimal | str
+    count: int
+    mixed: list[Paid | Weighed]
+
+
 TYPES = {"lax": Bill | None, "strict": StrictBill, "any": Any, "float": float, "list": list[Decimal]}
+TYPES["prices"] = Prices
 
 
 @fr.workflow
@@ -101,6 +120,15 @@ def test_a_decimal_gets_every_digit_and_its_neighbours_are_as_ever(deliver, kind
         "share": Decimal("0.999999999999999999"),
         "cents": Decimal("19.99"),
     }
+
+
+def test_a_decimal_keeps_its_places_and_no_other_type_gets_text(deliver):
+    text = '{"exact": [19.90, 20.0, 0.00, 1.500, null], "loose": 19.90, "also": 19.90, "count": 4.0'
+    text += ', "mixed": [{"kind": "weighed", "amount": 2.50}, {"kind": "paid", "amount": 2.50}]}'
+    prices, _ = deliver("prices", text)
+    assert list(map(str, prices.exact)) == ["19.90", "20.0", "0.00", "1.500", "None"]
+    assert (prices.loose, prices.also, prices.count) == (19.9, Decimal("19.9"), 4)
+    assert [repr(each.amount) for each in prices.mixed] == ["2.5", "Decimal('2.50')"]
 
 
 @pytest.mark.parametrize("kind", ["any", "float"])

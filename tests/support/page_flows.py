@@ -20,6 +20,8 @@ class Refund(BaseModel):
 
 class Order(BaseModel):
     boxes: int
+    price: Decimal | None = None
+    size: float | str = "any"
 
     @field_validator("boxes")
     @classmethod

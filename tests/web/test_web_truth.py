@@ -103,12 +103,14 @@ def test_a_refusal_that_comes_after_a_pending_verdict_is_shown(page, local, monk
     run = inbox(page, local, flows.orders)
     monkeypatch.setattr("forerun.client.sending.verdicts.wait_in", lambda outcome: None)
     page.get_by_label("Boxes").fill("3")
+    page.get_by_label("Price").fill("19.90")
+    page.get_by_label("Size").fill("19.90")
     press(page, "Answer")
     expect(page.get_by_label("Boxes")).to_have_accessible_description(re.compile("it must be even"))
     page.get_by_label("Boxes").fill("4")
     press(page, "Answer")
     expect(page.locator(".notice")).to_contain_text("Your answer was accepted.")
-    assert run.result().boxes == 4
+    assert repr(run.result()) == "Order(boxes=4, price=Decimal('19.90'), size=19.9)"
 
 
 def test_a_draft_survives_back_a_new_token_and_a_reopened_hook(page, local):

@@ -44,7 +44,10 @@ class _Reader(NamedTuple):
     screen: ev.Screen | None
 
     def read(self, data: bytes, strict: bool = False) -> Any:
-        return judging.read_message(self.validator, self.schema, data, importing=True, screened=not strict)
+        marked = self.screen.marked if self.screen else b""
+        return judging.read_message(
+            self.validator, self.schema, data, importing=True, screened=not strict, marked=marked
+        )
 
 
 _UNTYPED = _Reader(None, b"", None)

@@ -46,11 +46,13 @@ def read_answer(validator: Any, schema: bytes, data: bytes, screened: bool = Fal
     return value
 
 
-def read_message(validator: Any, schema: bytes, data: bytes, importing: bool, screened: bool = True) -> Any:
-    """Without a pydantic validator, any value that can be read will do."""
+def read_message(
+    validator: Any, schema: bytes, data: bytes, importing: bool, screened: bool = True, marked: bytes = b""
+) -> Any:
+    """Without a pydantic validator, any value that can be read will do. `marked` is the type's screen's."""
 
     def read() -> Any:
-        quoted = quote_encoded(schema, data)
+        quoted = quote_encoded(schema, marked, data)
         try:
             value = decode(quoted, importing=importing)
         except UnreadableValue:  # a class of the sender's own
@@ -62,7 +64,7 @@ def read_message(validator: Any, schema: bytes, data: bytes, importing: bool, sc
         except ValueError:  # strict types accept from JSON what they refuse from Python
             return validator.validate_json(json.dumps(to_json(quoted, by_alias=True)), by_name=True)
 
-    misshapen = [] if screened else _shape_faults_of_message(schema, data)
+    misshapen = [] if screened else _shape_faults_of_message(schema, marked, data)
     return _validate(read, partial(to_json, data, by_alias=True), misshapen)
 
 
@@ -76,11 +78,11 @@ def message_refusal(hook: str, unfit: Unfit) -> str:
     return f"the payload doesn't fit the type of the hook {hook!r}: {unfit}"
 
 
-def _shape_faults_of_message(schema: bytes, data: bytes) -> list[Fault]:
+def _shape_faults_of_message(schema: bytes, marked: bytes, data: bytes) -> list[Fault]:
     """Pydantic alone judges a large payload, whose JSON form is costly, and one that has no such form."""
     if not schema or len(data) > INLINE_BYTES or (schema in _CLASS_OF and _is_of(_CLASS_OF[schema], data)):
         return []
-    found = json_schema.shape_faults(schema, to_json(quote_encoded(schema, data), by_alias=True))
+    found = json_schema.shape_faults(schema, to_json(quote_encoded(schema, marked, data), by_alias=True))
     return [] if found and json_schema.has_nan_or_infinity(data) else found
 
 

@@ -7,12 +7,14 @@ part was left out, the screen is exact: what passes it is sure to be accepted.
 """
 
 import hashlib
+import json
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from typing import Any
 
+from forerun.storage.codec.decimals import MARK
 from forerun.storage.codec.values import decode, encode
 from forerun.storage.model.events import Screen
 from forerun.workflows.define import annotations
@@ -53,7 +55,19 @@ def of_type(checker: Any) -> Screen:
     if len(core) > _BYTES:
         core = encode(stripper.anything({}))
     schema = repr(annotations.json_schema(checker)).encode()  # A sender checks the shape against that.
-    return Screen(_digest(core + schema + bytes([stripper.exact])), core, stripper.exact)
+    marked = _with_decimals_marked(checker) if b"anyOf" in schema else b""
+    return Screen(_digest(core + schema + bytes([stripper.exact])), core, stripper.exact, marked)
+
+
+def _with_decimals_marked(checker: Any) -> bytes:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Marker(GenerateJsonSchema):
+        def decimal_schema(self, schema: Any) -> Schema:
+            return {"anyOf": [{"type": "number"}, {"type": "string", MARK: True}]}
+
+    text = json.dumps(checker.json_schema(schema_generator=Marker))
+    return text.encode() if MARK in text else b""
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import { actionButton, toast } from "./actions.js";
 import { get, post, runPath, watch } from "./api.js";
 import { fill, h, update } from "./dom.js";
 import { editor } from "./editor.js";
-import { areEqual, parseTyped } from "./json.js";
+import { isStoredAs } from "./json.js";
 import { capital, facts, failure, runHash, runLink, when } from "./parts.js";
 import { brief, described } from "./values.js";
 
@@ -55,7 +55,7 @@ export function questionCard(wait, refresh) {
   async function showLateRefusal() {
     mayBeRefused = false;
     const { refusal } = await get(path).catch(() => ((mayBeRefused = true), {}));
-    if (refusal && areEqual(refusal.answer, parseTyped(form.sent()))) form.refuse(refusal);
+    if (refusal && isStoredAs(form.sent(), refusal.answer)) form.refuse(refusal);
   }
 
   function show(fresh) {
@@ -66,7 +66,7 @@ export function questionCard(wait, refresh) {
 
   function outcome({ status, answer }) {
     const isTaken = ["answered", "pending"].includes(status);
-    const isMine = isTaken && form.sent() && areEqual(answer, parseTyped(form.sent()));
+    const isMine = isTaken && form.sent() && isStoredAs(form.sent(), answer);
     if (isMine && status === "answered") return h("p", "Your answer was accepted.");
     if (isMine) return h("p", "Your answer is stored, and awaits the run's verdict.");
     const words = {

@@ -24,3 +24,14 @@ const canonical = (value) =>
   );
 
 export const areEqual = (a, b) => canonical(a) === canonical(b);
+
+/** Whether `stored` is what the server makes of the text `sent`. It puts a Decimal's 19.90 in quotes. */
+export function isStoredAs(sent, stored) {
+  const align = (mine, theirs) => {
+    if (JSON.isRawJSON(mine)) return mine.rawJSON === theirs ? theirs : mine;
+    if (Array.isArray(mine)) return mine.map((part, index) => align(part, theirs?.[index]));
+    if (!isObject(mine)) return mine;
+    return Object.fromEntries(Object.entries(mine).map(([key, part]) => [key, align(part, theirs?.[key])]));
+  };
+  return areEqual(align(parseTyped(sent), stored), stored);
+}

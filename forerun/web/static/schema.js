@@ -53,10 +53,16 @@ function union(branches, { title, description, nullable, default: usual }, root)
   return types.join() === "number,string" ? { ...about, type: "decimal" } : about;
 }
 
-/** Puts a decimal in quotes if it would change as a float, as 19.90 and 1e999 would. */
+/** The server knows a Decimal, and keeps the places of 19.90. But it refuses 1e999, and may round 17 digits. */
+const isPastFloat = (text) =>
+  /[.e]/i.test(text) &&
+  (!Number.isFinite(Number(text)) || text.replace(/e.*|\D/gi, "").replace(/^0+|0+$/g, "").length > 15);
+
+/** Puts a decimal in quotes if a float can't hold it. */
 export function quoteDecimals(given, value, root = given) {
   const schema = simplify(given, root);
-  if (JSON.isRawJSON(value)) return schema.type === "decimal" ? value.rawJSON : value;
+  if (JSON.isRawJSON(value))
+    return schema.type === "decimal" && isPastFloat(value.rawJSON) ? value.rawJSON : value;
   if (Array.isArray(value))
     return value.map((item, index) => quoteDecimals(schema.prefixItems?.[index] ?? schema.items, item, root));
   if (!isObject(value)) return value;

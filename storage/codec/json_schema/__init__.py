@@ -68,9 +68,11 @@ def faults(schema: bytes, value: object) -> Faults:
     return list_faults((fault.path, fault.message()) for fault in found)
 
 
-def choices(schema: bytes, value: object) -> list[tuple[object, list[Any]]]:
+def choices(schema: bytes, value: object, only_fitting: bool = False) -> list[tuple[object, list[Any]]]:
     """Each part of `value` that meets an `anyOf`, with its branches. A type's patterns are left to it."""
-    evaluation = Evaluation(_document(schema), lambda source: MATCHES_ANYTHING, thorough=True)
+    evaluation = Evaluation(
+        _document(schema), lambda source: MATCHES_ANYTHING, thorough=True, only_fitting=only_fitting
+    )
     with suppress(Unfinished):
         evaluation.faults(value)
     return evaluation.choices

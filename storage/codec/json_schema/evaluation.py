@@ -71,13 +71,20 @@ class Evaluation:
     """Checks values against one schema, within a bounded amount of work."""
 
     def __init__(
-        self, document: Document, pattern_of: Callable[[str], Pattern], thorough: bool = False
+        self,
+        document: Document,
+        pattern_of: Callable[[str], Pattern],
+        thorough: bool = False,
+        only_fitting: bool = False,
     ) -> None:
-        """With `thorough`, it goes on past faults, and notes each part that meets an `anyOf` in `choices`."""
+        """With `thorough`, it goes on past faults, and notes each part that meets an `anyOf` in `choices`.
+
+        With `only_fitting`, it drops what it has noted inside a branch that the value fails.
+        """
         self.choices: list[tuple[object, list[Any]]] = []
         self._document = document
         self._pattern_of = pattern_of
-        self._thorough = thorough
+        self._thorough, self._only_fitting = thorough, only_fitting
         self._steps_left = STEPS
         self._identities = Identities()
         self._enums: dict[int, set[int]] = {}
@@ -147,9 +154,12 @@ class Evaluation:
 
     def _try(self, outer: Visit, schema: Any) -> Generator[Visit, None, bool]:
         """Applies a subschema that the value may fail."""
+        noted = len(self.choices)
         yield (inner := self._visit(outer, schema, outer.value, wanted=1))
         if not inner.faults:
             self._adopt(outer, inner)
+        elif self._only_fitting:
+            del self.choices[noted:]
         return not inner.faults
 
     def _require(self, outer: Visit, schema: Any) -> Steps:
@@ -219,7 +229,7 @@ class Evaluation:
             self._following.add(place)
             yield (inner := Visit(target.contents, visit.value, target.resolver, visit.wanted))
             self._following.remove(place)
-            if self._static:
+            if self._static and not self._only_fitting:  # One that is remembered notes no choices again.
                 self._referred[*place, visit.wanted] = inner
         self._spend(2)  # for the memory that it takes
         self._adopt(visit, inner)
