@@ -98,7 +98,7 @@ def test_a_rejected_answer_reopens_its_span():
     timeline = Timeline([asked, answered, ev.Rejected(3, "1#1", "too small", "s")])
     assert [(each["status"], each["name"]) for each in timeline.spans()] == [
         ("open", ""),
-        ("", "rejected too small"),
+        ("refused", "rejected too small"),
     ]
 
 

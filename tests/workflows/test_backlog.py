@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 import web_kit as kit
@@ -11,6 +12,7 @@ import forerun as fr
 from forerun.cli import layout
 from forerun.cli.hints import Hints
 from forerun.storage.admin import pruning
+from forerun.storage.model import events as ev
 from forerun.views import export, reports
 from forerun.workflows.vm import backlog
 
@@ -184,3 +186,14 @@ def test_pruning_keeps_the_pages_of_a_retried_run_with_many_mailboxes(local, mon
     fr.prune(older_than=1)
     run.send("go", None)
     assert run.result() == list(range(count))
+
+
+def test_a_page_that_cannot_be_fetched_leaves_the_count_as_it_was():
+    pages = {"first": ev.pack(ev.Page([(n, ev.Message(0, "a", "", b"")) for n in (1, 2)], "lost"))}
+    vm = SimpleNamespace(blob_store=SimpleNamespace(fetch=pages.__getitem__))
+    carried = backlog.Carried(vm, ev.Backlog(0, "a", "", 3, 3, "first", 0, ""))
+    carried.load()
+    carried.loaded.clear()
+    with pytest.raises(KeyError):
+        carried.load()
+    assert len(carried) == 1

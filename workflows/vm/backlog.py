@@ -52,14 +52,15 @@ class Carried:
 
         Don't call it from workflow code, which must never see a store's error.
         """
-        left = self._left = self._rest()
+        left = self._rest()
         if left.front:
             page = ev.Page.read(self._vm.blob_store.fetch, left.front)
             self.loaded, self._next_front = deque(page.messages[left.skip :]), page.link
         else:
             self.loaded = deque(left.messages(self._vm.blob_store.fetch))
-            self._left = replace(left, back="")
-        self._loaded_count = len(self.loaded)
+            left = replace(left, back="")
+        # These change last, so that the count still holds after a store's error.
+        self._left, self._loaded_count = left, len(self.loaded)
 
     def followed_by(self, newer: Sequence[Numbered]) -> ev.Backlog:
         """The backlog for the next log: what is left here, and then `newer`, which is written to pages."""
