@@ -368,3 +368,8 @@ def test_a_cancelled_run_waits_for_a_tool_s_thread(local, decorate, streamed):
     with pytest.raises(fr.RunCancelled):
         run.result()
     assert order == ["charged", "refunded"]
+
+
+def test_a_tool_that_is_added_to_the_durable_copy_is_refused(local):
+    agent = durable(Agent("bot", model=scripted([("add", {"a": 1, "b": 2})], "done")))
+    assert "'add' after durable()" in str(failure_of(start(agent.clone(tools=[add]))))

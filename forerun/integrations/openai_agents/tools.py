@@ -27,7 +27,7 @@ from agents.util._approvals import evaluate_function_tool_approval
 from forerun.integrations.approvals import approval
 from forerun.integrations.closures import StepOptions, options_of, to_its_end
 from forerun.integrations.openai_agents.contexts import run_with_context
-from forerun.integrations.openai_agents.models import StepModel
+from forerun.integrations.openai_agents.models import MADE_DURABLE, StepModel
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.patching import wrap
@@ -38,6 +38,7 @@ _REJECTED = "This call was not approved."
 def durable_tool(agent: str, tool: FunctionTool, options: StepOptions) -> FunctionTool:
     """A copy of the tool. Outside a workflow it behaves as the tool does."""
     made, name = copy.copy(tool), f"{agent}.tool.{tool.qualified_name}"
+    setattr(made, MADE_DURABLE, True)
     makes_steps = isinstance(getattr(tool._agent_instance, "model", None), StepModel)
     takes_a_thread = getattr(tool.on_invoke_tool, _SYNC_FUNCTION_TOOL_MARKER, False)
     if isinstance(function := getattr(tool, "__wrapped__", None), Step):
