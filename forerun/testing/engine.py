@@ -234,6 +234,7 @@ class LocalEngine(Observer):
                 self.now,
                 self._schedule,
                 linger=0,
+                slow_seconds=math.inf,  # The commit shares this thread, so nothing could overlap with it.
                 observer=self,
                 body_of=partial(self.versions.body, Pool.named(pool).version),
             )

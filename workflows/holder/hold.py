@@ -45,6 +45,7 @@ class HoldOwner(Protocol):
     clock: Callable[[], float]
     body_of: Callable[[str], Body]
     linger: float
+    slow_seconds: float
     append_bytes: int
     draining: bool
     stopping: bool
@@ -96,6 +97,8 @@ class Hold:
         self._delivering: set[type] = set()
         self._ending_written = False
         self._drained_at = -1
+        self._was_slow = False  # Whether the code took long over the last result that it had early.
+        self.sends_first = False  # Whether to advance it again as soon as its writes have been taken.
         self._cancel_bodies_at = math.inf
 
     @property
@@ -244,6 +247,10 @@ class Hold:
                 return
             if self._drained_at == pipeline.confirmed:
                 return
+            if self._was_slow and not pipeline.in_flight:
+                # Sent now, the result is committed while the code works, and the next step needn't wait.
+                self._was_slow, self.sends_first = False, True
+                return
             self.boundaries += 1
             self.observation = gate.observe(vm, self.now)
             if not self.observation.inert:
@@ -253,7 +260,9 @@ class Hold:
             self.inert_boundaries += 1
             self.holder.inert_boundaries += 1
             pipeline.step_ahead()
+            began = self.clock()
             self._deliver(event)
+            self._was_slow = self.clock() - began > self.holder.slow_seconds
 
     def _deliver(self, event: ev.Event) -> None:
         if isinstance(event, ev.StepEvent):

@@ -15,6 +15,7 @@ from forerun.workflows.vm.agenda import Agenda
 from forerun.workflows.vm.vm import VM
 
 _APPEND_BYTES = 1 << 20
+_SLOW_SECONDS = 0.0005  # This is about what a commit takes.
 _CACHED_VMS = 1000
 _CACHED_BYTES = 256 << 20
 
@@ -48,16 +49,21 @@ class Holder:
         on_work: Callable[[], object],
         *,
         linger: float = 0.02,
+        slow_seconds: float = _SLOW_SECONDS,
         cached_vms: int = _CACHED_VMS,
         append_bytes: int = _APPEND_BYTES,
         observer: Observer | None = None,
         body_of: Callable[[str], definition.Body] = definition.body_of,
     ) -> None:
-        """`on_work` is called when `advance` has something to do."""
+        """`on_work` is called when `advance` has something to do.
+
+        If a run's code takes more than `slow_seconds` over a result, the next is sent before it is fed.
+        """
         self.runner = runner
         self.blobs = blobs
         self.clock = clock
         self.linger = linger
+        self.slow_seconds = slow_seconds
         self.append_bytes = append_bytes
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
@@ -135,7 +141,12 @@ class Holder:
     def take(self) -> list[Append]:
         """What to send now. Call it when the runs can go no further, so that batches are large."""
         advanced, self._advanced = self._advanced, {}
-        return [append for hold in advanced if hold not in self._ready and (append := hold.take())]
+        appends = [append for hold in advanced if hold not in self._ready and (append := hold.take())]
+        for hold in advanced:
+            if hold.sends_first:
+                hold.sends_first = False
+                self.schedule(hold)
+        return appends
 
     def next_due(self) -> float:
         return self._agenda.first()

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.workflows.vm.cancel_scopes import ANYIO_BACKEND
 from forerun.workflows.vm.core import in_workflow
-from forerun.workflows.vm.loop import refusal
+from forerun.workflows.vm.loop import entered, refusal
 from forerun.workflows.vm.patching import when_imported, wrap
 
 
@@ -33,7 +33,7 @@ class _Scopes(dict[object, None]):
 
 def _make_scope(original: Callable[..., None], scope: Any, *args: Any, **kwargs: Any) -> None:
     original(scope, *args, **kwargs)
-    if in_workflow():
+    if entered:  # It does no harm on another thread, and this test is much quicker than `in_workflow`.
         scope._child_scopes = _Scopes()
 
 

@@ -49,13 +49,13 @@ def _role(module: str, function: str) -> _Role:
 
 def workflow_frames() -> list[FrameType] | None:
     """The calls by which workflow code came here, innermost first, or None if it is other code that did."""
-    frames = []
+    frames, code, plumbing = [], _Role.CODE, _Role.PLUMBING  # An enum's members are slow to look up.
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         role = _role(frame.f_globals.get("__name__") or "", frame.f_code.co_qualname)
-        if role is _Role.CODE:
+        if role is code:
             frames.append(frame)
-        elif role is not _Role.PLUMBING:
+        elif role is not plumbing:
             return frames if role is _Role.ENTRANCE else None
         frame = frame.f_back
     return None

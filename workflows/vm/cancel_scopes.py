@@ -37,6 +37,8 @@ class CancelRounds:
 
     def resume_after(self, callback: object, ready: deque[Any]) -> None:
         """Queues a scope's round, if the callback that has just run left one of its tasks waiting."""
+        if not (latest := next(reversed(self.put_off)))._host_task:
+            del self.put_off[latest]  # The scope has ended, and need not slow every later callback.
         task = task_of(callback)
         if task is None or task.done() or not (scopes := self._put_off_around(task)):
             return
