@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from agents import RunResultStreaming
+from agents.run_internal.tool_execution import _FunctionToolBatchExecutor
 
 from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.patching import wrap
@@ -17,7 +18,16 @@ _Method = Callable[..., Awaitable[Any]]
 
 
 def apply() -> None:
+    wrap(ExitStack(), _FunctionToolBatchExecutor, "execute", _execute_batch)
     wrap(ExitStack(), RunResultStreaming, "_finish_stream_cleanup", _finish_stream)
+
+
+async def _execute_batch(original: _Method, batch: _FunctionToolBatchExecutor) -> Any:
+    try:
+        return await original(batch)
+    except (Exception, asyncio.CancelledError):
+        await _wait_for(*(each.invoke_task for each in batch.task_states.values()))
+        raise
 
 
 async def _finish_stream(original: _Method, result: RunResultStreaming, *, cancelled: bool) -> None:

@@ -1,10 +1,7 @@
 """A function tool as a step, with its approval as a suspension."""
 
-import asyncio
 import copy
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from typing import Any
 
 from agents import (
@@ -15,7 +12,6 @@ from agents import (
     ToolInputGuardrailData,
 )
 from agents.function_schema import function_schema
-from agents.run_internal.tool_execution import _FunctionToolBatchExecutor
 
 # Only this says that the SDK will give a tool a thread.
 from agents.tool import _SYNC_FUNCTION_TOOL_MARKER
@@ -30,7 +26,6 @@ from forerun.integrations.openai_agents.contexts import run_with_context
 from forerun.integrations.openai_agents.models import MADE_DURABLE, StepModel
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.core import current_vm
-from forerun.workflows.vm.patching import wrap
 
 _REJECTED = "This call was not approved."
 
@@ -85,17 +80,3 @@ def _suspend_for_approval(agent: str, tool: FunctionTool, made: FunctionTool) ->
 
     made.needs_approval = interrupts
     made.tool_input_guardrails = [*(tool.tool_input_guardrails or ()), ToolInputGuardrail(ask, "approval")]
-
-
-async def _execute_batch(original: Callable[..., Awaitable[Any]], batch: _FunctionToolBatchExecutor) -> Any:
-    try:
-        return await original(batch)
-    except (Exception, asyncio.CancelledError):
-        calls = [each.invoke_task for each in batch.task_states.values() if each.invoke_task]
-        if current_vm() and (running := [call for call in calls if not call.done()]):
-            await asyncio.wait(running)
-        raise
-
-
-# The SDK cancels its tools and leaves without them, so a workflow could compensate for one that still runs.
-wrap(ExitStack(), _FunctionToolBatchExecutor, "execute", _execute_batch)
