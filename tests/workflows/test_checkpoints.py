@@ -186,3 +186,32 @@ def test_mistakes_are_named(local):
 
     with pytest.raises(fr.RunFailed, match=r"checkpoint\(\) works only in a step"):
         misplaced.run()
+
+
+@pytest.mark.parametrize(("name", "found"), [("old.csv", "half of old.csv"), ("new.csv", None)])
+def test_after_a_retry_and_an_upgrade_it_is_only_for_the_same_call(local, name, found):
+    queue = fr.Queue("loads", concurrency=1)
+
+    @fr.step
+    async def load(name):
+        seen.append(fr.step_info().idempotency_key)
+        if len(seen) == 1:
+            await fr.checkpoint(f"half of {name}")
+            raise fr.FatalError("bad")
+        return fr.step_info().checkpoint
+
+    @fr.workflow
+    async def before():
+        return await load("old.csv")
+
+    @fr.workflow
+    async def after():
+        return await load(name)
+
+    with pytest.raises(fr.RunFailed):
+        (run := before.options(queue=queue).start()).result()
+    queue.pause()
+    run.retry()
+    run.upgrade(after)
+    queue.resume()
+    assert (run.result(), seen[0] == seen[1], stored(local)) == (found, bool(found), 0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib
 import math
 import random
 from collections import Counter
@@ -276,6 +277,14 @@ def test_mistakes_are_named(local, call, kind, words):
 
     error = failure_of(mistaken.start()).cause
     assert (type(error), words in str(error)) == (kind, True)
+
+
+@pytest.mark.parametrize(
+    ("library", "make"), [("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "table")]
+)
+def test_a_table_is_not_taken_for_its_columns(local, library, make):
+    table = getattr(importlib.import_module(library), make)({"number": [1, 2]})
+    assert "Give it the rows" in str(failure_of(mapping.start("step", table)))
 
 
 def test_a_forgotten_await_fails_the_run(local):

@@ -150,9 +150,10 @@ class Calls:
         vm, call = self.vm, call or self._find(event)
         waiter, causes = call.waiter, vm.causes
         if causes.is_tracing:
-            causes.ended(call.position, (event.position, event.at), event.name, call.step.speculative)
+            mark = event.position, event.at
+            causes.ended(call.position, mark, event.name, call.step.speculative, call.overall_hash)
             if waiter.held_back and type(event) is not ev.StepCompleted:
-                causes.cut_short(call.position, (event.position, event.at))
+                causes.cut_short(call.position, mark)
         if waiter.held_back:
             # The code cancelled the call, so it gets the cancellation even if the step has just succeeded.
             waiter.release()
@@ -160,7 +161,7 @@ class Calls:
             waiter.set_result(vm.load(event.value))
         elif type(event) is ev.StepFailed:
             error = self.raise_again(event.failure)
-            causes.failed(call.position, (event.position, event.at), event.name, error)
+            causes.failed(call.position, (event.position, event.at), event.name, error, call.overall_hash)
             waiter.set_exception(error)
         else:
             raise divergence(vm, event.position, f"a cancellation of the step {event.name}")

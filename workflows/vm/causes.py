@@ -5,6 +5,7 @@ Nothing is traced before the first failure. From then on, a task is influenced b
 failure, if an influenced task starts, wakes or cancels it, or if an influenced task of its own ends. Being
 let through by a semaphore or a lock is no influence. A call follows from a failure if an influenced task
 makes it, unless it is made where the failed call was, by a batch that goes on to its next item.
+A later round that makes the very call that failed is no next item: it takes that call's place.
 
 Influence is a graph whose nodes are numbered in the order of their making. Node 0 stands for none.
 """
@@ -13,7 +14,7 @@ import asyncio
 import dis
 import gc
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from traceback import walk_tb
@@ -44,6 +45,7 @@ class _Setback:
     task: Task | None
     errors: list[BaseException] = field(default_factory=list)  # what the code got for it
     is_one_item: bool = False  # whether later calls from its site are other items of a batch
+    work: int | None = None  # the same for equal calls from one place
 
     def task_error(self) -> BaseException | None:
         task = self.task
@@ -64,6 +66,7 @@ class _Influenced(Struct, array_like=True):
     node: int
     site: int | None  # None for a timer, which is no sign that the code went on with its work
     is_harmless: bool
+    work: int | None  # as in `_Setback`, but None if it is harmless
 
 
 class Causes:
@@ -101,17 +104,21 @@ class Causes:
         if node := self._current():
             self._open[position] = node
 
-    def ended(self, position: str, mark: Mark, name: str | None, is_harmless: bool = False) -> None:
+    def ended(
+        self, position: str, mark: Mark, name: str | None, is_harmless: bool = False, args: Hashable = None
+    ) -> None:
         if node := self._open.pop(position, 0):
             site = None if name is None else _site(self._task_at(position), name)
-            self._calls += json.encode(_Influenced(mark, node, site, is_harmless)) + b"\n"
+            work = None if is_harmless else _work(site, args)
+            self._calls += json.encode(_Influenced(mark, node, site, is_harmless, work)) + b"\n"
 
     def dropped(self, position: str) -> None:
         self._open.pop(position, None)
 
-    def failed(self, position: str, mark: Mark, name: str, got: object) -> None:
+    def failed(self, position: str, mark: Mark, name: str, got: object, args: Hashable = None) -> None:
         """Notes a failed call. `got` is its exception, or an outcome that is later passed to `explain`."""
         setback = self._add(position, mark, name)
+        setback.work = _work(setback.site, args)
         if isinstance(got, BaseException):
             setback.errors.append(got)
         else:
@@ -197,7 +204,8 @@ class Causes:
             return None
         named = self._named_by(error)
         calls = json.Decoder(_Influenced).decode_lines(self._calls)
-        left = self._not_gone_on_from(named, calls)
+        redone = self._redone(calls)
+        left = [each for each in self._not_gone_on_from(named, calls) if each not in redone]
         if named and left:
             # Of several failures that the code has collected, it often raises only one.
             held = _held_by(error)
@@ -208,8 +216,12 @@ class Causes:
         first, marks = min(each.node for each in causes), {each.mark for each in causes}
         sites = {each.site for each in causes if each.is_one_item}
         reached = self._reached_from(causes)
+        repeated = {each.work for each in causes if each in redone}
         followers = [
-            each for each in calls if reached[each.node] and each.site not in sites and each.mark not in marks
+            each
+            for each in calls
+            if reached[each.node]
+            and (each.work in repeated or (each.site not in sites and each.mark not in marks))
         ]
         stopped = [each for each in self._cut_short if each.node > first and not each.task_returned()]
         return Blame(
@@ -219,6 +231,34 @@ class Causes:
             is_guess,
             self.clock,
         )
+
+    def _redone(self, calls: list[_Influenced]) -> set[_Setback]:
+        """The failed calls that ended their tasks, and that led to an equal call from the same place."""
+        pending: dict[int | None, dict[int, _Setback]] = {}  # by work, and then in the order of their nodes
+        for each in self._setbacks:
+            if each.work is not None and each.task and each.task.parent and each.task_error() is not None:
+                pending.setdefault(each.work, {})[each.node] = each
+        works: dict[int, set[int | None]] = {}  # by a node, which all the calls of one round share
+        for call in calls:
+            if call.work in pending:
+                works.setdefault(call.node, set()).add(call.work)
+        by_node, redone = {each.node: each for each in self._setbacks}, set()
+        for node in sorted(works):
+            first = min(next(iter(pending[work]), node + 1) for work in works[node])
+            for found in self._ancestors(node, first):
+                setback = by_node.get(found)
+                if setback and setback.work in works[node] and pending[setback.work].pop(found, None):
+                    redone.add(setback)
+        return redone
+
+    def _ancestors(self, node: int, first: int) -> set[int]:
+        """The node and all that influenced it, back to the node `first`."""
+        found, pending = set[int](), [node]
+        while pending:
+            if (each := pending.pop()) >= first and each not in found:
+                found.add(each)
+                pending += self._parents[each]
+        return found
 
     def _named_by(self, error: BaseException | None) -> list[_Setback]:
         """The setbacks whose exceptions are this error, its group's members, or in its chain of causes."""
@@ -272,6 +312,10 @@ class Causes:
         for node, (one, other) in enumerate(self._parents):
             reached[node] = reached[node] or reached[one] or reached[other]
         return reached
+
+
+def _work(site: int | None, args: Hashable) -> int | None:
+    return None if args is None else hash((site, args))
 
 
 def _site(task: Task | None, name: str) -> int:

@@ -6,7 +6,7 @@ call like the one that it answered. That depends on the log alone, so a replay h
 """
 
 import heapq
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -22,6 +22,7 @@ from forerun.workflows.vm.core import Core, Earlier
 from forerun.workflows.vm.digests import overall_hash
 from forerun.workflows.vm.divergence import divergence
 from forerun.workflows.vm.hooks import Hooks
+from forerun.workflows.vm.map_items import MapItems
 from forerun.workflows.vm.receivers import Receivers, task_of
 from forerun.workflows.vm.requests import PendingRequest, Requests
 from forerun.workflows.vm.suspension import Suspensions
@@ -61,6 +62,8 @@ class Kept:
         self._numbers = count()
         self._receivers = Receivers()
         self._tasks: dict[Hashable, set[str]] = {}  # those that have kept entries with each content
+        self._items = MapItems()
+        self._by_item: dict[Hashable, dict[str, list[_Entry]]] = {}  # filled for a content when it is needed
 
     def expect(self, marker: ev.SetAside) -> None:
         """The next events are set aside, so the VM collects them in `stretch` and doesn't deliver them."""
@@ -74,6 +77,8 @@ class Kept:
         earlier = Earlier(vm.run_id, vm.nonce, repair.clock, {})
         vm.earlier.append(earlier)
         vm.match_kept = self._meet
+        self._items.load(stretch, (task.path for task in vm.loop.live_tasks()))
+        self._by_item.clear()
         older = {each.content for some in self._by_position.values() for each in some if each.key}
         for keep in repair.kept:
             event, order = stretch[keep.index], next(self._numbers)
@@ -129,7 +134,7 @@ class Kept:
         if entry and not entry.key:
             calls.changed.pop(position, None)
             self._offer(entry.order, partial(calls.settle, entry.event, call))
-        elif is_new:
+        elif is_new or (not entry and self._replaces_another(position, content)):
             self._vm.step_keys[position] = entry.key if entry else self._key_at(position, content)
 
     def meet_request(self, position: str) -> None:
@@ -152,6 +157,11 @@ class Kept:
     def meet_suspension(self, wait: ev.Suspended) -> None:
         if entry := self._take(wait.position, (wait.suspension_id, wait.fingerprint)):
             self._offer(entry.order, partial(self._answer, wait.position, entry.event))
+
+    def _replaces_another(self, position: str, content: Hashable) -> bool:
+        """Whether an upgrade has changed a retried call, which then gets no old key or checkpoint."""
+        others = self._by_position.get(position, ())
+        return bool(others) and all(each.content != content for each in others)
 
     def _is_in_doubt(self, call: StepCall, content: Hashable) -> bool:
         """Whether the entry that fits may be another object's. Without force, the run then stalls."""
@@ -181,7 +191,29 @@ class Kept:
             return entry.content == content and (not run_id or entry.asked.request.run_id == run_id)
 
         here = sorted(filter(fits, self._by_position.get(position, ())), key=lambda each: bool(each.key))
-        return here[0] if here else next(filter(fits, self._by_content.get(content, ())), None)
+        if here:
+            return here[0]
+        if self._by_position.get(position):
+            self._items.differs_at(position)
+        return next(filter(fits, self._open_to(position, content)), None)
+
+    def _open_to(self, position: str, content: Hashable) -> Iterable[_Entry]:
+        """The entries that a call may take from other positions.
+
+        If several items of a map made this call, then each makes its own, and the others will come for
+        theirs. A call that only one made may be for whichever item gets there first, and must not repeat.
+        """
+        entries, item_at = self._by_content.get(content, {}), self._items.item_at
+        if not entries or not self._items.is_as_before(position):
+            return entries
+        if (by_item := self._by_item.get(content)) is None:
+            by_item = self._by_item[content] = {item_at(f"{task}."): [] for task in self._tasks[content]}
+            for entry in entries:
+                by_item[item_at(entry.keep.position)].append(entry)
+            by_item.pop("", None)
+        if len(by_item) < 2:
+            return entries
+        return (entry for entry in by_item.get(item_at(position), ()) if entry in entries)
 
     def _take_changed(self, position: str, name: str) -> _Entry | None:
         """Deals with a call that differs from a kept one only in its arguments."""

@@ -54,6 +54,11 @@ async def map(
         is_number = isinstance(limit, int | float | Real) and not isinstance(limit, bool)
         if not is_number or limit < least or (limit != math.inf and limit % 1):
             raise InvalidInput(f"{what} must be a whole number from {least}, or math.inf: got {limit!r}")
+    if hasattr(type(items), "columns"):  # pandas, polars and Arrow all iterate over a table's columns.
+        raise InvalidInput(
+            f"map() would go over the columns of this {type(items).__name__}. Give it the rows: "
+            "to_dict('records') in pandas, to_dicts() in polars, or to_pylist() in Arrow"
+        )
     try:
         remaining = iter(items)
     except TypeError:

@@ -1,5 +1,6 @@
 """The requests that a run's code makes of the store, such as to start a child or send a message."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from msgspec.msgpack import decode
@@ -25,6 +26,7 @@ class PendingRequest:
     id_is_derived: bool
     is_child: bool
     workflow: str  # The workflow's reference if the request starts a run, or else empty.
+    args: Hashable = None  # those of that run
 
 
 class Requests:
@@ -46,6 +48,8 @@ class Requests:
         pending = self.open[position] = PendingRequest(
             position, request, waiter, is_child and not request.run_id, is_child, workflow
         )
+        if isinstance(request, Start):
+            pending.args = request.args
         self._decide(position, self._with_own_id(position) if pending.id_is_derived else request)
         if vm.causes.is_tracing:
             vm.causes.opened(position)
@@ -70,7 +74,7 @@ class Requests:
         has_failed = event.outcome.status in _UNSUCCESSFUL
         if vm.causes.is_tracing:
             only_reads = not pending.workflow and isinstance(pending.request, AwaitResult | Describe)
-            vm.causes.ended(position, mark, name, only_reads)
+            vm.causes.ended(position, mark, name, only_reads, pending.args)
             if pending.waiter.held_back and has_failed:
                 vm.causes.cut_short(position, mark)
         if pending.waiter.held_back:
@@ -80,7 +84,7 @@ class Requests:
             _check_readable(outcome)
             # A start that is refused with a value is made again, so the code hasn't failed.
             if has_failed and not outcome.value:
-                vm.causes.failed(position, mark, name, outcome)
+                vm.causes.failed(position, mark, name, outcome, pending.args)
             pending.waiter.set_result(outcome)
         del self.open[position]
         vm.tick(event.at)
