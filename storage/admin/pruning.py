@@ -148,12 +148,16 @@ def _delete_revisions(store: Store, run: RunRow, old: range) -> None:
 
     def work(tx: Transaction, series: int) -> bool:
         """The row that marks a series as ended goes last, so that a later prune can finish."""
+        if (now := tx.runs.get(run.id)) is None or now.created_at != run.created_at:
+            return False  # A new run of that id may have a series with this number.
         sql = "SELECT length(data), number FROM revisions WHERE run_id = ? AND series = ?"
         rows = within_bytes(
             tx.db.query(f"{sql} ORDER BY number DESC LIMIT ?", (run.id, series, ROWS_A_COMMIT))
         )
+        if is_last := not rows or rows[-1][0] == series:
+            revisions.delete_own_blob(tx, run.id, series)
         tx.db.delete("revisions", ("run_id", "series", "number"), [(run.id, series, *row) for row in rows])
-        return bool(rows) and rows[-1][0] != series
+        return not is_last
 
     # What a damaged entry refers to is unknown, so all is kept.
     with suppress(StoreError):

@@ -107,6 +107,8 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False, by_hand
                 raise RunConflict(
                     f"the run {each.run_id!r} exists already, and is not this fork. Choose another id"
                 )
+            if source.created_at != each.source.created_at:
+                raise RepairRefused(f"the id {source.id!r} has just gone on to a new run")
             if source.forked_to != each.source.forked_to and not force:
                 raise RepairRefused(f"the run {source.id!r} has just been forked, as {source.forked_to!r}")
             options = code.applied_to(source.options)

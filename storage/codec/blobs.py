@@ -17,7 +17,7 @@ SMALL_BYTES = 256  # A value up to this size always is.
 _MARK = b"\xc1"  # the one byte that starts no msgpack value
 # msgpack begins an array with its length, which tells the packed forms apart.
 _OUTLINED, _REVISION = _MARK + b"\x93", (_MARK + b"\x94", _MARK + b"\x95")
-is_digest = re.compile("[0-9a-f]{64}").fullmatch  # as a value's key is, and code's is not
+is_digest = re.compile("[0-9a-f]{64}").fullmatch  # as the key of a shared value is
 
 Fetch = Callable[[str | Revision], bytes]
 Keep = Callable[[str, bytes], object]
@@ -44,10 +44,15 @@ def blob_key(data: bytes) -> str | None:
 
 def blob_keys(data: bytes) -> list[str]:
     """The keys of all the blobs that `data` refers to."""
-    if data[:2] == _OUTLINED:
+    if is_outlined(data):
         outlined = _read_outlined(data[1:])
         return [*outlined.keys, *blob_keys(outlined.outline)]
     return [key] if (key := blob_key(data)) else []
+
+
+def is_outlined(data: bytes) -> bool:
+    """Whether `data` refers to an outline."""
+    return data[:2] == _OUTLINED
 
 
 def revision_in(data: bytes) -> Revision | None:
@@ -64,7 +69,7 @@ def fingerprint(data: bytes) -> bytes:
 
 
 def _without_parts(data: bytes) -> bytes:
-    return _read_outlined(data[1:]).outline if data[:2] == _OUTLINED else data
+    return _read_outlined(data[1:]).outline if is_outlined(data) else data
 
 
 def code_key(version: str) -> str:
@@ -109,7 +114,7 @@ def expand(data: bytes, fetch: Fetch) -> bytes:
     """The value that `data` is or refers to. A part that is in use in this process is not fetched."""
     if data[:1] != _MARK:
         return data
-    if data[:2] != _OUTLINED:
+    if not is_outlined(data):
         return fetch(blob_key(data) or _read_revision(data[1:]))
     outlined = _read_outlined(data[1:])
     outline, parts = expand(outlined.outline, fetch), {}

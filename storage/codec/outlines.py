@@ -4,7 +4,7 @@ A part that passes from one value to the next is then copied, hashed, stored and
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -150,14 +150,17 @@ def whole_size(data: bytes) -> int:
     )
 
 
-def whole(data: bytes) -> bytes:
-    """The encoding with its parts in place."""
+def whole(data: bytes, apart: Container[str] = ()) -> bytes:
+    """The encoding with its parts in place, but for those whose keys are in `apart`."""
     if type(data) is not Outline:
         return data
-    pieces: list[bytes | memoryview] = []
+    pieces: list[bytes | memoryview | Part] = []
     for piece in pieces_of(data, 0, len(data)):
-        pieces += (_header(piece), piece.blob.data()) if isinstance(piece, Part) else (piece,)
-    return b"".join(pieces)
+        if isinstance(piece, Part) and piece.blob.key not in apart:
+            pieces += _header(piece), piece.blob.data()
+        else:
+            pieces.append(piece)
+    return joined(pieces)
 
 
 def _header(part: Part) -> bytes:

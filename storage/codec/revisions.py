@@ -15,6 +15,9 @@ from forerun.errors import StoreError
 from forerun.storage.codec import deltas
 
 DIGEST_BYTES = 16
+LARGEST_BYTES = 16 << 20  # A larger value is not compared with others.
+# This begins the key of a blob that was stored for one series. No other value can refer to it.
+OWN_BLOB = "series-"
 _CACHED_BYTES = 64 << 20
 _CACHED_VALUES = 4096
 
@@ -54,6 +57,15 @@ def rests_on(revision: Revision) -> set[int]:
     return deltas.sources_of(_read_delta(revision.delta)) if revision.delta else {revision.number}
 
 
+def own_blob(row: bytes) -> str | None:
+    """The key of the blob that was stored for this first row of a series, if it has one and is readable."""
+    try:
+        key = _read_recipe(row).blob
+    except (msgspec.DecodeError, UnicodeDecodeError, TypeError):
+        return None
+    return key if key.startswith(OWN_BLOB) else None
+
+
 class _Cache:
     """The content of the revisions that this process has lately read or written, by digest."""
 
@@ -66,6 +78,8 @@ class _Cache:
         return self._contents.get(digest)
 
     def put(self, digest: bytes, data: bytes) -> None:
+        if len(data) > LARGEST_BYTES:
+            return
         with self._lock:
             self._bytes += len(data) - len(self._contents.pop(digest, b""))
             self._contents[digest] = data

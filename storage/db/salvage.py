@@ -5,11 +5,14 @@ can't be, and gets a `StandIn`. All of this is slow, and happens only once a che
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import reduce
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from forerun.errors import StoreError
+from forerun.storage.codec import blobs, revisions
 from forerun.storage.db.checksums import read_sealed
 from forerun.storage.db.database import Database
 from forerun.storage.model import events as ev
@@ -82,10 +85,24 @@ def _outcome(db: Database, run_id: str, status: str) -> Outcome:
     if status == "cancelled":
         return Outcome("cancelled", reason="killed" if any(_logged(db, run_id, ev.Killed)) else "")
     for _, completed in _logged(db, run_id, ev.Completed):
-        return Outcome("completed", completed.value)
+        with suppress(StoreError):
+            return Outcome("completed", _result(db, run_id, completed.value))
     for _, failed in _logged(db, run_id, ev.Failed):
         return Outcome("failed", failure=failed.failure)
     return Outcome("stalled", reason="its row in the store and the end of its log are damaged")
+
+
+def _result(db: Database, run_id: str, data: bytes) -> bytes:
+    """An outcome goes to other runs, so it can't refer to a revision as the log's copy may."""
+    if (revision := blobs.revision_in(data)) is None:
+        return data
+
+    def fetch(key: str) -> bytes:
+        sql = "SELECT data FROM blob_parts WHERE blob_id = ? ORDER BY part"
+        return b"".join(part for (part,) in db.query(sql, (db.hide(key) if blobs.is_digest(key) else key,)))
+
+    sql = "SELECT number, data FROM revisions WHERE run_id = ? AND series = ? ORDER BY number DESC"
+    return revisions.rebuild(revision, iter(db.query(sql, (run_id, revision.series))), fetch)
 
 
 def _queue(db: Database, id: str) -> QueueRow:

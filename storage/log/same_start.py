@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from forerun.errors import RunConflict
-from forerun.storage.codec import tags
-from forerun.storage.codec.blobs import is_reference
+from forerun.errors import RunConflict, StoreError, StoreUnavailable
+from forerun.storage.codec import outlines, tags
+from forerun.storage.codec.blobs import blob_key, expand, is_outlined, is_reference, shrink
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.model.events import Started, unpack_events
 from forerun.storage.model.requests import OK, Outcome, Start, refusal
@@ -41,7 +41,7 @@ def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
         difference = "as a fork"
     elif request.workflow not in (run.workflow, first and first.workflow):
         difference = f"with the workflow {run.workflow}"
-    elif first and first.args == request.args:
+    elif (first and first.args == request.args) or _differs_in_form(tx, run, first, request):
         return OK
     else:
         difference = "with other arguments"
@@ -49,6 +49,29 @@ def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
             original = first.args
     conflict = RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
     return replace(refusal(conflict), value=original)
+
+
+def _differs_in_form(tx: Transaction, run: RunRow, first: Started | None, request: Start) -> bool:
+    """Whether one start has an outline of the arguments that the other has whole, as earlier formats do."""
+    if first is None:
+        return is_outlined(request.args) and run.digest == digest(
+            replace(request, args=_whole(tx, request.args))
+        )
+    return any(
+        is_outlined(one) and blob_key(other) and _whole(tx, one) == other
+        for one, other in ((first.args, request.args), (request.args, first.args))
+    )
+
+
+def _whole(tx: Transaction, outlined: bytes) -> bytes:
+    """The reference that the value would have as one blob. This reads all of it."""
+    try:
+        data = expand(outlined, lambda key: tx.fetch(str(key)))
+    except StoreUnavailable:
+        raise
+    except StoreError:  # Damage to one value must not fail the other requests of the commit.
+        return outlined
+    return shrink(outlines.whole(data), lambda key, data: None)
 
 
 def is_reordering(one: bytes, other: bytes) -> bool:

@@ -2,12 +2,14 @@
 
 import random
 from collections import Counter
+from functools import partialmethod
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import forerun as fr
+from forerun.client.workflow import Workflow
 from forerun.storage.codec import blobs, outlines, values
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import decode, encode
@@ -143,3 +145,29 @@ def test_a_log_of_an_earlier_format_keeps_whole_values(local, monkeypatch):
     *_, last_step, ending = [each for each in run.history() if hasattr(each, "value")]
     assert last_step.digest == digest_of_call(encode([[value], {}]))
     assert ending.value == blobs.shrink(encode(value), lambda key, data: None)
+
+
+@fr.workflow
+async def goes_on(value):
+    if value is not None:
+        fr.continue_as_new(None)
+    await fr.hook("never")
+
+
+@pytest.mark.parametrize("kind", ["text", "array"])
+@pytest.mark.parametrize("first_is_whole, is_pruned", [(True, False), (True, True), (False, False)])
+def test_a_start_repeats_one_in_another_formats_form(local, monkeypatch, kind, first_is_whole, is_pruned):
+    """Earlier releases, and the logs that they began, store all of a start's arguments as one blob."""
+
+    def start(seed, is_whole):
+        with monkeypatch.context() as patch:
+            if is_whole:
+                patch.setattr(Workflow, "request", partialmethod(Workflow.request, outline=False))
+            return goes_on.options(id="once").start(KINDS[kind](random.Random(seed)))
+
+    start(0, first_is_whole)
+    local.skip()
+    assert not is_pruned or fr.prune(0).continued_entries
+    assert start(0, not first_is_whole).id == "once"
+    with pytest.raises(fr.RunConflict, match="other arguments"):
+        start(1, not first_is_whole)

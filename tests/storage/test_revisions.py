@@ -1,12 +1,13 @@
 """A long chat costs what it says, and its revisions are erased, pruned, forked and encrypted with it."""
 
+import random
 from contextlib import closing
 
 import pytest
 from support import chat_flows as flows
 
 import forerun as fr
-from forerun.storage.admin import erasure, queries, rekeying
+from forerun.storage.admin import erasure, queries, rekeying, repair
 from forerun.storage.codec import blobs, revisions
 from forerun.storage.codec.values import decode
 from forerun.storage.db.keys import chosen_keys
@@ -213,3 +214,121 @@ def test_revisions_are_encrypted(store_url, monkeypatch):
         started = queries.events_between(store, run.id, base, base + 1)[0]
         args, _ = decode(get_value(store, run.id, blobs.revision_in(started.args)))
         assert args[2] == flows.expected("strings", 5, 2000)
+
+
+def picture(turn, size=600_000):
+    return random.Random(turn).randbytes(size)
+
+
+def blob_bytes(local):
+    revisions.cache.clear()
+    sql = "SELECT coalesce(sum(length(data)), 0) FROM blob_parts WHERE blob_id NOT LIKE ?"
+    return local.access.open().query(sql, ("code-%",))[0][0]
+
+
+STATES = {
+    "whole": lambda turn: picture(turn, 300_000),
+    "with a part": lambda turn: {"turn": turn, "picture": picture(turn)},
+    "sliding": lambda turn: [picture(each, 100_000) for each in range(turn * 2, turn * 2 + 6)],
+}
+
+
+@fr.workflow
+async def gallery(kind):
+    async for turn in fr.hook("show"):
+        fr.set_state(STATES[kind](turn) if turn is not None else "small")
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_a_large_state_goes_when_it_is_replaced(local_on_each_database, kind):
+    local, run = local_on_each_database, gallery.start(kind)
+    for turn in range(12):
+        run.send("show", turn)
+        local.skip()
+        assert blob_bytes(local) < 700_000 and run.state() == STATES[kind](turn)
+    run.send("show", None)
+    local.skip()
+    assert (blob_bytes(local), run.state()) == (0, "small")
+    assert local.access.open().query("SELECT count(*) FROM blob_uses") == [(0,)]
+
+
+def test_a_state_shares_the_large_values_that_its_run_has(local):
+    @fr.workflow
+    async def flow(given):
+        made = await flows.extended("string", "", flows.text_of(0, 300_000))
+        for state in (made, {"given": given}, "small"):
+            fr.set_state(state)
+            await fr.hook("next")
+
+    run = flow.start(picture(0))
+    for _ in range(3):
+        local.skip()
+        assert 900_000 < blob_bytes(local) < 901_000
+        run.send("next", None)
+
+
+def test_a_large_state_that_the_log_copies_from_stays_until_that_is_pruned(local_on_each_database):
+    @fr.workflow
+    async def flow(turn):
+        if not turn:
+            fr.set_state(text := flows.text_of(0, 300_000))
+            await fr.hook("next")
+            text = await flows.extended("string", text, "more")
+            await flows.extended("string", "", "last")
+            fr.set_state("small")
+            if await fr.hook("next"):
+                return text
+        await fr.hook("next")
+        fr.continue_as_new(turn + 1)
+
+    def go(run, *values):
+        for value in values:
+            local.skip()
+            run.send("next", value)
+        local.skip()
+
+    local, run = local_on_each_database, flow.start(0)
+    go(run, None)
+    fork = run.fork(from_step=run.steps()[1].id, force=True)
+    go(run, None, None, None)
+    fr.prune(0)
+    assert 300_000 < blob_bytes(local) < 301_000
+    go(fork, True)
+    assert fork.result() == flows.text_of(0, 300_000) + "more\n"
+    fork.delete()
+    assert blob_bytes(local) == 0
+
+
+def test_a_returned_history_is_stored_once_more_and_outlasts_damage_to_its_row(local):
+    run = talk(local, flows.chat.start("strings", "step"), range(10))
+    before, history = len(stored(local)), end(run)
+    assert len(stored(local)) < before + 500
+    fr.testing.replay(flows.chat, local.access.call(export.export, run.id))
+    local.access.open().transact(lambda tx: tx.db.execute("UPDATE runs SET state = ?", (b"damaged",)))
+    revisions.cache.clear()
+    assert run.result() == history == flows.expected("strings", 10, 2000)
+
+
+@pytest.mark.parametrize("meanwhile", ["a new run", "a prune"])
+def test_a_fork_is_refused_if_its_values_go_while_it_is_planned(local, monkeypatch, meanwhile):
+    @fr.workflow
+    async def flow(log=0):
+        if not log:
+            await flows.chat.fn("strings", "step")
+        if log == 2 or meanwhile == "a new run":
+            return await fr.hook("say")
+        fr.continue_as_new(log + 1)
+
+    run, planned = talk(local, flow.options(id="chat").start(), range(5)), []
+    with monkeypatch.context() as patch:
+        patch.setattr(repair, "fork", lambda *args: planned.append(args))
+        run.fork(from_step=run.steps()[3].id, force=True)
+    run.send("say", "")
+    local.skip()
+    if meanwhile == "a prune":
+        fr.prune(0)
+    else:
+        run.kill()
+        flow.options(id="chat").send("say", "hello")
+    with pytest.raises(fr.RepairRefused):
+        repair.fork(*planned[0])

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from forerun.errors import StoreError
-from forerun.storage.codec import blobs, deltas, revisions
+from forerun.storage.codec import blobs, deltas, outlines, revisions
 from forerun.storage.codec.revisions import Recipe, Revision
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Claim, Revised
@@ -15,14 +15,13 @@ from forerun.storage.model.rows import Source
 from forerun.workflows.vm.core import Core
 
 E = TypeVar("E", bound=ev.Event)
-_LARGEST_BYTES = 16 << 20
 _UNSEEN_BYTES = 4 << 10  # From this size on, a step's first result after `continue_as_new` begins a series.
 _INLINE_BYTES = 96  # A delta up to this size takes less room in a reference than in a row of its own.
 _SOURCES = 8
 _SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
 # A series ends once reading it would cost this many times as much as reading the value itself.
 _READ_FACTOR, _ROW_BYTES, _SHORTEST_SERIES = 4, 64, 16 << 10
-_ARGUMENTS, _STATE = "<arguments>", "<state>"  # No step has such a name.
+_ARGUMENTS, _STATE, _RESULT = "<arguments>", "<state>", "<result>"  # No step has such a name.
 
 
 class Blobs(Protocol):
@@ -53,7 +52,7 @@ class Reviser:
 
     def __init__(self, claim: Claim, vm: Core) -> None:
         self._vm = vm
-        self._is_continued = claim.base > 0
+        self._epoch, self._is_continued = claim.epoch, claim.base > 0
         self._count, self._sources = claim.revisions, claim.sources  # The newest source is first.
         self._sent_sources = self._sources
         self._logged_series: set[int] = set()
@@ -66,11 +65,18 @@ class Reviser:
             return replace(event, value=self._logged(event.value, self._repeated(event.name, event.value)))
         if isinstance(event, ev.Continued):
             return replace(event, args=self._arguments(event.args))
+        if self._sources and isinstance(event, ev.Completed) and not blobs.is_reference(event.value):
+            return replace(event, value=self._logged(event.value, self._revise(_RESULT, event.value, False)))
         return event
 
     def state(self, data: bytes) -> bytes:
-        """The stored form of a state. Until the next one, what it rests on stays a source and so is kept."""
-        revision = self._repeated(_STATE, data)
+        """The stored form of a state. Until the next one, what it rests on stays a source and so is kept.
+
+        A shared blob would stay as long as the run does, so a state adds none. A large one is a revision.
+        """
+        data = outlines.whole(data, apart=self._vm.stored_keys)
+        is_large = len(data) > blobs.INLINE_BYTES
+        revision = self._revise(_STATE, data, True) if is_large else self._repeated(_STATE, data)
         used = revisions.rests_on(revision) if revision else ()
         current = {
             each.revision: replace(each, name=_STATE)
@@ -127,7 +133,7 @@ class Reviser:
         digest = revisions.digest_of(data)
         if same := next((each for each in self._sources if each.revision.digest == digest), None):
             return same.revision
-        contents = self._contents(name, len(data))
+        contents = self._contents(name, len(data)) if _is_revisable(data) else {}
         for each, content in contents.items():
             if deltas.resembles(data, len(content), deltas.sketch(content)):
                 series = each.revision.series
@@ -143,15 +149,25 @@ class Reviser:
         if not may_begin:
             return None
         data = bytes(data)  # An outline's parts are stored with the reference to it.
-        key = blobs.blob_key(self._vm.shrink(data))
+        key = self._blob_for(name, data)
         return self._add(name, data, self._count, Recipe(digest, [], key) if key else Recipe(digest, [data]))
+
+    def _blob_for(self, name: str, data: bytes) -> str | None:
+        """Stores the first value of a series if it is large, and returns its key."""
+        vm = self._vm
+        if name != _STATE or len(data) <= blobs.INLINE_BYTES or outlines.Blob.of(data).key in vm.stored_keys:
+            return blobs.blob_key(vm.shrink(data))
+        # With the epoch, a hold that was fenced can't have stored something else under this key.
+        key = revisions.OWN_BLOB + vm.derive("series", f"{self._epoch}/{self._count}")
+        vm.keep(key, data)
+        return key
 
     def _contents(self, name: str, size: int) -> dict[Source, bytes]:
         """The sources that are worth trying, with those of the same name first."""
         contents = {}
         for each in sorted(self._sources, key=lambda each: each.name != name):
             revision = each.revision
-            if self._has_room(each, size):
+            if revision.size <= revisions.LARGEST_BYTES and self._has_room(each, size):
                 # A source that can't be read only makes this value take more room.
                 with suppress(StoreError):
                     cached = revisions.cache.get(revision.digest)
@@ -193,4 +209,4 @@ class Reviser:
 
 
 def _is_revisable(data: bytes) -> bool:
-    return blobs.SMALL_BYTES < len(data) <= _LARGEST_BYTES
+    return blobs.SMALL_BYTES < len(data) <= revisions.LARGEST_BYTES

@@ -155,7 +155,7 @@ class Core:
 
     def shrink(self, data: bytes, revision: Revision | None = None) -> bytes:
         """Moves a large encoded value to the blob store and returns a reference. A small one is unchanged."""
-        return blobs.shrink(data, self._keep, self.stored_keys, revision)
+        return blobs.shrink(data, self.keep, self.stored_keys, revision)
 
     def expand(self, data: bytes) -> bytes:
         """The reverse of `shrink`."""
@@ -182,7 +182,8 @@ class Core:
         self.recent_blobs = RecentBlobs()
         self.open_calls.clear()
 
-    def _keep(self, key: str, data: bytes) -> None:
+    def keep(self, key: str, data: bytes) -> None:
+        """Has a blob stored before the next append, which records that the run uses it."""
         if not self.closed:
             self.blob_keys.append(key)
             self.stored_keys.add(key)

@@ -12,7 +12,7 @@ A decision is its kind and the terms that `_terms` lists. What it leaves out may
 import json
 from typing import Any
 
-from forerun.storage.codec.blobs import fingerprint
+from forerun.storage.codec.blobs import fingerprint, revision_in
 from forerun.storage.model import events as ev
 from forerun.storage.model import requests as rq
 from forerun.workflows.vm.digests import digest, overall_hash
@@ -126,6 +126,8 @@ def _request_terms(request: rq.Request) -> Terms:
 
 
 def _agrees(name: str, old: Any, new: Any) -> bool:
+    if name == "value" and revision_in(old):
+        return fingerprint(old) == fingerprint(new)
     if name != "schema" or not old or not new:
         return bool(old == new)
     return _only_adds_options(_without_prose(json.loads(old)), _without_prose(json.loads(new)))
