@@ -33,6 +33,7 @@ logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the epoch of entries that no holder wrote
+_split_events = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 @cache
@@ -231,6 +232,17 @@ class Transaction:
         run.size += len(data)
         run.updated_at = self.now
         self.runs.put(run)
+
+    def append_last(self, run: RunRow, event: Event) -> None:
+        """Adds the event that ends a log. It saves a row by joining a holder's entry of this commit."""
+        entries = self._entries.get(run.id)
+        if entries and entries[-1][2] != OUTSIDE:
+            _, seq, epoch, data = entries[-1]
+            joined = pack([*_split_events(data), event])
+            entries[-1] = run.id, seq, epoch, joined
+            run.size += len(joined) - len(data)
+        else:
+            self.append(run, pack([event]))
 
     def deliver(self, run: RunRow, *events: Event) -> None:
         """Appends events from outside, and in the same commit makes the run runnable."""

@@ -312,7 +312,7 @@ def tell_all(tx: Transaction, news: verdicts.News) -> None:
 
 def continue_as_new(tx: Transaction, run: RunRow, event: Continued, unanswered: Sequence[str]) -> None:
     """Ends the run's current log and begins the next, which starts with the unread messages."""
-    tx.append(run, pack([event]))
+    tx.append_last(run, event)
     _abandon(tx, run, unanswered)
     _close_suspensions(tx, run)
     # A chosen token stays with the run, so that senders meet no gap before the new log claims it again.

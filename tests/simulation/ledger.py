@@ -160,7 +160,8 @@ class Ledger:
             self.expect(seq == len(run.entries), f"the log of {run_id} has a gap before entry {seq}")
             run.copied = copied.get(run_id, run.copied)
             if epoch and seq >= run.copied:
-                author = self.authors[run_id, data]  # the entry's own epoch is only the store's word
+                sent = ev.pack(events[:-1]) if type(events[-1]) is ev.Continued else data
+                author = self.authors[run_id, sent]  # the entry's own epoch is only the store's word
                 self.expect(author == epoch >= run.epoch, f"a stale holder wrote to {run_id}")
                 self.expect(not run.ending, f"a holder wrote to {run_id} after its end")
                 run.epoch = epoch

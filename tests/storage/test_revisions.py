@@ -316,7 +316,7 @@ def test_a_fork_is_refused_if_its_values_go_while_it_is_planned(local, monkeypat
         if not log:
             await flows.chat.fn("strings", "step")
         if log == 2 or meanwhile == "a new run":
-            return await fr.hook("say")
+            await fr.hook("say")
         fr.continue_as_new(log + 1)
 
     run, planned = talk(local, flow.options(id="chat").start(), range(5)), []
