@@ -6,7 +6,6 @@ import operator
 import os
 import random
 from collections.abc import Callable
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -146,23 +145,59 @@ async def with_turn(history: list[dict[str, str]], text: str) -> list[dict[str, 
 
 
 @fr.workflow
-async def chat(history: list[dict[str, str]]) -> None:
-    history = await with_turn(history, await fr.hook("say"))
+async def chat(history: list[dict[str, str]]) -> list[dict[str, str]]:
+    if text := await fr.hook("say"):
+        history = await with_turn(history, text)
+        fr.set_state(history)
+        fr.continue_as_new(history)
+    return history
+
+
+@fr.step
+async def with_answer(history: list[dict[str, str]], text: str) -> list[dict[str, str]]:
+    answer = os.urandom(len(text) // 2).hex()
+    return [*history, {"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+
+
+@fr.workflow
+async def answering_chat(history: list[dict[str, str]]) -> None:
+    request = await fr.hook("say", str, reply=str)
+    history = await with_answer(history, request.value)
     fr.set_state(history)
+    request.reply(history[-1]["content"])
     fr.continue_as_new(history)
 
 
 async def chat_storage(bench: Bench) -> None:
     """How much a SQLite file grows for each byte said. At every turn the history is returned by a step, set
     as the state and passed to `continue_as_new`. The text is random, and the testing kit drives the run.
+
+    One chat is sent messages, and returns its history at the end. In the other, half of a turn is a call
+    and half is its reply.
     """
-    for turns, size in itertools.product((200, 2000) if bench.large else (200,), (200, 2000)):
+
+    def messages(local: Any, turns: int, size: int) -> None:
+        run = chat.start([])
+        for _ in range(turns):
+            run.send("say", os.urandom(size // 2).hex())
+            local.skip()
+        run.send("say", "")
+        check(len(run.result()), turns)
+
+    def calls(local: Any, turns: int, size: int) -> None:
+        run = answering_chat.start([])
+        for _ in range(turns):
+            run.call("say", os.urandom(size // 4).hex())
+        check(len(run.state()), turns * 2)
+
+    lengths = (200, 2000) if bench.large else (200,)
+    for talk, turns, size in itertools.product((messages, calls), lengths, (200, 2000)):
         with fr.testing.local() as local:
-            pages = partial(local.access.open().query, "PRAGMA page_count")
-            run, before = chat.start([]), pages()[0][0]
-            for _ in range(turns):
-                run.send("say", os.urandom(size // 2).hex())
-                local.skip()
-            check(len(run.state()), turns)
-            grown = (pages()[0][0] - before) * local.access.open().query("PRAGMA page_size")[0][0]
-        bench.report(f"{turns:,} turns of {size:,} bytes", grown / turns / size, "x", most=10)
+            talk(local, 1, size)  # This stores the code.
+            query = local.access.open().query
+            before = query("PRAGMA page_count")[0][0]
+            talk(local, turns, size)
+            grown = (query("PRAGMA page_count")[0][0] - before) * query("PRAGMA page_size")[0][0]
+        bench.report(
+            f"{turns:,} turns of {size:,} bytes as {talk.__name__}", grown / turns / size, "x", most=10
+        )
