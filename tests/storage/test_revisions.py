@@ -279,7 +279,7 @@ def test_a_large_state_that_the_log_copies_from_stays_until_that_is_pruned(local
             if await fr.hook("next"):
                 return text
         await fr.hook("next")
-        fr.continue_as_new(turn + 1)
+        return fr.continue_as_new(turn + 1)
 
     def go(run, *values):
         for value in values:
