@@ -143,6 +143,7 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
 
         name = f"{self._name}.{params.name}" if is_tool_call else self._name
         # A capability may make many like calls in one turn, and only their places tell them apart.
+        identity: dict[str, object]
         identity = {"place": uuid()} if operation.config_role == "capability" else _identity(ctx)
         if operation.config_role == "model":
             identity["latest"] = _latest_exchange(ctx.messages)
