@@ -87,6 +87,16 @@ def test_a_pandas_index_is_kept(index):
         assert_frame_equal(again(frame), frame, check_index_type=True, check_freq=True)
 
 
+@pytest.mark.parametrize("series", PANDAS_COLUMNS, ids=lambda each: str(each.dtype))
+def test_a_pandas_array_such_as_unique_gives(series):
+    if not isinstance(series.array, pd.arrays.NumpyExtensionArray) or isinstance(
+        series.dtype, pd.StringDtype
+    ):
+        assert again(series.array).equals(series.array)
+    else:
+        assert again(series.to_numpy()).dtype == series.dtype
+
+
 def test_pandas_scalars():
     late = pd.Timestamp("2026-10-25 01:30:00.000000001Z").tz_convert("Europe/Paris")
     scalars = [late, pd.Timestamp("1500-01-01"), pd.Timedelta(1), pd.Period("2026Q1"), pd.Interval(1, 2.5)]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.extensions import ExtensionArray
 from pandas.api.types import pandas_dtype
 from pandas.tseries.frequencies import to_offset
 
@@ -20,7 +21,7 @@ from forerun.storage.codec.tables import ipc
 from forerun.storage.codec.tags import Parts
 
 _KINDS = {
-    **{cls: cls.__name__ for cls in (pd.DataFrame, pd.Series, pd.RangeIndex, pd.MultiIndex, pd.Categorical)},
+    **{cls: cls.__name__ for cls in (pd.DataFrame, pd.Series, pd.RangeIndex, pd.MultiIndex)},
     **{cls: cls.__name__ for cls in (pd.Timestamp, pd.Timedelta, pd.Period, pd.Interval)},
     type(pd.NaT): "NaT",
     type(pd.NA): "NA",
@@ -28,6 +29,8 @@ _KINDS = {
 
 
 def kind_of(cls: type) -> str | None:
+    if issubclass(cls, ExtensionArray) and cls is not pd.arrays.NumpyExtensionArray:
+        return "Array"
     return _KINDS.get(cls) or ("Index" if issubclass(cls, pd.Index) else None)
 
 
@@ -40,7 +43,7 @@ def dump(kind: str, value: Any) -> Parts:
             return [*_dump_columns([value]), value.name, value.index, value.attrs]
         case "Index":
             return [*_dump_columns([value]), value.name, _frequency(value)]
-        case "Categorical":
+        case "Array":
             return _dump_columns([pd.Series(value)])
         case "RangeIndex":
             return [range(value.start, value.stop, value.step), value.name]
@@ -73,8 +76,8 @@ def load(kind: str, *parts: Any) -> Any:
             (values,) = _load_columns(data, layouts)
             index = pd.Index(values, dtype=values.dtype, name=name, tupleize_cols=False)
             return type(index)(index, freq=frequency) if frequency else index
-        case "Categorical", (data, layouts):
-            return _load_columns(data, layouts)[0]
+        case "Array", (data, layouts):
+            return pd.array(_load_columns(data, layouts)[0], copy=False)
         case "RangeIndex", (numbers, name):
             return pd.RangeIndex.from_range(numbers, name)
         case "MultiIndex", (levels, codes, names):
@@ -96,7 +99,7 @@ def as_plain(value: Any) -> Any:
         value = value.reset_index(allow_duplicates=True)
     if isinstance(value, pd.DataFrame):
         return [dict(zip(value.columns, row, strict=True)) for row in value.itertuples(False, None)]
-    if isinstance(value, pd.Series | pd.Index | pd.Categorical):
+    if isinstance(value, pd.Series | pd.Index | ExtensionArray):
         return value.tolist()
     if value is pd.NaT or value is pd.NA:
         return None
