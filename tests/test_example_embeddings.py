@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 import forerun as fr
 
@@ -83,7 +85,16 @@ def test_an_outage_is_no_bad_file(example, model, local, folder, tmp_path):
     assert sum(step.name == "embedder.embed" for step in run.steps()) == 3
 
 
-def test_every_row_is_there_once_after_sigkill_and_a_retry(model, tmp_path):
+@pytest.fixture
+def on_the_shared_ray(shared_ray, tmp_path):
+    """The environment of commands whose engine outlives them, which saves starting a Ray for each."""
+    yield {**os.environ, "RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    fr.init(f"sqlite:///{tmp_path}/.forerun/forerun.db", start_engine=False).stop()
+    fr.shutdown()
+
+
+def test_every_row_is_there_once_after_sigkill_and_a_retry(model, on_the_shared_ray, tmp_path):
+    """The command that is killed has a private Ray, so its engine dies with it."""
     (folder := tmp_path / "texts").mkdir()
     texts = {f"{number:03}.txt": f"note {number} " + "word " * 90 for number in range(80)}
     for name, text in texts.items():
@@ -110,13 +121,16 @@ def test_every_row_is_there_once_after_sigkill_and_a_retry(model, tmp_path):
     status, before_kill = completed()
     assert (status, bool(before_kill)) == ("running", True)
 
-    second = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    again = partial(
+        subprocess.run, command, cwd=tmp_path, env=on_the_shared_ray, capture_output=True, text=True
+    )
+    second = again()
     assert (second.returncode, "BadFile" in second.stderr) == (1, True), second.stderr
     status, before_retry = completed()
     assert status == "failed"
 
     (folder / "070.txt").write_text(texts["070.txt"])
-    third = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    third = again(check=True)
     assert third.stdout.startswith("Embedded 79 passages of 79 files\n  skipped 002.txt")
     assert before_kill < before_retry < completed()[1]
     del texts["002.txt"]
