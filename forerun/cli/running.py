@@ -17,8 +17,9 @@ from forerun.cli.loading import load_workflow
 from forerun.cli.terminal import block, line, note, value
 from forerun.client.runs import Run
 from forerun.errors import RunCancelled, RunFailed, RunStalled, WaitTimeout
-from forerun.storage.admin import queries
+from forerun.storage.admin import browse, queries
 from forerun.storage.log.store import Store
+from forerun.storage.model.rows import RunRow
 from forerun.views import reports
 from forerun.views.shapes import RunOutcome
 
@@ -52,7 +53,7 @@ def run(
         workflow = workflow if id is None else workflow.options(id=id)
         workflow = workflow.options(attributes=inputs.read_pairs(pairs)) if pairs else workflow
         bound = read_arguments(workflow, words)
-        handle = None
+        handle, ended = None, None
         try:
             if start_engine and sys.stderr.isatty():
                 note(f"Starting {line(workflow.name)}")  # A new Ray takes some seconds to start.
@@ -61,29 +62,32 @@ def run(
                 cli.warn_if_no_engine(client)
             else:
                 note(f"Run {line(handle.id)}")
-                _wait(cli, client.access.open(), handle)
+                ended = _wait(cli, client.access.open(), handle)
         except KeyboardInterrupt:
             note(_how_to_go_on(cli, handle, (target, *words), address))
             sys.exit(Exit.INTERRUPTED)
         store = client.access.open()
-        outcome = reports.outcome(store, queries.get_run(store, handle.id))
+        outcome = reports.outcome(store, ended or queries.get_run(store, handle.id))
     if detach:
         cli.print(outcome, line(handle.id))
     else:
         _report(cli, outcome)
 
 
-def _wait(cli: Invocation, store: Store, handle: Run[Any]) -> None:
-    progress = Progress(Follower(store, handle.id), cli.hints)
+def _wait(cli: Invocation, store: Store, handle: Run[Any]) -> RunRow:
+    """Returns the run's row once it has ended or stalled, also if its id has gone on to a new run by then."""
+    progress = Progress(follower := Follower(store, handle.id), cli.hints)
+    generation = follower.run.generation
     try:
         with suppress(RunFailed, RunCancelled, RunStalled):
-            while True:
+            while follower.run.generation == generation:
                 with suppress(WaitTimeout):
                     handle.result(timeout=POLL_SECONDS)
-                    return
+                    break
                 progress.update()
     finally:
         progress.clear()
+    return browse.run_of(store, handle.id, generation)
 
 
 def _how_to_go_on(cli: Invocation, handle: Run[Any] | None, words: Sequence[str], address: str | None) -> str:

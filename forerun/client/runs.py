@@ -32,10 +32,10 @@ from forerun.errors import (
     RunStalled,
     WaitTimeout,
 )
-from forerun.storage.admin import erasure, queries
+from forerun.storage.admin import browse, erasure, queries
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.codec.values import decode, register
-from forerun.storage.log import commands, same_start
+from forerun.storage.log import commands, same_start, verdicts
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
 from forerun.storage.model.info import RunInfo, info_of
@@ -259,9 +259,13 @@ class Run(Generic[R]):
         return Stream(self.id, name, start, timeout, lambda: self._mode, self._wait, resumes)
 
     def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
-        if outcomes := (yield Exchange(self._mode, (request,), deadline)):
-            return accepted(outcomes[0])
+        while outcomes := (yield Exchange(self._mode, (request,), deadline)):
+            if (bound := verdicts.wait_in(outcomes[0])) is None:
+                return accepted(outcomes[0])
+            request = bound
         run = yield from call_store(self._mode, queries.get_run, self.id)
+        if isinstance(request, rq.AwaitEnd):
+            run = yield from call_store(self._mode, browse.run_of, self.id, request.generation)
         if outcome := commands.awaited(run, request):
             return outcome
         detail = f" for {run.detail}" if run.status in ("waiting", "suspended") else ""
@@ -275,7 +279,9 @@ def ask_to_start(mode: Mode, request: rq.Start) -> Operation[rq.Outcome]:
     """A start that repeats a run's own, with its dicts in another order, is made again as the run's was."""
     (outcome,) = yield Exchange(mode, (request,))
     if outcome.status == "refused" and same_start.is_reordering(outcome.value, request.args):
-        return (yield from ask(mode, replace(request, args=outcome.value)))
+        outcome = yield from ask(mode, replace(request, args=outcome.value))
+    if bound := verdicts.wait_in(outcome):
+        return (yield from ask(mode, bound))
     return accepted(outcome)
 
 

@@ -79,7 +79,11 @@ def outcome(store: Store, run: RunRow, whole: bool = True) -> shapes.RunOutcome:
 
 def detail(store: Store, run_id: str, spans: int | None = 200, whole: bool = False) -> shapes.RunDetail:
     """All about one run. `timeline` has its last `spans` spans, and `waits` is as `waits` gives it."""
-    run = queries.get_run(store, checks.check_name(run_id, "a run's id"))
+    checks.check_name(run_id, "a run's id")
+    return queries.read_run(store, run_id, lambda run: _detail(store, run, spans, whole))
+
+
+def _detail(store: Store, run: RunRow, spans: int | None, whole: bool) -> shapes.RunDetail:
     events = queries.events_between(store, run.id, run.base, run.length)
     timeline = Timeline(events)
     if run.status in PARKED:

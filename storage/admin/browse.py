@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from forerun.errors import NotFound
+from forerun.storage.admin import queries
 from forerun.storage.admin.search import Condition, Search
+from forerun.storage.log import succession
 from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow, SuspensionRow
 
@@ -99,3 +101,12 @@ def count_inbox(store: Store) -> int:
     """How many suspensions are open."""
     count: int = store.query("SELECT count(*) FROM suspensions WHERE status = 'open'")[0][0]
     return count
+
+
+def run_of(store: Store, run_id: str, generation: int) -> RunRow:
+    """The run that had this id at that generation, which may be under another id by now."""
+
+    def find(id: str) -> RunRow | None:
+        return next(iter(store.rows(RunRow, "id = ?", id)), None)
+
+    return succession.run_of(queries.get_run(store, run_id), generation, find)

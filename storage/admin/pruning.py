@@ -94,7 +94,9 @@ def trim(store: Store, run: RunRow, cutoff: float, dry_run: bool = False) -> int
     """Deletes old entries from before the run's current log, which nothing replays."""
 
     def is_recent(seq: int) -> bool:
-        rows = store.query("SELECT data FROM log WHERE run_id = ? AND seq = ?", (run.id, seq))
+        # An earlier run of the id has taken its entries along, so the next one stands in for a missing one.
+        sql = "SELECT data FROM log WHERE run_id = ? AND seq >= ? ORDER BY seq LIMIT 1"
+        rows = store.query(sql, (run.id, seq))
         if not rows:
             return False
         events = read_sealed(unpack_events, rows[0][0])

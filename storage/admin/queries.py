@@ -1,7 +1,8 @@
 """Reading the store. Nothing here takes a lock or needs an engine."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from forerun.storage.model.rows import (
 )
 from forerun.storage.model.unread import Unread
 
+T = TypeVar("T")
 _CHUNK_ROWS_A_READ = 8
 _IDS_A_QUERY = 500
 
@@ -48,10 +50,28 @@ def _run_row(store: Store, run_id: str) -> RunRow:
     raise NotFound(f"there is no run {run_id!r}")
 
 
+def read_run(store: Store, run_id: str, read: Callable[[RunRow], T]) -> T:
+    """Reads from the run's row and log. It starts over if the id goes on meanwhile, as the log then moves."""
+    run = get_run(store, run_id)
+    while True:
+        before = run.generation
+        try:
+            found = read(run)
+        except Exception:
+            if (run := get_run(store, run_id)).generation == before:
+                raise
+        else:
+            if (run := get_run(store, run_id)).generation == before:
+                return found
+
+
 def history(store: Store, run_id: str) -> list[AnyEvent]:
     """The events of the run's current log."""
-    run = _run_row(store, run_id)
-    return with_small_values(store, run_id, events_between(store, run_id, run.base, run.length))
+
+    def read(run: RunRow) -> list[AnyEvent]:
+        return with_small_values(store, run_id, events_between(store, run_id, run.base, run.length))
+
+    return read_run(store, run_id, read)
 
 
 def with_small_values(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:
@@ -109,9 +129,12 @@ def state(store: Store, run_id: str) -> bytes | None:
 
 def unread_messages(store: Store, run_id: str) -> list[Message]:
     """Oldest first."""
-    run = _run_row(store, run_id)
-    unread = Unread(events_between(store, run_id, run.base, run.length), run.is_superseded)
-    return list(unread.messages(partial(get_blob, store)))
+
+    def read(run: RunRow) -> list[Message]:
+        unread = Unread(events_between(store, run_id, run.base, run.length), run.is_superseded)
+        return list(unread.messages(partial(get_blob, store)))
+
+    return read_run(store, run_id, read)
 
 
 def open_suspensions(store: Store, run_id: str, limit: int = 1 << 30) -> list[SuspensionRow]:

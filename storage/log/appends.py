@@ -23,7 +23,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, Park
 from forerun.storage.model.queue_rows import TicketRow
-from forerun.storage.model.requests import OK, PENDING, Outcome, Request, Send, refusal
+from forerun.storage.model.requests import OK, PENDING, AwaitVerdict, Outcome, Request, Send, refusal
 from forerun.storage.model.rows import RunRow, SuspensionRow, TokenRow, Watcher
 
 
@@ -179,7 +179,7 @@ def _request(tx: Transaction, run: RunRow, event: ev.Requested) -> None:
         lifecycle.tell_all(tx, calls.watch(tx, commands.key_of(event.request), watcher))
     elif outcome is OK and commands.waits(event.request):
         lifecycle.watch(tx, tx.run(event.request.run_id), watcher)
-    elif (wait := verdicts.wait_in(outcome)) is None:
+    elif not isinstance(wait := verdicts.wait_in(outcome), AwaitVerdict):
         lifecycle.tell(tx, watcher, outcome)
     elif not verdicts.watch(tx, wait, watcher):
         lifecycle.tell(tx, watcher, PENDING)

@@ -9,7 +9,7 @@ from forerun.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, 
 from forerun.storage.codec.values import encode
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import calls, hook_types, lifecycle, queues, streams, succession, verdicts
-from forerun.storage.model.events import Answered, Message, WakeRequested
+from forerun.storage.model.events import Answered, Message, WakeRequested, pack
 from forerun.storage.model.info import info_of
 from forerun.storage.model.requests import (
     OK,
@@ -105,14 +105,18 @@ def awaited_reply(run: RunRow, call: KeyRow | None) -> Outcome | None:
     return calls.no_reply(run) if run.outcome else _halted(run)
 
 
-def superseded_outcome(run: RunRow, wait: Request, find: Callable[[str], RunRow | None]) -> Outcome | None:
-    """How the run that this wait is bound to has ended, if its id has gone on to another since."""
-    if type(wait) is AwaitEnd:
-        for generation in range(wait.generation, run.generation):
-            ended = find(succession.earlier_id(run.id, generation + 1))
-            if ended and ended.is_superseded and ended.parent == run.id:
-                return ended.outcome
-    return None
+def awaited_end(run: RunRow, wait: AwaitEnd, find: Callable[[str], RunRow | None]) -> Outcome | None:
+    """How the run that this wait is bound to has ended or stalled, or None if it has to wait on.
+
+    Once the id may go on to another run, the waiter is told to ask again for this one in particular.
+    """
+    try:
+        outcome = _halted(succession.run_of(run, wait.generation, find))
+    except NotFound as error:
+        return refusal(error)
+    if outcome is None and run.is_conversation and not wait.is_told:
+        return Outcome("pending", pack(AwaitEnd(run.id, wait.generation, is_told=True)))
+    return outcome
 
 
 def awaited(run: RunRow, request: Request) -> Outcome | None:
@@ -131,8 +135,8 @@ def end_of_wait(tx: Transaction, run: RunRow, request: Request) -> Outcome | Non
         # Only this log stores the run's replies, so a call that `tx` hasn't read can't have had one.
         is_current = request.generation == run.generation
         return awaited_reply(run, (tx.keys.loaded if is_current else tx.keys).get(request.call))
-    if run.generation and (outcome := superseded_outcome(run, request, tx.runs.get)):
-        return outcome
+    if type(request) is AwaitEnd:
+        return awaited_end(run, request, tx.runs.get)
     if type(request) is AwaitVerdict:
         return verdicts.awaited(run, request.receipt, tx.keys.get)
     if type(request) is AwaitChunks and streams.has_reached(tx, run, request):
@@ -272,6 +276,7 @@ _HANDLERS: dict[type[Request], Callable[[Transaction, Any], Outcome | None]] = {
     Kill: lambda tx, request: lifecycle.kill(tx, tx.run(request.run_id)),
     Describe: lambda tx, request: Outcome("ok", encode(vars(info_of(tx.run(request.run_id))))),
     AwaitResult: _exists,
+    AwaitEnd: _exists,
     AwaitSuspension: _exists,
     AwaitVerdict: _exists,
     AwaitChunks: lambda tx, request: streams.load(tx, tx.run(request.run_id), [request.stream]),

@@ -4,12 +4,12 @@ The id keeps its row and goes on with a new log, as after `continue_as_new`. The
 own under another id, and takes its log along. lifecycle.py decides when that happens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from forerun.checks import NAME_BYTES
-from forerun.errors import RunConflict, StoreError
+from forerun.errors import NotFound, RunConflict, StoreError
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import OUTSIDE, Transaction
 from forerun.storage.log import latest
@@ -17,7 +17,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append
 from forerun.storage.model.rows import BEING_DELETED, RunRow, full_name
-from forerun.storage.model.unread import Unread
+from forerun.storage.model.unread import Unread, with_backlogs_read
 
 Inheritance = Sequence[ev.Message | ev.Backlog]
 _SUFFIX_BYTES = 20
@@ -45,6 +45,13 @@ def count(inheritance: Inheritance) -> int:
 def left_by_holder(tx: Transaction, run: RunRow, last: Append) -> Inheritance | None:
     """What the run's code has not read, and what came too late for it to see. None if that is unknown."""
     left = list(last.left.unread) if last.left else []
+    if any(isinstance(each, ev.Backlog) and each.is_mixed for each in left):
+        # The others were for this run alone. From the next run on, its pages have none of them.
+        left = [
+            each
+            for each in with_backlogs_read(left, tx.fetch)
+            if isinstance(each, ev.Message) and each.starts
+        ]
     (entries,) = tx.read_logs([(run.id, last.known, run.length)])
     if not all(data for _, data in entries):
         return None
@@ -66,6 +73,16 @@ def left_in_log(tx: Transaction, run: RunRow) -> Inheritance:
 def earlier_id(run_id: str, generation: int) -> str:
     """The id under which a run is kept once `run_id` has gone on to that generation."""
     return f"{run_id.encode()[: NAME_BYTES - _SUFFIX_BYTES].decode(errors='ignore')}~{generation}"
+
+
+def run_of(run: RunRow, generation: int, find: Callable[[str], RunRow | None]) -> RunRow:
+    """The run that had this one's id at that generation. Raises `NotFound` if it has been deleted."""
+    if generation >= run.generation:
+        return run
+    while ended := find(earlier_id(run.id, generation := generation + 1)):
+        if ended.is_superseded and ended.parent == run.id:  # Otherwise `supersede` found that id taken.
+            return ended
+    raise NotFound(f"the run that had the id {run.id!r} has ended, and has been deleted")
 
 
 def supersede(tx: Transaction, run: RunRow) -> RunRow:

@@ -103,6 +103,7 @@ class Backlog(Event, frozen=True):
     skip: int  # how many messages of that page have been read
     back: str  # the key of the newest page, which links to older ones that the front doesn't reach
     starting: int = 0  # how many of its messages there are, up to the last one that `starts`
+    is_mixed: bool = False  # Some of them may be messages that start no run.
 
     def messages(self, fetch: Callable[[str], bytes]) -> Iterator[tuple[int, Message]]:
         """Oldest first, each with its number."""

@@ -191,6 +191,7 @@ class AwaitEnd(Request, frozen=True):
     """What a wait for a result becomes, so that it stays with one run if the id goes on to another."""
 
     generation: int
+    is_told: bool = False  # The waiter has it in this form, and so sends the same after a reconnection.
 
 
 WorkflowRequest = (
@@ -206,5 +207,5 @@ WorkflowRequest = (
     | PauseQueue
     | AwaitResult
 )
-Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict
+Wait = AwaitResult | AwaitSuspension | AwaitChunks | AwaitVerdict | AwaitEnd
 AnyRequest = WorkflowRequest | Wait

@@ -53,3 +53,17 @@ def test_the_command_line_talks_through_the_store(engine, tmp_path):
     assert forerun("send", "typed", "say", '"hi"', "--start", f"{talk_flows.__file__}:chat") == {"sent": True}
     assert forerun("call", "typed", "say", '"there"') == {"reply": {"text": "THERE", "turn": 2}}
     assert forerun("state", "typed") == {"state": ["hi", "there"]}
+
+
+def test_the_command_run_gives_the_result_of_its_own_run(engine, tmp_path):
+    words = ("run", f"{talk_flows.__file__}:chat", "--id", "own", "--store", engine.access.address.url)
+    with harness.Program(tmp_path, "-m", "forerun", *words, "--json") as program:
+        program.until(lambda: "Waits for" in program.err)
+        user = chat.options(id="own")
+        user.send("say", slow := f"wait:{tmp_path}")
+        user.send("say", "bye")
+        user.send("say", "next")
+        (tmp_path / "gate").touch()
+        assert program.wait() == 0
+        printed = json.loads(program.out)
+    assert (printed["id"], printed["result"]) == ("own~1", [slow, "bye"])

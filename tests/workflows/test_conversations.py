@@ -11,6 +11,7 @@ from pydantic import BaseModel, field_validator
 import forerun as fr
 from forerun.storage.admin import erasure, queries
 from forerun.storage.model import events as ev
+from forerun.views import reports
 
 GATES = []  # The last is this test's. A killed run's step may still stand at an earlier one.
 HEARD = []
@@ -331,6 +332,89 @@ def test_a_kill_leaves_the_messages_to_the_next_sender_and_drops_the_calls(local
     assert fr.get_run("user~1").unread() == []
 
 
+def test_a_kill_does_not_pass_on_a_message_that_a_step_has_acted_on(local):
+    @fr.step
+    def charge(amount):
+        HEARD.append(amount)
+        if len(HEARD) == 1:
+            fr.get_run("user").kill()
+
+    @fr.workflow
+    async def till():
+        while amount := await fr.hook("pay"):
+            await charge(amount)
+
+    till.options(id="user").send("pay", 1)
+    with pytest.raises(fr.RunCancelled):
+        fr.get_run("user").result()
+    till.options(id="user").send("pay", 0)
+    fr.get_run("user").result()
+    assert HEARD == [1]
+
+
+def test_messages_for_one_run_stay_behind_although_they_share_pages_with_others(local):
+    user.send("say", "gate continue")
+    at_gate()
+    user.send("say", "bye")
+    run = fr.get_run("user")
+    for number in range(30):
+        (user if number % 10 == 0 else run).send("say", str(number))
+    refused = calling(run.call, "say", "call")
+    answered = calling(user.call, "say", "last")
+    let_one_pass()
+    assert answered.result() == ("0", "10", "20", "last")
+    assert isinstance(refused.exception(), fr.RunEnded)
+
+
+@pytest.mark.parametrize("waiter", ["result", "run"])
+def test_a_wait_for_a_result_stays_with_its_run_across_a_reconnection(local, waiter):
+    engine, run = local.transport, user.start()
+    result = ThreadPoolExecutor(1).submit(run.result if waiter == "result" else user.run)
+    until(lambda: engine._log._waits.by_run)
+    user.call("say", "a")
+    until(lambda: any(getattr(each.request, "is_told", False) for each in list(engine._pending.values())))
+    local.skip(0.1)
+    (pending,) = engine._pending.values()
+    engine._loop.call_soon_threadsafe(engine._log.disconnect, "client")
+    user.call("say", "bye")
+    user.call("say", "bye again")
+    engine.submit([pending])
+    engine.flush()
+    assert result.result(timeout=30) == ("a", "bye")
+
+
+@pytest.mark.parametrize("reader", [queries.history, queries.unread_messages, reports.detail])
+def test_a_reader_follows_an_id_that_goes_on_while_it_reads(local, monkeypatch, reader):
+    user.call("say", "bye")
+    read = queries.events_between
+
+    def overtaken(*args):
+        monkeypatch.setattr(queries, "events_between", read)
+        user.call("say", "bye again")
+        return read(*args)
+
+    monkeypatch.setattr(queries, "events_between", overtaken)
+    assert local.access.call(reader, "user") == local.access.call(reader, "user")
+
+
+def test_a_stream_goes_on_across_the_runs_of_an_id(local):
+    @fr.step
+    async def tell(word):
+        await fr.emit(word)
+
+    @fr.workflow
+    async def once():
+        await tell(await fr.hook("say"))
+        await wait_at_gate()
+
+    for word in "abc":
+        once.options(id="user").send("say", word)
+    reader = iter(fr.get_run("user").stream())
+    assert next(reader).value == "a"
+    GATES[-1].release(3)
+    assert [(each.index, each.value, each.abandoned) for each in reader] == [(1, "b", False), (2, "c", False)]
+
+
 def test_a_run_that_reads_nothing_is_not_started_again_and_again(local):
     @fr.step
     async def is_ready():
@@ -374,6 +458,16 @@ def test_pruning_an_earlier_run_or_log_erases_its_replies_and_keeps_their_keys(l
         user.call("say", "again", key="k")
     assert user.call("say", "again", key="l") == kept
     assert (HEARD, len(fr.list_runs())) == ([f"secret {ending}", "later"], 1)
+
+
+def test_pruning_keeps_a_recent_log_that_lies_before_those_of_earlier_runs(local):
+    user.call("say", "old continue")
+    local.skip(100)
+    kept = user.call("say", "recent continue", key="k")
+    for word in ["bye"] * 10 + ["open"]:
+        user.call("say", word)
+    fr.prune(older_than=50)
+    assert user.call("say", "again", key="k") == kept
 
 
 def test_a_run_that_follows_in_a_queue_leaves_newer_limits_alone(local):

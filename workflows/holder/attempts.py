@@ -256,7 +256,11 @@ class Attempts:
     def review(self) -> None:
         """Starts what may start, and cancels what the code has cancelled."""
         hold, vm = self.hold, self.hold.vm
-        if self._unlogged:
+        if vm.hooks.has_undoable_read:  # No step may act on a message that another run can still get.
+            vm.hooks.has_undoable_read = False
+            self._log_slow_starts(math.inf)  # Otherwise the read's commit would wait for these.
+            self.wait_for_writes()
+        elif self._unlogged:
             self._log_slow_starts(hold.now)
         if hold.should_move:
             self._withdraw_unbegun()

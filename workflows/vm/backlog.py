@@ -75,6 +75,7 @@ class Carried:
         newest = newer[-1][0] if newer else rest.newest
         places = (rest.count + place for place, (_, each) in enumerate(newer, 1) if each.starts)
         count, starting = rest.count + len(newer), max(places, default=rest.starting)
+        rest = replace(rest, is_mixed=rest.is_mixed or not all(each.starts for _, each in newer))
         return replace(rest, count=count, newest=newest, front=front, back=back, starting=starting)
 
     def _rest(self) -> ev.Backlog:

@@ -233,6 +233,8 @@ class Hooks:
         self.readers: dict[str, _Reader] = {}  # Kept after disposal, since a message may be on its way.
         self.deliverable: list[tuple[int, str]] = []  # a heap; some entries are out of date
         self.unanswered: dict[str, None] = {}  # the calls that the code has read and not replied to
+        # The code has read a message that a kill would pass on to the next run, until that read is committed.
+        self.has_undoable_read = False
         self._mailboxes: dict[str, _Mailbox] = {}  # by address, such as `ev.mailbox_of` gives
         self._read: Counter[str] = Counter()
         self._received = 0
@@ -311,6 +313,7 @@ class Hooks:
         if isinstance(event, ev.Message):
             self._read[address] += 1
             self._vm.decide(ev.MessagesRead(self._vm.wall, address, self._read[address]))
+            self.has_undoable_read |= event.starts and not event.call
             hook._accept(waiter, event)
         else:
             self._vm.tick(event.at)

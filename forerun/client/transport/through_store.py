@@ -14,6 +14,7 @@ from forerun.storage.log.store import Store
 from forerun.storage.model.requests import (
     OK,
     PENDING,
+    AwaitEnd,
     AwaitReply,
     AwaitVerdict,
     Outcome,
@@ -137,9 +138,10 @@ def _check(store: Store, run: RunRow, wait: Request, live: bool) -> Outcome | No
         )
     if isinstance(wait, AwaitReply):
         outcome = commands.awaited_reply(run, _row(store, KeyRow, wait.call))
+    elif isinstance(wait, AwaitEnd):
+        outcome = commands.awaited_end(run, wait, partial(_row, store, RunRow))
     else:
-        earlier = commands.superseded_outcome(run, wait, partial(_row, store, RunRow))
-        outcome = earlier or commands.awaited(run, wait)
+        outcome = commands.awaited(run, wait)
     # A new engine tries stalled runs again, so a run counts as stalled only while an engine is live.
     return None if outcome and outcome.status == "stalled" and not live else outcome
 
