@@ -275,7 +275,7 @@ class Hold:
         if self.known < self.claim.length:
             return False
         self.caught_up = True
-        if self.vm.slots.tickets:
+        if self._replays and self.vm.slots.tickets:  # A cached VM has the same code, and may have many.
             admission.release_unwanted(self.vm, self.pipeline)
         if self._replays and self.vm.calls.any_started():
             self._write_decisions(self.vm.take_decisions())
