@@ -51,7 +51,9 @@ def schedules(
             if runs:
                 cli.warn_if_no_engine(client)
             else:
-                note("The schedule has no past tick in that range.")
+                note(
+                    "The schedule has no past tick in that range, or their runs have been pruned or deleted."
+                )
         else:
             getattr(schedule, action)()
             state = {"id": id, "deleted": True} if action == "delete" else schedule.describe()

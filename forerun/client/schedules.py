@@ -83,7 +83,10 @@ class Schedule:
 
     @Method
     def backfill(self, start: datetime, end: datetime) -> Operation[list[Run[Any]]]:
-        """The run of each past tick from `start` to `end`, both included. Missing ones are started."""
+        """The run of each past tick from `start` to `end`, both included.
+
+        A tick that never had a run gets one. One whose run has been pruned or deleted is left out.
+        """
         since, until = _timestamp(start, "start"), _timestamp(end, "end")
         if since > until:
             raise InvalidInput(f"a backfill's start, {start}, is after its end, {end}")

@@ -56,7 +56,7 @@ def backfill(
     start: Annotated[str, Query(description="Without an offset, a time is in the schedule's zone.")],
     end: Annotated[str, Query(description="The last time to include. By default it is now.")] = "0s",
 ) -> JsonReply:
-    """Starts a run for each past tick in the range that has none. `runs` has every tick's."""
+    """Starts a run for each past tick in the range that never had one. `runs` has all that exist."""
     zone = schedule.describe().tz
     runs = schedule.backfill(read_time_in(start, zone), read_time_in(end, zone))
     return JsonReply({"runs": [run.id for run in runs]}, 201)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from forerun.errors import RepairRefused, RunConflict
 from forerun.storage.admin.forking import Plan
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import hook_types, lifecycle, queues, revisions
+from forerun.storage.log import hook_types, lifecycle, queues, revisions, schedules
 from forerun.storage.log.appends import open_hook
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
@@ -112,6 +112,8 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False, by_hand
             if source.forked_to != each.source.forked_to and not force:
                 raise RepairRefused(f"the run {source.id!r} has just been forked, as {source.forked_to!r}")
             options = code.applied_to(source.options)
+            if not source.outcome:
+                options = schedules.beside_its_source(options, each.run_id)
             run = lifecycle.new_run(tx, each.run_id, code.workflow, code.version, digest, options)
             run.receipts = run.judged = source.receipts  # The copied log's receipts count as judged.
             run.handled = "failed" if by_handler else ""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice, takewhile
-from typing import Literal
+from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from msgspec.structs import replace
@@ -30,7 +30,8 @@ _ID_BYTES = NAME_BYTES - len("@2000-01-01T00:00:00Z")
 _CLOCK_CHANGE_SECONDS = 7200
 BACKFILL_TICKS = 10_000
 _TICKS_A_COMMIT = 500
-# With a schedule's id as the key, it keeps that schedule's ticks, triggers and backfills from overlapping.
+_SPANS_KEPT = 256
+# Each schedule has a key in it, which keeps that schedule's ticks, triggers and backfills from overlapping.
 _ONE_AT_A_TIME = QueueLimits("forerun.schedules", per_key=1)
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -39,6 +40,15 @@ _SHORTHANDS = {
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
 }
+
+
+class Span(NamedTuple):
+    """Consecutive ticks that have each had a run, which may since have been pruned."""
+
+    cron: str
+    zone: str
+    first: float
+    until: float  # the tick after the last
 
 
 class ScheduleRow(Row):
@@ -56,6 +66,8 @@ class ScheduleRow(Row):
     last_run: str | None = None
     skipped: int = 0
     has_chosen_id: bool = False  # Format 1 didn't record it.
+    created_at: float = 0.0  # It is part of its queue key, so it never waits for a deleted namesake's runs.
+    started: tuple[Span, ...] = ()  # The one that grew last is at the end.
 
     @property
     def version(self) -> str:
@@ -101,7 +113,9 @@ def put(store: Store, new: ScheduleRow, references: Collection[str] = ()) -> Non
 
     def work(tx: Transaction) -> None:
         schedules = tx.table(ScheduleRow)
-        row = replace(new, due_at=_next_tick(new, tx.now), start=_without_limits(new.start))
+        row = replace(
+            new, due_at=_next_tick(new, tx.now), start=_without_limits(new.start), created_at=tx.now
+        )
         if queue := new.start.options.queue:
             queues.set_limits(tx, queue)
         old = schedules.get(new.id)
@@ -111,6 +125,7 @@ def put(store: Store, new: ScheduleRow, references: Collection[str] = ()) -> Non
             _drop_values(tx, twin.id)
         if old and not isinstance(old, StandIn):
             row.paused, row.last_run, row.skipped = old.paused, old.last_run, old.skipped
+            row.created_at, row.started = old.created_at, old.started
             if old.paused or (old.cron, old.zone) == (new.cron, new.zone):
                 row.due_at = old.due_at
         _drop_values(tx, new.id)
@@ -202,6 +217,7 @@ def fire_due(tx: Transaction) -> None:
         run_id, overlaps = _tick_id(row, tick), row.overlap == "skip" and _is_under_way(tx, row)
         if not overlaps and commands.perform(tx, _start(tx, row, run_id, tick)) is OK:
             row.last_run = run_id
+            _remember(row, Span(row.cron, row.zone, tick, row.due_at or tick + 1))
         else:
             row.skipped += 1
 
@@ -225,29 +241,57 @@ def trigger(store: Store, id: str, key: str | None = None) -> str:
 
 
 def backfill(store: Store, id: str, start: float, end: float) -> list[str]:
-    """Starts a run for each past tick from `start` to `end` that has none, and returns every tick's run id.
+    """Starts a run for each past tick from `start` to `end` that never had one.
 
-    It takes several commits, and a repeat finishes one that was cut short.
+    Returns the ids of all those ticks' runs that exist. It takes several commits, and a repeat finishes one
+    that was cut short.
     """
     row, end = _check_whole(get(store, id)), min(end, store.clock())
     due = takewhile(lambda tick: tick <= end, _ticks(row.cron, row.zone, start - 1)) if start <= end else ()
-    # A clock change can move several ticks to the same moment.
-    ticks = list(dict.fromkeys(islice((tick for tick in due if tick >= start), BACKFILL_TICKS + 1)))
+    ticks = list(islice((tick for tick in due if tick >= start), BACKFILL_TICKS + 1))
     if len(ticks) > BACKFILL_TICKS:
         raise LimitExceeded(
             f"a backfill can have {BACKFILL_TICKS:,} ticks, and this has more. Split its range"
         )
 
-    def work(tx: Transaction, ticks: list[float]) -> None:
-        row = _check_whole(_existing(tx.table(ScheduleRow), id))
-        tx.runs.load(_tick_id(row, tick) for tick in ticks)
-        for tick in ticks:
-            if not tx.runs.get(run_id := _tick_id(row, tick)):
-                lifecycle.start(tx, _start(tx, row, run_id, tick))
+    def work(tx: Transaction, ticks: list[float]) -> list[str]:
+        present = _check_whole(_existing(schedules := tx.table(ScheduleRow), id))
+        tx.runs.load(run_ids := [_tick_id(row, tick) for tick in ticks])
+        for run_id, tick in zip(run_ids, ticks, strict=True):
+            if not tx.runs.get(run_id) and not _was_started(present, tick):
+                lifecycle.start(tx, _start(tx, present, run_id, tick))
+        _remember(present, Span(row.cron, row.zone, ticks[0], _next_tick(row, ticks[-1]) or ticks[-1] + 1))
+        schedules.put(present)
+        return [run_id for run_id in run_ids if tx.runs.get(run_id)]
 
-    for at in range(0, len(ticks), _TICKS_A_COMMIT):
-        store.transact_politely(partial(work, ticks=ticks[at : at + _TICKS_A_COMMIT]))
-    return [_tick_id(row, tick) for tick in ticks]
+    batches = (ticks[at : at + _TICKS_A_COMMIT] for at in range(0, len(ticks), _TICKS_A_COMMIT))
+    return [run_id for batch in batches for run_id in store.transact_politely(partial(work, ticks=batch))]
+
+
+def _remember(row: ScheduleRow, new: Span) -> None:
+    """Joins the span with those that it touches, so that a schedule which skips no tick has only one."""
+    others = []
+    for old in row.started:
+        if (old.cron, old.zone) == (new.cron, new.zone) and old.first <= new.until and new.first <= old.until:
+            new = new._replace(first=min(old.first, new.first), until=max(old.until, new.until))
+        else:
+            others.append(old)
+    row.started = (*others, new)[-_SPANS_KEPT:]
+
+
+def _was_started(row: ScheduleRow, tick: float) -> bool:
+    """A span may be of an earlier expression, which had other ticks."""
+    return any(
+        next((each for each in _ticks(span.cron, span.zone, tick - 1) if each >= tick), None) == tick
+        for span in row.started
+        if span.first <= tick < span.until
+    )
+
+
+def beside_its_source(options: Options, fork_id: str) -> Options:
+    """For the fork of an unfinished run. That may be stalled for good, so the fork must not wait its turn."""
+    is_scheduled = options.queue and options.queue.name == _ONE_AT_A_TIME.name
+    return replace(options, key_hash=hash_of(fork_id)) if is_scheduled else options
 
 
 def _start(tx: Transaction, row: ScheduleRow, run_id: str, at: float) -> Start:
@@ -256,7 +300,7 @@ def _start(tx: Transaction, row: ScheduleRow, run_id: str, at: float) -> Start:
         options = replace(options, queue=queues.ensure(tx, options.queue).limits)
         row.start = _without_limits(row.start)
     elif row.overlap == "skip":
-        options = replace(options, queue=_ONE_AT_A_TIME, key_hash=hash_of(row.id))
+        options = replace(options, queue=_ONE_AT_A_TIME, key_hash=hash_of(f"{row.created_at}/{row.id}"))
     return replace(row.start, run_id=run_id, options=options)
 
 

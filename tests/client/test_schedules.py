@@ -184,6 +184,59 @@ def test_a_backfill_runs_each_past_tick_once(local):
     assert schedule.backfill(hours[0] + timedelta(seconds=0.5), hours[1] - timedelta(seconds=0.5)) == []
 
 
+def test_a_tick_whose_run_was_pruned_is_not_started_again(local):
+    to_half_past(local)
+    hour, began = timedelta(hours=1), local.now()
+    schedule = when.cron("@hourly", id="hourly").start()
+
+    def backfill_and_prune(start):
+        ticks = [run.result() for run in schedule.backfill(start, local.now())]
+        local.skip(1)
+        fr.prune(0)
+        return [round((tick - began) / hour, 1) for tick in ticks]
+
+    for change in (schedule.pause, schedule.resume, schedule.pause):
+        local.skip(2 * hour)
+        change()
+    fr.prune(0)
+    assert backfill_and_prune(began - hour) == [-0.5, 2.5, 3.5]
+    assert backfill_and_prune(began - 2 * hour) == [-1.5]
+    assert len(local.access.call(schedules.get, "hourly").started) == 1
+    when.cron("*/30 * * * *", id="hourly").start()
+    assert backfill_and_prune(began + 3.2 * hour) == [4, 5, 6]
+    assert backfill_and_prune(began + 3.2 * hour) == []
+
+
+def test_a_schedule_that_skips_ticks_remembers_only_so_many_spans(local, monkeypatch):
+    monkeypatch.setattr(schedules, "_SPANS_KEPT", 2)
+    to_half_past(local)
+    schedule = report.cron("@hourly", id="hourly").start(5400)
+    local.skip(timedelta(hours=8))
+    assert (schedule.describe().skipped, len(local.access.call(schedules.get, "hourly").started)) == (4, 2)
+
+
+@fr.workflow
+async def stuck():
+    await fr.hook("go")
+
+
+def test_a_schedule_waits_for_its_own_runs_but_not_for_a_deleted_namesakes(local):
+    first = stuck.cron("@yearly", id="s").start()
+    first.trigger()
+    local.skip(1)
+    assert report.cron("@yearly", id="s").start().trigger().status() == "queued"
+    first.delete()
+    assert report.cron("@yearly", id="s").start().trigger().status() != "queued"
+
+
+def test_a_fork_does_not_wait_for_the_unfinished_tick_that_it_replaces(local):
+    schedule = stuck.cron("@yearly").start()
+    ended = schedule.trigger()
+    ended.kill()
+    assert schedule.trigger().fork(workflow=report).result() is None
+    assert ended.fork(workflow=report).status() == "queued"
+
+
 @pytest.mark.parametrize(
     ("day", "cron", "ticks"),
     [
