@@ -341,9 +341,12 @@ def test_a_kill_does_not_pass_on_a_message_that_a_step_has_acted_on(local):
 
     @fr.workflow
     async def till():
-        while amount := await fr.hook("pay"):
+        payments = fr.hook("pay")
+        while amount := await payments:
             await charge(amount)
 
+    till.options(id="user").start()
+    local.skip(1)  # A step waits for the opening of a hook anyway, so that has to be committed first.
     till.options(id="user").send("pay", 1)
     with pytest.raises(fr.RunCancelled):
         fr.get_run("user").result()
