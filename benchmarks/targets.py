@@ -21,7 +21,6 @@ TOPICS = {
     "web": ["http_read", "webhook"],
     "values": ["byte_values", "model_values", "large_values", "shared_values", "chat_storage"],
     "load": ["in_flight", "ended_runs", "idle", "soak"],
-    "scale": ["actor_costs"],
 }
 TOPIC_OF = {name: topic for topic, names in TOPICS.items() for name in names}
 MISSED = 3  # a child's exit status when it measured everything and missed a target

@@ -10,6 +10,7 @@ from typing import get_args
 
 import pytest
 from simulation import SimulationFailed, program, simulate
+from simulation.blows import CLUSTER_BLOWS
 from simulation.witness import Witness
 from simulation.world import FAULTS
 
@@ -17,10 +18,12 @@ from forerun.actors.run.remote_runner import RemoteTask
 from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
 from forerun.storage.log import appends, calls, lanes, queues, streams, succession
+from forerun.storage.log.log import Log
+from forerun.storage.log.node_log import NodeLog
 from forerun.storage.log.placement import Seat
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
-from forerun.storage.model.messages import Chunk
+from forerun.storage.model.messages import Chunk, LookAgain
 from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
 from forerun.workflows.holder import admission, attempts, gate, runner
@@ -34,6 +37,7 @@ from forerun.workflows.vm.hooks import Hooks, _Reader
 from forerun.workflows.vm.kept import Kept
 
 SEEDS = 500
+CLUSTER_SEEDS = 120
 RARE = {
     "results seen 10 ahead",
     "steps started ahead",
@@ -78,10 +82,18 @@ def test_the_promises_hold():
     assert {*events, *FAULTS, *RARE} - happened.keys() == set()
 
 
+def test_the_promises_hold_with_a_log_on_each_node():
+    happened = sum((simulate(seed, cluster=True).happened for seed in range(CLUSTER_SEEDS)), Counter())
+    assert {*CLUSTER_BLOWS, "claims by nodes", "replies"} - happened.keys() == set()
+
+
 def test_postgres_makes_the_same_logs(postgres_server):
     for seed in range(12):
         on_postgres = simulate(seed, lambda: open_store(postgres_server.new_database()).db)
         assert on_postgres == simulate(seed)
+    for seed in range(3):
+        on_postgres = simulate(seed, lambda: open_store(postgres_server.new_database()).db, cluster=True)
+        assert on_postgres == simulate(seed, cluster=True)
 
 
 def test_a_seed_repeats_in_other_processes():
@@ -170,6 +182,11 @@ def save_at_once(pipeline, name, value):
     pipeline.unsent.rotate()
 
 
+def ignore_new_sessions(log, peer, hint):
+    return [] if isinstance(hint, LookAgain) else note(log, peer, hint)
+
+
+note = NodeLog._note
 left_by_holder, save = succession.left_by_holder, Pipeline.save
 set_attributes, recover = Attempt.set_attributes, Attempts.recover
 finish, abandon = InlineRunner.finish, InlineRunner._abandon
@@ -231,6 +248,11 @@ BROKEN_RULES = {
     "durable wait": ("before any candidate is back", (attempts, "asked_delay", do_nothing)),
     "router restart": ("router restarted with", (Router, "restore", do_nothing)),
 }
+BROKEN_IN_A_CLUSTER = {
+    "followers": ("was never told", (Log, "_note_followers", do_nothing)),
+    "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
+    "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
+}
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
 FIRST_SEEDS = {
@@ -261,26 +283,27 @@ FIRST_SEEDS = {
 }
 
 
-def complaint_about(seed):
+def complaint_about(seed, cluster):
     try:
-        simulate(seed)
+        simulate(seed, cluster=cluster)
     except SimulationFailed as failure:
         return str(failure)
     return ""
 
 
-@pytest.mark.parametrize("rule", BROKEN_RULES)
+@pytest.mark.parametrize("rule", BROKEN_RULES | BROKEN_IN_A_CLUSTER)
 def test_a_broken_rule_is_found(monkeypatch, rule):
-    complaint, *changes = BROKEN_RULES[rule]
+    complaint, *changes = (BROKEN_RULES | BROKEN_IN_A_CLUSTER)[rule]
+    cluster = rule in BROKEN_IN_A_CLUSTER
     for change in changes:
         monkeypatch.setattr(*change)
     for seed in range(FIRST_SEEDS.get(rule, 0), 3000):
-        if re.search(complaint, found := complaint_about(seed)):
+        if re.search(complaint, found := complaint_about(seed, cluster)):
             break
     else:
         pytest.fail("no seed found it")
     print(f"{rule}: found by seed {seed}")
     assert f"python tests/simulation --seed {seed} " in found
-    assert complaint_about(seed) == found
+    assert complaint_about(seed, cluster) == found
     monkeypatch.undo()
-    simulate(seed)
+    simulate(seed, cluster=cluster)

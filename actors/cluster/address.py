@@ -12,6 +12,7 @@ from forerun.storage.db.keys import Keys
 from forerun.storage.log.store import Store, open_store, sqlite_path
 
 SUPERVISOR = "supervisor"
+NODE_LOG = "log-on-"
 JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray sets it in a job's driver, to that job's settings.
 
 
@@ -33,6 +34,11 @@ def is_rays_child() -> bool:
 
 def log_name(shard: int) -> str:
     return f"log-{shard}"
+
+
+def node_log_name(node: str, head: str) -> str:
+    """The log of that node's run actors. Empty if they use the homes, as all do when `head` is empty."""
+    return NODE_LOG + node[:12] if head and node not in ("", head) else ""
 
 
 @dataclass(frozen=True)

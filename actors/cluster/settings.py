@@ -22,6 +22,10 @@ class Settings:
     otel: dict[str, str] = field(default_factory=switch.variables, repr=False)  # Headers may hold keys.
 
     @property
+    def heartbeat_interval(self) -> float:
+        return min(1.0, self.stuck_after / 4, self.silence_limit / 4)
+
+    @property
     def hung_after(self) -> float:
         """Code that blocks other runs for this long, 15 minutes by default, is taken to block for good."""
         return 180 * self.stuck_after

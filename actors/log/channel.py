@@ -6,6 +6,7 @@ Any failure ends the session. The next one begins with the peer saying again all
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -47,7 +48,7 @@ _unpack_reply = msgspec.msgpack.Decoder(BatchReply).decode
 
 
 class Peer(Protocol):
-    """The holder or client that uses a channel."""
+    """The holder, client or node's log that uses a channel."""
 
     def hello(self) -> list[ToLog]: ...
 
@@ -68,12 +69,18 @@ class Peer(Protocol):
 class Channel:
     """Keeps one peer connected to one log actor. All calls, in both directions, happen on `loop`."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, log: Any, name: str, peer: Peer) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, find_log: Callable[[], Any], name: str, peer: Peer
+    ) -> None:
+        """`find_log` is called for each session, and may raise while there is no such actor."""
         self._loop = loop
-        self._log = log
+        self._find_log = find_log
         self._name = name
         self._peer = peer
-        self._session = self._failures = 0
+        self._session = (
+            time.time_ns()
+        )  # A peer that restarts keeps its name, and must outrank its old session.
+        self._failures = 0
         self._transport: transports.LogTransport | None = None
         self._closed = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -130,7 +137,7 @@ class Channel:
         await asyncio.sleep(min(0.01 * (2**self._failures - 2), 0.5))
         ends = partial(self._returned, self._session), partial(self._fail, self._session)
         async with asyncio.timeout(_CALL_SECONDS):
-            self._transport = await transports.connect(self._log, *ends)
+            self._transport = await transports.connect(self._find_log(), *ends)
         self._peer.receive([])
 
     def _end_session(self) -> None:

@@ -1,4 +1,4 @@
-"""The log actor: gathers its peers' mail, commits it in one transaction, and sends what follows."""
+"""A log actor gathers its peers' mail, commits it in one transaction, and sends what follows."""
 
 import asyncio
 import logging
@@ -29,26 +29,26 @@ from forerun.storage.log.store import Store, sqlite_path
 from forerun.storage.model.events import pack
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import Shard
+from forerun.storage.model.run_states import offers_to
 from forerun.workflows.vm.loop import resolve
 
 logger = logging.getLogger("forerun")
 
 _TICK_SECONDS = 0.05  # how long a write that went straight to the store may go unnoticed
-_SLOW_TICK_SECONDS = 0.25
+SLOW_TICK_SECONDS = 0.25
 _UNRESPONSIVE_SECONDS = 1.0
 _FORGOTTEN_SECONDS = 120.0
 _ASK_FOR_GROWTH_EVERY = 0.25
 _WARNING_SECONDS = 30.0
 
 
-class LogActor:
-    """Drives one shard's `Log`: all that arrives during a commit goes into the next one."""
+class LogDriver:
+    """What both kinds of log actor do. All that arrives during a commit goes into the next one."""
 
-    def __init__(self, address: Address, settings: Settings, index: int) -> None:
+    def __init__(self, address: Address, name: str) -> None:
         calm_collector()
         self._address = address
         self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
-        self._shard = Shard(index, address.shards)
         self._loop = asyncio.get_running_loop()
         self._store: Store | None = None
         self._log: Log | None = None
@@ -60,18 +60,11 @@ class LogActor:
         self._scheduled = self._sweep = False
         self._alarm = Alarm(self._loop, partial(self._schedule, sweep=True))
         self._tick_seconds = _TICK_SECONDS
-        self._growth_asked_until: dict[str, float] = {}
-        self._actors: dict[str, Any] = {}
         self._trouble = ""
         self._quiet_until = 0.0
         self._commits = self._letters_committed = 0
-        self._metrics = LogMetrics(self._access, index)
+        self._metrics = LogMetrics(self._access, name)
         self._loop.call_soon(self._tick)
-        if index == 0:
-            self._watching = self._loop.create_task(self._watch_supervisor(settings.silence_limit))
-
-    def __repr__(self) -> str:
-        return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
 
     async def exchange(self, data: bytes) -> bytes:
         returned: asyncio.Future[bytes] = self._loop.create_future()
@@ -96,14 +89,6 @@ class LogActor:
         self._schedule()
         return bool(await done)
 
-    async def notify(self) -> None:
-        """Another log actor has made something in this shard due."""
-        self._schedule(sweep=True)
-
-    async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Uses the store for a process that can't open its file."""
-        return await asyncio.to_thread(self._access.call, fn, *args, **kwargs)
-
     async def marker(self, number: int) -> None:
         """Shows the counts of the store's runs in the dashboard, as a task's name."""
         await self._metrics.markers.serve(number)
@@ -111,19 +96,13 @@ class LogActor:
     async def describe(self) -> dict[str, Any]:
         seats = self._log.placement.seats if self._log else {}
         return {
-            "shard": self._shard.index,
             "pid": os.getpid(),
             "commits": self._commits,
             "writes": self._letters_committed,
-            "holders": {name: len(seat.runs) for name, seat in seats.items()},
+            "holders": {name: len(seat.runs) for name, seat in seats.items() if not seat.node},
+            "open_calls": sum(len(session.calls) for session in self._sessions.values()),
             "trouble": self._trouble,
         }
-
-    async def _watch_supervisor(self, silence_limit: float) -> None:
-        while True:
-            with suppress(ValueError):  # The supervisor is made after the log actors.
-                await restart_when_frozen(self._address.actor(SUPERVISOR), silence_limit)
-            await asyncio.sleep(silence_limit / 4)
 
     def _accept(self, data: bytes, reply: Send) -> None:
         call, now = unpack_batch(data), time.monotonic()
@@ -136,8 +115,8 @@ class LogActor:
             session = self._sessions[call.peer] = Session(call.session, now)
         session.calls.append(reply)
         session.active_at = now
-        if self._log and (seat := self._log.placement.seats.get(call.peer)):
-            seat.responsive = True
+        if self._log:
+            self._log.placement.set_responsive(call.peer, True)
         if call.mail:
             self._letters += [(call.peer, mail) for mail in call.mail]
             self._callers.add(call.peer)
@@ -154,26 +133,16 @@ class LogActor:
     def _open_log(self) -> Log:
         if self._log is None:
             self._store = self._store or self._open_store()
-            self._log = Log(self._store, self._shard)
+            self._log = self._new_log(self._store)
         return self._log
+
+    def _new_log(self, store: Store) -> Log:
+        raise NotImplementedError
 
     def _open_store(self) -> Store:
         store = self._address.open(create=False)
         store.rings = False
-        if self._shard.count == 1 and (bell := doorbell.install(store.id)):
-            self._loop.add_reader(bell, self._answer_bell, bell)
-            # Every writer is then on this machine, and can wake this actor.
-            if sqlite_path(self._address.url):
-                self._tick_seconds = _SLOW_TICK_SECONDS
         return store
-
-    def _answer_bell(self, bell: socket.socket) -> None:
-        """Any local user can ring, so a ring leads to a write only if something is due."""
-        with suppress(BlockingIOError):
-            bell.recv(1)
-        with suppress(StoreError):  # The next tick meets the same error, and reports it.
-            if self._log:
-                self._set_alarm(self._log.next_due())
 
     def _commit(self) -> None:
         letters, callers, orders, sweep = self._letters, self._callers, self._orders, self._sweep
@@ -213,20 +182,6 @@ class LogActor:
         self._set_alarm(commit.next_due)
         for notice in commit.notices:
             notices.log(notice, encrypted=bool(self._address.keys))
-        for index in commit.other_shards:
-            self._signal(log_name(index), "notify")
-        if pools := [pool for pool in commit.short_pools if now > self._growth_asked_until.get(pool, 0.0)]:
-            self._growth_asked_until = {
-                pool: until for pool, until in self._growth_asked_until.items() if until > now
-            }
-            self._growth_asked_until.update(dict.fromkeys(pools, now + _ASK_FOR_GROWTH_EVERY))
-            self._signal(SUPERVISOR, "grow", pools)
-
-    def _signal(self, name: str, method: str, *args: object) -> None:
-        """Passes a commit's news to other actors. Losing it only delays them: the store has it too."""
-        with suppress(ValueError):
-            actor = self._actors.get(name) or self._actors.setdefault(name, self._address.actor(name))
-            getattr(actor, method).remote(*args)
 
     def _start_over(self, error: Exception) -> None:
         self._trouble = str(error)
@@ -264,10 +219,82 @@ class LogActor:
             session.stop_deferring()
             session.answer(now)
             silence = 0.0 if session.calls else now - session.active_at
-            if seat := log.placement.seats.get(peer):
-                seat.responsive = silence < _UNRESPONSIVE_SECONDS
+            if log.placement.set_responsive(peer, silence < _UNRESPONSIVE_SECONDS):
+                # It has not claimed these runs, so they need not wait until Ray gives up on its node.
+                self._letters.append((peer, Evict(offers_to(peer))))
+                self._schedule()
             if silence > _FORGOTTEN_SECONDS:
                 self._disconnect(peer)
+
+
+class LogActor(LogDriver):
+    """The home of one shard of the runs."""
+
+    def __init__(self, address: Address, settings: Settings, index: int) -> None:
+        super().__init__(address, log_name(index))
+        self._shard = Shard(index, address.shards)
+        self._growth_asked_until: dict[str, float] = {}
+        self._actors: dict[str, Any] = {}
+        if index == 0:
+            self._watching = self._loop.create_task(self._watch_supervisor(settings.silence_limit))
+
+    def __repr__(self) -> str:
+        return f"Forerun log {self._shard.index + 1} of {self._shard.count}"
+
+    async def notify(self) -> None:
+        """Another log actor has made something in this shard due."""
+        self._schedule(sweep=True)
+
+    async def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Uses the store for a process that can't open its file."""
+        return await asyncio.to_thread(self._access.call, fn, *args, **kwargs)
+
+    async def describe(self) -> dict[str, Any]:
+        return {"shard": self._shard.index, **await super().describe()}
+
+    async def _watch_supervisor(self, silence_limit: float) -> None:
+        while True:
+            with suppress(ValueError):  # The supervisor is made after the log actors.
+                await restart_when_frozen(self._address.actor(SUPERVISOR), silence_limit)
+            await asyncio.sleep(silence_limit / 4)
+
+    def _new_log(self, store: Store) -> Log:
+        return Log(store, self._shard)
+
+    def _open_store(self) -> Store:
+        store = super()._open_store()
+        if self._shard.count == 1 and (bell := doorbell.install(store.id)):
+            self._loop.add_reader(bell, self._answer_bell, bell)
+            # Every writer is then on this machine, and can wake this actor.
+            if sqlite_path(self._address.url):
+                self._tick_seconds = SLOW_TICK_SECONDS
+        return store
+
+    def _answer_bell(self, bell: socket.socket) -> None:
+        """Any local user can ring, so a ring leads to a write only if something is due."""
+        with suppress(BlockingIOError):
+            bell.recv(1)
+        with suppress(StoreError):  # The next tick meets the same error, and reports it.
+            if self._log:
+                self._set_alarm(self._log.next_due())
+
+    def _follow(self, commit: Commit) -> None:
+        super()._follow(commit)
+        for index in commit.other_shards:
+            self._signal(log_name(index), "notify")
+        now = time.monotonic()
+        if pools := [pool for pool in commit.short_pools if now > self._growth_asked_until.get(pool, 0.0)]:
+            self._growth_asked_until = {
+                pool: until for pool, until in self._growth_asked_until.items() if until > now
+            }
+            self._growth_asked_until.update(dict.fromkeys(pools, now + _ASK_FOR_GROWTH_EVERY))
+            self._signal(SUPERVISOR, "grow", pools)
+
+    def _signal(self, name: str, method: str, *args: object) -> None:
+        """Passes a commit's news to other actors. Losing it only delays them: the store has it too."""
+        with suppress(ValueError):
+            actor = self._actors.get(name) or self._actors.setdefault(name, self._address.actor(name))
+            getattr(actor, method).remote(*args)
 
 
 def start_log_actors(address: Address, settings: Settings) -> list[Any]:

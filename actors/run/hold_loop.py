@@ -1,9 +1,10 @@
-"""Drives a run actor's holders, one for each log actor, on the holders' event loop."""
+"""Drives a run actor's holders, one for each log actor that it talks to, on the holders' event loop."""
 
 import itertools
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from forerun.actors.alarm import Alarm
@@ -31,7 +32,8 @@ _capacity_changes = itertools.count(1)
 class HoldLoop:
     """Gives a run actor's holders their clock, their step runner and their channels to the logs."""
 
-    def __init__(self, worker: Worker, name: str, pool: str, monitor: Monitor) -> None:
+    def __init__(self, worker: Worker, name: str, pool: str, monitor: Monitor, node_log: str) -> None:
+        """With no `node_log`, it talks to every home log."""
         address, environment = worker.address, worker.environment
         self._worker = worker
         self.pool = pool
@@ -44,14 +46,13 @@ class HoldLoop:
             self.loop, bodies, address, environment, name, Pool.named(pool).version, monitor
         )
         self.retired = False
+        self.has_connected = False  # Until then it waits for its node's log to start, and isn't idle.
         self.busy_at = time.monotonic()
         self._scheduled = True  # A channel may call back from the loop's thread before all of them exist.
         self._draining_lock = threading.Lock()
         self._alarm = Alarm(self.loop, self.schedule)
-        self._lines = [
-            _Line(self, address.actor(log_name(index)), name, address.shards)
-            for index in range(address.shards)
-        ]
+        logs = [node_log] if node_log else [log_name(index) for index in range(address.shards)]
+        self._lines = [_Line(self, partial(address.actor, log), name, len(logs)) for log in logs]
         self.holders = [line.holder for line in self._lines]
         self.loop.call_soon_threadsafe(self._round)
 
@@ -92,6 +93,11 @@ class HoldLoop:
         self.runner.inbox.post(self._update_draining)
         return spared
 
+    def keep_only(self, count: int) -> None:
+        """Any thread may call it. Gives up the runs beyond that many, as they come free."""
+        for holder in self.holders:
+            self.runner.inbox.post(partial(holder.keep_only, -(-count // len(self.holders))))
+
     def stop(self) -> None:
         """Any thread may call it. As `retire`, and no run starts another step here."""
         self.retired = True
@@ -118,10 +124,10 @@ class HoldLoop:
 class _Line:
     """A holder as the peer of a channel."""
 
-    def __init__(self, driver: HoldLoop, log: Any, name: str, shards: int) -> None:
+    def __init__(self, driver: HoldLoop, find_log: Callable[[], Any], name: str, logs: int) -> None:
         self._driver = driver
         self._shared = Pool.named(driver.pool).kind == "shared"
-        self._capacity = self._offered = max(SHARED_CAPACITY // shards, 1) if self._shared else 1
+        self._capacity = self._offered = max(SHARED_CAPACITY // logs, 1) if self._shared else 1
         self.holder = Holder(
             driver.runner,
             driver.blobs,
@@ -132,7 +138,7 @@ class _Line:
         )
         if Pool.named(driver.pool).kind == "run":
             self.holder.linger = _LINGER_WHEN_DEDICATED
-        self.channel = Channel(driver.loop, log, name, self)
+        self.channel = Channel(driver.loop, find_log, name, self)
 
     @property
     def _room(self) -> int:
@@ -158,6 +164,8 @@ class _Line:
         return blobs.save if blobs.unsaved else None
 
     def receive(self, mail: list[FromLog]) -> None:
+        if not self._driver.has_connected:
+            self._driver.busy_at, self._driver.has_connected = time.monotonic(), True
         self.holder.receive(mail)
         self._driver.schedule()
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from forerun.actors.cluster import nodes, spawn, worker
-from forerun.actors.cluster.address import Address
+from forerun.actors.cluster.address import Address, node_log_name
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.hold_loop import HoldLoop
@@ -37,6 +37,7 @@ class Heartbeat:
     blockage: Blockage | None
     paused: bool  # A step blocks its loop, so it takes no runs for now.
     retired: bool
+    has_connected: bool  # to a log
     cpu_seconds: float
 
 
@@ -44,7 +45,7 @@ class RunActor:
     """Holds runs of one code version and one environment."""
 
     def __init__(
-        self, address: Address, settings: Settings, environment: Environment, name: str, pool: str
+        self, address: Address, settings: Settings, environment: Environment, name: str, pool: str, head: str
     ) -> None:
         import ray
 
@@ -53,8 +54,9 @@ class RunActor:
         self._node = ray.get_runtime_context().get_node_id()
         monkeypatches.apply_for_good()
         self._monitor = Monitor(address, name, switch.start(settings.otel))
-        self._driver = HoldLoop(me, name, pool, self._monitor)
-        self._interval = min(1.0, settings.stuck_after / 4, settings.silence_limit / 4)
+        self._driver = HoldLoop(me, name, pool, self._monitor, node_log_name(self._node, head))
+        self._interval = settings.heartbeat_interval
+        self._check: asyncio.Task[Blockage | None] | None = None
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
     def __repr__(self) -> str:
@@ -63,21 +65,31 @@ class RunActor:
         return f"Forerun {whose}, code {pool.version[:8]}"
 
     async def heartbeat(self, at_once: bool = False) -> Heartbeat:
-        """The supervisor keeps one of these calls open. Each answer shows that the actor is alive."""
+        """The supervisor or the node's log keeps one such call open. An answer shows that it lives."""
         driver, blockage = self._driver, None
         if not at_once:
-            await asyncio.sleep(self._interval)
-            blockage = self._watchdog.check()
-            self._monitor.tick(driver.holders)
-            if driver.runner.is_clogged:
-                driver.retire()
-        idle_for = 0.0 if driver.held() else time.monotonic() - driver.busy_at
-        state = blockage, driver.paused, driver.retired
+            # The watchdog tells the time by its checks, so calls that overlap share one.
+            if self._check is None or self._check.done():
+                self._check = asyncio.create_task(self._next_check())
+            blockage = await asyncio.shield(self._check)
+        idle_for = 0.0 if driver.held() or not driver.has_connected else time.monotonic() - driver.busy_at
+        state = blockage, driver.paused, driver.retired, driver.has_connected
         return Heartbeat(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
+
+    async def _next_check(self) -> Blockage | None:
+        await asyncio.sleep(self._interval)
+        blockage = self._watchdog.check()
+        self._monitor.tick(self._driver.holders)
+        if self._driver.runner.is_clogged:
+            self._driver.retire()
+        return blockage
 
     async def retire(self) -> None:
         """Gives up each run as soon as it has no body in flight."""
         self._driver.retire()
+
+    async def keep_only(self, count: int) -> None:
+        self._driver.keep_only(count)
 
     async def wind_down(self) -> None:
         """Starts no more steps. Returns once the running ones are committed, and every run is given up."""
@@ -162,6 +174,7 @@ def start_run_actor(
     needs: dict[str, float],
     private: bool,
     node: str,
+    head: str,
 ) -> tuple[str, Any]:
     name = f"{spawn.RUN_ACTOR}{label or Pool.named(pool).version[:8]}-{secrets.token_hex(4)}"
     runtime_env = environment.runtime_env
@@ -170,4 +183,6 @@ def start_run_actor(
     options = {**spawn.resource_options(needs), "runtime_env": runtime_env or None}
     if not needs:
         options |= nodes.on(node, soft=True)
-    return name, spawn.spawn(address, name, RunActor, address, settings, environment, name, pool, **options)
+    return name, spawn.spawn(
+        address, name, RunActor, address, settings, environment, name, pool, head, **options
+    )

@@ -57,13 +57,16 @@ class WatchedActor:
         pool: str,
         settings: Settings,
         order: Callable[[Drain | Evict], Awaitable[None]],
+        relay: Callable[["WatchedActor"], Awaitable[Heartbeat | None]] | None = None,
     ) -> None:
+        """`relay` gets the actor's next heartbeat by way of its node, if it can."""
         self.name = name
         self.handle = handle
         self.pool = pool  # empty for an adopted actor that hasn't answered yet
         self.heartbeat: Heartbeat | None = None
         self.node = ""  # Until its first heartbeat, this is the node that it was sent to.
         self.draining = self.winding_down = False
+        self.may_get_runs = True  # Its node's log has not confirmed the last order to drain it.
         self.load = 0  # How many runs it held at the supervisor's last look at the store.
         self.serving_since: float | None = None
         self.reserves = False  # It asked Ray for resources.
@@ -71,6 +74,7 @@ class WatchedActor:
         self.start_failure = ""
         self._settings = settings
         self._order = order
+        self._relay = relay
         self._blamed: str | None = None
         self._cpu_counted: float | None = None
 
@@ -79,6 +83,10 @@ class WatchedActor:
         shared = Pool.named(self.pool).kind == "shared"
         limit = self._settings.idle_after if shared else _IDLE_WHEN_NOT_SHARED
         return self.heartbeat is not None and self.heartbeat.idle_for > limit
+
+    @property
+    def has_connected(self) -> bool:
+        return self.heartbeat is not None and self.heartbeat.has_connected
 
     @property
     def is_blocked(self) -> bool:
@@ -181,6 +189,9 @@ class WatchedActor:
             answer.cancel()
 
     async def _ask(self) -> Heartbeat:
+        # Only the actor's own silence counts against it, so whatever the relay misses is asked for directly.
+        if self.heartbeat and self._relay and (relayed := await self._relay(self)):
+            return relayed
         while True:
             try:
                 heartbeat: Heartbeat = await self.handle.heartbeat.remote(self.heartbeat is None)

@@ -20,9 +20,14 @@ class Actor(Protocol):
     """What the plan needs to know of a run actor."""
 
     pool: str
+    node: str
     load: int  # how many runs it holds
     draining: bool
     serving_since: float | None  # None until it has answered
+
+    @property
+    def has_connected(self) -> bool:
+        """Whether a log can give it runs."""
 
     @property
     def is_blocked(self) -> bool: ...
@@ -45,15 +50,19 @@ class Plan(Generic[A]):
 
     start: list[str] = field(default_factory=list)  # a pool's name for each new actor
     retire: list[A] = field(default_factory=list)
+    relieve: dict[A, int] = field(default_factory=dict)  # how many of its runs each is to keep
     short_kinds: set[str] = field(default_factory=set)  # those with a pool that still has no actor
 
 
 class Pools:
-    """Between plans it remembers only how long each pool has waited."""
+    """Between plans it remembers only how long each pool has waited, and what is new in the cluster."""
 
     def __init__(self, pool_size: int | None) -> None:
         self._pool_size = pool_size
         self._unserved: dict[str, None] = {}  # pools that have runs and no actor, longest wait first
+        self._cpus: int | None = None
+        self._is_filling_new_nodes = False
+        self._connected: set[Actor] = set()
 
     def plan(
         self, actors: Iterable[A], demand: Mapping[str, int], crowded: Set[str], cpus: int, now: float
@@ -68,6 +77,11 @@ class Pools:
         unserved = {pool: None for pool, runs in demand.items() if runs and not serving[pool]}
         self._unserved = {pool: None for pool in self._unserved if pool in unserved} | unserved
         plan = Plan[A]()
+        self._is_filling_new_nodes |= cpus > (self._cpus or cpus)
+        self._cpus = cpus
+        shared = {pool: some for pool, some in serving.items() if Pool.named(pool).kind == "shared"}
+        if self._is_filling_new_nodes:
+            crowded = crowded | {pool for pool, some in shared.items() if demand.get(pool, 0) > len(some)}
         for kind, per_cpu in _ACTORS_A_CPU.items():
             bound = per_cpu * (max(cpus, self._pool_size or 0) if kind == "shared" else cpus)
             room = bound - len(by_kind[kind])
@@ -89,6 +103,16 @@ class Pools:
             if pool and pool not in plan.start:
                 spare = self._spare(pool, actors, demand.get(pool, 0), cpus)
                 plan.retire += [each for each in spare if each not in plan.retire]
+        if not plan.start and all(
+            each.serving_since is not None for some in shared.values() for each in some
+        ):
+            self._is_filling_new_nodes = False
+        connected = [[each for each in some if each.has_connected] for some in shared.values()]
+        for some in connected:
+            if not self._connected.issuperset(some) and len({each.node for each in some}) > 1:
+                share = -(-sum(each.load for each in some) // len(some))
+                plan.relieve |= {each: share for each in some if each.load > share}
+        self._connected = {each for some in connected for each in some}
         return plan
 
     def _limit(self, pool: str, cpus: int) -> int:

@@ -24,6 +24,7 @@ from forerun.actors.run.run_actor import start_run_actor
 from forerun.actors.supervisor.environment_registry import EnvironmentRegistry
 from forerun.actors.supervisor.heartbeats import WatchedActor
 from forerun.actors.supervisor.liveness import restart_when_frozen
+from forerun.actors.supervisor.node_logs import NodeLogs
 from forerun.actors.supervisor.pools import Pools
 from forerun.errors import EngineError, StoreError
 from forerun.storage.admin import environments, queries
@@ -31,9 +32,10 @@ from forerun.storage.admin import lease as leases
 from forerun.storage.admin.lease import Lease, Owner
 from forerun.storage.admin.retention import Retention
 from forerun.storage.codec.exceptions import printable
+from forerun.storage.log.store import sqlite_path
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import Pool
-from forerun.storage.model.run_states import backlog_of
+from forerun.storage.model.run_states import backlog_of, offers_to
 
 logger = logging.getLogger("forerun")
 
@@ -57,6 +59,8 @@ class Supervisor:
         self._logs = start_log_actors(address, settings)
         self._run_actors: dict[str, WatchedActor] = {}
         self._nodes = nodes.alive()
+        # Only one process writes to a SQLite file, so there every node uses the home log.
+        self._node_logs = NodeLogs(address, settings, "" if sqlite_path(address.url) else self._nodes[0].id)
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._pools = Pools(settings.pool_size)
         self._crowded: set[str] = set()
@@ -65,7 +69,8 @@ class Supervisor:
         self._probing = asyncio.Lock()
         self._probed_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
-        for name in spawn.actor_names(address):
+        self._node_logs.adopt(names := spawn.actor_names(address))
+        for name in names:
             if name.startswith(spawn.RUN_ACTOR):
                 with suppress(ValueError):
                     self._adopt(name, address.actor(name), "")
@@ -97,7 +102,12 @@ class Supervisor:
             }
             for name, each in self._run_actors.items()
         }
-        return {"pid": os.getpid(), "run_actors": actors, "nodes_wanted": self._growth.wanted}
+        return {
+            "pid": os.getpid(),
+            "run_actors": actors,
+            "node_logs": list(self._node_logs.by_name),
+            "nodes_wanted": self._growth.wanted,
+        }
 
     async def environment(self, id: str) -> Environment | None:
         """For a program that makes a candidate's actor."""
@@ -117,6 +127,7 @@ class Supervisor:
         """Ends the engine. Its runs go on when another starts."""
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
+        self._node_logs.forget()
         for name in spawn.actor_names(self._address):
             if name != SUPERVISOR:
                 spawn.kill(self._address, name)
@@ -177,6 +188,10 @@ class Supervisor:
             self._growth.observe(time.monotonic(), used, self._nodes)
 
     async def _order(self, mail: Drain | Evict) -> None:
+        """The holder's node hears first, or it might give a released run back to the same holder."""
+        if actor := self._run_actors.get(mail.holder):
+            actor.may_get_runs = not await self._node_logs.drain(actor)
+
         async def deliver(log: Any) -> None:
             while True:
                 with suppress(RayError):
@@ -201,8 +216,14 @@ class Supervisor:
                 del self._run_actors[name]
                 self._wake.set()
 
-        actor = self._run_actors[name] = WatchedActor(name, handle, pool, self._settings, self._order)
+        actor = WatchedActor(name, handle, pool, self._settings, self._order, self._node_logs.heartbeat_of)
+        self._run_actors[name] = actor
         self._start(watch())
+
+    async def _keep_node_logs(self) -> None:
+        placed = {actor.node for actor in self._run_actors.values() if not actor.awaits_resources}
+        for name in self._node_logs.keep_only(placed):
+            await self._order(Evict(offers_to(name)))
 
     async def _drain_the_dead(self) -> None:
         """Actors often die together. A run that went from one to the next would be blamed for both."""
@@ -218,8 +239,9 @@ class Supervisor:
         crowded, self._crowded = self._crowded, set()
         # Only an actor that was drained before the look at the store is sure to have no run on its way.
         drained = [actor for actor in self._run_actors.values() if actor.draining]
-        for actor in drained:
-            await actor.drain()  # A log actor that has restarted has forgotten the order.
+        # A log actor that has restarted has forgotten the order.
+        await asyncio.gather(*(actor.drain() for actor in drained))
+        drained = [actor for actor in drained if not actor.may_get_runs]
         loads: queries.Loads = await self._store(queries.loads)
         demand: Counter[str] = Counter()
         for actor in self._run_actors.values():
@@ -228,7 +250,7 @@ class Supervisor:
                 self._failed_starts.pop(actor.pool, None)
             demand[actor.pool] += 0 if actor.draining or actor.is_blocked else actor.load
         demand.update(loads.backlogged)
-        for holder in loads.held:
+        for holder in loads.held.keys() - set(map(offers_to, self._node_logs.by_name)):
             if holder not in self._run_actors:
                 await self._order(Evict(holder))
         for actor in drained:
@@ -245,8 +267,11 @@ class Supervisor:
             actor.is_in_the_way = Pool.named(actor.pool).kind in plan.short_kinds
         for actor in plan.retire:
             await actor.retire()
+        for actor, share in plan.relieve.items():
+            actor.handle.keep_only.remote(share)
         for pool in plan.start:
             await self._add(pool, found[pool])
+        await self._keep_node_logs()
         with suppress(TimeoutError):
             pause = _TICK_SECONDS / 10 if plan.short_kinds else _TICK_SECONDS
             await asyncio.wait_for(self._wake.wait(), pause)
@@ -277,9 +302,8 @@ class Supervisor:
         if self._winding_down:
             return
         try:
-            started = start_run_actor(
-                self._address, self._settings, environment, name, label, needs, self._lease.private, node
-            )
+            where = self._lease.private, node, self._node_logs.head
+            started = start_run_actor(self._address, self._settings, environment, name, label, needs, *where)
         except (ValueError, TypeError) as error:  # Ray refuses its resources or its runtime_env
             await self._stall(name, _not_started(str(error)))
             return

@@ -108,13 +108,13 @@ def _plain(tags: dict[str, str]) -> dict[str, str]:
 class LogMetrics:
     """The measurements of one log actor's commits. The first also counts the store's runs."""
 
-    def __init__(self, access: StoreAccess, index: int) -> None:
+    def __init__(self, access: StoreAccess, name: str) -> None:
         self.seconds, self.sizes = Sample(), Sample()
         self._meter = Meter(access.address.engine)
-        self.markers = Markers(access.address, log_name(index))
+        self.markers = Markers(access.address, name)
         self._banner = Banner(self.markers)
         self._runs: dict[Status, int] = {}
-        work = [self._publish(), self._count_runs(access)] if index == 0 else [self._publish()]
+        work = [self._publish(), self._count_runs(access)] if name == log_name(0) else [self._publish()]
         self._tasks = [asyncio.get_running_loop().create_task(each) for each in work]
 
     async def _publish(self) -> None:

@@ -18,9 +18,10 @@ from judge import Effects, Stale
 from postgres import Postgres
 
 import forerun as fr
-from forerun.storage.model.messages import Evict
+from forerun.actors.cluster.address import node_log_name
+from forerun.storage.model.messages import Drain, Evict
 
-LOG_ACTORS = 2
+HOMES = ["log-0", "log-1"]
 PATIENCE = 180.0
 
 
@@ -47,7 +48,7 @@ class Scene:
         self.client = fr.init(
             self.server.url,
             address=address,  # Without it, nodes that are this process's children count as its own Ray.
-            log_actors=LOG_ACTORS,
+            log_actors=len(HOMES),
             add_nodes_after=None,
         )
         self.client.start()
@@ -62,8 +63,13 @@ class Scene:
     def pid(self, name: str) -> int:
         return until(lambda: is_running(pid := describe(self.actor(name))["pid"]) and pid)
 
+    def log_of(self, node: str) -> str:
+        """Empty for the head, whose run actors use the home logs."""
+        return node_log_name(node, self.nodes.ids()[0])
+
     def any_log(self) -> str:
-        return f"log-{self.dice.randrange(LOG_ACTORS)}"
+        of_nodes = filter(None, (self.log_of(each["node"]) for each in self.holders().values()))
+        return self.dice.choice([*HOMES, *sorted(set(of_nodes))])
 
     def holders(self) -> dict[int, dict[str, Any]]:
         """The shared pool's live actors, by process id."""
@@ -148,6 +154,13 @@ def kill_log_actor(scene: Scene) -> str:
     return name
 
 
+def kill_node_log_actor(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        holder = pacers.holder(lambda each: bool(scene.log_of(each["node"])))
+        kill(scene.pid(name := scene.log_of(holder["node"])))
+    return name
+
+
 def kill_router(scene: Scene) -> str:
     router = fr.router(flows.model).actor()
     kill(before := describe(router)["pid"])
@@ -186,17 +199,18 @@ def kill_node(scene: Scene) -> str:
 
 def resume_stale_holder(scene: Scene) -> str:
     """The supervisor would also kill it. This gives only its order, so the holder lives to go on."""
-    logs = [f"log-{index}" for index in range(LOG_ACTORS)]
     with pacing(scene) as pacers:
         holder = pacers.holder()
         pid, actor = holder["pid"], scene.actor(holder["name"])
+        logs = [*filter(None, [scene.log_of(holder["node"])]), *HOMES]
         with ExitStack() as silence:
             with paused(pid):
                 held = pacers.on(pid)
                 kill(*map(scene.pid, logs))  # so that the news can't be waiting for it when it wakes
                 log_pids = [scene.pid(name) for name in logs]
-                for log in map(scene.actor, logs):
-                    until(lambda log=log: ray.get(log.order.remote(Evict(holder["name"]))))
+                for name in logs:
+                    log, order = scene.actor(name), (Evict if name in HOMES else Drain)(holder["name"])
+                    until(lambda log=log, order=order: ray.get(log.order.remote(order)))
                 pacers.moved(held, pid)
                 for log_pid in log_pids:
                     silence.enter_context(paused(log_pid))
@@ -282,6 +296,7 @@ def replace_cluster(scene: Scene) -> str:
 SHORT = [
     kill_run_actor,
     kill_log_actor,
+    kill_node_log_actor,
     kill_router,
     kill_supervisor,
     kill_node,

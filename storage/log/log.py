@@ -2,18 +2,21 @@
 
 If `commit` raises, what this object remembers may be untrue. Its driver drops it and ends every session,
 and the peers then say again what they hold and what they wait for.
+
+This is a home log: it looks after a shard of the runs, wherever they are held. See also node_log.py.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from forerun.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules
+from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules, streams
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store, has_blobs, perform_request
 from forerun.storage.log.waits import Waits
@@ -30,18 +33,24 @@ from forerun.storage.model.messages import (
     Forget,
     FromLog,
     Hello,
+    Hint,
     LogGrew,
+    Look,
+    LookAgain,
+    Offer,
     Park,
     Reply,
     ToLog,
+    Vacancies,
 )
 from forerun.storage.model.notices import Notice
-from forerun.storage.model.requests import OK, Outcome, refusal
+from forerun.storage.model.requests import OK, AwaitChunks, AwaitEnd, AwaitReply, Outcome, refusal
 from forerun.storage.model.rows import PARKED, RunRow, Shard
 
 logger = logging.getLogger("forerun")
 
 _RUNS_A_SWEEP = 1000
+_HINTS = (Vacancies, Offer, Look, LookAgain)
 _PAGE_BYTES = 4 << 20
 _PAGE_ENTRIES = 2048
 # The holder is given as a range, so that only the index of open runs has this order.
@@ -80,6 +89,8 @@ class _Poisoned(Exception):
 class Log:
     """Commits the mail for one shard of the runs, and gives its runnable runs to holders."""
 
+    node = ""  # Only a node's log has a name in the store.
+
     def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
         self.store = store
         self.shard = shard
@@ -87,6 +98,7 @@ class Log:
         self._waits = Waits()
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
+        self._unread: dict[str, None] = {}  # runs whose rows another log may have changed
         self._incarnation: object = None
         # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
         # below the time at which this log began, so none of them is given out again.
@@ -94,7 +106,7 @@ class Log:
 
     def next_due(self) -> float | None:
         """When a sweep is next needed. Other writers can change this at any time."""
-        if any(self.placement.room(pool) for pool in self._backlogs):
+        if self._has_work():
             return 0.0
         due = _earliest_due(self.store, self.shard.slots)
         self._check_incarnation()
@@ -104,6 +116,8 @@ class Log:
         """Forgets a peer whose session has ended. Its runs stay its own in the store until they are
         evicted.
         """
+        if peer in self.placement.nodes:
+            self._doubt_waits()
         self.placement.leave(peer)
         self._waits.remove_peer(peer)
 
@@ -112,8 +126,12 @@ class Log:
 
         With `sweep`, it also takes up what is due: timers, queues, schedules and other programs' writes.
         """
-        letters, refusals, bulk = list(letters), list[tuple[str, FromLog]](), True
-        backlogs = self._backlogs
+        hints = [(peer, mail) for peer, mail in letters if isinstance(mail, _HINTS)]
+        letters, bulk = [letter for letter in letters if not isinstance(letter[1], _HINTS)], True
+        replies = [reply for peer, hint in hints for reply in self._note(peer, hint)]
+        if hints and not (letters or replies or sweep or self._has_work()):
+            return Commit()
+        backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
 
@@ -123,20 +141,45 @@ class Log:
             self._waits.undo()
             self._backlogs = dict(backlogs)
             commit = Commit(notices=tx.notices)
-            for peer, mail in refusals:
+            for peer, mail in replies:
                 commit.mail[peer].append(mail)
-            self._work(tx, letters, sweep, bulk, commit)
+            self._work(tx, letters, unread, sweep, bulk, commit)
             self._check_incarnation()
             return commit
 
         while True:
             try:
-                return self.store.transact(work)
+                commit = self.store.transact(work)
+                break
             except _Poisoned as poisoned:
                 if poisoned.index < 0:
                     bulk = False
                 else:
-                    refusals.append(_set_aside(letters, poisoned.index, poisoned.error))
+                    replies.append(_set_aside(letters, poisoned.index, poisoned.error))
+        for run_id in unread:
+            del self._unread[run_id]
+        if self._unread:
+            commit.due(0.0)
+        return commit
+
+    def _has_work(self) -> bool:
+        return bool(self._unread) or any(self.placement.room(pool) for pool in self._backlogs)
+
+    def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
+        """Takes in another log's hint, and returns any answer."""
+        if isinstance(hint, Look):
+            self._unread[hint.run_id] = None
+        elif isinstance(hint, Vacancies):
+            is_new = peer not in self.placement.nodes
+            self._backlogs |= dict.fromkeys(sorted(self.placement.report(peer, hint, self.shard.count)))
+            if is_new:
+                self._doubt_waits()
+                return [(peer, LookAgain())]
+        return []
+
+    def _doubt_waits(self) -> None:
+        """A node's hints may have been lost, so every awaited run is read again."""
+        self._unread |= dict.fromkeys(self._waits.by_run)
 
     def _check_incarnation(self) -> None:
         """Raises if the connection has silently moved to another server, so that the peers start over."""
@@ -145,7 +188,15 @@ class Log:
             raise StoreUnavailable(f"the store at {self.store.db.label} has restarted or failed over")
         self._incarnation = now
 
-    def _work(self, tx: Transaction, letters: list[Letter], sweep: bool, bulk: bool, commit: Commit) -> None:
+    def _work(
+        self,
+        tx: Transaction,
+        letters: list[Letter],
+        unread: list[str],
+        sweep: bool,
+        bulk: bool,
+        commit: Commit,
+    ) -> None:
         results = self._write(tx, letters, bulk)
         if sweep:
             self._sweep(tx, commit)
@@ -154,6 +205,10 @@ class Log:
             self._answer(tx, peer, mail, result, commit)
         if tx.changed_queues:  # A run that was taken from its holder has freed its steps' slots.
             commit.due(queues.admit(tx))
+        if unread:
+            tx.runs.load(unread)
+            for run in filter(None, map(tx.runs.get, unread)):
+                self._read_again(tx, run, commit)
         for run in list(tx.due_runs.values()):
             self._release_if_lost(run, commit)
             if isinstance(run, StandIn):
@@ -213,6 +268,7 @@ class Log:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
                     self._waits.add((peer, mail.ticket), wait)
+                    self._note_followers(tx, awaited)
             case Forget():
                 self._waits.remove((peer, mail.ticket))
             case Hello():
@@ -227,6 +283,9 @@ class Log:
                 self.placement.drain(mail.holder)
             case Evict():
                 self._evict(tx, mail)
+                # The supervisor says so of a node's log that is gone, perhaps with hints that it never sent.
+                if run_states.is_offer(mail.holder) and peer not in self.placement.nodes:
+                    self._doubt_waits()
 
     def _confirm(
         self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
@@ -262,6 +321,15 @@ class Log:
         for run in self._held_by(tx, evict.holder):
             lifecycle.evict(tx, run, evict)
 
+    def _read_again(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        """Follows up what a node's log has written to the run."""
+        self._load_awaited(tx, run)
+        self._end_waits(tx, run, commit)
+        if run.status in PARKED:
+            commit.due(run.due_at)
+        elif run.due_at is not None:
+            tx.due_runs[run.id] = run
+
     def _release_if_lost(self, run: RunRow, commit: Commit) -> None:
         held = self.placement.holds.get(run.id)
         if held and (held[1] != run.epoch or held[0].name != run.holder):
@@ -287,6 +355,11 @@ class Log:
         if self.shard.count > 1 and (owner := self.shard.owning(run.slot)) != self.shard.index:
             commit.other_shards.add(owner)
             return
+        if run.node:
+            commit.mail[run.node].append(Look(run.id))
+            if not run.held:
+                run.node = ""
+                tx.runs.put(run)
         self._end_waits(tx, run, commit)
         if run.status in PARKED and not isinstance(run, StandIn):
             return
@@ -295,10 +368,16 @@ class Log:
         if run.status != "running":
             return
         if run.held:
-            if run.holder in self.placement.seats:
+            if not run.node and run.holder in self.placement.seats:
                 commit.mail[run.holder].append(LogGrew(run.id, run.length))
         elif seat := self.placement.choose(pool := run.pool(self.shard), run):
-            self._claim(tx, run, seat, commit)
+            if seat.load:
+                commit.short_pools.add(pool)
+            if seat.node:
+                run_states.offer(run, seat.node)
+                commit.mail[seat.node].append(Offer(run.id, self.placement.offer(seat)))
+            else:
+                self._claim(tx, run, seat, commit)
         else:
             run_states.backlog(run, pool)
             if self.placement.has_seats(pool):
@@ -308,11 +387,10 @@ class Log:
     def _claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
         crashed = run_states.claim(run, seat.name, self._first_epoch)
+        run.node = self.node
         if run.news:
             commit.notices.append(Notice(run.id, f"{run.name} {run.news}, and goes on at {seat.name}"))
             run.news = ""
-        if seat.runs:
-            commit.short_pools.add(seat.pool)
         self.placement.hold(seat, run.id, run.epoch)
         seat.unheard.add(run.id)
         claim = Claim(
@@ -346,10 +424,27 @@ class Log:
 
     def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         if waits := self._waits.by_run.get(run.id):
+            if run.followed or run.outcome or run.status == "stalled":
+                self._load_awaited(tx, run)
             for key, request in list(waits.items()):
                 if outcome := commands.end_of_wait(tx, run, request):
                     commit.mail[key[0]].append(Reply(key[1], outcome))
                     self._waits.remove(key)
+        self._note_followers(tx, run)
+
+    def _load_awaited(self, tx: Transaction, run: RunRow) -> None:
+        """Reads the other rows that the run's waits depend on, since a node's log may have written them."""
+        waits = self._waits.by_run.get(run.id, {}).values()
+        tx.keys.load(wait.call for wait in waits if type(wait) is AwaitReply)
+        streams.load(tx, run, (wait.stream for wait in waits if type(wait) is AwaitChunks))
+
+    def _note_followers(self, tx: Transaction, run: RunRow) -> None:
+        """A node's log reports a run's end or stall unasked. For any other wait, the row has to ask."""
+        if self.placement.nodes or run.followed:
+            waits = () if run.id in self.placement.holds else self._waits.by_run.get(run.id, {}).values()
+            if run.followed != any(type(wait) is not AwaitEnd for wait in waits):
+                run.followed = not run.followed
+                tx.runs.put(run)
 
 
 def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

@@ -1,7 +1,9 @@
 """Chooses the holder for a runnable run. This is only one log's memory: the store's rows are the truth."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
+from forerun.storage.model.messages import Vacancies, Vacancy
 from forerun.storage.model.rows import RunRow
 
 _CLAIMS_IN_FLIGHT = 250  # a holder gets runs as fast as it takes them up, so a burst waits in the store
@@ -11,7 +13,7 @@ _EXTRA_LOAD_FOR_A_CACHED_VM = 64
 
 @dataclass(eq=False)
 class Seat:
-    """A connected holder."""
+    """A connected holder, or one that a node's log has reported."""
 
     name: str
     pool: str
@@ -20,29 +22,50 @@ class Seat:
     unheard: set[str] = field(default_factory=set)  # runs that it was given and has sent no append for yet
     responsive: bool = True
     capacity_changes: int = 0
+    node: str = ""  # the log that it is connected to, if that is another
+    reported: int = 0  # how many runs it has there, or has been offered since
 
     def change_capacity(self, runs: int, number: int) -> None:
         if number > self.capacity_changes:
             self.capacity, self.capacity_changes = runs, number
 
     @property
+    def load(self) -> int:
+        return len(self.runs) + self.reported
+
+    @property
     def room(self) -> int:
-        return min(self.capacity - len(self.runs), _CLAIMS_IN_FLIGHT - len(self.unheard))
+        return min(self.capacity - self.load, _CLAIMS_IN_FLIGHT - len(self.unheard))
+
+
+@dataclass
+class _Node:
+    """A connected node's log."""
+
+    report: int = 0  # the number of its latest
+    seats: list[str] = field(default_factory=list)
+    offers: deque[tuple[int, str]] = field(
+        default_factory=deque
+    )  # numbers and seats that it has yet to count
+    responsive: bool = True
 
 
 class Placement:
-    """The holders that are connected to one log, and the runs that each has."""
+    """The holders that one log can give runs to, and the runs that each has."""
 
     def __init__(self) -> None:
         self.seats: dict[str, Seat] = {}
         self.holds: dict[str, tuple[Seat, int]] = {}
+        self.nodes: dict[str, _Node] = {}
         self._pools: dict[str, list[Seat]] = {}
+        self._offers = 0
+        self._offered: list[Seat] = []  # since the last `mark`
         self._drained: dict[str, None] = {}
         self._before: dict[str, tuple[Seat, int] | None] = {}
 
     def mark(self) -> None:
         """Remembers the present holds, in case the transaction that is beginning has to run again."""
-        self._before = {}
+        self._before, self._offered = {}, []
 
     def undo(self) -> None:
         """Puts the holds back as they were at the last `mark`."""
@@ -50,6 +73,10 @@ class Placement:
             self.release(run_id)
             if held and self.seats.get(held[0].name) is held[0]:
                 self.hold(held[0], run_id, held[1])
+        while self._offered:
+            seat = self._offered.pop()
+            seat.reported -= 1
+            self.nodes[seat.node].offers.pop()
 
     def join(self, name: str, pool: str, capacity: int, holds: dict[str, int]) -> None:
         self.leave(name)
@@ -60,7 +87,57 @@ class Placement:
             if epoch > self.holds.get(run_id, (seat, 0))[1]:
                 self.hold(seat, run_id, epoch)
 
+    def report(self, name: str, report: Vacancies, homes: int) -> set[str]:
+        """Replaces a node's seats, of which each home counts its share. Returns the pools that had none."""
+        node = self.nodes.setdefault(name, _Node())
+        if report.number <= node.report:
+            return set()
+        new_pools = {each.pool for each in report.holders if not self.has_seats(each.pool)}
+        for holder in node.seats:
+            self.leave(holder)
+        node.report, node.seats = report.number, [each.holder for each in report.holders]
+        for each in report.holders:
+            load, room = -(-each.load // homes), -(-each.room // homes)
+            self.join(each.holder, each.pool, load + room, {})
+            seat = self.seats[each.holder]
+            seat.node, seat.reported, seat.responsive = name, load, node.responsive
+        while node.offers and node.offers[0][0] <= report.last_offer:
+            node.offers.popleft()
+        for _, holder in node.offers:
+            if holder in self.seats:
+                self.seats[holder].reported += 1
+        return new_pools
+
+    def vacancies(self) -> list[Vacancy]:
+        return [
+            Vacancy(seat.name, pool, seat.load, seat.room)
+            for pool in self._pools
+            for seat in self._open(pool)
+        ]
+
+    def offer(self, seat: Seat) -> int:
+        """Counts a run against a reported seat until its node does. Returns the offer's number."""
+        self._offers += 1
+        seat.reported += 1
+        self.nodes[seat.node].offers.append((self._offers, seat.name))
+        self._offered.append(seat)
+        return self._offers
+
+    def set_responsive(self, peer: str, responsive: bool) -> bool:
+        """Returns True if the peer is a node that has just fallen silent."""
+        if seat := self.seats.get(peer):
+            seat.responsive = responsive
+        elif (node := self.nodes.get(peer)) and node.responsive != responsive:
+            node.responsive = responsive
+            for holder in node.seats:
+                self.seats[holder].responsive = responsive
+            return not responsive
+        return False
+
     def leave(self, name: str) -> None:
+        if node := self.nodes.pop(name, None):
+            for holder in node.seats:
+                self.leave(holder)
         if seat := self.seats.pop(name, None):
             for run_id in seat.runs:
                 del self.holds[run_id]
@@ -96,12 +173,13 @@ class Placement:
         seats = self._open(pool)
         if len(seats) <= 1:
             return seats[0] if seats else None
-        best = min(seats, key=lambda seat: len(seat.runs))
+        # Ties always go the same way, so that a light load leaves whole nodes idle.
+        best = min(seats, key=lambda seat: (seat.load, seat.node))
         last = self.seats.get(run.parked_by)
         if last in seats:
             # A long log costs more to replay than sharing an actor does.
-            cheap_to_move = not best.runs and run.length - run.base < 16
-            if len(last.runs) <= len(best.runs) + (0 if cheap_to_move else _EXTRA_LOAD_FOR_A_CACHED_VM):
+            cheap_to_move = not best.load and run.length - run.base < 16
+            if last.load <= best.load + (0 if cheap_to_move else _EXTRA_LOAD_FOR_A_CACHED_VM):
                 return last
         return best
 

@@ -43,6 +43,7 @@ class Park(Struct, array_like=True, tag=True):
     wake_at: float | None = None
     force: bool = False
     isolate: bool = False  # it harmed its neighbours, so its next hold gets an actor of its own
+    elsewhere: bool = False  # Its holder has more than its share, so a cached VM must not bring it back.
 
 
 class Leftovers(Struct, array_like=True):
@@ -181,7 +182,45 @@ class Reply(Mail):
     outcome: Outcome
 
 
-ToLog = Hello | Append | Ask | Forget | Drain | Evict | Capacity
-FromLog = Claim | Confirm | Fenced | LogGrew | Reply
+# Between a home log and a node's log. These are hints: the receiver goes by what it reads in the store.
+
+
+class Vacancy(Struct, array_like=True, frozen=True):
+    """A holder that can take more runs."""
+
+    holder: str
+    pool: str
+    load: int  # how many runs it has
+    room: int
+
+
+class Vacancies(Mail):
+    """All of a node's holders that have room. It opens the node's session, and is sent again at a change."""
+
+    number: int  # Calls can overtake each other, and the report with the highest number holds.
+    last_offer: int  # the number of the last offer that it takes into account
+    holders: list[Vacancy]
+
+
+class Offer(Mail):
+    """The run's row now says that the receiving node should find it a holder."""
+
+    run_id: str
+    number: int
+
+
+class Look(Mail):
+    """The run's row has changed in a way that concerns the receiver."""
+
+    run_id: str
+
+
+class LookAgain(Mail):
+    """A node's session has begun, so whatever it was sent before may have been lost."""
+
+
+Hint = Vacancies | Offer | Look | LookAgain
+ToLog = Hello | Append | Ask | Forget | Drain | Evict | Capacity | Hint
+FromLog = Claim | Confirm | Fenced | LogGrew | Reply | Offer | Look | LookAgain
 
 unpack_chunks = msgspec.msgpack.Decoder(list[Chunk]).decode

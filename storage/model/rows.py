@@ -149,6 +149,8 @@ class RunRow(Row):
     # Rises whenever the run changes hands. A write that carries an earlier one is refused, or "fenced".
     epoch: int = field(default=0, name="token")
     holder: str | None = None  # a holder's name, or `run_states.backlog_of` a pool
+    node: str = ""  # the node's log that has claimed it, until that has been told of the hold's end
+    followed: bool = False  # A caller waits for more than its end, so a node's log reports every write.
     appended: int = 0  # the number of this hold's last append
     strikes: int = 0  # the stored form of `run_states.Isolation`
     progressed: bool = False  # A step has reached its outcome during this hold.

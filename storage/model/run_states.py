@@ -15,7 +15,7 @@ from forerun.storage.model.rows import BACKLOG_PREFIX, BEING_DELETED, ISOLATED_S
 State = Literal[
     "queued",  # It waits for its queue to admit it.
     "runnable",  # It has work to do, and its log actor has yet to look for a holder.
-    "backlogged",  # It has work to do, and no holder in its pool has room.
+    "backlogged",  # It has work to do, and waits for room in its pool or for the node that it is offered to.
     "held",  # A holder is running it.
     "parked",  # It waits for a timer, a message, an answer or another run, and has no holder.
     "stalled",  # It can't go on until something is repaired.
@@ -48,6 +48,7 @@ STATE_FIELDS = frozenset(
     }
 )
 
+_OFFER_PREFIX = BACKLOG_PREFIX + ">"
 _RUNNING: tuple[State, ...] = ("runnable", "backlogged", "held")
 _ADMITTED: tuple[State, ...] = (*_RUNNING, "parked", "stalled")
 _UNFINISHED: tuple[State, ...] = ("queued", *_ADMITTED)
@@ -66,6 +67,7 @@ TRANSITIONS: dict[str, dict[State, State]] = {
     "enqueue": _to("queued", "runnable"),
     "admit": _to("runnable", "queued"),
     "backlog": _to("backlogged", "runnable", "backlogged"),
+    "offer": _to("backlogged", "runnable", "backlogged"),
     "claim": _to("held", "runnable", "backlogged"),
     "park": _to("parked", "held"),
     "release": _to("runnable", "held"),
@@ -132,6 +134,12 @@ def backlog(run: RunRow, pool: str) -> None:
     run.holder = backlog_of(pool)
 
 
+def offer(run: RunRow, node: str) -> None:
+    """Makes the run wait for that node's log to claim it."""
+    _check(run, "offer")
+    run.holder = offers_to(node)
+
+
 def claim(run: RunRow, holder: str, lowest_epoch: int) -> bool:
     """Gives the run to a holder, under a new epoch. Returns whether it had crashed in isolation."""
     _check(run, "claim")
@@ -171,7 +179,8 @@ def leave(run: RunRow, request: Park) -> None:
 
 
 def _end_hold(run: RunRow, request: Park) -> None:
-    run.parked_by, run.seen = "" if request.force else run.holder or "", run.length
+    run.parked_by = "" if request.force or request.elsewhere else run.holder or ""
+    run.seen = run.length
     run.holder, run.status, run.detail, run.due_at = None, request.status, request.detail, request.wake_at
     if request.isolate:
         run.strikes = ISOLATED_STRIKES
@@ -289,6 +298,16 @@ def backlog_of(pool: str) -> str:
     return BACKLOG_PREFIX + pool
 
 
+def offers_to(node: str) -> str:
+    """As `backlog_of`, for the runs that are offered to a node's log."""
+    return _OFFER_PREFIX + node
+
+
+def is_offer(holder: str) -> bool:
+    """Whether the name is one that `offers_to` has made."""
+    return holder.startswith(_OFFER_PREFIX)
+
+
 def pool_of_backlog(holder: str) -> str | None:
-    """The reverse of `backlog_of`. None for a real holder."""
-    return holder[1:] if holder[:1] == BACKLOG_PREFIX else None
+    """The reverse of `backlog_of`. None for any other holder."""
+    return holder[1:] if holder[:1] == BACKLOG_PREFIX and not is_offer(holder) else None

@@ -148,6 +148,12 @@ def test_a_cluster_s_store_gets_no_private_ray_unasked(cluster, tmp_path, postgr
     forerun(cluster, tmp_path, "down", postgres_url)
 
 
+def test_a_worker_node_commits_through_a_log_actor_that_ends_with_its_last_run_actor(
+    cluster, tmp_path, postgres_url
+):
+    assert "done" in cluster.run(tmp_path, app(tmp_path, programs.ON_A_NODE_S_LOG), postgres_url)
+
+
 def test_a_draining_node_hands_its_runs_over(cluster, tmp_path):
     node = cluster.call("add", resources={"spot": 1})
     with cluster.program(tmp_path, app(tmp_path, programs.DRAINED), node) as program:
@@ -163,6 +169,15 @@ def test_a_busy_pool_asks_for_a_node_fills_it_and_leaves_it_idle(cluster, tmp_pa
         program.until(lambda: "wants a node" in program.out)
         mark(tmp_path / "added", cluster.call("add"))
         assert program.wait() == 0, program.out + program.err
+
+
+def test_runs_that_are_under_way_spread_to_a_node_that_joins(cluster, tmp_path, postgres_url):
+    with cluster.program(tmp_path, app(tmp_path, programs.SPREADING), postgres_url) as program:
+        program.until(lambda: "under way" in program.out)
+        mark(tmp_path / "added", node := cluster.call("add"))
+        assert program.wait() == 0, program.out + program.err
+    cluster.call("kill", node)
+    assert len(marks(tmp_path / "paces")) == len(set(marks(tmp_path / "paces")))
 
 
 def test_only_a_sqlite_engine_is_tied_to_the_submitter_s_node(cluster, tmp_path, postgres_url):

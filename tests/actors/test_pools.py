@@ -20,6 +20,8 @@ class Actor:
     is_blocked: bool = False
     is_idle: bool = False
     awaits_resources: bool = False
+    node: str = "head"
+    has_connected: bool = True
 
 
 def plan(actors, demand, now=0.0, pool_size=None):
@@ -56,6 +58,18 @@ def test_long_runs_on_one_actor_neither_keep_an_idle_one_nor_bring_it_back(runs)
     assert plan([busy], {"a": runs}).start == []
     assert plan([busy], {"a": runs + 1}).start == ["a"]
     assert Pools(None).plan([busy], {"a": runs}, {"a"}, CPUS, 0.0).start == ["a"]
+
+
+def test_held_runs_spread_once_to_a_node_that_joins():
+    pools, old = Pools(None), [Actor("a", load=50), Actor("a", load=10)]
+    assert pools.plan(old, {"a": 60}, set(), 2, 0.0).relieve == {}
+    assert pools.plan(old, {"a": 60}, set(), 3, 1.0).start == ["a"]
+    actors = [*old, new := Actor("a", node="new", has_connected=False)]
+    assert pools.plan(actors, {"a": 60}, set(), 3, 2.0).relieve == {}
+    new.has_connected = True
+    assert pools.plan(actors, {"a": 60}, set(), 3, 3.0).relieve == {old[0]: 20}
+    assert pools.plan(actors, {"a": 60}, set(), 3, 4.0).relieve == {}
+    assert pools.plan(old, {"a": 60}, set(), 3, 5.0).start == []
 
 
 def test_dedicated_actors_are_bounded_unless_they_wait_for_resources():

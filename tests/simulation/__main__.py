@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -14,11 +15,11 @@ from simulation import SimulationFailed, simulate  # noqa: E402
 BATCH = 100
 
 
-def run_batch(seeds):
+def run_batch(seeds, cluster):
     happened, failures = Counter(), []
     for seed in seeds:
         try:
-            happened += simulate(seed).happened
+            happened += simulate(seed, cluster=cluster).happened
         except SimulationFailed as failure:
             failures.append(str(failure))
     return happened, failures
@@ -31,15 +32,18 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes share them")
     parser.add_argument("--seed", type=int, help="run this seed alone")
     parser.add_argument("--verbose", action="store_true", help="with --seed, print all that happens")
+    parser.add_argument("--cluster", action="store_true", help="add worker nodes, each with its own log")
     options = parser.parse_args()
     if options.seed is not None:
-        print("digest", simulate(options.seed, tell=print if options.verbose else None).digest)
+        report = simulate(options.seed, tell=print if options.verbose else None, cluster=options.cluster)
+        print("digest", report.digest)
         return 0
     seeds, began = range(options.first, options.first + options.seeds), time.monotonic()
     happened, failed = Counter(), 0
     with ProcessPoolExecutor(options.jobs) as pool:
         batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
-        for counts, failures in (pool.map if options.jobs > 1 else map)(run_batch, batches):
+        run = partial(run_batch, cluster=options.cluster)
+        for counts, failures in (pool.map if options.jobs > 1 else map)(run, batches):
             happened += counts
             failed += len(failures)
             for failure in failures:

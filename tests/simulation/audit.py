@@ -2,13 +2,16 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from forerun.errors import Divergence
 from forerun.storage.admin import queries
 from forerun.storage.codec.values import decode
 from forerun.storage.db.checksums import unseal
 from forerun.storage.db.transaction import read_row
+from forerun.storage.log import commands
 from forerun.storage.model import events as ev
+from forerun.storage.model.requests import AwaitReply
 from forerun.storage.model.rows import QueueRow
 from forerun.storage.model.run_states import backlog_of
 from forerun.storage.model.stretches import in_force
@@ -139,6 +142,28 @@ class Audit:
                 known = desk.line.log.log.placement.seats[host.name].capacity
                 room = 0 if host.paused or host.retired else host.capacity
                 require(known == room, f"{host.name} has room for {room} runs, and its log thinks {known}")
+        for uplink in self.world.uplinks:
+            home = uplink.line.log.log.placement
+            known = {
+                each.holder for each in home.vacancies() if home.seats[each.holder].node == uplink.line.name
+            }
+            actual = {each.holder for each in uplink.vacancies()} - home._drained.keys()
+            require(known == actual, f"{uplink.line.name} has room on {actual}, and its home thinks {known}")
+
+    def check_waits(self):
+        """At rest, no caller waits for what the store has."""
+
+        def overdue(tx, wait):
+            run = tx.run(wait.run_id)
+            if isinstance(wait, AwaitReply):
+                tx.keys.get(wait.call)
+            return commands.end_of_wait(tx, run, wait)
+
+        for log in self.world.logs if self.world.nodes else ():
+            for waits in log.log._waits.by_run.values():
+                for wait in waits.values():
+                    outcome = self.store.transact(partial(overdue, wait=wait))
+                    require(not outcome, f"{wait!r} was never told of {outcome!r:.100}")
 
     def look_at_chunks(self):
         """Reads each new chunk as soon as anyone could."""

@@ -13,6 +13,7 @@ BLOWS = (
     "eviction",
     "time jump",
 )
+CLUSTER_BLOWS = ("node crash", "silent node", "lost uplink", "spreading")
 
 
 def deal(world, blow):
@@ -20,10 +21,10 @@ def deal(world, blow):
     holding = [host for host in world.hosts if any(desk.holder.holds for desk in host.desks)]
     host = rng.choice(holding or world.hosts or [None])
     if blow == "log crash":
-        rng.choice(world.logs).restart()
+        rng.choice(world.all_logs).restart()
     elif blow == "engine crash":
         world.stop_hosts()
-        for log in world.logs:
+        for log in world.all_logs:
             log.orders = []
             log.calls = [call for call in log.calls if not call[0].closed]
             log.restart()
@@ -33,7 +34,13 @@ def deal(world, blow):
     elif blow == "time jump":
         world.now += rng.choice((0.05, 1, 100))
     elif blow == "slow log":
-        rng.choice(world.logs).slow_until = world.now + rng.choice((0.05, 0.5, 10))
+        rng.choice(world.all_logs).slow_until = world.now + rng.choice((0.05, 0.5, 10))
+    elif blow == "node crash":
+        world.lose_node(rng.choice(world.nodes))
+    elif blow == "silent node":
+        rng.choice(world.nodes).fall_silent()
+    elif blow == "lost uplink":
+        rng.choice(world.uplinks).line.break_session()
     elif blow == "router restart":
         world.providers.restart_router()
     elif blow == "worker crash":
@@ -47,6 +54,8 @@ def deal(world, blow):
         return
     elif blow == "host crash":
         world.crash(host, Evict(host.name, strikes=1))
+    elif blow == "spreading":
+        host.keep_only(rng.randrange(2))
     elif blow == "graceful stop":
         if not host.is_stuck:
             host.stop()

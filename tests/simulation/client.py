@@ -5,6 +5,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from forerun.errors import StoreUnavailable
+from forerun.storage.admin import queries
 from forerun.storage.codec.values import decode, encode
 from forerun.storage.log import verdicts
 from forerun.storage.model import events as ev
@@ -58,6 +59,8 @@ class Client:
         self.unstarted = list(RUN_IDS[: self.rng.choice((1, 1, 1, 2, 2, 3))])
         self.planner = Planner(self.rng, world.talks)
         self.habits = ["send", "send", "answer", *self.rng.sample(_MEDDLING, 3)]
+        if world.nodes:  # These waits are the ones that depend on a node's hints.
+            self.habits += ["await_chunks", "await_suspension"]
         self.numbers = count(1)
         self._queue = QUEUES[self.rng.choice(("q0", "k0"))] if self.rng.random() < 0.3 else None
 
@@ -132,6 +135,14 @@ class Client:
 
     def await_result(self, run_id):
         self.ask(rq.AwaitResult(run_id))
+
+    def await_chunks(self, run_id):
+        row = queries.get_run(self.world.store, run_id)
+        length = self.rng.choice((None, row.length))
+        self.ask(rq.AwaitChunks(run_id, "default", row.streams.get("default", 0), length))
+
+    def await_suspension(self, run_id):
+        self.ask(rq.AwaitSuspension(run_id))
 
     def ask(self, request):
         world = self.world

@@ -52,17 +52,19 @@ class Host(HoldLoop, Observer):
 
     tracing = None
 
-    def __init__(self, world, name, pool):
+    def __init__(self, world, name, pool, node):
         rng = world.rng
         self.world, self.name, self.pool = world, name, pool
+        self.node = node  # None on the head
         self.frozen_until = 0
         self.evicted = self.closed = self.paused = self.retired = False
+        self.has_connected = True
         self.skew = rng.choice((0, 0, 0.004, -0.004))
         self.capacity = rng.choice((1, 100, 100)) if Pool.named(pool).kind == "shared" else 1
         self.loop, self.bodies, self.threads = self.loops = Loop(world), Bodies(world), Loop(world)
         self.runner = Runner(self)
         self._draining_lock = threading.Lock()
-        self.desks = self._lines = [Desk(self, log) for log in world.logs]
+        self.desks = self._lines = [Desk(self, log) for log in ([node] if node else world.logs)]
         self.holders = [desk.holder for desk in self.desks]
         self.watch = Watch(self)
 

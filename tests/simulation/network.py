@@ -4,8 +4,10 @@ from collections import deque
 
 from forerun.errors import StoreUnavailable
 from forerun.storage.log.log import Log
+from forerun.storage.log.node_log import NodeLog
 from forerun.storage.model.messages import Claim, Evict, Reply
 from forerun.storage.model.rows import Pool
+from forerun.storage.model.run_states import offers_to
 
 SUPERVISOR = "supervisor"
 _HUNG_UP = None
@@ -61,12 +63,15 @@ class Line:
 class LogHost:
     def __init__(self, world, shard):
         self.world, self.shard = world, shard
-        self.log = Log(world.store, shard)
+        self.log = self._new_log()
         self.calls = []
         self.orders = []  # the supervisor repeats each until it is committed
         self.sessions = {}
         self.due = None
         self.slow_until = 0.0  # as when the store is locked
+
+    def _new_log(self):
+        return Log(self.world.store, self.shard)
 
     def is_due(self):
         if self.slow_until > self.world.now:
@@ -103,7 +108,7 @@ class LogHost:
                 line.returns.clear()
             line.answer(session, _HUNG_UP)
         self.sessions = {}
-        self.log = Log(self.world.store, self.shard)
+        self.log = self._new_log()
         for log in self.world.logs:
             log.look_at_store()
         self.world.supervisor_due = True
@@ -123,6 +128,8 @@ class LogHost:
                 self.log.disconnect(line.name)
                 self.sessions[line.name] = line, session
                 greeted.append(line.name)
+            if not any(isinstance(each, Evict) for each in mail):  # which the log actor writes to itself
+                self.log.placement.set_responsive(line.name, True)
             letters += [(line.name, each) for each in mail]
         return letters, greeted
 
@@ -145,3 +152,83 @@ class LogHost:
         for index in commit.other_shards:
             world.logs[index].due = world.now
         world.supervisor_due = world.supervisor_due or bool(commit.short_pools)
+
+
+class NodeHost(LogHost):
+    """A worker node's log actor."""
+
+    def __init__(self, world, name):
+        self.name = name
+        self.hints = []
+        super().__init__(world, None)
+        self.uplinks = [Uplink(self, f"home{index}", log) for index, log in enumerate(world.logs)]
+
+    def _new_log(self):
+        return NodeLog(self.world.store, self.name, [f"home{index}" for index in range(len(self.world.logs))])
+
+    def is_due(self):
+        return super().is_due() or (self.hints and self.slow_until <= self.world.now)
+
+    def restart(self):
+        super().restart()
+        self.hints, self.due = [], None
+        for uplink in self.uplinks:
+            uplink.line.break_session()
+
+    def drain(self, holder):
+        """The supervisor waits for this before it gives the homes their order."""
+        self.log.placement.drain(holder)
+
+    def fall_silent(self):
+        """Its homes take back what they have offered it. Its next call ends that."""
+        for uplink in self.uplinks:
+            home = uplink.line.log
+            if home.log.placement.set_responsive(self.name, False):
+                _, session = home.sessions[self.name]
+                home.calls.append((uplink.line, session, 1, [Evict(offers_to(self.name))]))
+
+    def close(self):
+        for uplink in self.uplinks:
+            uplink.line.close()
+
+    def _accept_calls(self):
+        letters, greeted = super()._accept_calls()
+        hints, self.hints = self.hints, []
+        return (letters + hints if self.world.rng.random() < 0.5 else hints + letters), greeted
+
+    def _follow(self, commit, greeted):
+        self.world.happened["claims by nodes"] += sum(
+            isinstance(each, Claim) for mail in commit.mail.values() for each in mail
+        )
+        super()._follow(commit, greeted)
+
+
+class Uplink:
+    """A node's log as the peer of a line to one home."""
+
+    def __init__(self, node, home, log):
+        self._node, self._home = node, home
+        self.line = Line(node.name, self, log)
+
+    def hello(self):
+        return self._node.log.outboxes[self._home].hello()
+
+    def take(self):
+        return self._node.log.outboxes[self._home].take()
+
+    def has_mail(self):
+        return self._node.log.outboxes[self._home].has_mail()
+
+    def vacancies(self):
+        return self._node.log.placement.vacancies()
+
+    def is_silent(self):
+        home = self.line.log
+        known = home.log.placement.nodes.get(self._node.name)
+        return known and not known.responsive and home.slow_until <= home.world.now
+
+    def poll(self):
+        self.line.log.log.placement.set_responsive(self._node.name, True)
+
+    def receive(self, mail):
+        self._node.hints += [(self._home, each) for each in mail]

@@ -19,16 +19,17 @@ from forerun.storage.log import log as log_module
 from forerun.storage.log.store import Store, get_blob, get_value, put_blob
 from forerun.storage.model.messages import Drain, Evict
 from forerun.storage.model.rows import Shard
+from forerun.storage.model.run_states import offers_to
 from forerun.workflows.holder import attempts, bodies, body_loop, pipeline, runner
 from forerun.workflows.vm import backlog, monkeypatches
 
 from . import program
 from .audit import Audit
-from .blows import BLOWS, deal
+from .blows import BLOWS, CLUSTER_BLOWS, deal
 from .client import Client
 from .hosts import Host
 from .ledger import Ledger, TappedDatabase, Violation, require
-from .network import LogHost
+from .network import LogHost, NodeHost
 from .providers import Providers
 from .talk import Talk
 from .upkeep import Upkeep
@@ -57,14 +58,17 @@ def memory_database():
     return Sqlite(MEMORY)
 
 
-def simulate(seed, database=memory_database, tell=None):
-    """`database` opens an empty `Database`. `tell` is given a line for each thing that happens."""
+def simulate(seed, database=memory_database, tell=None, cluster=False):
+    """`database` opens an empty `Database`. `tell` is given a line for each thing that happens.
+
+    With `cluster`, there are worker nodes, each with a log of its own.
+    """
     with ExitStack() as stack:
         # A step's default backoff draws from the global generator.
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
         stack.enter_context(monkeypatches.applied())
-        world = World(seed, database(), tell)
+        world = World(seed, database(), tell, cluster)
         stack.callback(world.close)
         for owner, name, value in (
             # Limits that real runs seldom reach, brought within reach.
@@ -94,7 +98,7 @@ def simulate(seed, database=memory_database, tell=None):
             world.run()
         except Exception as error:
             what = error if isinstance(error, Violation) else repr(error)
-            again = f"python tests/simulation --seed {seed} --verbose"
+            again = f"python tests/simulation --seed {seed} --verbose" + " --cluster" * cluster
             raise SimulationFailed(
                 f"seed {seed}, depth {world.depth}: {what}\n  Repeat it: {again}"
             ) from error
@@ -132,7 +136,7 @@ class Shelf:
 
 
 class World:
-    def __init__(self, seed, db, tell):
+    def __init__(self, seed, db, tell, cluster):
         rng = self.rng = random.Random(seed)
         self.tell = tell
         self.depth, self.all_speculative = MODES[seed % len(MODES)]
@@ -150,6 +154,9 @@ class World:
         self.audit = Audit(self)
         shards = rng.choice((1, 1, 2))
         self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
+        self._node_numbers = count()
+        self.nodes = [self._new_node() for _ in range(rng.choice((1, 2, 3)) if cluster else 0)]
+        self._head_holds_runs = not cluster or rng.random() < 0.5
         self.hosts, self.workers = [], []
         self.talks = seed % 5 == 4
         self.client = Client(self)
@@ -161,6 +168,8 @@ class World:
         self._storm_ends = rng.choice((50, 150, 150, 300, 600))
         self._faults = rng.sample(FAULTS, rng.choice((0, 3, 6, 9)))
         self._blows = [fault for fault in self._faults if fault in BLOWS]
+        if cluster:
+            self._blows += rng.sample(CLUSTER_BLOWS, rng.randrange(len(CLUSTER_BLOWS) + 1))
         self._fault_rate = rng.choice((0.005, 0.015, 0.04))
         self._meddling = rng.choice((0.02, 0.06, 0.15))
         # Slow logs and quick steps fill the pipeline. The reverse finds other things.
@@ -170,6 +179,14 @@ class World:
     @property
     def stormy(self):
         return self.moves < self._storm_ends
+
+    @property
+    def all_logs(self):
+        return [*self.logs, *self.nodes]
+
+    @property
+    def uplinks(self):
+        return [uplink for node in self.nodes for uplink in node.uplinks]
 
     def strikes(self, fault, times=1):
         struck = fault in self._faults and self.stormy and self.rng.random() < self._fault_rate * times
@@ -211,9 +228,19 @@ class World:
         self._remove(host)
         self.order(eviction)
 
+    def lose_node(self, node):
+        """It goes with its log and its hosts, and another joins."""
+        node.close()
+        self.nodes[self.nodes.index(node)] = self._new_node()
+        for host in [host for host in self.hosts if host.node is node]:
+            self.crash(host, Evict(host.name, strikes=1))
+        self.order(Evict(offers_to(node.name)))
+
     def order(self, order):
         if self.tell:
             self.tell(f"    supervisor: {order!r}")
+        for node in self.nodes:
+            node.drain(order.holder)
         for log in self.logs:
             log.orders.append(order)
 
@@ -246,12 +273,12 @@ class World:
 
     def _possible(self):
         pace = self._pace
-        found = [(log.work, pace["log"]) for log in self.logs if log.is_due()]
-        for counter in self.client.counters:
-            if counter.line.returns:
-                found.append((counter.line.deliver, pace["line"]))
-            elif counter.line.can_flush():
-                found.append((counter.line.flush, pace["line"]))
+        found = [(log.work, pace["log"]) for log in self.all_logs if log.is_due()]
+        for peer in (*self.client.counters, *self.uplinks):
+            if peer.line.returns:
+                found.append((peer.line.deliver, pace["line"]))
+            elif peer.line.can_flush():
+                found.append((peer.line.flush, pace["line"]))
         for host in self.hosts:
             if host.frozen_until > self.moves:
                 continue
@@ -286,11 +313,13 @@ class World:
         if frozen := [host for host in self.hosts if host.frozen_until > self.moves]:
             frozen[0].frozen_until = 0
             return True
+        if self.nodes and self._hear_from_silent_nodes():
+            return True
         self._look_at_store()
         self._supervise()
         if self._possible()[0]:
             return True
-        if slow := [log.slow_until for log in self.logs if log.slow_until > self.now]:
+        if slow := [log.slow_until for log in self.all_logs if log.slow_until > self.now]:
             self.now = max(self.now, min(*slow, self._next_due_in_actors()))
             return True
         if self.client.unstarted:
@@ -299,6 +328,7 @@ class World:
         self.upkeep.at_rest()
         self.talk.at_rest()
         self.audit.check_capacities()
+        self.audit.check_waits()
         unfinished = [run for run in self.ledger.runs.values() if not run.ending]
         favours = [favour for run in unfinished for favour in self._favours(run)]
         if self.upkeep.resume_a_queue():
@@ -314,6 +344,12 @@ class World:
         else:
             self.now = max(self.now, due)
         return True
+
+    def _hear_from_silent_nodes(self):
+        silent = [uplink for uplink in self.uplinks if uplink.is_silent()]
+        for uplink in silent:
+            uplink.poll()
+        return bool(silent)
 
     def _next_due_in_actors(self):
         timers = (*self.hosts, *(worker.loop for worker in self.workers))
@@ -342,9 +378,12 @@ class World:
         for pool in sorted(loads.backlogged):
             if sum(host.pool == pool and host.takes_runs for host in self.hosts) < 2:
                 self._add_host(pool)
-        for holder in sorted(loads.held):
-            if all(host.name != holder for host in self.hosts):
-                self.order(Evict(holder))
+        known = {host.name for host in self.hosts} | {offers_to(node.name) for node in self.nodes}
+        for holder in sorted(loads.held.keys() - known):
+            self.order(Evict(holder))
+
+    def _new_node(self):
+        return NodeHost(self, f"node{next(self._node_numbers)}")
 
     def _add_host(self, pool):
         starting = any(
@@ -354,7 +393,8 @@ class World:
             for desk in host.desks
         )
         if not starting:
-            self.hosts.append(Host(self, f"host{next(self._host_numbers)}", pool))
+            node = self.rng.choice([None] * self._head_holds_runs + self.nodes) if self.nodes else None
+            self.hosts.append(Host(self, f"host{next(self._host_numbers)}", pool, node))
 
     def _remove(self, host):
         host.close()

@@ -27,6 +27,7 @@ STORED = {
 }
 ARGUMENTS = {
     "backlog": ["v1"],
+    "offer": ["node"],
     "claim": ["actor", 0],
     "park": [Park("waiting", "a timer")],
     "release": [Park("running", "")],

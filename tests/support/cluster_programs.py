@@ -324,3 +324,68 @@ if __name__ == "__main__":
     assert not any(node in run.result() for run in newcomers)
     client.stop()
 """
+
+ON_A_NODE_S_LOG = """
+@fr.step
+async def speak(path: str) -> None:
+    await fr.emit("first")
+    await gate(path)
+
+@fr.workflow(resources={"far": 0.01})
+async def afar(path: str) -> str:
+    await speak(path)
+    await asyncio.sleep(0.2)
+    word = await fr.hook("inbox")
+    return word + await fr.hook("inbox")
+
+def node_logs():
+    return describe(engine_actor(client, "supervisor"))["node_logs"]
+
+if __name__ == "__main__":
+    client, path = fr.init(sys.argv[1]), os.path.abspath("gate")
+    run = afar.start(path)
+    assert next(iter(run.stream())).value == "first"
+    (name,), (holder,) = node_logs(), run_actors(client)
+    assert describe(engine_actor(client, name))["holders"] == {holder: 1}
+    assert describe(engine_actor(client, "log-0"))["holders"] == {}
+
+    epoch = describe(engine_actor(client, holder), run.id)["token"]
+    kill(describe(engine_actor(client, name))["pid"], log_pid(client), supervisor_pid(client))
+    run.send("inbox", "a")
+    assert describe(engine_actor(client, holder), run.id)["token"] == epoch
+    mark(path)
+    run.send("inbox", "b")
+    assert run.result(timeout=90) == "ab"
+
+    until(lambda: not run_actors(client) and not node_logs())
+    until(lambda: name not in [each["name"] for each in ray.util.list_named_actors(all_namespaces=True)])
+    client.stop()
+    print("done")
+"""
+
+SPREADING = """
+@fr.step
+async def pace(folder: str, turn: int) -> bool:
+    mark(f"{folder}/paces", fr.run_id(), turn)
+    mark(f"{folder}/on-{ray.get_runtime_context().get_node_id()}")
+    await asyncio.sleep(0.3)
+    return os.path.exists(f"{folder}/stop")
+
+@fr.workflow
+async def walk(folder: str) -> None:
+    turn = 0
+    while not await pace(folder, turn):
+        turn += 1
+
+if __name__ == "__main__":
+    client = fr.init(sys.argv[1])
+    runs = walk.start_many([(os.getcwd(),)] * 12)
+    until(lambda: len({each[0] for each in marks("paces")}) == 12)
+    print("under way")
+    node = until(lambda: marks("added"))[0][0]
+    until(lambda: os.path.exists(f"on-{node}"))
+    mark("stop")
+    for run in runs:
+        run.result(timeout=90)
+    client.stop()
+"""

@@ -60,14 +60,14 @@ class Nodes:
         """The head's is first."""
         return list(self._nodes)
 
-    def add(self, resources=None, another_machine=False):
+    def add(self, resources=None, another_machine=False, cpus=1):
         """Returns the new node's id."""
         environment = {}
         if another_machine:
             (self._folder / "sitecustomize.py").write_text(ANOTHER_MACHINE)
             environment["PYTHONPATH"] = f"{self._folder}{os.pathsep}{Path(__file__).parent}"
         with patch.dict(os.environ, environment):
-            node = self._cluster.add_node(num_cpus=1, resources=resources)
+            node = self._cluster.add_node(num_cpus=cpus, resources=resources)
         self._nodes[node.node_id] = node
         return node.node_id
 

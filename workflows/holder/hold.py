@@ -90,6 +90,7 @@ class Hold:
         self.broken: Park | None = None
         self.interruption = ""  # why another thread has raised `Interrupted` in its code
         self.harms_neighbours = False
+        self.is_surplus = False  # Its holder has more than its share of the runs.
         self.observation: gate.OutOfBandObservation | None = None
         self.boundaries = self.inert_boundaries = 0
         self._entries: list[bytes | None] = claim.entries if self.known == claim.start else []
@@ -108,7 +109,8 @@ class Hold:
     @property
     def should_move(self) -> bool:
         """Whether to give the run up as soon as it has no body in flight."""
-        return self.holder.draining or self.is_stopping or (self.alone and self.attempts.has_proved_itself)
+        is_unwanted = self.holder.draining or self.is_surplus or self.is_stopping
+        return is_unwanted or (self.alone and self.attempts.has_proved_itself)
 
     @property
     def is_stopping(self) -> bool:
@@ -338,7 +340,7 @@ class Hold:
         if not self.should_move:
             return reason_to_park(vm, self.now + self.holder.linger)
         park = None if vm.calls.changed else reason_to_park(vm, self.now)
-        return replace(park or Park("running", ""), isolate=self.harms_neighbours)
+        return replace(park or Park("running", ""), isolate=self.harms_neighbours, elsewhere=self.is_surplus)
 
     def _break(self, error: BaseException) -> None:
         self._cancel_bodies_at = self.clock() + PATIENCE_SECONDS

@@ -119,6 +119,13 @@ class Holder:
         for hold in self.holds.values():
             self.schedule(hold)
 
+    def keep_only(self, count: int) -> None:
+        """Gives up the other runs as they come free. Those with the longest logs to replay stay."""
+        staying = [hold for hold in self.holds.values() if not hold.is_surplus]
+        for hold in sorted(staying, key=lambda hold: hold.claim.base - hold.known)[count:]:
+            hold.is_surplus = True
+            self.schedule(hold)
+
     def surrender(self) -> list[str]:
         """Drains, from any thread. Returns the runs that must stay: the rest may be taken away at once."""
         with self.lock:

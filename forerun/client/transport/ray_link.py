@@ -79,7 +79,7 @@ class _ShardLink:
         self.pending: dict[int, Pending] = {}
         self.unsent: deque[Ask | Forget] = deque()
         self._must_check_code = False  # True if the store may have lost or damaged this program's code.
-        self.channel = Channel(loop, log, f"client-{uuid4().hex}", self)
+        self.channel = Channel(loop, lambda: log, f"client-{uuid4().hex}", self)
 
     def hello(self) -> list[ToLog]:
         self._must_check_code = True  # A failover ends every session.

@@ -1,0 +1,157 @@
+"""The log of one node of a cluster. It commits what that node's holders write, so a step stays on its node.
+
+It owns no runs. Timers, queues, backlogs and callers' waits stay with each run's home log, which offers it
+runs. The two tell each other only where to look. Those hints are lost only with a session, and at the start
+of the next one each side reads again all that it might have missed.
+"""
+
+from collections.abc import Sequence
+
+from forerun.storage.db.transaction import Transaction
+from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.log.placement import Placement
+from forerun.storage.log.store import Store
+from forerun.storage.model import run_states
+from forerun.storage.model.messages import Append, FromLog, Hint, LogGrew, Look, Offer, ToLog, Vacancies
+from forerun.storage.model.rows import PARKED, RunRow, Shard, slot_of
+
+_NEAR_SECONDS = 1.0  # A home finds a later timer by itself, in good time.
+_OFFERED = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AND holder = ?"
+
+
+class Outbox:
+    """What a node's log has to tell one home."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._looks: dict[str, None] | None = None  # None between sessions
+        self._reports = self.last_offer = 0
+        self._reported: object = None
+
+    def hello(self) -> list[ToLog]:
+        self._looks, self._reported, self.last_offer = {}, None, 0
+        return self.take()
+
+    def add(self, run_id: str) -> None:
+        if self._looks is not None:
+            self._looks[run_id] = None
+
+    def has_mail(self) -> bool:
+        return bool(self._looks) or self._reported != self._gist()
+
+    def take(self) -> list[ToLog]:
+        mail: list[ToLog] = []
+        if self._reported != (gist := self._gist()):
+            self._reported = gist
+            self._reports += 1
+            mail.append(Vacancies(self._reports, self.last_offer, self._placement.vacancies()))
+        looks, self._looks = self._looks or {}, {}
+        return [*mail, *map(Look, looks)]
+
+    def end_session(self) -> None:
+        self._looks = None
+
+    def _gist(self) -> object:
+        """A holder's room changes a little at each run's first append, which is not worth a call."""
+        holders = self._placement.vacancies()
+        return self.last_offer, [(each.holder, each.load, each.room.bit_length()) for each in holders]
+
+
+class NodeLog(Log):
+    """Commits for the holders of one node, whichever shard their runs are in."""
+
+    def __init__(self, store: Store, name: str, homes: Sequence[str]) -> None:
+        """`homes` are the home logs' names as peers, in the order of their shards."""
+        super().__init__(store)
+        self.node = name
+        self.outboxes = {home: Outbox(self.placement) for home in homes}
+        self._homes = homes
+        # A transaction that is run again may leave a run in here for nothing, which costs one read.
+        self._news: dict[str, None] = {}
+
+    def next_due(self) -> float | None:
+        return 0.0 if self._unread else None
+
+    def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
+        commit = super().commit(letters)
+        commit.next_due = self.next_due()
+        news, self._news = self._news, {}
+        for run_id in news:
+            self.outboxes[self._homes[self._home_of(run_id).index]].add(run_id)
+        return commit
+
+    def _home_of(self, run_id: str) -> Shard:
+        count = len(self._homes)
+        return Shard(Shard(0, count).owning(slot_of(run_id)), count)
+
+    def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
+        if isinstance(hint, Offer):
+            self.outboxes[peer].last_offer = hint.number
+        if isinstance(hint, Offer | Look):
+            self._unread[hint.run_id] = None
+        else:
+            offered = [id for (id,) in self.store.query(_OFFERED, (run_states.offers_to(self.node),))]
+            self._unread |= dict.fromkeys([*self.placement.holds, *offered])
+        return []
+
+    def _confirm(
+        self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
+    ) -> None:
+        super()._confirm(tx, peer, append, run, commit)
+        if run:
+            self._let_go(tx, run)
+
+    def _let_go(self, tx: Transaction, run: RunRow) -> None:
+        """Spares the home from reporting the end of a hold that has ended here."""
+        if run.node == self.node and not run.held and run.id not in self.placement.holds:
+            run.node = ""
+            tx.runs.put(run)
+
+    def _read_again(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        self._release_if_lost(run, commit)
+        if run.holder != run_states.offers_to(self.node):
+            self._tell_holder(run, commit)
+            return
+        tx.runs.put(run)
+        if seat := self.placement.choose(pool := run.pool(self._home_of(run.id)), run):
+            self._claim(tx, run, seat, commit)
+        else:
+            run_states.backlog(run, pool)
+            tx.mark_due(run)
+
+    def _tell_holder(self, run: RunRow, commit: Commit) -> None:
+        if run.holder in self.placement.seats:
+            commit.mail[run.holder].append(LogGrew(run.id, run.length))
+
+    def _serve_backlogs(self, tx: Transaction, commit: Commit) -> None:
+        """Only the homes read a backlog, so that nodes never compete for its first rows."""
+        self._backlogs.clear()
+
+    def _look_at(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        """Sees to a run that concerns only this node. Any other stays due, for its home."""
+        self._let_go(tx, run)
+        if run.held and run.node == self.node:
+            self._tell_holder(run, commit)
+        elif not self._claim_at_once(tx, run, commit):
+            self._news[run.id] = None
+            return
+        run.due_at = None
+        tx.runs.put(run)
+        self._end_waits(tx, run, commit)
+
+    def _claim_at_once(self, tx: Transaction, run: RunRow, commit: Commit) -> bool:
+        """A new child, or a run that has parked here, needs no word from its home to take an idle holder."""
+        is_ours = run.parked_by in self.placement.seats or (run.created_at == tx.now and not run.generation)
+        if not is_ours or run.node or run_states.state_of(run) != "runnable":
+            return False
+        seat = self.placement.choose(run.pool(self._home_of(run.id)), run)
+        if seat is None or seat.load:
+            return False
+        self._claim(tx, run, seat, commit)
+        return True
+
+    def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
+        """The waits are at the run's home, and so is its timer."""
+        wakes_soon = run.status in PARKED and run.due_at is not None and run.due_at < tx.now + _NEAR_SECONDS
+        if run.followed or run.outcome or run.status == "stalled" or wakes_soon:
+            self._news[run.id] = None

@@ -1,0 +1,91 @@
+"""A home log and a node's log over one store, with the mail between them passed by hand."""
+
+import pytest
+from store_kit import append, asks, done, post, start, step
+
+from forerun.storage.admin import queries
+from forerun.storage.log.log import Log
+from forerun.storage.log.node_log import NodeLog
+from forerun.storage.model.messages import Ask, Chunk, Claim, Evict, Fenced, Hello, Look, Offer
+from forerun.storage.model.requests import AwaitChunks, Kill
+from forerun.storage.model.run_states import backlog_of, offers_to
+
+
+class Pair:
+    def __init__(self, store, capacity):
+        self.home, self.node = Log(store), NodeLog(store, "node", ["home"])
+        self.outbox = self.node.outboxes["home"]
+        post(self.node, "holder", Hello("v1", capacity, {}))
+        self.down(post(self.home, "node", *self.outbox.hello()))
+
+    def ask(self, *mail):
+        return self.home.commit([("client", each) for each in mail]).mail
+
+    def down(self, mail):
+        return self.node.commit([("home", each) for each in mail]).mail["holder"]
+
+    def up(self):
+        return self.home.commit([("node", each) for each in self.outbox.take()]).mail
+
+    def claim(self, request):
+        (claim,) = self.down(self.ask(Ask(0, request))["node"])
+        self.up()
+        return claim
+
+
+@pytest.fixture
+def pair(store):
+    return Pair(store, capacity=2)
+
+
+def test_only_a_run_s_start_and_result_leave_its_node(pair):
+    claim = pair.claim(start("a", wait=True))
+    for number in range(1, 4):
+        post(pair.node, "holder", append(claim, step(str(number)), number=number, known=number))
+        assert number == 1 or not pair.outbox.has_mail()
+        assert Look("a") not in pair.outbox.take()
+    post(pair.node, "holder", append(claim, done(), number=4, known=4))
+    mail = pair.up()
+    assert [reply.outcome.status for reply in mail["client"]] == ["completed"] and not mail["node"]
+
+
+def test_a_run_is_reported_only_while_someone_follows_it(pair, store):
+    claim = pair.claim(start("a"))
+    assert not pair.ask(Ask(1, AwaitChunks("a", "default", 0)))["client"]
+    post(pair.node, "holder", append(claim, chunks=[Chunk("default", b"", "0", "e")]))
+    assert [reply.ticket for reply in pair.up()["client"]] == [1]
+    assert not queries.get_run(store, "a").followed
+
+
+def test_a_report_that_crosses_an_offer_does_not_make_room(pair, store):
+    (first,) = pair.ask(Ask(0, start("a")))["node"]
+    offers = pair.ask(*asks([start("b"), start("c")]))["node"]
+    assert [type(each) for each in offers] == [Offer]
+    pair.down([first])
+    assert not pair.up()["node"]
+    assert queries.get_run(store, "c").holder == backlog_of("v1")
+
+
+def test_a_node_with_no_room_gives_an_offer_back(pair, store):
+    offers = pair.ask(Ask(0, start("a")))["node"]
+    post(pair.home, "near", Hello("v1", 1, {}))
+    pair.node.disconnect("holder")
+    assert not pair.down(offers)
+    assert [type(each) for each in pair.up()["near"]] == [Claim]
+
+
+def test_an_offer_that_is_taken_back_is_not_claimed(pair):
+    offers = pair.ask(Ask(0, start("a")))["node"]
+    post(pair.home, "near", Hello("v1", 1, {}))
+    assert pair.home.placement.set_responsive("node", False)
+    assert [type(each) for each in pair.home.commit([("node", Evict(offers_to("node")))]).mail["near"]] == [
+        Claim
+    ]
+    assert not pair.down(offers)
+
+
+def test_a_holder_hears_of_a_kill_even_if_the_hint_is_lost(pair):
+    claim = pair.claim(start("a"))
+    assert pair.ask(Ask(1, Kill("a")))["node"] == [Look("a")]
+    pair.home.disconnect("node")
+    assert pair.down(post(pair.home, "node", *pair.outbox.hello())) == [Fenced("a", claim.epoch)]
