@@ -256,6 +256,8 @@ BROKEN_IN_A_CLUSTER = {
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
 FIRST_SEEDS = {
+    "lost news": 519,
+    "lost offers": 11,
     "messages of a killed run": 49,
     "abandoned call": 24,
     "early state": 119,
