@@ -146,7 +146,8 @@ class Desk(_Line):
             host.clock,
             partial(setattr, self, "scheduled", True),
             linger=rng.choice((0, 0.02, 0.5)),
-            cached_vms=rng.choice((0, 1, 100, 100)),
+            cached_vms=(cached_vms := rng.choice((0, 1, 100, 100))),
+            slow_seconds=-1 if cached_vms == 1 else 1,  # The simulated clock stands still while code runs.
             append_bytes=rng.choice((1, 150, 1 << 20, 1 << 20, 1 << 20)),
             observer=host,
             body_of=lambda reference: program.fn,

@@ -54,7 +54,7 @@ def stored(client):
     return client.access.call(lambda store: store.query("SELECT count(*) FROM latest"))[0][0]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("name", ["on_the_loop", "on_a_thread", "with_a_loop_of_its_own"])
 def test_each_attempt_goes_on_from_the_latest(local, name):
     stops.update((0, 2, 5))

@@ -13,7 +13,11 @@ import forerun as fr
 from forerun.storage.codec.values import encode
 from forerun.storage.model import events as ev
 
-pytestmark = [pytest.mark.usefixtures("local"), pytest.mark.filterwarnings("error")]
+# The collector may find another test's unclosed files at any time.
+pytestmark = [
+    pytest.mark.usefixtures("local"),
+    pytest.mark.filterwarnings("error", "ignore::ResourceWarning"),
+]
 
 
 @fr.step
