@@ -41,6 +41,9 @@ class NodeLogActor(LogDriver):
         return {name: call.result() for name, call in calls.items() if call in done and not call.exception()}
 
     def _new_log(self, store: Store) -> Log:
+        # A node that can't reach the store must open no session. The homes take back their offers only
+        # from a silent node, and they read every awaited run again for each new session.
+        store.query("SELECT 1")
         log = NodeLog(store, self._name, [log_name(index) for index in range(self._address.shards)])
         self._uplinks = {
             home: _Uplink(outbox, partial(self._hear, home)) for home, outbox in log.outboxes.items()
