@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -70,6 +70,16 @@ class Address:
         import ray
 
         return ray.get_actor(name, namespace=self.engine)
+
+    def with_engine(self, engine: str, shards: int) -> "Address | None":
+        """None unless that engine's log actors are on the Ray that this process has joined."""
+        address = replace(self, engine=engine, shards=shards)
+        try:
+            for index in range(shards):
+                address.actor(log_name(index))
+        except ValueError:
+            return None
+        return address
 
 
 @cache

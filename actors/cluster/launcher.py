@@ -12,7 +12,7 @@ import psutil
 from msgspec import structs
 
 from forerun.actors.cluster import bare_driver, joining, side_thread
-from forerun.actors.cluster.address import SUPERVISOR, Address, has_joined_ray, log_name
+from forerun.actors.cluster.address import SUPERVISOR, Address, has_joined_ray
 from forerun.actors.cluster.environment import Environment, Starter, job_runtime_env
 from forerun.actors.cluster.private import private_ray
 from forerun.actors.cluster.settings import Settings
@@ -71,13 +71,7 @@ class Launcher:
             if lease.private or not self._ray_address:
                 return None
             self._join()
-        address = replace(address, engine=lease.engine, shards=lease.shards)
-        try:
-            for index in range(address.shards):
-                address.actor(log_name(index))
-        except ValueError:
-            return None
-        return address
+        return address.with_engine(lease.engine, lease.shards)
 
     def is_alive(self, address: Address) -> bool:
         """An engine can't renew its lease while the store is out, and is none the worse for that."""

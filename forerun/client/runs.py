@@ -33,6 +33,7 @@ from forerun.errors import (
     WaitTimeout,
 )
 from forerun.storage.admin import browse, erasure, queries
+from forerun.storage.admin.lease import live_lease
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.codec.values import decode, register
 from forerun.storage.log import commands, same_start, verdicts
@@ -336,9 +337,13 @@ def log_actor(run_id: str) -> Operation["ActorHandle[Any]"]:
 
 
 def _engine_address(address: Address | None, start: bool) -> Address:
-    transport = current(address).transport
+    transport = (client := current(address)).transport
     if transport.ensure_engine(start=False) or start:
         transport.ensure_engine()
-    if not transport.address.engine:
-        raise EngineError("the engine's actors are not on a Ray that this program has joined")
-    return transport.address
+    if (address := transport.address).engine:
+        return address
+    # The client has no link while a log actor restarts, but Ray still knows the engine's actors.
+    lease = client.access.call(live_lease)
+    if lease and (found := address.with_engine(lease.engine, lease.shards)):
+        return found
+    raise EngineError("the engine's actors are not on a Ray that this program has joined")
