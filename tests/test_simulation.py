@@ -256,20 +256,21 @@ BROKEN_IN_A_CLUSTER = {
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
 FIRST_SEEDS = {
-    "lost news": 519,
-    "lost offers": 11,
-    "messages of a killed run": 49,
-    "abandoned call": 29,
-    "early state": 119,
-    "gate": 101,
-    "fence": 214,
+    "gate": 112,
+    "fence": 474,
+    "revoked slot": 84,
     "at most once": 149,
     "kept results": 352,
-    "same arguments": 406,
+    "messages of a killed run": 49,
+    "abandoned call": 114,
+    "early state": 134,
+    "same arguments": 500,
     "effect in the log": 730,
+    "early attribute": 43,
+    "early send": 53,
     "draining": 65,
     "surrender": 399,
-    "one execution": 378,
+    "one execution": 399,
     "false crash": 64,
     "capacity": 15,
     "graceful stop": 825,
@@ -282,8 +283,7 @@ FIRST_SEEDS = {
     "wrong request": 21,
     "durable wait": 76,
     "router restart": 488,
-    "revoked slot": 84,
-    "early send": 53,
+    "lost news": 519,
 }
 
 

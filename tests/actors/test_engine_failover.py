@@ -86,7 +86,8 @@ def test_a_damaged_result_is_refused_until_a_new_run_mends_it(engine, pair):
 
 
 def test_damaged_code_stalls_a_run_until_its_program_puts_it_back(engine, pair):
-    collect.run(0)
+    # A program restores its code with its first request to each log actor after a failover, so reach both.
+    assert [run.result(timeout=60) for run in collect.start_many([(0,)] * 32)] == [[]] * 32
     change(pair, "UPDATE forerun.blob_parts SET data = set_byte(data, 99, get_byte(data, 99) # 1)")
     run = collect.options(dedicated=True).start(0)
     with pytest.raises(fr.RunStalled, match="snapshot is corrupt"):

@@ -39,7 +39,9 @@ class RunBlobs:
 
     def __init__(self, store: Blobs, run_id: str) -> None:
         self._store, self._run_id = store, run_id
-        self.keep = store.keep
+
+    def keep(self, key: str, data: bytes) -> None:
+        self._store.keep(key, data)
 
     def fetch(self, key: str | Revision) -> bytes:
         if isinstance(key, str):
