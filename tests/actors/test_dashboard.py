@@ -197,7 +197,9 @@ def test_a_candidate_s_lines_name_its_caller(failed, listed):
 
 def test_an_actor_says_how_many_runs_it_does_not_show(engine, failed, listed, tmp_path):
     def running():
-        return [each.name for each in listed("tasks", state="RUNNING")]
+        # Other tests kill their actors on this Ray, which can leave those actors' tasks shown as running.
+        ours = {each.actor_id for each in listed("actors", ray_namespace=engine.transport.address.engine)}
+        return [each.name for each in listed("tasks", state="RUNNING") if each.actor_id in ours]
 
     runs = flows.slow.start_many([(tmp_path / "go",)] * (SHOWN_HOLDS + 3))
     until(lambda: any(name.startswith("Forerun: 3 more runs not shown") for name in running()))

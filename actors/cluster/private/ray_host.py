@@ -4,6 +4,7 @@ It leads a session of its own, which keeps the terminal's signals away from Ray 
 that it must end once the program has gone.
 """
 
+import itertools
 import json
 import os
 import re
@@ -128,9 +129,10 @@ def _start_ray(scratch: Path, dashboard: bool | int, num_cpus: int | None) -> di
 def end_session(session: int) -> None:
     """Kills the session's other processes. Ray holds nothing durable, so it needs no orderly stop."""
     while members := [pid for pid in psutil.pids() if pid != os.getpid() and _is_live_member(pid, session)]:
-        for pid in members:
+        # All are stopped first, or the supervisor could see a run actor die and blame its runs for that.
+        for order, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), members):
             with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, order)
 
 
 def _is_live_member(pid: int, session: int) -> bool:
