@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -129,11 +130,14 @@ class LogMetrics:
 
     async def _count_runs(self, access: StoreAccess) -> None:
         await asyncio.sleep(PERIOD / 2)
+        # The quickest of the last few counts sets the pause, so a busy moment doesn't leave the counts stale.
+        durations = deque([0.0], maxlen=3)
         while True:
             began = time.monotonic()
             with suppress(StoreError):  # The log actor reports the store's errors.
                 self._runs = await asyncio.to_thread(access.call, runs_by_status)
-            await asyncio.sleep(min(max((time.monotonic() - began) / _CENSUS_SHARE, _CENSUS_SECONDS), 120))
+            durations.append(time.monotonic() - began)
+            await asyncio.sleep(min(max(min(durations) / _CENSUS_SHARE, _CENSUS_SECONDS), 120))
 
 
 def _in_words(runs: dict[Status, int]) -> str:
