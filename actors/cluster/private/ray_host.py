@@ -4,7 +4,6 @@ It leads a session of its own, which keeps the terminal's signals away from Ray 
 that it must end once the program has gone.
 """
 
-import itertools
 import json
 import os
 import re
@@ -129,10 +128,18 @@ def _start_ray(scratch: Path, dashboard: bool | int, num_cpus: int | None) -> di
 def end_session(session: int) -> None:
     """Kills the session's other processes. Ray holds nothing durable, so it needs no orderly stop."""
     while members := [pid for pid in psutil.pids() if pid != os.getpid() and _is_live_member(pid, session)]:
-        # All are stopped first, or the supervisor could see a run actor die and blame its runs for that.
-        for order, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), members):
+        # The supervisor goes first, or it could see a run actor die and blame that actor's runs.
+        for pid in sorted(members, key=_is_supervisor, reverse=True):
             with suppress(OSError):
-                os.kill(pid, order)
+                os.kill(pid, signal.SIGKILL)
+
+
+def _is_supervisor(pid: int) -> bool:
+    """Ray names an actor's process after its class."""
+    try:
+        return psutil.Process(pid).name().startswith("ray::Supervisor")
+    except psutil.Error:
+        return False
 
 
 def _is_live_member(pid: int, session: int) -> bool:
