@@ -37,7 +37,7 @@ class Nodes:
         self._cluster = None
         self._nodes = {}
 
-    def start(self, cpus=1, dashboard=False):
+    def start(self, cpus=1, dashboard=False, **options):
         """Starts a head, and returns the environment under which a program joins it."""
         from ray.cluster_utils import Cluster
 
@@ -47,7 +47,7 @@ class Nodes:
             include_dashboard=dashboard,
             dashboard_port=None,  # another Ray may have the usual ports
             dashboard_agent_listen_port=0,
-            _system_config=QUICK_TO_NOTICE,
+            **{"_system_config": QUICK_TO_NOTICE, **options},
         )
         self._nodes = {head.node_id: head}
         shared = {name: value for name, value in os.environ.items() if name.startswith(("RAY_", "HOME"))}
