@@ -4,6 +4,9 @@ Before 3.51.3, SQLite can lose commits if one connection starts the WAL over whi
 checkpoint (https://sqlite.org/wal.html#walresetbug). Only a writer starts it over. So automatic checkpoints
 are off, and ours run while we hold the write lock. The checkpoint at close is safe as it is, since SQLite
 makes it only under an exclusive lock that proves that no other connection is open.
+
+The long checkpoint after large values must not keep writers out, so it runs beside an open read. A read that
+uses the WAL keeps it from starting over. One that doesn't use it keeps the checkpoint from copying anything.
 """
 
 import os
@@ -11,18 +14,22 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from forerun.checks import VALUE_BYTES
 from forerun.errors import NotFound, StoreError, StoreUnavailable
+from forerun.storage.db import wal
 from forerun.storage.db.database import KeysChanged
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
 WAL_BYTES = 4 << 20  # about the 1,000 pages at which SQLite would checkpoint
+BULK_WAL_BYTES = VALUE_BYTES  # Beyond this, the writer of a large value checkpoints first.
+_PASSES_BESIDE_WRITERS = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
@@ -60,16 +67,40 @@ class Sqlite:
             self.execute(f"PRAGMA journal_size_limit={WAL_BYTES}")
             self._file: str = self.query("PRAGMA database_list")[0][2]  # with symbolic links resolved
         except StoreError:
-            self.close()
+            self._db.close()
             raise
+        self._wal = f"{self._file}-wal"
+        self._reservations = wal.Reservations(self._wal, partial(_copy_wal, self._file))
 
     def prepare(self) -> None:
         self.execute("PRAGMA journal_mode=WAL")
 
     def begin(self) -> None:
-        if self._file and self._wal_bytes() > WAL_BYTES:
+        if self._file and self._wal_bytes() > WAL_BYTES and not wal.is_reserved(self._wal):
             self._checkpoint()
         self.execute("BEGIN IMMEDIATE")
+
+    @contextmanager
+    def in_bulk(self) -> Iterator["Sqlite"]:
+        """Goes around the commits of a large value, and gives a connection for all but the last.
+
+        That one's commits don't wait for the disk. The last syncs the WAL, and so all of them.
+        """
+        if not (self._file and os.path.exists(self._wal)):
+            yield self
+            return
+        if self._wal_bytes() > BULK_WAL_BYTES:
+            self._reservations.copy()
+        try:
+            written = self._reservations.reserve()
+        except OSError as error:
+            raise StoreUnavailable(f"the store at {self.label} can't be used for now: {error}") from None
+        try:
+            with closing(Sqlite(self._file, create=False)) as unsynced:
+                unsynced.execute("PRAGMA synchronous=NORMAL")
+                yield unsynced
+        finally:
+            written.set()
 
     def expect_keys(self, record: str) -> None:
         if self.query("SELECT 1 FROM forerun_meta WHERE id = 'keys' AND value <> ?", (record,)):
@@ -158,11 +189,12 @@ class Sqlite:
         return int(done.stdout)
 
     def close(self) -> None:
+        self._reservations.close()
         self._db.close()
 
     def _wal_bytes(self) -> int:
         try:
-            return os.stat(f"{self._file}-wal").st_size
+            return os.stat(self._wal).st_size
         except OSError:
             return 0
 
@@ -194,6 +226,30 @@ class Sqlite:
         if code in _UNWRITABLE:
             return StoreError(f"the store at {self.label} can't be written: {error}")
         return StoreError(f"the store at {self.label} failed: {error}")
+
+
+def _copy_wal(path: str) -> None:
+    """Checkpoints a long WAL while others go on writing. After a failure, the next writer does it."""
+    with (
+        suppress(StoreError, NotFound),
+        closing(Sqlite(path, create=False)) as db,
+        closing(Sqlite(path, create=False)) as other,
+    ):
+        # SQLite syncs the file only in a pass that no commit overtakes. Failing that, the last one does.
+        for _ in range(_PASSES_BESIDE_WRITERS):
+            db.execute("BEGIN")
+            before = db.query("PRAGMA data_version")  # This opens the read.
+            ((busy, frames, copied),) = other.query("PRAGMA wal_checkpoint(PASSIVE)")
+            db.rollback()
+            if busy or frames != copied:
+                time.sleep(_LONGEST_PAUSE)
+            elif db.query("PRAGMA data_version") == before:
+                break
+        db._checkpoint()
+        # This write starts the WAL over, and so spares a caller the time that cutting it back takes.
+        db.execute("BEGIN IMMEDIATE")
+        db.execute(f"PRAGMA user_version={db.query('PRAGMA user_version')[0][0]}")
+        db.commit()
 
 
 def _code(error: Exception) -> int:

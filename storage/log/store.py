@@ -7,6 +7,8 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -164,6 +166,18 @@ class Store:
         """As `Database.scrub`. It doesn't use the connection, so other threads go on."""
         return self.db.scrub(start, limit)
 
+    @contextmanager
+    def in_bulk(self) -> Iterator["Store"]:
+        """Gives a store for a large value's commits, which may last only once this one has committed too."""
+        if not isinstance(self._raw, Sqlite):
+            yield self
+            return
+        with self._raw.in_bulk() as raw:
+            twin = copy(self)
+            twin.db = twin._raw = raw
+            twin.check_keys_now()
+            yield twin
+
     def _attempt(self, work: Callable[[Transaction], T], alone: bool) -> T:
         try:
             if alone:
@@ -251,8 +265,13 @@ def put_blob(store: Store, key: str, data: bytes) -> None:
         if changed and part + 1 == len(starts):
             _retry_stalled(tx, name)
 
-    for part in range(len(starts)):
-        store.transact(partial(put_part, part=part))
+    if last := len(starts) - 1:
+        with store.in_bulk() as unsynced:
+            for part in range(last):
+                unsynced.transact(partial(put_part, part=part))
+            store.transact(partial(put_part, part=last))
+    else:
+        store.transact(partial(put_part, part=0))
     if key.startswith(code_key("")):
         kept = [each for each in store.stored_code.items() if each[0] != key][1 - _CODE_VERSIONS_KEPT :]
         store.stored_code = dict([*kept, (key, (data, store.db.incarnation))])
@@ -285,17 +304,23 @@ def get_blob(store: Store, key: str) -> bytes:
     if not (counted := store.query("SELECT parts FROM blobs WHERE id = ?", (name,))):
         store.check_keys_now()
         raise lost
-    whole = io.BytesIO()
-    for part in range(counted[0][0]):
+    whole, digest, hashing = io.BytesIO(), hashlib.sha256(), None
+    for part in range(parts := counted[0][0]):
         if not (rows := store.query(_READ_PART, (name, part))):
             raise lost
         if not isinstance(rows[0][0], bytes):
             raise damaged
+        if hashing:
+            hashing.join()
+        if part + 1 < parts:  # Hashing a part takes about as long as reading the next.
+            (hashing := threading.Thread(target=digest.update, args=rows[0])).start()
+        else:
+            digest.update(rows[0][0])
         whole.write(rows[0][0])
     data = whole.getvalue()
     if not is_digest(key):
         check_not_encrypted(data)
-    elif hashlib.sha256(data).hexdigest() != key:
+    elif digest.hexdigest() != key:
         store.check_keys_now()
         raise damaged
     return data
