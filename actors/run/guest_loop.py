@@ -8,8 +8,10 @@ import asyncio
 import selectors
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 from forerun.workflows.holder.body_loop import BodyLoop
@@ -20,71 +22,71 @@ _ITERATIONS_A_TURN = 8  # The bodies get their turn even if this loop is never i
 
 
 class _Selector(selectors.DefaultSelector):
-    """A selector that never waits, and makes a system call only when a file may be ready."""
-
-    may_be_ready = False
+    """A selector that never waits, since the host does the waiting."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ask, self.may_be_ready = self.may_be_ready, False
-        return super().select(0) if ask else []
+        return super().select(0)
 
 
 class GuestLoop(asyncio.SelectorEventLoop):
     """`is_host_stuck` reports the blocks that the host can't see for itself, as in a protocol's callback."""
 
+    _ready: deque[Any]
+
     def __init__(self, host: BodyLoop, is_host_stuck: Callable[[], bool]) -> None:
-        self._has_callbacks = self._turn_is_due = False
         self._host = host
         self._context = Context()
         self._lock = threading.Lock()
-        self._files = _Selector()
         self.thread: threading.Thread | None = None  # the one that is running this loop right now
-        super().__init__(self._files)
+        super().__init__(files := _Selector())
         # A selector is itself readable whenever one of the files that it watches is ready.
-        reader = self._files.fileno(), host.call, self._turn_on_host, (True,)
+        reader = files.fileno(), host.call, self._turn_on_host, (True,)
         host.call_soon_threadsafe(host.add_reader, *reader, context=self._context)
         threading.Thread(
             target=self._stand_by, args=(is_host_stuck,), name="forerun-holds", daemon=True
         ).start()
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        self._has_callbacks = True
-        return super().call_soon(callback, *args, context=context)
+        self._ready.append(handle := asyncio.Handle(callback, args, self, context))
+        return handle
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         if not self._host.is_current:
             return super().call_soon_threadsafe(callback, *args, context=context)
-        handle = self.call_soon(callback, *args, context=context)
         if self.thread is not self._host.thread:
-            self._ask_for_turn()
-        return handle
+            self._host.before_waiting = self._turn_on_host
+        return self.call_soon(callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        self._host.call_soon_threadsafe(self._host.wake_at, when, self._ask_for_turn, context=self._context)
+        turn = partial(self._turn_on_host, True)
+        self._host.call_soon_threadsafe(self._host.wake_at, when, turn, context=self._context)
         return super().call_at(when, callback, *args, context=context)
 
-    def _ask_for_turn(self) -> None:
-        if not self._turn_is_due:
-            self._turn_is_due = True
-            self._host.call_soon(self._turn_on_host, context=self._context)
-
     def _turn_on_host(self, has_input: bool = False) -> None:
-        self._turn_is_due = self._turn_is_due and has_input
         with self._lock:
             self._turn(has_input)
-        if self._has_callbacks:
+        if self._ready:
             self._ask_for_turn()
 
+    def _ask_for_turn(self) -> None:
+        def ask() -> None:  # However many ask, the host gives one turn for each of its own.
+            self._host.before_waiting = self._turn_on_host
+
+        self._host.call_soon_threadsafe(ask, context=self._context)
+
     def _turn(self, has_input: bool) -> None:
-        outer, self.thread = asyncio._get_running_loop(), threading.current_thread()
-        self._files.may_be_ready = has_input
+        """`has_input` says that a file may be ready or a timer due. Other turns need no system call."""
+        outer, self.thread, ready = asyncio._get_running_loop(), threading.current_thread(), self._ready
         asyncio._set_running_loop(self)
         try:
-            for _ in range(_ITERATIONS_A_TURN):
-                self._has_callbacks = False
+            if has_input:
                 self._run_once()  # type: ignore[attr-defined]
-                if not self._has_callbacks:
+            for _ in range(_ITERATIONS_A_TURN):
+                if not ready:
                     break
+                for _ in range(len(ready)):
+                    if not (handle := ready.popleft())._cancelled:
+                        handle._run()
         finally:
             asyncio._set_running_loop(outer)
             self.thread = None
@@ -97,6 +99,6 @@ class GuestLoop(asyncio.SelectorEventLoop):
                     self._turn(has_input=True)
                 finally:
                     self._lock.release()
-                if self._has_callbacks:
-                    self._host.call_soon_threadsafe(self._ask_for_turn, context=self._context)
+                if self._ready:
+                    self._ask_for_turn()
                 time.sleep(_STAND_IN_SECONDS)

@@ -17,9 +17,20 @@ from forerun.storage.codec import collector, exception_state, outlines, standard
 from forerun.storage.codec.classes import find, module_name
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.outlines import PART_BYTES, TEXT_CHARACTERS, Blob, Kind, Outline, Part
-from forerun.storage.codec.tags import Buffer, Dump, Load, Parts, Record, Shape, Tag, new_packer, read_shape
+from forerun.storage.codec.tags import (
+    Buffer,
+    Dump,
+    Load,
+    Parts,
+    Record,
+    Shape,
+    Tag,
+    new_packer,
+    pack,
+    read_shape,
+)
 
-__all__ = ["Record", "check_size", "decode", "encode", "register", "register_type"]
+__all__ = ["Record", "check_size", "decode", "encode", "encode_flat_call", "register", "register_type"]
 
 T = TypeVar("T")
 
@@ -56,6 +67,8 @@ def encode(value: Any, outline: bool = False) -> bytes:
 
     With `outline`, a value that has large buffers or texts gives an `Outline`.
     """
+    if _is_small_scalar(value):
+        return pack(value)
     writer = _Writer()
     writer.size, writer.unseen, writer.watched, writer.buffers = 0, 0, _BULKY, False
     writer.outline = outline
@@ -73,6 +86,20 @@ def encode(value: Any, outline: bool = False) -> bytes:
     if (size := outlines.whole_size(data) if writer.buffers else len(data)) > VALUE_BYTES:
         raise value_too_large(size)
     return data
+
+
+def _is_small_scalar(value: Any) -> bool:
+    """Whether msgpack stores it as it is, far below any limit."""
+    cls = type(value)
+    if cls is int:
+        return bool(-(2**63) <= value < 2**64)
+    return cls in _UNSIZED or (cls in _SCALARS and len(value) < _BULKY)
+
+
+def encode_flat_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
+    """What `encode` gives for `[list(args), kwargs]`, if those are a few small scalars. Most calls are."""
+    parts = (*args, *kwargs, *kwargs.values()) if kwargs else args
+    return pack((args, kwargs)) if len(parts) <= _FEW and all(map(_is_small_scalar, parts)) else None
 
 
 def check_size(value: Any) -> None:

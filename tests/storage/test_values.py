@@ -33,7 +33,7 @@ from forerun.errors import LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.tags import Shape, Tag
-from forerun.storage.codec.values import Record, decode, encode, register
+from forerun.storage.codec.values import Record, decode, encode, encode_flat_call, register
 
 T = TypeVar("T")
 
@@ -178,6 +178,19 @@ def test_any_mixture_survives(value):
     assert decode(data) == value
     assert encode(decode(data)) == data
     assert "unreadable" not in json.dumps(to_json(data), allow_nan=False)
+
+
+any_scalar = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
+
+
+@seed(2)
+@settings(max_examples=100, deadline=None, database=None)
+@given(st.lists(any_scalar, max_size=3), st.dictionaries(st.text(), any_scalar, max_size=2))
+def test_scalars_have_the_same_encoding_alone_in_a_call_and_in_a_list(args, kwargs):
+    assert encode_flat_call(tuple(args), kwargs) in (encode([args, kwargs]), None)
+    assert [encode(each) for each in args] == [encode([each])[1:] for each in args]
+    assert encode_flat_call((1, "a"), {"b": None}) == encode([[1, "a"], {"b": None}])
+    assert encode_flat_call(((1,),), {}) is None
 
 
 def test_a_model_keeps_its_whole_state_and_is_not_validated_again():

@@ -1,4 +1,4 @@
-"""Slow workflow code overlaps with the commit of the result that it is working on."""
+"""Code that is slow, or has many steps in a row, overlaps with the commit of the result that it has."""
 
 from types import SimpleNamespace
 
@@ -15,9 +15,9 @@ from forerun.workflows.holder.holder import Holder
 async def work(): ...
 
 
-@pytest.mark.parametrize(("seconds", "sent_first"), [(0.0, False), (0.01, True)])
+@pytest.mark.parametrize(("seconds", "held_back"), [(0.0, 6), (0.0002, 3), (0.01, 1)])
 def test_a_result_is_sent_before_slow_code_gets_it_and_the_next_step_still_waits(
-    connect, tmp_path, seconds, sent_first
+    connect, tmp_path, seconds, held_back
 ):
     now, results, started = [1e9], [], []
 
@@ -35,11 +35,11 @@ def test_a_result_is_sent_before_slow_code_gets_it_and_the_next_step_still_waits
     log.store.perform([start("a", args=encode([[], {}]))])
     holder.receive(post(log, "holder", *holder.hello("v1", 1), sweep=True))
     holder.advance()
-    for done in range(1, 5):
+    for done in range(1, 7):
         started[-1].complete(encode(done))
         holder.advance()
         [append] = holder.take()
-        assert len(results) == done - (sent_first and done > 1)
+        assert len(results) == done - (done > held_back)
         holder.advance()
         assert len(results) == len(started) == done
         holder.receive(post(log, "holder", append))

@@ -10,6 +10,7 @@ from forerun.errors import DefinitionError, FatalError, StepCrashed
 from forerun.storage.codec.exceptions import capture
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Park
+from forerun.storage.model.requests import QueueLimits
 from forerun.storage.model.rows import ExecutionRow
 from forerun.workflows.define.steps import StepInfo
 from forerun.workflows.failover.classify import asked_delay
@@ -240,6 +241,11 @@ class Attempts:
         """Whether an isolated run should make room for others that need isolating."""
         return self._outcomes >= _OUTCOMES_TO_REJOIN
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether a step is waiting for a commit."""
+        return bool(self._gated)
+
     def abort_reason(self, position: str) -> bytes | None:
         return self._abort_reasons.get(position) or self._reasons_of_code.get(position)
 
@@ -370,13 +376,7 @@ class Attempts:
             call.mark_changed()
 
     def _begin(self, call: StepCall) -> None:
-        try:
-            if (queue := call.step.queue) and not admission.is_admitted(
-                self.hold.vm, self.hold.pipeline, call, queue
-            ):
-                return
-        except DefinitionError as error:
-            self._open(call).fail(error, final=True)
+        if call.step.queue and not self._is_admitted(call, call.step.queue):
             return
         if self._copied_bytes >= COPIED_BYTES and _copied_bytes(call):
             self._awaiting_memory[call.position] = call
@@ -395,6 +395,13 @@ class Attempts:
             self._gated.append((needed, attempt))
         else:
             self._launch(attempt)
+
+    def _is_admitted(self, call: StepCall, queue: QueueLimits) -> bool:
+        try:
+            return admission.is_admitted(self.hold.vm, self.hold.pipeline, call, queue)
+        except DefinitionError as error:
+            self._open(call).fail(error, final=True)
+            return False
 
     def _launch(self, attempt: Attempt) -> None:
         if not (attempt.call.step.barrier or self.hold.alone):

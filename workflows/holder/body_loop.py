@@ -7,6 +7,7 @@ callback is running, and it stops the others' timeouts for as long as a callback
 import asyncio
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -41,13 +42,17 @@ def _allow_subprocesses() -> None:
 class BodyLoop(asyncio.SelectorEventLoop):
     """An asyncio loop that times each callback, and extends timeouts by the time that others blocked it."""
 
+    _ready: deque[asyncio.Handle]
+
     def __init__(self, selector: BaseSelector | None = None) -> None:
         super().__init__(selector)
         _allow_subprocesses()
         self.running: tuple[Owner | None, float] | None = None  # the current callback's owner and start
         self.left_behind: set[Future[Any]] = set()  # threads that go on after their awaiter was cancelled
+        self.before_waiting: Callable[[], object] | None = None  # It is called once, as the iteration ends.
         self._blocked_for = 0.0
         self._ending = False
+        self._own_context = Context()
         # asyncio's own pool is so small that a few hung `to_thread` calls would starve every run.
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "forerun-helper")
         self.thread = threading.Thread(target=self._run, name="forerun-bodies", daemon=True)
@@ -59,7 +64,7 @@ class BodyLoop(asyncio.SelectorEventLoop):
 
     def wake_at(self, when: float, callback: Callable[[], object]) -> None:
         """As `call_at`, for a timer that is no body's timeout, and so is never put off."""
-        super().call_at(when, callback)
+        super().call_at(when, self.call, callback, ())
 
     @property
     def is_current(self) -> bool:
@@ -80,7 +85,8 @@ class BodyLoop(asyncio.SelectorEventLoop):
         self._helpers.shutdown(wait=False, cancel_futures=True)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
-        return super().call_soon(self.call, callback, args, context=context)
+        self._ready.append(handle := asyncio.Handle(self.call, (callback, args), self, context))
+        return handle
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         if self.is_current:  # The loop is awake, so that saves a system call.
@@ -134,6 +140,12 @@ class BodyLoop(asyncio.SelectorEventLoop):
                 if owner:
                     owner.blocked_for += spent
             self.running = None
+
+    def _run_once(self) -> None:
+        super()._run_once()  # type: ignore[misc]
+        if last := self.before_waiting:
+            self.before_waiting = None
+            asyncio.Handle(self.call, (last, ()), self, self._own_context)._run()
 
     def _run(self) -> None:
         # asyncio leaves the loop when any task calls `sys.exit()`, once that task has kept the exception.

@@ -47,6 +47,7 @@ class HoldOwner(Protocol):
     linger: float
     slow_seconds: float
     append_bytes: int
+    is_crowded: bool
     draining: bool
     stopping: bool
     drains: int
@@ -98,7 +99,8 @@ class Hold:
         self._delivering: set[type] = set()
         self._ending_written = False
         self._drained_at = -1
-        self._was_slow = False  # Whether the code took long over the last result that it had early.
+        self._held_up = 0.0  # For how long the code's work on early results has kept them from the log.
+        self._overlaps = False  # Whether the next result goes to the log before it goes to the code.
         self.sends_first = False  # Whether to advance it again as soon as its writes have been taken.
         self._cancel_bodies_at = math.inf
 
@@ -136,18 +138,25 @@ class Hold:
     def confirm(self, confirm: Confirm) -> None:
         self._confirmed = self.pipeline.confirm()
         self._entries = confirm.entries
+        if not self._confirmed and self._entries == [None]:  # The code has had it all already.
+            self.known, self._entries = self.known + 1, []
         self.length = max(self.length, confirm.length)
         if self.attempts.on_confirm:
             self.attempts.confirmed()
 
     def advance(self) -> None:
         """Gives the code all that it may have now, and acts on what it decides."""
-        flight, vm = self.pipeline.in_flight, self.vm
-        if flight and flight.leave:
+        pipeline, vm = self.pipeline, self.vm
+        if (flight := pipeline.in_flight) and flight.leave:
             return
         self.now = self.clock()
+        if self._overlaps and pipeline.has_unseen and not (flight or self._entries):
+            # Sent now, the result is committed while the code works, and the next step needn't wait as long.
+            self._overlaps, self.sends_first = False, True
+            return
         vm.set_clock(self.now)
-        if not self.broken and (self._entries or self.pipeline.inputs):
+        early, written = self.inert_boundaries, pipeline.written
+        if not self.broken and (self._entries or pipeline.has_unseen):
             try:
                 self._feed()
             except (Exception, Interrupted) as error:
@@ -156,6 +165,8 @@ class Hold:
             self._break(Interrupted())
         if not self.broken and (self.caught_up or self._catch_up()):
             self._act()
+            if self.inert_boundaries > early:
+                self._weigh_overlap(has_written=pipeline.written > written)
         elif self.broken:
             with self.holder.lock:
                 self.attempts.review()
@@ -218,7 +229,7 @@ class Hold:
                         self._consume_log()
                 elif self._entries:
                     self._consume_log()
-                if self.pipeline.inputs:
+                if self.pipeline.has_unseen:
                     self._run_ahead()
         finally:
             with holder.lock:
@@ -249,10 +260,6 @@ class Hold:
                 return
             if self._drained_at == pipeline.confirmed:
                 return
-            if self._was_slow and not pipeline.in_flight:
-                # Sent now, the result is committed while the code works, and the next step needn't wait.
-                self._was_slow, self.sends_first = False, True
-                return
             self.boundaries += 1
             self.observation = gate.observe(vm, self.now)
             if not self.observation.inert:
@@ -262,9 +269,16 @@ class Hold:
             self.inert_boundaries += 1
             self.holder.inert_boundaries += 1
             pipeline.step_ahead()
-            began = self.clock()
             self._deliver(event)
-            self._was_slow = self.clock() - began > self.holder.slow_seconds
+
+    def _weigh_overlap(self, has_written: bool) -> None:
+        """A result that waits for the code shares its commit with what the code decides, such as the ending.
+
+        So results go first only once that wait has cost as much as a commit, and has brought nothing.
+        """
+        is_in_chain = self.attempts.is_gated and not (has_written or self.holder.is_crowded)
+        self._held_up = self._held_up * is_in_chain + self.clock() - self.now
+        self._overlaps = self._held_up > self.holder.slow_seconds
 
     def _deliver(self, event: ev.Event) -> None:
         if isinstance(event, ev.StepEvent):
@@ -333,7 +347,7 @@ class Hold:
         if isinstance(vm.ending, ev.Continued):
             trace = (vm.started and vm.started.trace) or self.holder.trace_of(self)
             return replace(vm.hand_over(vm.ending), trace=trace)
-        if vm.ending or len(pipeline.inputs) > pipeline.ahead:
+        if vm.ending or pipeline.has_unseen:
             return None
         if pipeline.asked_through > pipeline.confirmed:
             return None  # If the queue has room, the slot comes with the confirmation.

@@ -57,7 +57,7 @@ class Holder:
     ) -> None:
         """`on_work` is called when `advance` has something to do.
 
-        If a run's code takes more than `slow_seconds` over a result, the next is sent before it is fed.
+        `slow_seconds` is how long a run's code may hold its results up before they are sent ahead of it.
         """
         self.runner = runner
         self.blobs = blobs
@@ -68,6 +68,7 @@ class Holder:
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
         self.inert_boundaries = self.drains = 0  # These count over all its holds, for metrics.
+        self.is_crowded = False  # Whether several holds have work now, and so fill each other's waits.
         self.draining = False  # If true, each run is released as soon as none of its steps is running.
         self.stopping = False  # If true, no run starts another step here.
         # These two are for a watchdog on another thread. While it has the lock, no step starts and
@@ -138,6 +139,7 @@ class Holder:
             for run_id in self._agenda.pop_due(self.clock()):
                 self._ready[self.holds[run_id]] = None
         ready, self._ready = self._ready, {}
+        self.is_crowded = len(ready) > 1
         for hold in ready:
             hold.advance()
             self._advanced[hold] = None

@@ -61,6 +61,11 @@ class Pipeline:
             self.inputs.append(event)
             self._input_ends.append(self.written)
 
+    @property
+    def has_unseen(self) -> bool:
+        """Whether it has an input that the code hasn't been given."""
+        return len(self.inputs) > self.ahead
+
     def step_ahead(self) -> None:
         """The code is given the next input before that is confirmed."""
         self.seen_through = self._input_ends[self.ahead]

@@ -8,7 +8,7 @@ from forerun import checks
 from forerun.errors import LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, rebuild
 from forerun.storage.codec.outlines import PART_BYTES, Outline, with_arguments_apart
-from forerun.storage.codec.values import encode
+from forerun.storage.codec.values import encode, encode_flat_call
 from forerun.storage.model import events as ev
 from forerun.workflows.define.queueing import key_hash
 from forerun.workflows.define.steps import Step
@@ -98,7 +98,26 @@ class Calls:
         if step.queue:
             key = step.queue_key(*args, **kwargs) if step.queue_key else None
             hashed = key_hash(key, f"the queue_key of the step {step.name}")
-        self.encoding, receiver = True, None
+        data, receiver = encode_flat_call(args, kwargs), None
+        if data is None:
+            data, receiver = self._encode(step, args, kwargs)
+        position = vm.loop.next_position()
+        call = StepCall(self, position, step, data, receiver)
+        self.open_calls[position] = self.changed[position] = call
+        waiter = call.waiter = vm.loop.waiter(call.mark_changed)
+        if step.queue:
+            call.key_hash = hashed
+        if vm.causes.is_tracing:
+            vm.causes.opened(position)
+        if vm.earlier:
+            vm.match_kept(call)
+        return waiter
+
+    def _encode(
+        self, step: Step[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[bytes, object]:
+        """A call's encoded arguments, and its `self` if that is left out of them."""
+        vm, self.encoding, receiver = self.vm, True, None
         try:
             data = encode_as([list(args), kwargs], "the arguments of the step", step.name, vm.outlines)
         except UnstorableValue:
@@ -113,17 +132,7 @@ class Calls:
             data = with_arguments_apart(data)
         if type(data) is Outline:
             vm.recent_blobs.add(data)
-        position = vm.loop.next_position()
-        call = StepCall(self, position, step, data, receiver)
-        self.open_calls[position] = self.changed[position] = call
-        waiter = call.waiter = vm.loop.waiter(call.mark_changed)
-        if step.queue:
-            call.key_hash = hashed
-        if vm.causes.is_tracing:
-            vm.causes.opened(position)
-        if vm.earlier:
-            vm.match_kept(call)
-        return waiter
+        return data, receiver
 
     def any_started(self) -> bool:
         return any(call.started for call in self.open_calls.values())

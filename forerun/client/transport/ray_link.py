@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
+import uvloop
+
 from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
 from forerun.client.pending import Pending
@@ -28,7 +30,7 @@ class RayTransport:
         self.address = address
         logs = [address.actor(log_name(index)) for index in range(address.shards)]
         self._shard = Shard(0, address.shards)
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._changes: deque[tuple[Pending, bool]] = deque()  # True adds a request, and False forgets it.
         self._links = [_ShardLink(self._loop, owner, log) for log in logs]
         threading.Thread(target=self._run, name="forerun-link", daemon=True).start()
