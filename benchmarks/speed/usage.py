@@ -9,16 +9,17 @@ from pathlib import Path
 import psutil
 
 
-def _family() -> list[psutil.Process]:
-    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+def _family(program: psutil.Process | None = None) -> list[psutil.Process]:
+    program = program or psutil.Process()
+    return [program, *program.children(recursive=True)]
 
 
-def memory_mb() -> float:
-    """Private memory, so that shared libraries aren't counted once for each process."""
+def memory_mb(program: psutil.Process | None = None, kind: str = "uss") -> float:
+    """Private memory by default, so that shared libraries aren't counted once for each process."""
     total = 0
-    for process in _family():
+    for process in _family(program):
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().uss
+            total += getattr(process.memory_full_info(), kind)
     return total / 1e6
 
 
