@@ -112,11 +112,13 @@ def test_another_driver_calls_the_router(engine, worked, tmp_path):
 
 
 def scrape(engine):
+    """Finds the node as Prometheus does."""
     import ray
 
-    (node,) = ray.nodes()
+    session = Path(ray._private.worker._global_node.get_session_dir_path())
+    (found,) = json.loads((session / "prom_metrics_service_discovery.json").read_text())
     token = os.environ.get("RAY_AUTH_TOKEN") or (Path.home() / ".ray" / "auth_token").read_text().strip()
-    address = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics"
+    address = f"http://{found['targets'][0]}/metrics"
     with urlopen(Request(address, headers={"Authorization": f"Bearer {token}"})) as reply:
         ours = "\n".join(line for line in reply.read().decode().splitlines() if "ray_forerun_" in line)
         samples = [each for family in text_string_to_metric_families(ours) for each in family.samples]

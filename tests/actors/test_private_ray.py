@@ -144,14 +144,27 @@ def on_loopback_only(tmp_path):
 
 def test_stays_on_this_machine_under_uv_with_ray_already_imported(tmp_path):
     body = """
-        import ray
+        import psutil, ray
+
+        def scripts():
+            for child in psutil.Process().children(recursive=True):
+                try: words, libraries = child.cmdline(), str(child.memory_maps())
+                except psutil.Error: continue
+                yield [os.path.basename(word) for word in words if word.endswith(".py")], libraries
+
+        def running(name): return any(names == [name] for names, _ in scripts())
+        def waiting():
+            idle = [names for names, libraries in scripts() if "_raylet" not in libraries]
+            return sorted(names[1] for names in idle if names[:1] == ["on_first_use.py"])
+
         url = private_ray.start()
         assert ray.get(worker().environment.remote())[1] == "0"
         assert not ray.get_runtime_context().runtime_env
-        for attempt in range(600):
-            try: page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read(); break
-            except OSError: time.sleep(0.2)
-        assert b"Ray Dashboard" in page
+        assert waiting() == ["dashboard.py", "main.py"] and not running("monitor.py")
+        page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
+        assert b"Ray Dashboard" in page and running("monitor.py")
+        read = ray.remote(num_cpus=0, runtime_env={"env_vars": {"A": "b"}})(lambda: os.environ["A"])
+        assert ray.get(read.remote()) == "b" and not waiting()
         time.sleep(1)
     """
     uv = [tool("uv"), "run", "--no-project", "--offline", "--no-cache", "--python", sys.executable]

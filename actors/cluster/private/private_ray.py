@@ -33,7 +33,7 @@ def start(
     num_cpus: int | None = None,
     check_wanted: Callable[[], None] = lambda: None,
 ) -> str | None:
-    """Starts the private Ray and joins it. Returns the dashboard's URL, which answers a few seconds later.
+    """Starts the private Ray and joins it. Returns the dashboard's URL, whose first visitor starts it.
 
     `dashboard` is whether to have one, or its port.
     `check_wanted` is called while Ray's processes come up, and gives the start up by raising.

@@ -6,23 +6,20 @@ that it must end once the program has gone.
 
 import json
 import os
-import re
+import runpy
 import secrets
 import select
 import shutil
 import signal
 import site
-import socket
 import sys
 import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-LOOPBACK = "127.0.0.1"
 _VITAL = ("raylet", "gcs_server")
 
 
@@ -68,61 +65,16 @@ def _users_token() -> Path:
     return token
 
 
-def _prepare_raylet_launch() -> None:
-    """`ray.init` has no settings for these, so the raylet's command is edited on its way out."""
-    home = str(Path.home())
-
-    def on_event(event: str, details: tuple[Any, ...]) -> None:
-        if event == "subprocess.Popen" and os.path.basename(details[0]) == "raylet":
-            details[3].update(HOME=home, PYTHONHASHSEED="0")
-            # An agent that finds its usual port taken, as by another program's Ray, serves no logs.
-            port = f"--listen-port={_free_port()}"
-            details[1][:] = [re.sub(r"--listen-port=\d+", port, word) for word in details[1]]
-            _restrain_onlookers()
-
-    sys.addaudithook(on_event)
-
-
-def _restrain_onlookers() -> None:
-    """On a small machine their imports would otherwise hold up the first actors."""
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            scripts = {os.path.basename(part) for part in child.cmdline()}
-            if "log_monitor.py" in scripts:  # It polls for lines to forward, and the program reads the files.
-                child.kill()
-            elif scripts & {"dashboard.py", "monitor.py"}:
-                child.nice(19)  # Ray's workers run at 15.
-
-
-def _free_port(wanted: int = 0) -> int:
-    with socket.create_server((LOOPBACK, wanted)) as probe:
-        return int(probe.getsockname()[1])
-
-
 def _start_ray(scratch: Path, dashboard: bool | int, num_cpus: int | None) -> dict[str, str | None]:
+    ray_node = runpy.run_path(str(Path(__file__).with_name("ray_node.py")))
     try:  # Ray would start all the same, and the address would lead to whoever has the port.
-        port = _free_port(0 if isinstance(dashboard, bool) else dashboard)
+        port = ray_node["reserve_port"](0 if dashboard is True else dashboard) if dashboard else 0
     except OSError as error:
         return {"error": f"its dashboard can't have the port {dashboard}: {os.strerror(error.errno or 0)}"}
-    _prepare_raylet_launch()
+    users_home = str(Path.home())
     os.environ.update(containment(scratch))
-    # Waiting for the dashboard would be most of the start. It comes up a few seconds later by itself.
-    os.environ["RAY_DASHBOARD_STARTUP_TIMEOUT_S"] = "0"
-    import ray
-
-    context: Any = ray.init(
-        address="local",
-        num_cpus=num_cpus,
-        include_dashboard=None if dashboard else False,  # True would make the missed wait an error.
-        dashboard_host=LOOPBACK,
-        dashboard_port=port,
-        log_to_driver=False,
-    )
-    return {
-        "address": context.address_info["gcs_address"],
-        "logs": os.path.join(context.address_info["session_dir"], "logs"),
-        "dashboard": f"http://{LOOPBACK}:{port}" if dashboard else None,
-    }
+    started: dict[str, str | None] = ray_node["start"](port, num_cpus, users_home)
+    return started
 
 
 def end_session(session: int) -> None:
@@ -166,18 +118,22 @@ def main(program: int, scratch: str, dashboard: bool | int, num_cpus: int | None
     # Ray's processes inherit standard output, so the reply gets a descriptor of its own.
     reply = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    vital: list[int] = []
-    watcher = threading.Thread(target=_end_with, args=(program, Path(scratch), vital))
-    watcher.start()
+    threading.Thread(target=_end_with, args=(program, Path(scratch), [])).start()
     try:
         outcome = _start_ray(Path(scratch), dashboard, num_cpus)
-        vital += [each.pid for each in psutil.Process().children() if each.name() in _VITAL]
+        vital = [each.pid for each in psutil.Process().children() if each.name() in _VITAL]
     except Exception as error:
-        outcome = {"error": f"{type(error).__name__}: {error}"}
+        outcome, vital = {"error": f"{type(error).__name__}: {error}"}, []
     with suppress(BrokenPipeError), reply:
         json.dump(outcome, reply)
-    watcher.join()
+    # A new interpreter in the same process stays the parent of Ray's, and is rid of 50 MB of imports.
+    watching = {"program": program, "scratch": scratch, "vital": vital}
+    os.execv(sys.executable, [sys.executable, "-P", __file__, "watch", json.dumps(watching)])
+
+
+def watch(program: int, scratch: str, vital: list[int]) -> None:
+    _end_with(program, Path(scratch), vital)
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    (watch if sys.argv[1] == "watch" else main)(**json.loads(sys.argv[-1]))
