@@ -25,7 +25,7 @@ def _hand_over(listener: socket.socket) -> None:
         del socket.socket.bind  # This uncovers the method that the class inherits.
         return None
 
-    socket.socket.bind = bind_or_adopt  # type: ignore[method-assign]
+    socket.socket.bind = bind_or_adopt  # type: ignore[method-assign, assignment]
 
 
 def main(address: tuple[str, int], companions: list[list[str]], command: list[str]) -> None:

@@ -35,19 +35,18 @@ def reserve_port(wanted: int = 0) -> int:
 
 
 def start(dashboard_port: int, num_cpus: int | None, users_home: str) -> dict[str, str | None]:
-    """Returns the node's address, its folder of logs and its dashboard's URL. The port 0 means no dashboard."""
+    """Returns the node's address, folder of logs and dashboard URL. The port 0 means no dashboard."""
     # The dashboard starts on first use, so Ray must not wait for it.
     os.environ["RAY_DASHBOARD_STARTUP_TIMEOUT_S"] = "0"
-    from ray._private import services, utils
+    from ray._private import parameter, services, utils
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.node import Node
-    from ray._private.parameter import RayParams
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     ensure_token_if_auth_enabled()
-    settings = RayParams(
+    settings = vars(parameter)["RayParams"](  # Its annotations are wrong.
         num_cpus=num_cpus,
         include_log_monitor=False,  # It polls for lines to forward, and the program reads the files.
         dashboard_host=LOOPBACK,
@@ -63,7 +62,11 @@ def start(dashboard_port: int, num_cpus: int | None, users_home: str) -> dict[st
     vars(services)["start_ray_process"] = _Launcher(services.start_ray_process, settings, users_home)
     # Elsewhere than on Linux the reaper is a process, which would end Ray when the host replaces its program.
     node: Any = Node(
-        settings, head=True, shutdown_at_exit=False, spawn_reaper=sys.platform == "linux", ray_init_cluster=True
+        settings,
+        head=True,
+        shutdown_at_exit=False,
+        spawn_reaper=sys.platform == "linux",
+        ray_init_cluster=True,
     )
     _publish_addresses(node, dashboard_port)
     return {
@@ -85,7 +88,9 @@ class _Launcher:
     def __call__(self, command: list[str], process_type: str, **options: Any) -> Any:
         if process_type == "monitor":  # With nothing to scale, it only writes the dashboard's cluster status.
             self._with_dashboard.append(command)
-            nothing = self._launch(["true"], process_type, **options)  # Ray wants a process to keep a record of.
+            nothing = self._launch(
+                ["true"], process_type, **options
+            )  # Ray wants a process to keep a record of.
             nothing.process.wait()
             return nothing
         if process_type == "dashboard":
