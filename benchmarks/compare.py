@@ -1,14 +1,19 @@
-"""Runs Forerun and its peers on the same workloads, one after another, with fsync on everywhere."""
+"""Runs Forerun and its peers on the same workloads, one after another, with fsync on everywhere.
+
+With --cluster, each system's client, store and worker are on three hosts of a test network.
+"""
 
 import argparse
 import contextlib
 import json
 import os
 import platform
+import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +23,12 @@ sys.path.append(str(HERE.parent / "tests/support"))
 import peers  # noqa: E402
 import postgres  # noqa: E402
 import report  # noqa: E402
+from hosts import LOOPBACK, Host, Network, round_trips  # noqa: E402
 from processes import run_to_end  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
-ROUNDS = 5
+ROUNDS = 3
+SECONDS_A_WORKLOAD = {"node": 1.5, "cluster": 1.0}
 SECONDS_A_SYSTEM = 180  # only a system that hangs comes near this
 NEEDS_ISOLATION = (
     "its server asks GitHub for the latest release even with telemetry off, so it runs only where "
@@ -35,6 +42,12 @@ class Setup:
     adapter: str
     options: dict[str, Any] = field(default_factory=dict)
     on_postgres: bool = False
+    places: tuple[str, ...] = ()  # the hosts that its adapter starts something on
+    head: str = ""  # the host of Ray's head, on a cluster
+
+    @property
+    def product(self) -> str:
+        return self.adapter.partition("_")[0]
 
     @property
     def is_peer(self) -> bool:
@@ -54,11 +67,38 @@ SYSTEMS = {
 }
 
 
-def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, Any]:
+ON_A_CLUSTER = {
+    "forerun": replace(SYSTEMS["forerun"], on_postgres=True, head="client"),
+    "speculative": replace(SYSTEMS["speculative"], on_postgres=True, head="client"),
+    "apart": Setup("Forerun, head apart", "forerun", on_postgres=True, head="fourth"),
+    "restate": replace(SYSTEMS["restate"], places=("store", "worker")),
+    "dbos": replace(SYSTEMS["dbos"], adapter="dbos_service", places=("worker",)),
+    "temporal": replace(SYSTEMS["temporal"], places=("store", "worker")),
+}
+
+
+@contextlib.contextmanager
+def ray_cluster(hosts: dict[str, Host], head: str) -> Iterator[dict[str, str]]:
+    """Only the worker's node has CPUs, so every run is held there. Yields the options for joining."""
+    from clusters import local_nodes
+    from ray_hosts import starting_on
+
+    with local_nodes() as nodes:
+        with starting_on(hosts[head]):
+            address = nodes.start(cpus=0)["RAY_ADDRESS"]
+        for name, cpus in {"client": 0, "worker": os.cpu_count()}.items():
+            if name != head:
+                with starting_on(hosts[name]):
+                    nodes.add(cpus=cpus)
+        yield {"address": address, "node": hosts["client"].address}
+
+
+def run_system(setup: Setup, hosts: dict[str, Host], workloads: list[str], seconds: float) -> dict[str, Any]:
+    """`hosts` is empty on one node."""
     found: dict[str, Any] = {"title": setup.title, "is_peer": setup.is_peer, "samples": {}}
-    if setup.is_peer and not peers.is_installed(setup.adapter):
+    if setup.is_peer and not peers.is_installed(setup.product):
         return found | {"skipped": "not installed; run once with --install"}
-    if setup.adapter == "restate" and not peers.only_loopback():
+    if setup.adapter == "restate" and not hosts and not peers.only_loopback():
         return found | {"skipped": NEEDS_ISOLATION}
     if setup.on_postgres and postgres.binaries() is None:
         return found | {"skipped": "PostgreSQL isn't installed"}
@@ -67,8 +107,12 @@ def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forerun-bench-")))
         options = dict(setup.options)
         if setup.on_postgres:
-            options["database"] = stack.enter_context(postgres.Postgres()).new_database()
+            server = stack.enter_context(postgres.Postgres(hosts.get("store", LOOPBACK)))
+            options["database"] = server.new_database()
+        if setup.head:
+            options |= stack.enter_context(ray_cluster(hosts, setup.head))
         job = {"adapter": setup.adapter, "options": options, "workloads": workloads, "seconds": seconds}
+        job["hosts"] = {name: hosts[name] for name in setup.places}
         (folder / "job.json").write_text(json.dumps(job))
         command = [peers.PYTHON if setup.is_peer else sys.executable, HERE / "measure.py"]
         if failure := run_to_end(command, SECONDS_A_SYSTEM, cwd=folder):
@@ -78,11 +122,13 @@ def run_system(setup: Setup, workloads: list[str], seconds: float) -> dict[str, 
     return found
 
 
-def run_in_rounds(systems: list[str], workloads: list[str], rounds: int, seconds: float) -> dict[str, Any]:
+def run_in_rounds(
+    systems: dict[str, Setup], hosts: dict[str, Host], workloads: list[str], rounds: int, seconds: float
+) -> dict[str, Any]:
     """The systems take turns, so that a change in the machine's speed falls on all of them."""
     found: dict[str, Any] = {}
-    for name in systems * rounds:
-        latest = run_system(SYSTEMS[name], workloads, seconds)
+    for name in [*systems] * rounds:
+        latest = run_system(systems[name], hosts, workloads, seconds)
         pooled = found.get(name, {"samples": {}})
         for workload, samples in latest.pop("samples").items():
             pooled["samples"].setdefault(workload, []).extend(samples)
@@ -91,9 +137,11 @@ def run_in_rounds(systems: list[str], workloads: list[str], rounds: int, seconds
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*SYSTEMS, *WORKLOADS]
+    names = [*SYSTEMS | ON_A_CLUSTER, *WORKLOADS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[], choices=names, metavar="NAME", help=" ".join(names))
+    parser.add_argument("--cluster", action="store_true", help="on a test network, which needs root")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how many turns each system takes")
     parser.add_argument("--quick", action="store_true", help="take fewer samples of the same workloads")
     parser.add_argument("--install", action="store_true", help="install the chosen peers, then exit")
     parser.add_argument("--out", type=Path, default=HERE / "results", help="where the JSON and SVG go")
@@ -102,23 +150,38 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    systems = [name for name in SYSTEMS if name in arguments.only] or list(SYSTEMS)
+    layout, known = ("cluster", ON_A_CLUSTER) if arguments.cluster else ("node", SYSTEMS)
+    if absent := set(arguments.only) - {*known, *WORKLOADS}:
+        sys.exit(
+            f"{', '.join(sorted(absent))} can't be run {'with' if arguments.cluster else 'without'} --cluster"
+        )
+    systems = {name: setup for name, setup in known.items() if name in arguments.only} or known
     workloads = [name for name in WORKLOADS if name in arguments.only] or list(WORKLOADS)
     if arguments.install:
-        for name in systems:
-            if SYSTEMS[name].is_peer:
-                peers.install(name)
+        for setup in systems.values():
+            if setup.is_peer:
+                peers.install(setup.product)
         return 0
 
     began = time.monotonic()
-    found = run_in_rounds(systems, workloads, *((1, 0.3) if arguments.quick else (ROUNDS, 1.5)))
+    effort = (1, 0.3) if arguments.quick else (arguments.rounds, SECONDS_A_WORKLOAD[layout])
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
-    summary = report.summarise(found)
+    with contextlib.ExitStack() as stack:
+        hosts = {}
+        if arguments.cluster:
+            network = stack.enter_context(Network())
+            hosts = {"client": network.here} | {
+                name: network.add_host() for name in ("store", "worker", "fourth")
+            }
+            machine += f", {statistics.median(round_trips(hosts['worker'])):.2f} ms between hosts and back"
+        found = run_in_rounds(systems, hosts, workloads, *effort)
+    summary = report.summarise(found, layout)
     print(report.as_text(found, summary))
     arguments.out.mkdir(parents=True, exist_ok=True)
     record = {"machine": machine, "summary": summary, "systems": found}
-    (arguments.out / "compare.json").write_text(json.dumps(record, indent=1))
-    (arguments.out / "compare.svg").write_text(report.as_svg(summary, machine), encoding="utf-8")
+    stem = "cluster" if arguments.cluster else "compare"
+    (arguments.out / f"{stem}.json").write_text(json.dumps(record, indent=1))
+    (arguments.out / f"{stem}.svg").write_text(report.as_svg(summary, machine), encoding="utf-8")
     print(f"{machine}; {time.monotonic() - began:.0f} s. The JSON and the chart are in {arguments.out}.")
     return any("failed" in system for system in found.values())
 

@@ -4,13 +4,20 @@ import asyncio
 import importlib
 import importlib.util
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
+
+from hosts import Host
 from workloads import WORKLOADS
 
 
-async def measure(adapter: str, options: dict[str, Any], workloads: list[str], seconds: float) -> None:
+async def measure(
+    adapter: str, options: dict[str, Any], hosts: dict[str, Any], workloads: list[str], seconds: float
+) -> None:
+    options |= {role: Host(*host) for role, host in hosts.items()}
     module = importlib.import_module(f"systems.on_{adapter}")
     found: dict[str, Any] = {"version": module.versions(), "samples": {}}
     async with module.connect(**options) as system:

@@ -14,7 +14,7 @@ TEMPORAL_SERVER = FOLDER / "temporal/bin/temporal"
 
 PACKAGES = {
     "restate": ["restate-sdk", "hypercorn", "aiohttp"],
-    "dbos": ["dbos"],
+    "dbos": ["dbos", "aiohttp"],
     "temporal": ["temporalio"],
 }
 SERVERS = {"restate": RESTATE_SERVER, "temporal": TEMPORAL_SERVER}

@@ -11,7 +11,7 @@ Row = dict[str, Any]
 Summary = dict[str, dict[str, Row]]  # by workload, then by system
 
 
-def summarise(systems: dict[str, dict[str, Any]]) -> Summary:
+def summarise(systems: dict[str, dict[str, Any]], layout: str) -> Summary:
     summary = {}
     for name, workload in WORKLOADS.items():
         rows = {
@@ -20,7 +20,7 @@ def summarise(systems: dict[str, dict[str, Any]]) -> Summary:
             if name in system["samples"]
         }
         if rows:
-            _rank(workload, rows)
+            _rank(workload, rows, workload.targets.get(layout))
             summary[name] = rows
     return summary
 
@@ -35,31 +35,31 @@ def _row(workload: Workload, system: dict[str, Any], samples: list[float]) -> Ro
     }
 
 
-def _rank(workload: Workload, rows: dict[str, Row]) -> None:
-    """Adds how many times better than the best peer each row is, and the verdict where it has a target."""
+def _rank(workload: Workload, rows: dict[str, Row], target: float | None) -> None:
+    """Adds how many times better each row is than the best peer and than Restate, and the verdict."""
     peers = [row["median"] for row in rows.values() if row["is_peer"]]
-    if not peers:
-        return
-    best = max(peers) if workload.is_rate else min(peers)
+    bases = {"ratio": (max if workload.is_rate else min)(peers, default=0)}
+    bases["over_restate"] = rows.get("restate", {}).get("median", 0)
     for key, row in rows.items():
-        if best <= 0 or row["median"] <= 0:  # an overhead lost in the noise has no ratio
-            continue
-        row["ratio"] = row["median"] / best if workload.is_rate else best / row["median"]
-        if key == "forerun":
-            row |= {"target": workload.target, "met": row["ratio"] >= workload.target}
+        for name, base in bases.items():
+            if base > 0 and row["median"] > 0:  # an overhead lost in the noise has no ratio
+                row[name] = row["median"] / base if workload.is_rate else base / row["median"]
+        if key == "forerun" and target and "over_restate" in row:
+            row |= {"target": target, "met": row["over_restate"] >= target}
 
 
 def as_text(systems: dict[str, dict[str, Any]], summary: Summary) -> str:
     lines = []
     for name, rows in summary.items():
-        lines.append(f"{WORKLOADS[name].title:40}{'median':>8}{'p99':>8}{'samples':>9}{'vs best peer':>14}")
+        heads = f"{'median':>8}{'p99':>8}{'samples':>9}{'vs best peer':>14}{'vs Restate':>14}"
+        lines.append(f"{WORKLOADS[name].title:40}{heads}")
         for row in rows.values():
             line = f"  {row['title']:38}{figure(row['median']):>8}{figure(row['p99']):>8}{row['samples']:>9}"
-            if "ratio" in row:
-                line += f"{row['ratio']:>13.2f}x"
+            for ratio in ("ratio", "over_restate"):
+                line += f"{row[ratio]:>13.2f}x" if ratio in row else " " * 14
             if "target" in row:
                 line += f"  target {row['target']}x: {'met' if row['met'] else 'MISSED'}"
-            lines.append(line)
+            lines.append(line.rstrip())
         lines.append("")
     for system in systems.values():
         problems = [f"{word} ({system[word]})" for word in ("skipped", "failed") if word in system]

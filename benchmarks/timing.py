@@ -38,14 +38,21 @@ async def repeat(measure: Callable[[], Awaitable[float]], seconds: float, at_lea
     return samples
 
 
-async def rate(one: Callable[[int], Awaitable[object]], count: int, at_once: int) -> float:
-    """Calls a second, for `one(0)` to `one(count - 1)` with `at_once` of them in flight."""
-    numbers = iter(range(count))
+async def rate(
+    one: Callable[[int], Awaitable[object]], count: int, at_once: int, seconds: float = 0.0
+) -> float:
+    """Calls a second, for `one(0)`, `one(1)` and so on, with `at_once` of them in flight.
+
+    It starts `count` calls, and more until `seconds` have passed. The time runs until the last has ended.
+    """
+    started = 0
 
     async def lane() -> None:
-        for number in numbers:
-            await one(number)
+        nonlocal started
+        while started < count or time.perf_counter() - began < seconds:
+            started += 1
+            await one(started - 1)
 
     began = time.perf_counter()
     await asyncio.gather(*(lane() for _ in range(at_once)))
-    return count / (time.perf_counter() - began)
+    return started / (time.perf_counter() - began)

@@ -11,6 +11,7 @@ from timing import check, rate, repeat, timed
 
 NAP_SECONDS = 0.005
 SETTLE_SECONDS = 0.04
+RATE_SECONDS = 3.0
 
 
 class System(Protocol):
@@ -59,11 +60,13 @@ async def overhead(system: System, steps: int = 50) -> float:
     return (await timed(system.slow_chain(7, steps), 7 + steps) - bare) / steps
 
 
-async def throughput(system: System, runs: int = 600) -> float:
+async def throughput(system: System, runs: int | None = None) -> float:
+    """With no number of runs, a sample lasts as long on a fast system as on a slow one."""
+
     async def one(number: int) -> None:
         check(await system.chain(number, 5), number + 5)
 
-    return await rate(one, runs, at_once=100)
+    return await rate(one, runs or 1, at_once=100, seconds=0 if runs else RATE_SECONDS)
 
 
 async def gather(system: System, steps: int = 500) -> float:
@@ -109,25 +112,27 @@ async def page(system: System, size: int = 50_000) -> float:
 class Workload:
     title: str
     measure: Callable[..., Awaitable[float]]
-    target: float  # how many times better than the best peer Forerun's defaults should be
+    targets: dict[str, float]  # by set-up, how many times better than Restate Forerun's defaults should be
     warm_up_size: int
     is_rate: bool = False
     needs: str = "chain"  # a method without which a system is left out
 
     async def sample(self, system: System, seconds: float) -> list[float]:
         await repeat(lambda: self.measure(system, self.warm_up_size), seconds / 5, at_least=1)
-        # One sample of a rate already spans hundreds of runs.
+        # One sample of a rate already lasts seconds.
         return await repeat(lambda: self.measure(system), seconds, at_least=1 if self.is_rate else 3)
 
 
 WORKLOADS = {
-    "one_step": Workload("a one-step run, start to result, ms", one_step, 1.2, 1),
-    "message": Workload("message to result, ms", message, 1.5, 1),
-    "call": Workload("call to reply, with one step, ms", call, 2, 10, needs="call"),
-    "chain": Workload("a step in a chain of 300, ms", chain, 2, 50),
-    "overhead": Workload("overhead on a 5 ms step, ms", overhead, 4, 5),
-    "gather": Workload("a gather of 500 steps, ms", gather, 10, 50),
-    "throughput": Workload("five-step runs a second, 100 at a time", throughput, 5, 100, is_rate=True),
-    "page": Workload("50 kB of text through a one-step run, ms", page, 2, 50_000),
-    "document": Workload("1 MB of text through a one-step run, ms", document, 2, 1_000_000),
+    "one_step": Workload("a one-step run, start to result, ms", one_step, {"node": 4, "cluster": 1.5}, 1),
+    "message": Workload("message to result, ms", message, {"node": 3.5, "cluster": 2}, 1),
+    "call": Workload("call to reply, with one step, ms", call, {"node": 2}, 10, needs="call"),
+    "chain": Workload("a step in a chain of 300, ms", chain, {"node": 3, "cluster": 2}, 50),
+    "overhead": Workload("overhead on a 5 ms step, ms", overhead, {"node": 2.5, "cluster": 2}, 5),
+    "gather": Workload("a gather of 500 steps, ms", gather, {"node": 25, "cluster": 20}, 50),
+    "throughput": Workload(
+        "five-step runs a second, 100 at a time", throughput, {"node": 8, "cluster": 6}, 100, is_rate=True
+    ),
+    "page": Workload("50 kB of text through a one-step run, ms", page, {"node": 2}, 50_000),
+    "document": Workload("1 MB of text through a one-step run, ms", document, {"node": 2}, 1_000_000),
 }

@@ -12,6 +12,8 @@ from importlib.metadata import version
 from dbos import DBOS, WorkflowHandle
 from workloads import NAP_SECONDS
 
+THREADS = 8  # Beside the database, more only contend for the GIL.
+
 
 @DBOS.step()
 def add_one(value: int) -> int:
@@ -83,7 +85,7 @@ def versions() -> str:
     return f"dbos {version('dbos')}"
 
 
-def configure(database: str) -> None:
+def configure(database: str, threads: int = THREADS) -> None:
     DBOS(
         config={
             "name": "bench",
@@ -91,14 +93,14 @@ def configure(database: str) -> None:
             "log_level": "ERROR",
             "enable_otlp": False,
             "notification_coalesce_sec": 0.001,
-            "max_executor_threads": 8,  # more only contend for the GIL
+            "max_executor_threads": threads,
         }
     )
 
 
 @contextlib.asynccontextmanager
-async def connect(database: str) -> AsyncIterator[Dbos]:
-    configure(database)
+async def connect(database: str, threads: int = THREADS) -> AsyncIterator[Dbos]:
+    configure(database, threads)
     DBOS.launch()
     try:
         yield Dbos()

@@ -1,4 +1,4 @@
-"""Forerun on a private Ray, through its awaitable client calls."""
+"""Forerun through its awaitable client calls, on a private Ray or on a cluster."""
 
 import asyncio
 import contextlib
@@ -100,8 +100,13 @@ def versions() -> str:
 
 @contextlib.asynccontextmanager
 async def connect(
-    database: str = "sqlite:///forerun.db", sockets: bool = True, **settings: Any
+    database: str = "sqlite:///forerun.db", sockets: bool = True, node: str = "", **settings: Any
 ) -> AsyncIterator[Forerun]:
+    """On a cluster, `node` is the address of the caller's own."""
+    if node:
+        import ray
+
+        ray.init(settings["address"], _node_ip_address=node, logging_level="ERROR")
     os.environ["FORERUN_SOCKETS"] = str(int(sockets))  # without them, every hop is as between nodes
     fr.init(database, **settings)
     try:

@@ -6,9 +6,7 @@ A total needs a virtual object, whose calls get no idempotency key, so it keeps 
 
 import asyncio
 import contextlib
-import os
 import subprocess
-import sys
 import uuid
 from collections.abc import AsyncIterator
 from importlib.metadata import version
@@ -17,8 +15,9 @@ from typing import Any
 
 import aiohttp
 import restate
+from hosts import LOOPBACK, Host
 from peers import RESTATE_SERVER
-from processes import free_port, server
+from processes import free_port, python_server, server
 from workloads import NAP_SECONDS
 
 service = restate.Service("bench")
@@ -138,7 +137,7 @@ async def post_until_accepted(session: aiohttp.ClientSession, url: str, body: ob
 
 
 @contextlib.asynccontextmanager
-async def connect() -> AsyncIterator[Restate]:
+async def connect(store: Host = LOOPBACK, worker: Host = LOOPBACK) -> AsyncIterator[Restate]:
     node, admin, ingress, endpoint = (free_port() for _ in range(4))
     Path("restate.toml").write_text(f"""
         disable-telemetry = true
@@ -146,31 +145,31 @@ async def connect() -> AsyncIterator[Restate]:
         default-num-partitions = 1
         log-filter = "error,octocrab=off"  # its release check fails, as there is no network
         listen-mode = "tcp"
-        bind-ip = "127.0.0.1"
-        advertised-host = "127.0.0.1"
+        bind-ip = "{store.address}"
+        advertised-host = "{store.address}"
         bind-port = {node}
-        admin = {{ bind-address = "127.0.0.1:{admin}", disable-web-ui = true }}
-        ingress = {{ bind-address = "127.0.0.1:{ingress}" }}
+        admin = {{ bind-address = "{store.address}:{admin}", disable-web-ui = true }}
+        ingress = {{ bind-address = "{store.address}:{ingress}" }}
     """)
     # By default hypercorn closes a connection after 1,000 requests, which makes Restate back off.
     Path("hypercorn.toml").write_text(f"""
-        bind = "127.0.0.1:{endpoint}"
+        bind = "{worker.address}:{endpoint}"
         worker_class = "uvloop"
         loglevel = "ERROR"
         keep_alive_max_requests = 1_000_000_000
         keep_alive_timeout = 600
         h2_max_concurrent_streams = 1000
     """)
-    hypercorn = [sys.executable, "-m", "hypercorn", "--config", "hypercorn.toml", f"{__name__}:app"]
+    hypercorn = ["hypercorn", "--config", "hypercorn.toml", f"{__name__}:app"]
     with (
-        server([RESTATE_SERVER, "--no-logo", "--config-file", "restate.toml"], ingress),
-        server(hypercorn, endpoint, env=os.environ | {"PYTHONPATH": sys.path[0]}),
+        server([RESTATE_SERVER, "--no-logo", "--config-file", "restate.toml"], store, ingress),
+        python_server(hypercorn, worker, endpoint),
     ):
         async with aiohttp.ClientSession(
-            f"http://127.0.0.1:{ingress}",
+            f"http://{store.address}:{ingress}",
             connector=aiohttp.TCPConnector(limit=0),
         ) as session:
-            deployment = {"uri": f"http://127.0.0.1:{endpoint}"}
-            await post_until_accepted(session, f"http://127.0.0.1:{admin}/deployments", deployment)
+            deployment = {"uri": f"http://{worker.address}:{endpoint}"}
+            await post_until_accepted(session, f"http://{store.address}:{admin}/deployments", deployment)
             await post_until_accepted(session, "/bench/fan_out", 1)
             yield Restate(session)

@@ -1,21 +1,25 @@
-"""Temporal's development server on a SQLite file, with the worker in the caller's own process.
+"""Temporal's development server on a SQLite file.
 
-It gets local activities, eager starts and no sandbox. Local activities are committed together
-when a workflow task ends, so a crash can repeat many of them.
+It gets local activities and no sandbox. Local activities are committed together when a workflow task ends,
+so a crash can repeat many of them. On one node its worker is in the caller's own process, which gives it
+eager starts. On a cluster the worker is this module, run as a program.
 """
 
 import asyncio
 import contextlib
 import os
 import subprocess
+import sys
 import uuid
 from collections.abc import AsyncIterator
 from datetime import timedelta
 from importlib.metadata import version
 from typing import Any
 
+import uvloop
+from hosts import LOOPBACK, Host
 from peers import TEMPORAL_SERVER
-from processes import free_port, server
+from processes import free_port, python_server, server
 from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowHandle
 from temporalio.runtime import Runtime, TelemetryConfig
@@ -141,21 +145,42 @@ def versions() -> str:
     return f"{printed.strip()}, temporalio {version('temporalio')}"
 
 
-async def client_of(port: int) -> Client:
+async def client_of(address: str) -> Client:
     """The server opens its port once just to see that it is free."""
     quiet = Runtime(telemetry=TelemetryConfig(logging=None))  # it warns of each large value
     async with asyncio.timeout(20):
         while True:
             with contextlib.suppress(RuntimeError):
-                return await Client.connect(f"127.0.0.1:{port}", runtime=quiet)
+                return await Client.connect(address, runtime=quiet)
             await asyncio.sleep(0.1)
 
 
+def new_worker(client: Client) -> Worker:
+    return Worker(
+        client,
+        task_queue="bench",
+        workflows=[Chain, Echo, FanOut, Tally, WaitForMessage],
+        activities=[add_one, nap_and_add_one, same],
+        workflow_runner=UnsandboxedWorkflowRunner(),
+        max_concurrent_workflow_tasks=200,
+        max_concurrent_local_activities=1000,
+    )
+
+
+async def work(address: str, host: str, port: str) -> None:
+    """Its port only says that it is ready."""
+    async with new_worker(await client_of(address)):
+        ready = await asyncio.start_server(lambda _, writer: writer.close(), host, int(port))
+        await ready.serve_forever()
+
+
 @contextlib.asynccontextmanager
-async def connect() -> AsyncIterator[Temporal]:
+async def connect(store: Host = LOOPBACK, worker: Host | None = None) -> AsyncIterator[Temporal]:
     port = free_port()
+    # Its own services call each other on loopback, and a test host has no interface that leads out.
+    bound = "0.0.0.0" if store.namespace else store.address
     flags = f"""
-        server start-dev --headless --ip 127.0.0.1 --port {port} --log-level never
+        server start-dev --headless --ip {bound} --port {port} --log-level never
         --db-filename temporal.db --sqlite-pragma journal_mode=WAL --sqlite-pragma synchronous=FULL
         --dynamic-config-value system.enableEagerWorkflowStart=true
         --dynamic-config-value history.transferProcessorMaxPollRPS=10000
@@ -163,15 +188,15 @@ async def connect() -> AsyncIterator[Temporal]:
         --dynamic-config-value matching.numTaskqueueWritePartitions=1
     """
     no_telemetry = os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
-    with server([TEMPORAL_SERVER, *flags.split()], port, env=no_telemetry, stdout=subprocess.DEVNULL):
-        client = await client_of(port)
-        async with Worker(
-            client,
-            task_queue="bench",
-            workflows=[Chain, Echo, FanOut, Tally, WaitForMessage],
-            activities=[add_one, nap_and_add_one, same],
-            workflow_runner=UnsandboxedWorkflowRunner(),
-            max_concurrent_workflow_tasks=200,
-            max_concurrent_local_activities=1000,
-        ):
-            yield Temporal(client)
+    with server([TEMPORAL_SERVER, *flags.split()], store, port, env=no_telemetry, stdout=subprocess.DEVNULL):
+        client = await client_of(address := f"{store.address}:{port}")
+        if worker:
+            with python_server([__name__, address, worker.address, ready := free_port()], worker, ready):
+                yield Temporal(client)
+        else:
+            async with new_worker(client):
+                yield Temporal(client)
+
+
+if __name__ == "__main__":
+    uvloop.run(work(*sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback, made from the installed binaries, with fsync on.
+"""A throwaway PostgreSQL server, by default on loopback, made from the installed binaries, with fsync on.
 
 with Postgres() as server:
     url = server.new_database()
@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from hosts import LOOPBACK, Host
 
 START_SECONDS = 60
 
@@ -51,11 +52,11 @@ def _new_folder() -> Path:
 class Postgres:
     """Keyword arguments are server settings, such as `max_connections=20`."""
 
-    def __init__(self, **settings: object) -> None:
+    def __init__(self, host: Host = LOOPBACK, **settings: object) -> None:
         folder = binaries()
         if folder is None:
             raise FileNotFoundError("PostgreSQL isn't installed: there is no initdb on the PATH")
-        self._binaries = folder
+        self._binaries, self.host = folder, host
         self._settings = {"max_connections": 200, **settings}
         self._password = secrets.token_hex(12)
         self._database_numbers = itertools.count(1)
@@ -86,15 +87,17 @@ class Postgres:
                 shutil.chown(self._folder / "password", "nobody")
             login = ["--username=forerun", "--pwfile=password", "--auth=scram-sha-256"]
             self._run("initdb", "--pgdata=data", "--encoding=UTF8", "--locale=C", "--no-sync", *login)
+            rules = [f"host {what} all all scram-sha-256\n" for what in ("all", "replication")]
+            (self._folder / "data/pg_hba.conf").write_text("".join(rules))
             self.restart()
         except BaseException:
             self.stop()
             raise
         return self
 
-    def standby(self) -> Postgres:
+    def standby(self, host: Host = LOOPBACK) -> Postgres:
         """Starts a streaming replica of this server. The caller stops it."""
-        replica = Postgres(**self._settings)
+        replica = Postgres(host, **self._settings)
         replica._password = self._password
         replica._folder, replica.port = _new_folder(), free_port()
         try:
@@ -129,9 +132,9 @@ class Postgres:
     def restart(self) -> None:
         """Crashes the server if it is up, then starts it on the same data and port."""
         self.crash()
-        settings = {"port": self.port, "listen_addresses": "127.0.0.1", "unix_socket_directories": ""}
+        settings = {"port": self.port, "listen_addresses": self.host.address, "unix_socket_directories": ""}
         flags = [f"--{name}={value}" for name, value in (settings | self._settings).items()]
-        with (self._folder / "log").open("ab") as log:
+        with (self._folder / "log").open("ab") as log, self.host.entered():
             command = [str(self._binaries / "postgres"), "-D", "data", *flags]
             self._server = subprocess.Popen(command, stdout=log, stderr=log, **self._process_options())
         deadline = time.monotonic() + START_SECONDS
@@ -149,10 +152,10 @@ class Postgres:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _url(self, database: str) -> str:
-        return f"postgresql://forerun:{self._password}@127.0.0.1:{self.port}/{database}"
+        return f"postgresql://forerun:{self._password}@{self.host.address}:{self.port}/{database}"
 
     def _address(self) -> list[str]:
-        return ["--host=127.0.0.1", f"--port={self.port}", "--username=forerun"]
+        return [f"--host={self.host.address}", f"--port={self.port}", "--username=forerun"]
 
     def _process_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"cwd": self._folder, "env": {"PGPASSWORD": self._password, "LC_ALL": "C"}}
@@ -163,7 +166,8 @@ class Postgres:
 
     def _run(self, program: str, *arguments: str, check: bool = True) -> int:
         command = [str(self._binaries / program), *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, **self._process_options())
+        with self.host.entered():
+            done = subprocess.run(command, capture_output=True, text=True, **self._process_options())
         if check and done.returncode:
             raise RuntimeError(f"{program} failed: {done.stderr}")
         return done.returncode
