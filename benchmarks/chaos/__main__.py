@@ -9,6 +9,7 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -18,13 +19,17 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
 
 import chaos_flows as flows
 import faults
+import partitions
+import psycopg
 import ray
 from callers import Callers
 from clusters import local_nodes
+from hosts import LOOPBACK, Network
 from judge import Effects, Judge
 from postgres import Postgres
 
 say = partial(print, file=sys.stdout, flush=True)
+BY_NAME = {fault.__name__: fault for fault in [*faults.FULL, *partitions.ALL, faults.replace_cluster]}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,7 +38,40 @@ def parse_arguments() -> argparse.Namespace:
         "--seed", type=int, default=random.randrange(10**6), help="for the mix and the faults"
     )
     parser.add_argument("--short", action="store_true", help="180 runs, and each quick fault once")
-    return parser.parse_args()
+    parser.add_argument("--network", action="store_true", help="on a test network, which needs root")
+    parser.add_argument(
+        "--only", nargs="+", choices=BY_NAME, metavar="FAULT", help=f"with 20 runs each: {' '.join(BY_NAME)}"
+    )
+    arguments = parser.parse_args()
+    named = [BY_NAME[name] for name in arguments.only or ()]
+    if not arguments.network and set(named) & set(partitions.ALL):
+        parser.error("a partition needs --network")
+    if named.count(faults.fail_over_postgres) > 1:
+        parser.error("there is only one standby to fail over to")
+    return arguments
+
+
+def choose_faults(arguments: argparse.Namespace, dice: random.Random) -> tuple[list, int]:
+    """Returns them in order, with the number of runs."""
+    if arguments.only:
+        return [BY_NAME[name] for name in arguments.only], 20 * len(arguments.only)
+    plan = list(faults.SHORT if arguments.short else faults.FULL + partitions.ALL * arguments.network)
+    dice.shuffle(plan)
+    return [*plan, faults.replace_cluster], 180 if arguments.short else 2000
+
+
+@contextlib.contextmanager
+def database(network: Network | None, with_standby: bool) -> Iterator[list[Postgres]]:
+    new_host = network.add_host if network else lambda: LOOPBACK
+    with Postgres(new_host()) as primary, contextlib.ExitStack() as stack:
+        servers = [primary]
+        if with_standby:
+            servers.append(standby := primary.standby(new_host()))
+            stack.callback(standby.stop)
+            with psycopg.connect(primary.url, autocommit=True) as connection:
+                connection.execute("ALTER SYSTEM SET synchronous_standby_names = '*'")
+                connection.execute("SELECT pg_reload_conf()")
+        yield servers
 
 
 def workers_see_the_source() -> bool:
@@ -78,25 +116,25 @@ def main() -> int:
     arguments = parse_arguments()
     say(f"seed {arguments.seed}")
     dice = random.Random(arguments.seed)
-    plan = list(faults.SHORT if arguments.short else faults.FULL)
-    dice.shuffle(plan)
+    plan, runs = choose_faults(arguments, dice)
     with (
+        Network() if arguments.network else contextlib.nullcontext() as network,
         tempfile.TemporaryDirectory(prefix="forerun-chaos-") as name,
         contextlib.chdir(name),  # Ray lets workers import from the current folder
         open(os.devnull, "w") as nowhere,
         contextlib.redirect_stdout(nowhere),  # Ray reports each death at length
-        Postgres() as server,
+        database(network, faults.fail_over_postgres in plan) as servers,
         local_nodes() as nodes,
         contextlib.ExitStack() as stack,
     ):
         folder, callers = Path(name), Callers(random.Random(arguments.seed))
-        scene = faults.Scene(folder, dice, nodes, server, callers, Effects(folder), crowd=250)
+        scene = faults.Scene(folder, dice, nodes, network, servers, callers, Effects(folder), crowd=250)
         stack.callback(scene.leave_cluster)
         stack.callback(callers.pause)
         scene.start_cluster()
         if workers_see_the_source():
             sys.exit("workers can import the workflows' file, so stored code would go untested")
-        play(scene, [*plan, faults.replace_cluster], 180 if arguments.short else 2000)
+        play(scene, plan, runs)
         wait_while_runs_end(scene)
         return report(scene)
 

@@ -14,8 +14,11 @@ import ray
 from callers import Callers
 from clusters import Nodes
 from harness import describe, engine_actor, is_running, kill, paused, run_actors, until
+from hosts import LOOPBACK, Host, Network
 from judge import Effects, Stale
 from postgres import Postgres
+from postgres_failover import ask
+from ray_hosts import starting_on
 
 import forerun as fr
 from forerun.actors.cluster.address import node_log_name
@@ -30,23 +33,37 @@ class Scene:
     folder: Path
     dice: random.Random
     nodes: Nodes
-    server: Postgres
+    network: Network | None
+    servers: list[Postgres]  # the primary, and any standby
     callers: Callers
     effects: Effects
     crowd: int
     client: Any = None
+    hosts: dict[str, Host] = field(default_factory=dict)  # by node
     stale: list[Stale] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     recoveries: list[tuple[str, float, float]] = field(default_factory=list)  # what, seconds, target
     numbers: Iterator[int] = field(default_factory=itertools.count)
 
+    def __post_init__(self) -> None:
+        self.here = self.network.here if self.network else LOOPBACK  # The head and the callers share it.
+        self.server = self.servers[0]
+        places = ",".join(f"{each.host.address}:{each.port}" for each in self.servers)
+        self._url = f"{self.server.url.partition('@')[0]}@{places}/postgres"
+
+    def add_node(self) -> None:
+        with starting_on(host := self.network.add_host() if self.network else LOOPBACK):
+            self.hosts[self.nodes.add()] = host
+
     def start_cluster(self) -> None:
-        address = self.nodes.start()["RAY_ADDRESS"]
-        self.nodes.add()
-        self.nodes.add()
+        with starting_on(self.here):
+            address = self.nodes.start()["RAY_ADDRESS"]
+        self.hosts = {self.nodes.ids()[0]: self.here}
+        self.add_node()
+        self.add_node()
         ray.init(address, log_to_driver=False, logging_level="ERROR")
         self.client = fr.init(
-            self.server.url,
+            self._url,
             address=address,  # Without it, nodes that are this process's children count as its own Ray.
             log_actors=len(HOMES),
             add_nodes_after=None,
@@ -62,6 +79,12 @@ class Scene:
 
     def pid(self, name: str) -> int:
         return until(lambda: is_running(pid := describe(self.actor(name))["pid"]) and pid)
+
+    def node_of(self, name: str) -> str:
+        self.pid(name)
+        return ray.get(
+            self.actor(name).__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        )
 
     def log_of(self, node: str) -> str:
         """Empty for the head, whose run actors use the home logs."""
@@ -120,6 +143,9 @@ class Pacers:
 
         return max(until(lambda id=id: first_elsewhere(id), PATIENCE) for id in ids)
 
+    def stop(self) -> None:
+        (self._scene.folder / f"stop-{self.group}").touch()
+
     def all_move(self) -> None:
         """Waits until each has gone further than it could without a commit."""
         effects = self._scene.effects.by_run
@@ -134,7 +160,7 @@ def pacing(scene: Scene) -> Iterator[Pacers]:
         yield pacers
         pacers.all_move()
     finally:
-        (scene.folder / f"stop-{pacers.group}").touch()
+        pacers.stop()
 
 
 def kill_run_actor(scene: Scene) -> str:
@@ -179,9 +205,7 @@ def kill_supervisor(scene: Scene) -> str:
 def kill_node(scene: Scene) -> str:
     """The first time, it takes a log actor with it."""
     with pacing(scene) as pacers:
-        node = ray.get(
-            scene.actor("log-1").__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-        )
+        node = scene.node_of("log-1")
         workers = scene.nodes.ids()[1:]
         with_log = node in workers
         holder = pacers.holder(lambda each: each["node"] in ([node] if with_log else workers))
@@ -192,9 +216,26 @@ def kill_node(scene: Scene) -> str:
         scene.pid("log-1")
         log = f"its log actor was back {time.time() - noticed:.2f} s and " * with_log
         seconds = max(pacers.moved(held, holder["pid"]) - noticed, 0)
-    scene.nodes.add()
+    scene.add_node()
     scene.recoveries.append(("a lost node's runs move, after Ray notices", seconds, 5))
     return f"{log}its runs moved {seconds:.2f} s after Ray noticed"
+
+
+def drain_node(scene: Scene) -> str:
+    with pacing(scene) as pacers:
+        holder = pacers.holder(lambda each: bool(scene.log_of(each["node"])))
+        held, pid = pacers.on(holder["pid"]), holder["pid"]
+        scene.nodes.drain(holder["node"])
+        drained = time.time()
+        seconds = max(pacers.moved(held, pid) - drained, 0)
+        until(lambda: not is_running(pid))
+        for id in held:
+            since = itertools.dropwhile(lambda each: each.pid != pid, scene.effects.by_run()[id])
+            if len(steps := [each.step for each in since]) != len(set(steps)):
+                scene.faults.append(f"{id} repeated a step, though its node was only drained")
+        scene.nodes.kill(holder["node"])
+    scene.add_node()
+    return f"its runs moved after {seconds:.2f} s"
 
 
 def resume_stale_holder(scene: Scene) -> str:
@@ -281,6 +322,22 @@ def crash_postgres_in_takeover(scene: Scene) -> str:
     return f"{len(held)} runs lost their holders, and {waiting} had not yet moved at the second crash"
 
 
+def fail_over_postgres(scene: Scene) -> str:
+    """On the test network the primary's host falls silent first, so nobody is told that it has gone."""
+    with pacing(scene) as pacers, ExitStack() as silence:
+        pacers.add(6)
+        old, scene.server = scene.servers
+        until(lambda: ask(old, "SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'"))
+        if scene.network:
+            others = [*scene.hosts.values(), scene.server.host]
+            silence.enter_context(scene.network.cut(*((old.host, each) for each in others)))
+        old.crash()
+        assert ask(scene.server, "SELECT pg_promote()")
+        promoted = time.time()
+        pacers.all_move()
+        return f"runs went on {time.time() - promoted:.2f} s after the standby's promotion"
+
+
 def replace_cluster(scene: Scene) -> str:
     with pacing(scene) as pacers:
         pacers.add(6)
@@ -313,4 +370,6 @@ FULL = [
     freeze_holder,
     freeze_log_actor,
     crash_postgres,
+    drain_node,
+    fail_over_postgres,
 ]

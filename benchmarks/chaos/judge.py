@@ -51,6 +51,7 @@ class Stale:
     pid: int
     since: float
     until: float
+    may_commit: bool = False  # It was cut off at `since`, and replaced only later.
 
     def made(self, effect: Effect) -> bool:
         if effect.kind == "remote":  # its task is another process
@@ -119,7 +120,7 @@ class Judge:
         if (kept := self._by_mark.get(mark)) not in executions or kept is None:
             yield "has a result that none of its executions returned"
             return
-        if kept.kind != "remote" and any(stale.made(kept) for stale in self._stale):
+        if kept.kind != "remote" and any(stale.made(kept) and not stale.may_commit for stale in self._stale):
             yield "was committed by a stale holder"
         later = [each for each in executions if each.at > kept.at]
         if any(not any(stale.made(each) for stale in self._stale) for each in later):
