@@ -21,6 +21,7 @@ from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.monitor import Monitor
 from forerun.actors.tuning import calm_collector
 from forerun.storage.model.rows import Pool
+from forerun.workflows.holder.giving_up import give_up_runs
 from forerun.workflows.vm import monkeypatches
 
 T = TypeVar("T")
@@ -96,6 +97,12 @@ class RunActor:
         self._driver.stop()
         while self._driver.held():
             await asyncio.sleep(0.005)
+
+    async def give_up(self) -> frozenset[str]:
+        """For when its node has lost the store. Starts no more steps, and returns the runs that must stay."""
+        self._driver.stop()
+        holders = self._driver.holders
+        return await self._on_loop(lambda: frozenset(id for each in holders for id in give_up_runs(each)))
 
     async def describe(self, run_id: str) -> dict[str, Any] | None:
         """The run's live state, or None if this actor doesn't hold it."""

@@ -66,6 +66,7 @@ class WatchedActor:
         self.heartbeat: Heartbeat | None = None
         self.node = ""  # Until its first heartbeat, this is the node that it was sent to.
         self.draining = self.winding_down = False
+        self.is_evacuating = False
         self.may_get_runs = True  # Its node's log has not confirmed the last order to drain it.
         self.load = 0  # How many runs it held at the supervisor's last look at the store.
         self.serving_since: float | None = None
@@ -117,6 +118,16 @@ class WatchedActor:
         self.winding_down = True
         with suppress(RayError):
             await self.handle.wind_down.remote()
+
+    async def evacuate(self) -> None:
+        """Takes away its runs that have no body in flight, since it can't commit their release itself."""
+        self.is_evacuating = True
+        try:
+            with suppress(RayError):  # Its watch sees to an actor that has died.
+                await self._order(Evict(self.name, spared=await self.handle.give_up.remote()))
+                self.draining = True
+        finally:
+            self.is_evacuating = False
 
     async def drain_if_dead(self) -> None:
         try:

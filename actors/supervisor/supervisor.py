@@ -106,6 +106,7 @@ class Supervisor:
             "pid": os.getpid(),
             "run_actors": actors,
             "node_logs": list(self._node_logs.by_name),
+            "cut_off": sorted(self._node_logs.cut_off),
             "nodes_wanted": self._growth.wanted,
         }
 
@@ -225,6 +226,17 @@ class Supervisor:
         for name in self._node_logs.keep_only(placed):
             await self._order(Evict(offers_to(name)))
 
+    def _leave_cut_off_nodes(self) -> None:
+        self._node_logs.find_cut_off(self._nodes, time.monotonic())
+        for actor in self._run_actors.values():
+            # Ray might put the successor of an empty actor that reserves resources on the same node.
+            must_go = actor.load or not (actor.draining or actor.reserves)
+            if actor.node in self._node_logs.cut_off and must_go and not actor.is_evacuating:
+                self._start(actor.evacuate())
+
+    def _usable_nodes(self) -> list[nodes.Node]:
+        return [node for node in self._nodes if node.id not in self._node_logs.cut_off]
+
     async def _drain_the_dead(self) -> None:
         """Actors often die together. A run that went from one to the next would be blamed for both."""
         asked_at = time.monotonic()
@@ -250,6 +262,7 @@ class Supervisor:
                 self._failed_starts.pop(actor.pool, None)
             demand[actor.pool] += 0 if actor.draining or actor.is_blocked else actor.load
         demand.update(loads.backlogged)
+        self._leave_cut_off_nodes()
         for holder in loads.held.keys() - set(map(offers_to, self._node_logs.by_name)):
             if holder not in self._run_actors:
                 await self._order(Evict(holder))
@@ -257,7 +270,7 @@ class Supervisor:
             if not actor.load:
                 ray.kill(actor.handle)
         del demand[""]  # An adopted actor's pool is unknown until it answers.
-        cpus = max(int(sum(node.cpus for node in self._nodes if not node.draining)), 1)
+        cpus = max(int(sum(node.cpus for node in self._usable_nodes() if not node.draining)), 1)
         found = await self._find_environments([pool for pool, runs in demand.items() if runs] + [*crowded])
         demand = Counter({pool: runs for pool, runs in demand.items() if pool in found})
         crowded &= found.keys()
@@ -298,7 +311,7 @@ class Supervisor:
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
         peers = [each for each in self._run_actors.values() if each.pool == name or pool.kind != "shared"]
-        node = nodes.emptiest(self._nodes, (each.node for each in peers if not each.draining))
+        node = nodes.emptiest(self._usable_nodes(), (each.node for each in peers if not each.draining))
         if self._winding_down:
             return
         try:
