@@ -26,7 +26,7 @@ from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, LookAgain
 from forerun.workflows.failover.caller import _Visit
 from forerun.workflows.failover.router import Router
-from forerun.workflows.holder import admission, attempts, gate, runner
+from forerun.workflows.holder import admission, attempts, gate, giving_up, runner
 from forerun.workflows.holder.attempts import Attempt, Attempts
 from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.hold import Hold
@@ -84,7 +84,7 @@ def test_the_promises_hold():
 
 def test_the_promises_hold_with_a_log_on_each_node():
     happened = sum((simulate(seed, cluster=True).happened for seed in range(CLUSTER_SEEDS)), Counter())
-    assert {*CLUSTER_BLOWS, "claims by nodes", "replies"} - happened.keys() == set()
+    assert {*CLUSTER_BLOWS, "claims by nodes", "replies", "runs given up"} - happened.keys() == set()
 
 
 def test_postgres_makes_the_same_logs(postgres_server):
@@ -249,6 +249,7 @@ BROKEN_RULES = {
     "router restart": ("router restarted with", (Router, "restore", do_nothing)),
 }
 BROKEN_IN_A_CLUSTER = {
+    "giving up": ("was given up while", (giving_up, "give_up_runs", lambda holder: [])),
     "followers": ("was never told", (Log, "_note_followers", do_nothing)),
     "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
     "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
@@ -283,7 +284,9 @@ FIRST_SEEDS = {
     "wrong request": 21,
     "durable wait": 76,
     "router restart": 488,
+    "giving up": 6,
     "lost news": 519,
+    "lost offers": 51,
 }
 
 

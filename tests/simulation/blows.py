@@ -1,6 +1,7 @@
 """The faults that strike between two moves. Those that strike within one ask `World.strikes`."""
 
 from forerun.storage.model.messages import Evict
+from forerun.workflows.holder import giving_up
 
 _CRASHES = ("host crash", "log crash", "engine crash", "worker crash", "router restart")
 BLOWS = (
@@ -13,7 +14,25 @@ BLOWS = (
     "eviction",
     "time jump",
 )
-CLUSTER_BLOWS = ("node crash", "silent node", "lost uplink", "spreading")
+CLUSTER_BLOWS = ("node crash", "silent node", "lost uplink", "spreading", "lost store")
+
+
+def _evacuate(world, host):
+    """The node's log commits nothing for a while, and the supervisor takes what the host gives up."""
+    host.node.slow_until = world.now + world.rng.choice((0, 0.5, 10))
+    host.stop()
+    holds = [hold for holder in host.holders for hold in holder.holds.values()]
+    with host.loop:
+        spared = frozenset(id for holder in host.holders for id in giving_up.give_up_runs(holder))
+    for hold in holds:
+        if hold.run_id not in spared:
+            world.happened["runs given up"] += 1
+            for body in world.witness.running:
+                is_in_flight = body.hold is hold and not body.is_overdue(world.now)
+                world.ledger.expect(not is_in_flight, f"{hold.run_id} was given up while {body} ran")
+            if run := world.ledger.runs.get(hold.run_id):  # Its uncommitted results are lost, as in a crash.
+                run.taken_at = max(run.taken_at, hold.epoch)
+    world.order(Evict(host.name, spared=spared))
 
 
 def deal(world, blow):
@@ -56,6 +75,9 @@ def deal(world, blow):
         world.crash(host, Evict(host.name, strikes=1))
     elif blow == "spreading":
         host.keep_only(rng.randrange(2))
+    elif blow == "lost store":
+        if host.node and not host.is_stuck:
+            _evacuate(world, host)
     elif blow == "graceful stop":
         if not host.is_stuck:
             host.stop()
