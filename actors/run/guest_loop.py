@@ -14,6 +14,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
+from forerun.actors.tuning import PunctualSelector
 from forerun.workflows.holder.body_loop import BodyLoop
 
 _LOOK_SECONDS = 0.1
@@ -28,14 +29,28 @@ class _Selector(selectors.DefaultSelector):
         return super().select(0)
 
 
+class _HostSelector(PunctualSelector):
+    """Gives the guest a turn that is due, once for all the host's callbacks of one iteration."""
+
+    due_turn: Callable[[], None] | None = None
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if turn := self.due_turn:
+            self.due_turn, timeout = None, 0  # The turn may give the host more to do.
+            turn()
+        return super().select(timeout)
+
+
 class GuestLoop(asyncio.SelectorEventLoop):
     """`is_host_stuck` reports the blocks that the host can't see for itself, as in a protocol's callback."""
 
     _ready: deque[Any]
 
-    def __init__(self, host: BodyLoop, is_host_stuck: Callable[[], bool]) -> None:
-        self._host = host
+    def __init__(self, is_host_stuck: Callable[[], bool]) -> None:
+        self._host_selector = _HostSelector()
+        self.host = host = BodyLoop(self._host_selector)
         self._context = Context()
+        self._plain_turn = asyncio.Handle(host.call, (self._turn_on_host, ()), host, Context())._run
         self._lock = threading.Lock()
         self.thread: threading.Thread | None = None  # the one that is running this loop right now
         super().__init__(files := _Selector())
@@ -51,15 +66,15 @@ class GuestLoop(asyncio.SelectorEventLoop):
         return handle
 
     def call_soon_threadsafe(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        if not self._host.is_current:
+        if not self.host.is_current:
             return super().call_soon_threadsafe(callback, *args, context=context)
-        if self.thread is not self._host.thread:
-            self._host.before_waiting = self._turn_on_host
+        if self.thread is not self.host.thread:
+            self._make_turn_due()
         return self.call_soon(callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
         turn = partial(self._turn_on_host, True)
-        self._host.call_soon_threadsafe(self._host.wake_at, when, turn, context=self._context)
+        self.host.call_soon_threadsafe(self.host.wake_at, when, turn, context=self._context)
         return super().call_at(when, callback, *args, context=context)
 
     def _turn_on_host(self, has_input: bool = False) -> None:
@@ -69,10 +84,10 @@ class GuestLoop(asyncio.SelectorEventLoop):
             self._ask_for_turn()
 
     def _ask_for_turn(self) -> None:
-        def ask() -> None:  # However many ask, the host gives one turn for each of its own.
-            self._host.before_waiting = self._turn_on_host
+        self.host.call_soon_threadsafe(self._make_turn_due, context=self._context)
 
-        self._host.call_soon_threadsafe(ask, context=self._context)
+    def _make_turn_due(self) -> None:
+        self._host_selector.due_turn = self._plain_turn
 
     def _turn(self, has_input: bool) -> None:
         """`has_input` says that a file may be ready or a timer due. Other turns need no system call."""
@@ -94,7 +109,7 @@ class GuestLoop(asyncio.SelectorEventLoop):
     def _stand_by(self, is_host_stuck: Callable[[], bool]) -> None:
         while True:
             time.sleep(_LOOK_SECONDS)
-            while (self._host.is_blocked or is_host_stuck()) and self._lock.acquire(blocking=False):
+            while (self.host.is_blocked or is_host_stuck()) and self._lock.acquire(blocking=False):
                 try:
                     self._turn(has_input=True)
                 finally:

@@ -16,11 +16,9 @@ from forerun.actors.run.blob_cache import BlobCache
 from forerun.actors.run.guest_loop import GuestLoop
 from forerun.actors.run.remote_runner import RemoteRunner
 from forerun.actors.telemetry.monitor import Monitor
-from forerun.actors.tuning import PunctualSelector
 from forerun.storage.model.messages import Capacity, FromLog, ToLog
 from forerun.storage.model.rows import Pool
 from forerun.workflows.define import definition
-from forerun.workflows.holder.body_loop import BodyLoop
 from forerun.workflows.holder.hold import Hold
 from forerun.workflows.holder.holder import Holder
 
@@ -39,11 +37,10 @@ class HoldLoop:
         self.pool = pool
         self.monitor = monitor
         self.paused = False  # Its bodies' loop is blocked.
-        bodies = BodyLoop(PunctualSelector())
-        self.loop = GuestLoop(bodies, lambda: self.paused)
+        self.loop = GuestLoop(lambda: self.paused)
         self.blobs = BlobCache(worker.access)
         self.runner = RemoteRunner(
-            self.loop, bodies, address, environment, name, Pool.named(pool).version, monitor
+            self.loop, self.loop.host, address, environment, name, Pool.named(pool).version, monitor
         )
         self.retired = False
         self.has_connected = False  # Until then it waits for its node's log to start, and isn't idle.

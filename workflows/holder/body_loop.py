@@ -49,10 +49,8 @@ class BodyLoop(asyncio.SelectorEventLoop):
         _allow_subprocesses()
         self.running: tuple[Owner | None, float] | None = None  # the current callback's owner and start
         self.left_behind: set[Future[Any]] = set()  # threads that go on after their awaiter was cancelled
-        self.before_waiting: Callable[[], object] | None = None  # It is called once, as the iteration ends.
         self._blocked_for = 0.0
         self._ending = False
-        self._own_context = Context()
         # asyncio's own pool is so small that a few hung `to_thread` calls would starve every run.
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "forerun-helper")
         self.thread = threading.Thread(target=self._run, name="forerun-bodies", daemon=True)
@@ -140,12 +138,6 @@ class BodyLoop(asyncio.SelectorEventLoop):
                 if owner:
                     owner.blocked_for += spent
             self.running = None
-
-    def _run_once(self) -> None:
-        super()._run_once()  # type: ignore[misc]
-        if last := self.before_waiting:
-            self.before_waiting = None
-            asyncio.Handle(self.call, (last, ()), self, self._own_context)._run()
 
     def _run(self) -> None:
         # asyncio leaves the loop when any task calls `sys.exit()`, once that task has kept the exception.
