@@ -67,34 +67,38 @@ def emptiest(nodes: list[Node], taken: Iterable[str]) -> str:
 class Growth:
     """Asks for half as many nodes again while the run actors keep the cluster's CPUs busy.
 
-    The request is a placement group with a sliver of a CPU on more nodes than there are. Unlike
+    A request is a placement group with a sliver of a CPU on more nodes than there are. Unlike
     `request_resources`, it doesn't replace other programs' requests, and it ends with the actor that made it.
+
+    The autoscaler launches nothing for a group that would pass the cluster's maximum, which only it knows. So
+    there are also groups for half the missing nodes, a quarter, and so on down to one. They share their
+    nodes, so the cluster grows to the largest that is allowed.
     """
 
     def __init__(self, busy_share: float, seconds: float) -> None:
         self._busy_share, self._seconds = busy_share, seconds
         self._since: float | None = None
         self._used = 0.0
-        self._group: Any = None
+        self._groups: dict[int, Any] = {}  # by size
         self.wanted = 0  # nodes with CPUs, or 0 while it asks for nothing
 
     def observe(self, now: float, cpu_seconds: float, nodes: list[Node]) -> None:
         """`cpu_seconds` is what the run actors have used since the last call."""
-        workers = [node for node in nodes if node.cpus]
-        if self._since is None or 0 < self.wanted <= len(workers):
-            self._ask(0)
-            self._since, self._used = now, 0.0
-            return
+        workers = [node for node in nodes if node.cpus and not node.draining]
+        count = len(workers)
+        most = count + max(count // 2, 1)
         self._used += cpu_seconds
-        if (elapsed := now - self._since) >= self._seconds:
+        if self._since is None or 0 < self.wanted <= count:
+            self.wanted, self._since, self._used = 0, now, 0.0
+        elif (elapsed := now - self._since) >= self._seconds:
             busy = self._used / elapsed > self._busy_share * (sum(node.cpus for node in workers) or 1)
-            self._ask((self.wanted or len(workers) + max(len(workers) // 2, 1)) if busy else 0)
-            self._since, self._used = now, 0.0
+            self.wanted, self._since, self._used = min(self.wanted or most, most) if busy else 0, now, 0.0
+        missing = max(self.wanted - count, 0)
+        self._ask({count + (missing >> halvings) for halvings in range(missing.bit_length())})
 
-    def _ask(self, wanted: int) -> None:
-        if wanted == self.wanted:
-            return
-        if self._group is not None:
-            ray.util.remove_placement_group(self._group)
-        self._group = ray.util.placement_group([_SLIVER] * wanted, "STRICT_SPREAD") if wanted else None
-        self.wanted = wanted
+    def _ask(self, sizes: set[int]) -> None:
+        """A group that has got its nodes goes too, since its slivers would keep whole CPUs from tasks."""
+        for size in self._groups.keys() - sizes:
+            ray.util.remove_placement_group(self._groups.pop(size))
+        for size in sorted(sizes - self._groups.keys(), reverse=True):
+            self._groups[size] = ray.util.placement_group([_SLIVER] * size, "STRICT_SPREAD")

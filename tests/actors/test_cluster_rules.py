@@ -12,6 +12,10 @@ import ray
 import yaml
 from packaging.requirements import Requirement
 from paths import ROOT
+from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
+from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+from ray.autoscaler.v2.utils import ResourceRequestUtil
+from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 
 import forerun as fr
 from forerun.actors.cluster import nodes
@@ -55,10 +59,16 @@ def test_run_actors_fill_nodes_in_proportion_to_their_cpus():
     assert nodes.emptiest([HEAD], []) == "head"
 
 
-def test_only_lasting_load_asks_for_nodes_and_the_request_is_withdrawn(monkeypatch):
+@pytest.fixture
+def groups(monkeypatch):
+    """The bundles of each placement group that exists."""
     groups = []
     monkeypatch.setattr(ray.util, "placement_group", lambda bundles, _: groups.append(bundles) or bundles)
     monkeypatch.setattr(ray.util, "remove_placement_group", groups.remove)
+    return groups
+
+
+def test_only_lasting_load_asks_for_nodes_and_the_request_is_withdrawn(groups):
     growth, clock, cluster = Growth(0.6, 10), iter(range(1000)), [HEAD, SMALL, LARGE]
 
     def asked_after(seconds, cores):
@@ -74,17 +84,39 @@ def test_only_lasting_load_asks_for_nodes_and_the_request_is_withdrawn(monkeypat
     assert asked_after(10, 1) == []
 
 
-def test_ray_s_autoscaler_would_add_a_node_for_that_request():
-    from ray.autoscaler._private.resource_demand_scheduler import ResourceDemandScheduler
-
-    scheduler = ResourceDemandScheduler.__new__(ResourceDemandScheduler)
-    scheduler.node_types = {"worker": {"resources": {"CPU": 8}, "max_workers": 10}}
-    scheduler.max_workers, scheduler.head_node_type = 10, "head"
-    free = [{"CPU": 8}, {"CPU": 8}]
-    added, *_ = scheduler.reserve_and_allocate_spread(
-        [[nodes._SLIVER] * 3], free, {"worker": 2}, lambda *args, **kwargs: (1,)
+def launched_for(groups, running, most):
+    """How many nodes Ray's own scheduler adds to those that run, if the cluster may have `most`."""
+    request = SchedulingRequest(
+        disable_launch_config_check=True,
+        node_type_configs={"worker": NodeTypeConfig("worker", running, most, resources={"CPU": 8})},
+        max_num_nodes=most,
+        gang_resource_requests=[spread(str(number), bundles) for number, bundles in enumerate(groups)],
     )
-    assert added == {"worker": 1}
+    return sum(each.count for each in ResourceDemandScheduler().schedule(request).to_launch) - running
+
+
+def spread(name, bundles):
+    apart = [(ResourceRequestUtil.PlacementConstraintType.ANTI_AFFINITY, name, "")]
+    return GangResourceRequest(requests=[ResourceRequestUtil.make(each, apart) for each in bundles])
+
+
+@pytest.mark.parametrize("most", [2, 5, 11, 12, 18])
+def test_ray_s_scheduler_grows_a_busy_cluster_to_its_maximum(groups, most):
+    growth, size, sizes = Growth(0.6, 1), 1, []
+    for now in range(16):
+        growth.observe(now, 8 * size, [Node(str(number), "a", {"CPU": 8}) for number in range(size)])
+        assert all(size < len(bundles) <= max(1.5 * size, 2) for bundles in groups)
+        sizes.append(size := size + launched_for(groups, size, most))
+    assert size == most, sizes
+
+
+def test_a_request_follows_a_cluster_that_shrinks_or_drains(groups):
+    growth, cluster = Growth(0.6, 1), [Node(str(number), "a", {"CPU": 1}) for number in range(8)]
+    for now in range(2):
+        growth.observe(now, 8, cluster)
+    assert sorted(map(len, groups)) == [9, 10, 12]
+    growth.observe(2, 8, [*cluster[:2], Node("spot", "b", {"CPU": 1}, draining=True)])
+    assert sorted(map(len, groups)) == [3]
 
 
 def test_a_workflow_comes_back_whole_in_its_own_process(local):
