@@ -1,10 +1,12 @@
 """The private settings of Ray's that Forerun changes or reads. Check each of them when Ray is upgraded."""
 
 import importlib
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 _CONSTANTS = "ray._private.ray_constants"
 
@@ -25,6 +27,33 @@ def forbid_auto_start() -> None:
 def draining_nodes() -> set[str]:
     """Ray Serve and Ray Data ask in the same way, since there is no public call."""
     return set(importlib.import_module("ray._private.state").state.get_draining_nodes())
+
+
+def with_this_job_s_import_path() -> Any:
+    """A `JobConfig` whose workers also import from the folders of this job's driver."""
+    job = importlib.import_module("ray._private.worker").global_worker.core_worker.get_job_config()
+    return importlib.import_module("ray.job_config").JobConfig(_py_driver_sys_path=[*job.py_driver_sys_path])
+
+
+def raylet_pid() -> int:
+    """Only a worker can ask."""
+    return int(os.environ["RAY_RAYLET_PID"])
+
+
+def memory_threshold() -> tuple[float, float] | None:
+    """The share of this node's memory past which Ray kills workers, unless so many bytes are still free.
+
+    None if the user has turned that off. Only a worker can ask, since it has its raylet's variables.
+    """
+    of_the_cluster = importlib.import_module("ray._private.state").state.get_system_config()
+
+    def setting(name: str, default: float) -> float:
+        return float(of_the_cluster.get(name, os.environ.get(f"RAY_{name}", default)))
+
+    if not setting("memory_monitor_refresh_ms", 1):
+        return None
+    least_free = setting("min_memory_free_bytes", -1)
+    return setting("memory_usage_threshold", 0.95), math.inf if least_free < 0 else least_free
 
 
 def local_driver() -> AbstractContextManager[None]:
