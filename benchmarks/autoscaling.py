@@ -1,7 +1,7 @@
 """Checks that a busy engine grows a cluster to its maximum, and that an idle one lets it shrink to its head.
 
 Ray's own autoscaler decides, and its fake provider starts the nodes on this machine, on loopback only. They
-share this machine's cores, so the engine is told to count any load as busy. It fails if a phase takes too long.
+share this machine's cores, so the engine is told to count any load as busy. It fails if the cluster sticks.
 """
 
 import argparse
@@ -70,7 +70,14 @@ def start_head(nodes: Nodes, folder: Path, most: int, version: int) -> str:
         "file_mounts": {},
         "cluster_synced_files": [],
     }
-    for stage in ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"):
+    for stage in (
+        "initialization",
+        "setup",
+        "head_setup",
+        "worker_setup",
+        "head_start_ray",
+        "worker_start_ray",
+    ):
         config[f"{stage}_commands"] = []
     (path := folder / "cluster.json").write_text(json.dumps(config))
     os.environ.update(

@@ -11,7 +11,7 @@ from functools import cached_property
 import psutil
 from msgspec import structs
 
-from forerun.actors.cluster import bare_driver, joining, side_thread
+from forerun.actors.cluster import joining, side_thread
 from forerun.actors.cluster.address import SUPERVISOR, Address, has_joined_ray
 from forerun.actors.cluster.environment import Environment, Starter, job_runtime_env
 from forerun.actors.cluster.private import private_ray
@@ -179,7 +179,7 @@ class Launcher:
     def _spawn(self, address: Address, store: Store, lease: Lease, starter: Starter) -> Address:
         if not has_joined_ray():
             self._join()
-        from forerun.actors.cluster import nodes
+        from forerun.actors.cluster import engine_job, nodes, spawn
 
         shards = self._settings.log_actors or 1
         if not sqlite_path(address.url) and not self._settings.log_actors:
@@ -188,10 +188,14 @@ class Launcher:
         lease = structs.replace(lease, shards=shards, dashboard=dashboard)
         leases.renew(store, lease, _START_SECONDS)
         address = replace(address, engine=lease.engine, shards=shards)
-        if runtime_env := job_runtime_env():
-            bare_driver.call(runtime_env, _make_actors, address, self._settings, lease, starter)
-        else:
-            _make_actors(address, self._settings, lease, starter)
+        try:
+            if (runtime_env := job_runtime_env()) or not starter.owns_ray:
+                engine_job.begin(address, runtime_env, _make_actors, self._settings, lease, starter)
+            else:  # This program's job is plain, and its Ray ends with it.
+                _make_actors("", address, self._settings, lease, starter)
+        except EngineError:
+            spawn.kill_all(address)
+            raise
         return address
 
     def _join(self) -> None:
@@ -218,7 +222,7 @@ def wind_down(address: Address, grace: float) -> None:
             ray.wait([done], timeout=min(grace - _NOTICE_SECONDS, 1e9))
 
 
-def _make_actors(address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
+def _make_actors(node: str, address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
     import ray
 
     from forerun.actors.cluster import spawn
@@ -226,14 +230,12 @@ def _make_actors(address: Address, settings: Settings, lease: Lease, starter: St
     from forerun.actors.supervisor.supervisor import Supervisor
 
     spawn.kill_orphans(address)
-    logs = start_log_actors(address, settings)
-    supervisor = spawn.spawn(
-        address, SUPERVISOR, Supervisor, address, settings, lease, starter, **spawn.near_store(address)
-    )
+    logs = start_log_actors(address, settings, node)
+    place = spawn.near_store(address, node=node)
+    supervisor = spawn.spawn(address, SUPERVISOR, Supervisor, address, settings, lease, starter, **place)
     try:
         ray.get([actor.describe.remote() for actor in (*logs, supervisor)], timeout=_START_SECONDS)
     except ray.exceptions.RayError as error:
-        spawn.kill_all(address)
         raise EngineError(f"the engine's actors could not start: {error}") from None
 
 

@@ -35,11 +35,11 @@ def on_head(steps_away: int = 0) -> dict[str, Any]:
     return {**nodes.on(alive[steps_away % len(alive)].id, soft=True), "max_restarts": -1}
 
 
-def near_store(address: Address, steps_away: int = 0) -> dict[str, Any]:
-    """Options for an actor that opens the store. Call it in a process that can."""
+def near_store(address: Address, steps_away: int = 0, node: str = "") -> dict[str, Any]:
+    """Options for an actor that opens the store. A SQLite file is on `node`, or else on this one."""
     if sqlite_path(address.url) is None:
         return on_head(steps_away)
-    return {**nodes.on(ray.get_runtime_context().get_node_id(), soft=False), "max_restarts": -1}
+    return {**nodes.on(node or ray.get_runtime_context().get_node_id(), soft=False), "max_restarts": -1}
 
 
 def resource_options(needs: dict[str, float]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from forerun.actors.alarm import Alarm
-from forerun.actors.cluster import spawn
+from forerun.actors.cluster import memory, spawn
 from forerun.actors.cluster.address import SUPERVISOR, Address, log_name
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
@@ -47,6 +47,7 @@ class LogDriver:
 
     def __init__(self, address: Address, name: str) -> None:
         calm_collector()
+        memory.shield()
         self._address = address
         self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
         self._loop = asyncio.get_running_loop()
@@ -297,7 +298,7 @@ class LogActor(LogDriver):
             getattr(actor, method).remote(*args)
 
 
-def start_log_actors(address: Address, settings: Settings) -> list[Any]:
+def start_log_actors(address: Address, settings: Settings, node: str = "") -> list[Any]:
     spread = bool(settings.log_actors)  # Only on request, since a node with one is never removed.
     return [
         spawn.spawn(
@@ -307,7 +308,7 @@ def start_log_actors(address: Address, settings: Settings) -> list[Any]:
             address,
             settings,
             index,
-            **spawn.near_store(address, index * spread),
+            **spawn.near_store(address, index * spread, node),
         )
         for index in range(address.shards)
     ]

@@ -81,6 +81,13 @@ def test_two_stores_engines_outlive_their_submitters(cluster, tmp_path, postgres
     assert forerun(cluster, tmp_path, "down", stores["two"]) == {"stopped": True}
 
 
+def test_remote_steps_reuse_their_worker_after_the_engine_s_starter_has_exited(cluster, tmp_path):
+    store = f"sqlite:///{tmp_path}/reuse.db"
+    forerun(cluster, tmp_path, "up", store, KEY="of up")
+    source = app(tmp_path, programs.REUSED_WORKERS)
+    assert "done" in cluster.run(tmp_path, source, FORERUN_STORE=store, KEY="of the program")
+
+
 def test_tasks_and_actors_on_another_machine_use_the_submitter_s_store(cluster, tmp_path):
     assert "done" in cluster.run(tmp_path, app(tmp_path, programs.FROM_TASKS))
 

@@ -61,6 +61,36 @@ if __name__ == "__main__":
     patient.options(id="same").start(sys.argv[1])
 """
 
+REUSED_WORKERS = """
+@fr.step(resources={"far": 1})
+def look() -> tuple[int, str]:
+    return os.getpid(), os.environ["KEY"]
+
+@fr.step
+async def rest() -> None:
+    await asyncio.sleep(0.45)  # Ray looks for idle workers to end five times a second.
+
+@fr.workflow(dedicated=True)  # Each run actor has workers of its own.
+async def looks() -> list[tuple[int, str]]:
+    seen = []
+    for _ in range(3):
+        seen.append(await look())
+        await rest()
+    return seen
+
+def pid_of(actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+if __name__ == "__main__":
+    client = fr.init()
+    seen = looks.run()
+    assert len(set(seen)) == 1 and seen[0][1] == "of up", seen
+    driver, = psutil.Process(pid_of(engine_actor(client, "job"))).children()
+    client.stop()
+    until(lambda: not is_running(driver.pid))
+    print("done")
+"""
+
 FROM_TASKS = """
 def start(name):
     run = greet.options(attributes={"from": "task"}).start(Order(name=name))
