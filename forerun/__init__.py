@@ -42,8 +42,8 @@ from forerun.errors import (
 from forerun.routes.candidates import Candidate, candidate
 from forerun.routes.handle import RouterHandle, router
 from forerun.routes.route import route
+from forerun.storage.codec.registry import register_type
 from forerun.storage.codec.tags import Record
-from forerun.storage.codec.values import register_type
 from forerun.storage.model.info import RunInfo
 from forerun.views.steps import StepRecord
 from forerun.workflows.define.retry import Retry

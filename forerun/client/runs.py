@@ -35,7 +35,8 @@ from forerun.errors import (
 from forerun.storage.admin import browse, erasure, queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.codec.exceptions import rebuild
-from forerun.storage.codec.values import decode, register
+from forerun.storage.codec.registry import register
+from forerun.storage.codec.values import decode
 from forerun.storage.log import commands, same_start, verdicts
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent

@@ -123,3 +123,8 @@ def _inside(scope: Any, qualname: str) -> type | None:
     for part in qualname.split("."):
         scope = getattr(scope, "__dict__", {}).get(part)
     return scope if isinstance(scope, type) else None
+
+
+def full_name(cls: type) -> str:
+    """What messages call the class."""
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")

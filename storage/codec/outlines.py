@@ -4,7 +4,7 @@ A part that passes from one value to the next is then copied, hashed, stored and
 """
 
 import hashlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -189,12 +189,20 @@ def with_arguments_apart(data: bytes) -> bytes:
     """Makes a part of each large argument that has none within it, such as a long list."""
     if len(data) < PART_BYTES:
         return data
-    pieces, done = list[memoryview | Part](), 0
+    large = []
     for _, start, stop in argument_spans(data):
         if stop - start >= PART_BYTES and not any(start <= offset < stop for offset in parts_of(data)):
             blob = Blob.of(memoryview(data)[start:stop])
-            pieces += *pieces_of(data, done, start), Part(Kind.ENCODED, blob, not is_text(blob))
-            done = stop
+            large.append((start, stop, Part(Kind.ENCODED, blob, not is_text(blob))))
+    return replaced(data, large)
+
+
+def replaced(data: bytes, spans: Iterable[tuple[int, int, Part]]) -> bytes:
+    """The encoding with a part in place of each of these values, which are given in order."""
+    pieces, done = list[memoryview | Part](), 0
+    for start, stop, part in spans:
+        pieces += *pieces_of(data, done, start), part
+        done = stop
     return joined([*pieces, *pieces_of(data, done, len(data))]) if pieces else data
 
 

@@ -72,6 +72,18 @@ def dump_for(cls: Any, encode: Callable[[Any], bytes]) -> Dump | None:
     return None
 
 
+def state_names(cls: type) -> tuple[str, ...]:
+    """The attributes that `dump_for` reads of a model, a dataclass or an enum. Empty for other classes."""
+    match tag_of(cls):
+        case Tag.MODEL:
+            return "__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__"
+        case Tag.DATACLASS:
+            return *(["__dict__"] if cls.__dictoffset__ else []), *{*_fields(cls), *_state_slots(cls)}
+        case Tag.ENUM:
+            return "_name_", "_value_"
+    return ()
+
+
 def _dump_enum(encode: Callable[[Any], bytes], head: ExtType, member: Enum) -> tuple[ExtType, Parts]:
     value = member._value_
     if type(value) not in (str, int):

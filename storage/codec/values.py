@@ -3,18 +3,26 @@
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from operator import is_, length_hint
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any
 
 from msgpack import ExtType, Packer, unpackb
 
 from forerun.checks import VALUE_BYTES, value_too_large
-from forerun.errors import ForerunError, InvalidInput, LimitExceeded, UnreadableValue, UnstorableValue
-from forerun.storage.codec import collector, exception_state, outlines, standard_types, tables, user_types
-from forerun.storage.codec.classes import find, module_name
+from forerun.errors import ForerunError, LimitExceeded, UnreadableValue, UnstorableValue
+from forerun.storage.codec import (
+    collector,
+    exception_state,
+    outlines,
+    registry,
+    standard_types,
+    tables,
+    user_types,
+)
+from forerun.storage.codec.classes import full_name
 from forerun.storage.codec.long_floats import LongFloat
 from forerun.storage.codec.outlines import PART_BYTES, TEXT_CHARACTERS, Blob, Kind, Outline, Part
 from forerun.storage.codec.tags import (
@@ -23,16 +31,12 @@ from forerun.storage.codec.tags import (
     Load,
     Parts,
     Record,
-    Shape,
     Tag,
     new_packer,
     pack,
-    read_shape,
 )
 
-__all__ = ["Record", "check_size", "decode", "encode", "encode_flat_call", "register", "register_type"]
-
-T = TypeVar("T")
+__all__ = ["Record", "check_size", "decode", "encode", "encode_flat_call"]
 
 
 class _Instance:
@@ -58,9 +62,6 @@ _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _TUPLE, _DICT = Tag.TUPLE.head, Tag.DICT.head
 _FIRST_LEAF = Tag.BIG_INT.value
 
-_registered_dumps: dict[type, Dump] = {}
-_registered_loads: dict[tuple[str, str], Callable[[Any], Any]] = {}  # by module and name
-
 
 def encode(value: Any, outline: bool = False) -> bytes:
     """The stored form of a value. Raises UnstorableValue or LimitExceeded.
@@ -79,7 +80,7 @@ def encode(value: Any, outline: bool = False) -> bytes:
     except ForerunError:
         raise
     except Exception as error:
-        raise UnstorableValue(f"Can't store this {_name(type(value))}: {error!r}") from error
+        raise UnstorableValue(f"Can't store this {full_name(type(value))}: {error!r}") from error
     finally:
         if writer.watched != _BULKY:
             collector.release(writer)
@@ -165,32 +166,6 @@ def _part(part: Part, importing: bool, keep_digits: bool) -> Any:
 
 
 CODEC = exception_state.Codec(encode, decode)
-
-
-def register(cls: type, name: str, dump: Callable[[Any], Any], load: Callable[[Any], Any]) -> None:
-    """Lets an engine type and its subclasses travel in values, as whatever `dump` makes of them."""
-    _register(cls, Tag.REGISTERED, Shape("", name, ("value",)), dump, load)
-
-
-def register_type(cls: type[T], dump: Callable[[T], Any], load: Callable[[Any], T]) -> None:
-    """Stores a class and its subclasses as the storable value that `dump` returns, and `load` takes back.
-
-    Call it at the top level of a module that the workflow imports. Equal objects must dump alike.
-    """
-    if not (isinstance(cls, type) and callable(dump) and callable(load)):
-        raise InvalidInput(f"register_type takes a class and two functions: got {cls!r}, {dump!r}, {load!r}")
-    if cls is object or cls in _SCALARS | _CONTAINERS or cls in standard_types.DUMPS:
-        raise InvalidInput(f"{_name(cls)} can't be registered, since Forerun stores such values itself")
-    _register(cls, Tag.CUSTOM, Shape(module_name(cls.__module__), cls.__qualname__, ("value",)), dump, load)
-
-
-def _register(
-    cls: type, tag: Tag, shape: Shape, dump: Callable[[Any], Any], load: Callable[[Any], Any]
-) -> None:
-    head = shape.head(tag)
-    _registered_dumps[cls] = lambda value: (head, [dump(value)])
-    _registered_loads[shape.module, shape.name] = load
-    _dump_for.cache_clear()
 
 
 class _Writer:
@@ -437,11 +412,10 @@ def _as_part(large: memoryview | str) -> Part:
     return Part(Kind.BYTES, Blob.of(large.cast("B")), is_copied=True)
 
 
-@lru_cache(maxsize=4096)
+@registry.cached_by_class
 def _dump_for(cls: type) -> Dump:
-    for base in cls.__mro__:
-        if base in _registered_dumps:
-            return _registered_dumps[base]
+    if registered := registry.dump_for(cls):
+        return registered
     if cls is Record:
         return lambda record: (record.__head__, record.__parts__)
     if issubclass(cls, BaseException):
@@ -455,7 +429,7 @@ def _dump_for(cls: type) -> Dump:
         dump = user_types.dump_for(cls, encode)
     if not dump:
         raise UnstorableValue(
-            f"Can't store a value of type {_name(cls)}. Use plain data, a dataclass or a pydantic model, "
+            f"Can't store a value of type {full_name(cls)}. Use plain data, a dataclass or a pydantic model, "
             "or say how to store it with forerun.register_type."
         )
     return dump
@@ -469,13 +443,9 @@ class _TooDeep(Exception):
         seen = set()
         for value in reversed(self.path):
             if id(value) in seen:
-                return UnstorableValue(f"Can't store a {_name(type(value))} that contains itself.")
+                return UnstorableValue(f"Can't store a {full_name(type(value))} that contains itself.")
             seen.add(id(value))
         return LimitExceeded(f"The value is nested more than {MAX_DEPTH} deep, which is the limit.")
-
-
-def _name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
 class _Head:
@@ -501,7 +471,7 @@ def _load_for(code: int, detail: bytes, importing: bool) -> Load:
     if Tag.MODEL <= code <= Tag.ENUM:
         return user_types.load_for(code, detail, importing)
     if code in (Tag.REGISTERED, Tag.CUSTOM):
-        return _registered_load(ExtType(code, detail), importing and code == Tag.CUSTOM)
+        return registry.load_for(ExtType(code, detail), importing and code == Tag.CUSTOM)
     if code == Tag.TABLE:
         return tables.load
     if code == Tag.EXCEPTION:
@@ -511,19 +481,3 @@ def _load_for(code: int, detail: bytes, importing: bool) -> Load:
 
         return partial(numpy_types.load, code)
     raise UnreadableValue(f"A stored value has the tag {code}, which is from a newer release of Forerun.")
-
-
-def _registered_load(head: ExtType, required: bool) -> Load:
-    shape = read_shape(head.data)
-    name = shape.module, shape.name
-    if required and name not in _registered_loads:
-        with suppress(UnreadableValue):
-            find(*name, importing=True)  # Its own module may register it.
-    if load := _registered_loads.get(name):
-        return lambda parts: load(parts[0])
-    if required:
-        raise UnreadableValue(
-            f"{'.'.join(name)} was stored through register_type, which this code hasn't called for it. "
-            "Call it in a module that the workflow imports."
-        )
-    return partial(Record, head)

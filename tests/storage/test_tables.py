@@ -17,7 +17,7 @@ from polars.testing import assert_frame_equal as assert_polars_equal
 
 import forerun as fr
 from forerun.errors import UnreadableValue
-from forerun.storage.codec import values
+from forerun.storage.codec import registry, values
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import decode, encode
 
@@ -243,12 +243,12 @@ def test_an_attrs_class_is_rebuilt_without_its_converters(monkeypatch):
 
 
 def test_a_registered_type(monkeypatch):
-    monkeypatch.setattr(values, "_registered_dumps", {})
-    monkeypatch.setattr(values, "_registered_loads", {})
+    monkeypatch.setattr(registry, "_dumps", {})
+    monkeypatch.setattr(registry, "_loads", {})
     fr.register_type(array, lambda each: (each.typecode, each.tobytes()), lambda stored: array(*stored))
     data = encode(array("b", [65]))
     assert (decode(data), to_json(data)) == (array("b", [65]), ["b", "A"])
-    values._registered_loads.clear()
+    registry._loads.clear()
     values._dump_for.cache_clear()
     assert decode(data).value == ("b", b"A") and encode(decode(data)) == data
     with pytest.raises(UnreadableValue, match=r"array\.array was stored through register_type"):

@@ -32,8 +32,9 @@ from forerun.checks import VALUE_BYTES
 from forerun.errors import LimitExceeded, UnreadableValue, UnstorableValue
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.long_floats import LongFloat
+from forerun.storage.codec.registry import register
 from forerun.storage.codec.tags import Shape, Tag
-from forerun.storage.codec.values import Record, decode, encode, encode_flat_call, register
+from forerun.storage.codec.values import Record, decode, encode, encode_flat_call
 
 T = TypeVar("T")
 
@@ -276,7 +277,8 @@ def test_a_large_value_sets_off_no_string_of_collections():
 def test_the_collectors_settings_stay_the_programs_own():
     code = """
 import gc, os
-from forerun.storage.codec.values import decode, encode, register
+from forerun.storage.codec.registry import register
+from forerun.storage.codec.values import decode, encode
 
 class Call:
     pass

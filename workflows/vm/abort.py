@@ -10,7 +10,8 @@ from typing import Any
 
 from forerun.errors import InvalidInput, LimitExceeded, UnstorableValue
 from forerun.storage.codec.blobs import INLINE_BYTES
-from forerun.storage.codec.values import decode, encode, register
+from forerun.storage.codec.registry import register
+from forerun.storage.codec.values import decode, encode
 from forerun.storage.model import events as ev
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm.calls import Calls

@@ -2,12 +2,13 @@
 
 from collections import deque
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from forerun import checks
 from forerun.errors import LimitExceeded, UnstorableValue
 from forerun.storage.codec.exceptions import Failure, rebuild
-from forerun.storage.codec.outlines import PART_BYTES, Outline, with_arguments_apart
+from forerun.storage.codec.outlines import PART_BYTES, Outline
 from forerun.storage.codec.values import encode, encode_flat_call
 from forerun.storage.model import events as ev
 from forerun.workflows.define.queueing import key_hash
@@ -17,6 +18,7 @@ from forerun.workflows.vm.core import Core
 from forerun.workflows.vm.digests import argument_checksums, digest, overall_hash
 from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
+from forerun.workflows.vm.shared_arguments import SharedArguments
 
 
 def encode_as(value: Any, what: str, name: str, outline: bool = False) -> bytes:
@@ -88,6 +90,7 @@ class Calls:
         self.count = 0
         self.encoding = False  # True while a step's arguments are encoded. Only they may hold an `Abort`.
         self.raised: deque[tuple[BaseException, Failure]] = deque(maxlen=16)
+        self._shared: SharedArguments | None = None  # Only a run that has passed a large argument has one.
 
     def open(self, step: Step[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Waiter:
         """Begins a call, and returns the future of its outcome."""
@@ -119,20 +122,30 @@ class Calls:
         """A call's encoded arguments, and its `self` if that is left out of them."""
         vm, self.encoding, receiver = self.vm, True, None
         try:
-            data = encode_as([list(args), kwargs], "the arguments of the step", step.name, vm.outlines)
+            data = self._encode_arguments(step, list(args), kwargs)
         except UnstorableValue:
             if step.remote or not (args and step.is_method_of(args[0])):
                 raise
             # A `self` that holds a client can't be copied, so the body gets the object itself.
             receiver = args[0]
-            data = encode_as([[None, *args[1:]], kwargs], "the arguments of the step", step.name, vm.outlines)
+            data = self._encode_arguments(step, [None, *args[1:]], kwargs)
         finally:
             self.encoding = False
-        if len(data) >= PART_BYTES and vm.outlines:
-            data = with_arguments_apart(data)
         if type(data) is Outline:
             vm.recent_blobs.add(data)
         return data, receiver
+
+    def _encode_arguments(self, step: Step[Any, Any], args: list[Any], kwargs: dict[str, Any]) -> bytes:
+        what, outlines = "the arguments of the step", self.vm.outlines
+        if self._shared:
+            return self._shared.encode(
+                partial(encode_as, what=what, name=step.name, outline=True), args, kwargs
+            )
+        data = encode_as([args, kwargs], what, step.name, outlines)
+        if len(data) < PART_BYTES or not outlines:
+            return data
+        self._shared = SharedArguments()
+        return self._shared.set_apart(data, args, kwargs)
 
     def any_started(self) -> bool:
         return any(call.started for call in self.open_calls.values())
