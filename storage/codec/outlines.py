@@ -192,9 +192,12 @@ def with_arguments_apart(data: bytes) -> bytes:
     large = []
     for _, start, stop in argument_spans(data):
         if stop - start >= PART_BYTES and not any(start <= offset < stop for offset in parts_of(data)):
-            blob = Blob.of(memoryview(data)[start:stop])
-            large.append((start, stop, Part(Kind.ENCODED, blob, not is_text(blob))))
+            large.append((start, stop, argument_part(Blob.of(memoryview(data)[start:stop]))))
     return replaced(data, large)
+
+
+def argument_part(encoded: Blob) -> Part:
+    return Part(Kind.ENCODED, encoded, not is_text(encoded))
 
 
 def replaced(data: bytes, spans: Iterable[tuple[int, int, Part]]) -> bytes:

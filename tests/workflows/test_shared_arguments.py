@@ -1,5 +1,6 @@
 """A large argument that goes to many steps is not encoded for each, and is never recorded stale."""
 
+import asyncio
 import random
 from collections import deque
 from dataclasses import dataclass, field
@@ -15,7 +16,9 @@ import forerun as fr
 from forerun.storage.codec import outlines, values
 from forerun.storage.codec.inventory import Inventory
 from forerun.storage.codec.values import encode
-from forerun.workflows.vm import shared_arguments
+from forerun.workflows.vm import calls, shared_arguments
+from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.loop import Loop
 from forerun.workflows.vm.shared_arguments import SharedArguments
 
 BALLAST = "x" * outlines.PART_BYTES
@@ -101,6 +104,7 @@ class Encoder:
         self.shared, self.large = SharedArguments(), 0
 
     def __call__(self, *args, **kwargs):
+        self.shared.begin_call(Loop(None), last)
         data = self.shared.encode(self._encode, list(args), kwargs)
         plain = outlines.with_arguments_apart(encode([list(args), kwargs], True))
         assert (data, outlines.parts_of(data)) == (plain, outlines.parts_of(plain))
@@ -167,3 +171,51 @@ async def reads_between_changes():
 
 def test_steps_get_the_value_as_it_was_at_each_call(local):
     assert reads_between_changes.run() == [0] * 4 + [1] * 4 + [2] * 4
+
+
+@fr.workflow
+async def fans_out():
+    rows = deque([BALLAST, 1])  # It can have no inventory.
+    return await asyncio.gather(*(last(rows) for _ in range(20)))
+
+
+def test_a_gather_encodes_its_shared_argument_once(local, monkeypatch):
+    encoded = []
+
+    def counted(value, outline):
+        data = encode(value, outline)
+        if len(data) >= outlines.PART_BYTES:
+            encoded.append(current_vm())
+        return data
+
+    monkeypatch.setattr(calls, "encode", counted)
+    assert fans_out.run() == [1] * 20
+    assert encoded and len(encoded) == len(set(encoded))  # The kit's replay has a VM of its own.
+
+
+@fr.step(queue=fr.Queue("keyed"), queue_key=lambda rows: rows.append(rows.pop() + 1))
+async def last_after_its_key(rows):
+    return rows.pop()
+
+
+@fr.workflow
+async def changes_within_a_gather():
+    rows = [BALLAST, 0]
+
+    async def change():
+        rows[1] += 1
+
+    async def change_and_call():
+        await change()
+        return await last(rows)
+
+    read = await asyncio.gather(
+        *(last(rows), last(rows), change(), last(rows), change_and_call(), last(rows)),
+        *(last_after_its_key(rows), last(rows)),
+    )
+    await change()
+    return [*read, *await asyncio.gather(last(rows), last(rows))]
+
+
+def test_code_that_runs_between_a_gathers_calls_is_noticed(local):
+    assert changes_within_a_gather.run() == [0, 0, None, 1, 2, 2, 3, 3, 4, 4]

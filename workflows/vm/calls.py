@@ -138,6 +138,7 @@ class Calls:
     def _encode_arguments(self, step: Step[Any, Any], args: list[Any], kwargs: dict[str, Any]) -> bytes:
         what, outlines = "the arguments of the step", self.vm.outlines
         if self._shared:
+            self._shared.begin_call(self.vm.loop, step)
             return self._shared.encode(
                 partial(encode_as, what=what, name=step.name, outline=True), args, kwargs
             )
@@ -145,6 +146,7 @@ class Calls:
         if len(data) < PART_BYTES or not outlines:
             return data
         self._shared = SharedArguments()
+        self._shared.begin_call(self.vm.loop, step)
         return self._shared.set_apart(data, args, kwargs)
 
     def any_started(self) -> bool:
