@@ -84,7 +84,13 @@ def test_the_promises_hold():
 
 def test_the_promises_hold_with_a_log_on_each_node():
     happened = sum((simulate(seed, cluster=True).happened for seed in range(CLUSTER_SEEDS)), Counter())
-    assert {*CLUSTER_BLOWS, "claims by nodes", "replies", "runs given up"} - happened.keys() == set()
+    assert {
+        *CLUSTER_BLOWS,
+        "claims by nodes",
+        "wrong guesses",
+        "replies",
+        "runs given up",
+    } - happened.keys() == set()
 
 
 def test_postgres_makes_the_same_logs(postgres_server):
@@ -285,7 +291,7 @@ FIRST_SEEDS = {
     "durable wait": 76,
     "router restart": 488,
     "giving up": 6,
-    "lost news": 519,
+    "lost news": 648,
     "lost offers": 51,
 }
 

@@ -1,7 +1,7 @@
 """What the store needs of a database. All else is shared between SQLite and PostgreSQL."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, Self
 
 from forerun.errors import StoreUnavailable
 
@@ -14,6 +14,27 @@ class KeysChanged(Contended):
     """The store's record of its keys is not the one that this writer knows."""
 
 
+class WrongGuess(StoreUnavailable):
+    """A row is not as the transaction took it to be, and nothing was stored."""
+
+
+class Unencrypted:
+    """The part of `Database` that has nothing to do in a store without a key."""
+
+    @property
+    def raw(self) -> Self:
+        return self
+
+    def conceal(self, data: bytes) -> bytes:
+        return data
+
+    def reveal(self, stored: bytes) -> bytes | None:
+        return stored
+
+    def hide(self, digest: str) -> str:
+        return digest
+
+
 class Database(Protocol):
     """One connection. SQL has `?` for parameters. Every failure is a `StoreError`.
 
@@ -22,6 +43,17 @@ class Database(Protocol):
 
     label: str  # names the store in messages, without any password
     types: dict[str, str]  # what the schema's {serial}, {key}, {bytes} and {real} stand for
+    is_remote: bool  # Each read is a round trip.
+
+    @property
+    def raw(self) -> "Database":
+        """The same connection, with binary columns as they are stored."""
+
+    def conceal(self, data: bytes) -> bytes:
+        """What `raw` should store for this data."""
+
+    def reveal(self, stored: bytes) -> bytes | None:
+        """The reverse of `conceal`. None if it can't be decrypted."""
 
     @property
     def find_bytes(self) -> str | None:
@@ -55,6 +87,12 @@ class Database(Protocol):
 
     def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
         """As `lock`, for rows that still meet the condition once locked. ORDER BY and LIMIT may follow."""
+
+    def expect(self, table: str, states: Mapping[str, bytes | None]) -> None:
+        """Locks these rows, and fails the transaction with `WrongGuess` unless they have these stored states.
+
+        None stands for no row. The check may be held back like a write.
+        """
 
     def lock_store(self) -> None:
         """Keeps others who call this waiting until the commit."""

@@ -35,18 +35,21 @@ class Encrypted:
         """A name for it that nobody can work out from a guess at the content."""
         return "k" + hmac.digest(self.naming_key, digest.encode(), "sha256").hex()
 
+    def conceal(self, data: bytes) -> bytes:
+        return self.keyring.encrypt(data)
+
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         return self._decrypted(self.raw.query(sql, params))
 
     def lock(self, table: str, ids: Sequence[str]) -> list[Any]:
-        return [(id, self._decrypt(state)) for id, state in self.raw.lock(table, ids)]
+        return [(id, self.reveal(state)) for id, state in self.raw.lock(table, ids)]
 
     def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[Any]:
-        return [(id, self._decrypt(state)) for id, state in self.raw.lock_where(table, condition, params)]
+        return [(id, self.reveal(state)) for id, state in self.raw.lock_where(table, condition, params)]
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[Any]:
         entries = self.raw.read_ranges(ranges)
-        return [(id, seq, epoch, self._decrypt(data)) for id, seq, epoch, data in entries]
+        return [(id, seq, epoch, self.reveal(data)) for id, seq, epoch, data in entries]
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
         self.raw.insert(table, columns, self._encrypted(columns, rows), ignore)
@@ -64,9 +67,9 @@ class Encrypted:
         return rows
 
     def _decrypted(self, rows: list[Any]) -> list[Any]:
-        return [tuple([self._decrypt(each) if type(each) is bytes else each for each in row]) for row in rows]
+        return [tuple([self.reveal(each) if type(each) is bytes else each for each in row]) for row in rows]
 
-    def _decrypt(self, stored: object) -> bytes | None:
+    def reveal(self, stored: object) -> bytes | None:
         data = self.keyring.decrypt(stored) if type(stored) is bytes else None
         if data is None and (record := KeyRecord.parse(migrations.key_record(self.raw))):
             unlock(record, self._keys, self.label)  # The store may have moved to a key that we lack.

@@ -1,19 +1,21 @@
 """PostgreSQL as the store's database.
 
-Writes are held back and travel with the next read or the commit, so a batch costs a few round trips.
+Writes and the checks of guesses are held back, and travel with the next read or the commit. So a batch that
+reads nothing costs one round trip, and so does one that reads once and writes nothing.
 
 Transactions lock rows in the order that they meet them, so two can deadlock. Each therefore shares one
 advisory lock, the turn, and gives up on any other lock within moments. Its retry takes the turn for itself.
 """
 
+import re
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from forerun.errors import NotFound, StoreError, StoreUnavailable
-from forerun.storage.db.database import Contended, KeysChanged
+from forerun.storage.db.database import Contended, KeysChanged, Unencrypted, WrongGuess
 
 try:
     from forerun.storage.db.postgres_wire import BEGIN, Address, Lost, Refused, Statement, Wire, array
@@ -52,7 +54,21 @@ _RANGES = """
 
 # This check is sent with other statements and its result is never read, so it divides by zero to fail.
 _EXPECT_KEYS = "SELECT 1 / (value = ?)::int FROM forerun_meta WHERE id = 'keys'"
+# A transaction that only guesses is one message, which may still arrive after its connection is given up.
+# Its sender then begins a new round of guesses, and a guess of an earlier round counts as wrong.
+_ROUND = "coalesce((SELECT value FROM forerun_meta WHERE id = 'round'), '0')"
+_NEXT_ROUND = """
+    INSERT INTO forerun_meta VALUES ('round', '1')
+    ON CONFLICT (id) DO UPDATE SET value = (forerun_meta.value::int8 + 1)::text"""
+# This check fails by casting a sentence to a number, so that the server's log says that no harm is done.
+# Rows can be the same on a server that has taken over, so that counts as a wrong guess too.
+_WRONG_GUESS = "Forerun will read these rows and try again, in round "
+_EXPECT_ROWS = f"""
+    SELECT ('{_WRONG_GUESS}' || {_ROUND})::int FROM unnest(?::text[], ?::bytea[]) AS given (id, state)
+    WHERE given.state IS DISTINCT FROM (SELECT state FROM {{}} WHERE id = ANY(ARRAY[given.id]) FOR UPDATE)
+    OR {_ROUND} <> ? OR extract(epoch FROM pg_postmaster_start_time())::float8 <> ?::float8"""
 
+_NOT_A_NUMBER = "22P02"
 _DIVISION_BY_ZERO = "22012"
 _LOCK_TIMEOUT = "55P03"
 _COLLISIONS = (_LOCK_TIMEOUT, "23505", "40001", "40P01")
@@ -90,10 +106,11 @@ def _matching(table: str, columns: Sequence[str]) -> str:
     return " AND ".join(f"{table}.{column} = ANY(ARRAY[given.{column}])" for column in columns)
 
 
-class Postgres:
+class Postgres(Unencrypted):
     """A `Database` on one PostgreSQL connection, which is opened again when it is lost."""
 
     find_bytes = "pg_catalog.position"
+    is_remote = True
 
     def __init__(self, url: str, create: bool = True) -> None:
         self._address = Address(url)
@@ -107,7 +124,9 @@ class Postgres:
         self.incarnation: object = None
         self._wire: Wire | None = None
         self._held: list[Statement] = []
-        self._begun = self._alone = self._unsettled = self._closed = False
+        self._begun = self._alone = self._wrote = self._unsettled = self._closed = False
+        self._has_guessed = False
+        self._round = "0"
         self._turns_alone = 0
         self._replan_at = 0.0
         self._kinds: dict[tuple[str, str], str] = {}
@@ -130,18 +149,30 @@ class Postgres:
             self.rollback()
 
     def begin(self) -> None:
-        self._begun, self._alone = True, self._turns_alone > 0
+        self._begun, self._wrote, self._alone = True, False, self._turns_alone > 0
         self._turns_alone -= self._alone
         self._held = [(BEGIN, ()), (_ALONE if self._alone else _TOGETHER, ())]
 
     def expect_keys(self, record: str) -> None:
-        self.execute(_EXPECT_KEYS, (record,))
+        self._held.append((_EXPECT_KEYS, (record,)))
+
+    def expect(self, table: str, states: Mapping[str, bytes | None]) -> None:
+        ids = sorted(states)
+        arrays = self._arrays(["text", "bytea"], [ids, [states[id] for id in ids]])
+        self._held.append((_EXPECT_ROWS.format(table), (*arrays, self._round, self.incarnation)))
+        self._has_guessed = True
 
     def go_alone(self) -> None:
         self._turns_alone = max(self._turns_alone, 1)
 
     def commit(self) -> None:
-        self._exchange("COMMIT", ())
+        if self._held or self._wrote or self._wire is None:
+            self._exchange("COMMIT", ())
+        else:
+            try:
+                self._wire.end_without_waiting()
+            except Lost:  # That frees its locks too.
+                self._disconnect()
         self._begun = False
 
     def rollback(self) -> None:
@@ -151,10 +182,12 @@ class Postgres:
                 self._exchange("ROLLBACK", ())
 
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
+        self._wrote |= not sql.startswith("SELECT ")
         return self._exchange(sql, params)
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None:
         if self._begun:
+            self._wrote = True
             self._held.append((sql, params))
         else:
             self._exchange(sql, params)
@@ -190,9 +223,6 @@ class Postgres:
     def table_names(self) -> set[str]:
         self._kinds = {(table, column): kind for table, column, kind in self.query(_COLUMNS)}
         return {table for table, _ in self._kinds}
-
-    def hide(self, digest: str) -> str:
-        return digest
 
     def scrub(self, start: int = 0, limit: int | None = None) -> int:
         """The server's files are out of a client's reach."""
@@ -261,6 +291,7 @@ class Postgres:
         if self._unsettled:
             # The last connection may still be committing. No read is true until it has ended either way.
             setup += [(_END_PAUSED, (IDLE_SECONDS,)), (_TAKE_TURN, ())]
+            setup += [(_NEXT_ROUND, ())] if self._has_guessed else []
         try:
             wire.configure(_settings())
             wire.exchange(setup)
@@ -279,6 +310,9 @@ class Postgres:
         code, store = refusal.code, f"the store at {self.label}"
         if code == _DIVISION_BY_ZERO:
             return KeysChanged(f"the keys of {store} have changed")
+        if code == _NOT_A_NUMBER and (found := re.search(rf"{_WRONG_GUESS}(\d+)", str(refusal))):
+            self._round = found[1]
+            return WrongGuess(f"a row of {store} has changed")
         if code in _COLLISIONS and self._begun and self._wire and not self._alone:
             self._turns_alone = _TURNS_ALONE
             return Contended(f"{store} is busy: {refusal}")

@@ -115,6 +115,7 @@ class Wire:
         self.pooled = True  # until `configure` knows better
         self.server_started: object = None
         self._each_transaction: Statement | None = None
+        self._is_ending = False  # The answer to `end_without_waiting` is yet to be read.
 
     def configure(self, settings: Mapping[str, str]) -> None:
         """`settings` maps names to SQL expressions."""
@@ -127,7 +128,7 @@ class Wire:
 
     @property
     def in_transaction(self) -> bool:
-        return self._pq.transaction_status != TransactionStatus.IDLE
+        return not self._is_ending and self._pq.transaction_status != TransactionStatus.IDLE
 
     def exchange(self, statements: Sequence[Statement]) -> list[Any]:
         """Runs them all in one round trip, and returns the last one's rows."""
@@ -137,6 +138,9 @@ class Wire:
             setup_at = int(statements[0][0] == BEGIN)
             statements = [*statements[:setup_at], self._each_transaction, *statements[setup_at:]]
         try:
+            if self._is_ending:
+                self._receive()
+                self._is_ending = False
             sent = self._send(statements)
             results = self._receive()
         except psycopg.OperationalError as error:
@@ -151,6 +155,16 @@ class Wire:
         if setup_at is not None:  # Each statement has two results, of which the first is for preparing it.
             self.server_started = self._load(results[2 * setup_at + 1])[0][0]
         return self._load(results[-1])
+
+    def end_without_waiting(self) -> None:
+        """Ends a transaction that has written nothing, so that its outcome doesn't matter."""
+        self._is_ending = True
+        try:
+            self._pq.send_query_params(b"END", None)
+            self._pq.pipeline_sync()
+            self._flush()
+        except psycopg.OperationalError as error:
+            raise Lost(" ".join(str(error).split())) from None
 
     def close(self) -> None:
         self._connection.close()
@@ -179,11 +193,14 @@ class Wire:
         pq.pipeline_sync()
         return sent
 
+    def _flush(self) -> None:
+        while self._pq.flush():
+            self._wait(select.POLLIN | select.POLLOUT)
+
     def _receive(self) -> list[PGresult]:
         pq = self._pq
         results: list[PGresult] = []
-        while pq.flush():
-            self._wait(select.POLLIN | select.POLLOUT)
+        self._flush()
         while True:
             while pq.is_busy():
                 self._wait(select.POLLIN)

@@ -14,7 +14,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from typing import Any
 from forerun.checks import VALUE_BYTES
 from forerun.errors import NotFound, StoreError, StoreUnavailable
 from forerun.storage.db import wal
-from forerun.storage.db.database import KeysChanged
+from forerun.storage.db.database import KeysChanged, Unencrypted, WrongGuess
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
@@ -39,11 +39,12 @@ SCRUB_SECONDS = 10.0  # how long it waits for others' reads and writes
 _SCRUB = str(Path(__file__).with_name("scrub.py"))
 
 
-class Sqlite:
+class Sqlite(Unencrypted):
     """A `Database` on one connection to a SQLite file in WAL mode."""
 
     find_bytes = "instr"
     incarnation = None
+    is_remote = False
 
     def __init__(self, path: str, create: bool = True) -> None:
         self.label = path
@@ -151,6 +152,10 @@ class Sqlite:
     def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:
         return self.query(f"SELECT id, state FROM {table} WHERE {condition}", params)
 
+    def expect(self, table: str, states: Mapping[str, bytes | None]) -> None:
+        if dict.fromkeys(states) | dict(self.lock(table, list(states))) != states:
+            raise WrongGuess(f"a row of the store at {self.label} has changed")
+
     def lock_store(self) -> None:
         """A SQLite transaction has locked the whole file already."""
 
@@ -170,9 +175,6 @@ class Sqlite:
 
     def table_names(self) -> set[str]:
         return {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")}
-
-    def hide(self, digest: str) -> str:
-        return digest
 
     def scrub(self, start: int = 0, limit: int | None = None) -> int:
         if not self._file:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache, cached_property
 from itertools import compress
 from operator import attrgetter, ne
@@ -14,9 +14,11 @@ from forerun.errors import NotFound, StoreError
 from forerun.storage.codec.blobs import is_digest
 from forerun.storage.db.checksums import read_sealed, seal, unseal
 from forerun.storage.db.database import Database
+from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import REPLACEMENTS, StandIn
 from forerun.storage.model import run_states
 from forerun.storage.model.events import Event, pack
+from forerun.storage.model.messages import Sighting
 from forerun.storage.model.notices import Notice
 from forerun.storage.model.rows import (
     BEING_DELETED,
@@ -33,6 +35,7 @@ logger = logging.getLogger("forerun")
 
 R = TypeVar("R", bound=Row)
 OUTSIDE = 0  # the epoch of entries that no holder wrote
+_SIGHTED = (TokenRow, KeyRow, SuspensionRow)  # the rows that a message or an answer touches, beside its run's
 _split_events = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
@@ -42,7 +45,7 @@ def _codec(kind: type[Row]) -> tuple[Any, Any]:
     return msgspec.msgpack.Decoder(kind).decode, get if len(kind.COLUMNS) > 1 else lambda row: (get(row),)
 
 
-def read_row(kind: type[R], id: str, state: bytes) -> R | None:
+def read_row(kind: type[R], id: str, state: bytes | None) -> R | None:
     """None if it is damaged."""
     row: R | None = read_sealed(_codec(kind)[0], state)
     return row if row is not None and row.id == id else None
@@ -63,22 +66,45 @@ def blob_name(db: Database, key: str) -> str:
 class Rows(Generic[R]):
     """The rows of one table that this transaction has locked."""
 
-    def __init__(self, db: Database, kind: type[R]) -> None:
-        self._db = db
+    def __init__(self, db: Database, kind: type[R], guesses: Guesses | None) -> None:
+        self._db, self._raw = db, db.raw
+        self.guesses = guesses
         self._kind = kind
         self._columns = _codec(kind)[1]
         self.loaded: dict[str, R | None] = {}
         self.damaged: list[tuple[R, dict[str, Any]]] = []  # each salvaged row, with its stored columns
+        # Each row's `state` as it is stored: when it was first read, and if it has been written since.
+        self.first_states: dict[str, bytes] = {}
+        self.new_states: dict[str, bytes] = {}
+        self.has_guessed = False
         self._stored: dict[str, tuple[object, ...]] = {}
         self._changed: dict[str, R | None] = {}
         self._flushed: dict[str, bytes] = {}
 
-    def load(self, ids: Iterable[str]) -> None:
-        """Locks and reads those of the rows that aren't loaded yet, in one query."""
+    def load(self, ids: Iterable[str], likely_new: Container[str] = ()) -> None:
+        """Locks and reads those of the rows that aren't loaded yet, in at most one query."""
         if wanted := {id: None for id in ids if id not in self.loaded}:
             self.loaded.update(wanted)
-            for id, state in self._db.lock(self._kind.TABLE, list(wanted)):
+            found = self._guess(self.guesses, wanted, likely_new) if self.guesses else None
+            for id, state in self._raw.lock(self._kind.TABLE, list(wanted)) if found is None else found:
                 self._adopt(id, state)
+
+    def _guess(
+        self, guesses: Guesses, ids: Iterable[str], likely_new: Container[str]
+    ) -> list[tuple[str, bytes]] | None:
+        """None if any of them has to be read, since the others then cost nothing more."""
+        states = {id: guesses.state(self._kind.TABLE, id) for id in ids}
+        if not all(state or id in likely_new for id, state in states.items()):
+            return None
+        self.has_guessed = True
+        self._raw.expect(self._kind.TABLE, states)
+        return [(id, state) for id, state in states.items() if state]
+
+    def last_state(self, id: str) -> bytes:
+        """The stored state of a loaded row, once it is flushed. Empty if it is missing or damaged."""
+        if (row := self.loaded[id]) is None or isinstance(row, StandIn):
+            return b""
+        return self.new_states.get(id) or self.first_states.get(id, b"")
 
     def get(self, id: str) -> R | None:
         if id not in self.loaded:
@@ -100,13 +126,13 @@ class Rows(Generic[R]):
         """Pending changes are written first, so that the query sees them."""
         self._flushed.update({id: pack(row) for id, row in self._changed.items() if row})
         self._write()
-        found = self._db.lock_where(self._kind.TABLE, condition, params)
+        found = self._raw.lock_where(self._kind.TABLE, condition, params)
         return [(id, self.loaded.get(id) or self._adopt(id, state)) for id, state in found]
 
     def _adopt(self, id: str, state: bytes) -> R | None:
-        if (row := read_row(self._kind, id, state)) is None:
+        if (row := read_row(self._kind, id, self._db.reveal(state))) is None:
             return self._salvage(id)
-        self.loaded[id], self._stored[id] = row, self._columns(row)
+        self.loaded[id], self._stored[id], self.first_states[id] = row, self._columns(row), state
         return row
 
     def _salvage(self, id: str) -> R | None:
@@ -156,15 +182,17 @@ class Rows(Generic[R]):
                 gone.append((id,))
                 continue
             columns = self._stored[id] = self._columns(row)
-            if stored is None:
-                new.append((seal(pack(row)), *columns, id))
-            elif isinstance(row, StandIn):
+            if stored is not None and isinstance(row, StandIn):
                 stand_ins.append((*columns, id))
+                continue
+            state = self.new_states[id] = self._db.conceal(seal(pack(row)))
+            if stored is None:
+                new.append((state, *columns, id))
             else:  # naming only the columns that differ spares the others' indexes
                 differs = tuple(map(ne, stored, columns))
-                updates[differs].append((seal(pack(row)), *compress(columns, differs), id))
+                updates[differs].append((state, *compress(columns, differs), id))
         self._changed.clear()
-        db, table, names = self._db, self._kind.TABLE, self._kind.COLUMNS
+        db, table, names = self._raw, self._kind.TABLE, self._kind.COLUMNS
         if gone:
             db.delete(table, ("id",), gone)
         if new:
@@ -185,6 +213,7 @@ class Transaction:
         self.now = now
         self.nonce = nonce
         self.fetch = fetch  # reads a blob
+        self._guesses: Guesses | None = None
         self._tables: dict[type[Row], Rows[Any]] = {}
         self.runs = self.table(RunRow)
         self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
@@ -195,11 +224,48 @@ class Transaction:
         self.blob_uses: list[tuple[str, str]] = []
         self.attributes: dict[str, dict[str, str | None]] = {}  # changes, by run
         self._entries: defaultdict[str, list[tuple[str, int, int, bytes]]] = defaultdict(list)
+        self._last_flushed: dict[str, list[tuple[str, int, int, bytes]]] = {}
+
+    def start_from(self, guesses: Guesses) -> None:
+        """Takes rows to be as they were last seen, where it can. The transaction may then raise `WrongGuess`.
+
+        Until it has committed, any other error may also be due to a wrong guess.
+        """
+        self._guesses = self.runs.guesses = guesses
+
+    @property
+    def has_guessed(self) -> bool:
+        return any(rows.has_guessed for rows in self._tables.values())
+
+    def teach(self, guesses: Guesses) -> None:
+        """Once it has committed, records how it has left each run that it touched."""
+        others: defaultdict[str, dict[tuple[str, str], bytes]] = defaultdict(dict)
+        for kind in _SIGHTED:
+            rows: Rows[Any] = self.table(kind)
+            for id, row in rows.loaded.items():
+                if row and (state := rows.last_state(id)):
+                    others[row.run_id][kind.TABLE, id] = state
+                else:
+                    guesses.forget_row(kind.TABLE, id)
+        for id, run in self.runs.loaded.items():
+            if run is None or not (state := self.runs.last_state(id)):
+                guesses.forget(id)
+                continue
+            if written := self._last_flushed.get(id):
+                entries = {seq: data for _, seq, epoch, data in written if epoch == OUTSIDE}
+            else:
+                entries = self._entries_seen(guesses, id)
+            guesses.keep(id, Sighting(run.length, state, entries, others.get(id, {})))
+
+    def _entries_seen(self, guesses: Guesses, run_id: str) -> dict[int, bytes]:
+        """A log changes only with its run's row, so a sighting's entries are true if its row is."""
+        sighting = guesses.of(run_id)
+        return sighting.entries if sighting and sighting.state == self.runs.first_states.get(run_id) else {}
 
     def table(self, kind: type[R]) -> Rows[R]:
         """This transaction's rows of that kind."""
         if (rows := self._tables.get(kind)) is None:
-            rows = self._tables[kind] = Rows(self.db, kind)
+            rows = self._tables[kind] = Rows(self.db, kind, self._guesses if kind in _SIGHTED else None)
         return rows
 
     @cached_property
@@ -273,6 +339,10 @@ class Transaction:
                 stop = min(stop, fresh[0][1])
                 for _, seq, epoch, data in fresh:
                     found[run_id, seq] = epoch, data
+            seen = self._entries_seen(self._guesses, run_id) if self._guesses else {}
+            while start < stop and stop - 1 in seen:
+                stop -= 1
+                found[run_id, stop] = OUTSIDE, seen[stop]
             if start < stop:
                 stored.append((run_id, start, stop))
         for run_id, seq, epoch, data in self.db.read_ranges(stored) if stored else ():
@@ -299,6 +369,7 @@ class Transaction:
                 for id, seq, epoch, data in some
             ]
             db.insert("log", ("run_id", "seq", "token", "data"), entries)
+            self._last_flushed |= self._entries
             self._entries.clear()
         if self.chunks:
             db.insert("chunks", ("run_id", "stream", "stop", "data"), self.chunks)

@@ -31,7 +31,7 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
     """Reads what a batch will need, in a number of queries that doesn't grow with it."""
     run_ids = [append.run_id for append in appends]
     wanted, tokens, suspensions, ending, keys = list(requests), [], [], [], []
-    places, tickets = list[tuple[str, str]](), list[str]()
+    places, tickets, opened = list[tuple[str, str]](), list[str](), set[str]()
     for append in appends:
         for effect in append.effects:
             if isinstance(effect, ev.Ending):
@@ -42,8 +42,12 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
                 run_ids.append(effect.child_id)
             elif isinstance(effect, ev.HookOpened | ev.HookClosed):
                 tokens.append(effect.token)
+                if isinstance(effect, ev.HookOpened):
+                    opened.add(effect.token)
             elif isinstance(effect, ev.Suspended | ev.SuspensionLeft):
                 suspensions.append(SuspensionRow.key(append.run_id, effect.suspension_id))
+                if isinstance(effect, ev.Suspended):
+                    opened.add(suspensions[-1])
             elif isinstance(effect, ev.StepQueued | ev.SlotReleased):
                 tickets.append(TicketRow.key(append.run_id, effect.position))
                 if isinstance(effect, ev.StepQueued):
@@ -61,9 +65,9 @@ def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Reque
     if places or tickets:
         queues.preload(tx, places, tickets)
     if tokens:
-        tx.tokens.load(tokens)
+        tx.tokens.load(tokens, likely_new=opened)
     if suspensions:
-        tx.suspensions.load(suspensions)
+        tx.suspensions.load(suspensions, likely_new=opened)
     if keys:
         tx.keys.load(keys)
 

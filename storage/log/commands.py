@@ -45,12 +45,13 @@ def preload(tx: Transaction, requests: Sequence[Request], run_ids: Sequence[str]
         tokens = [request.token for request in keyed if isinstance(request, Send) and request.token]
         tx.tokens.load(tokens)
         ids += [row.run_id for token in tokens if (row := tx.tokens.get(token))]
-    tx.runs.load(ids)
+    tx.runs.load(ids, likely_new={request.run_id for request in requests if type(request) is Start})
     starts = (request.options for request in requests if type(request) is Start)
     if places := [(options.queue.name, options.key_hash) for options in starts if options.queue]:
         queues.preload(tx, places)
     if keyed:  # once the runs are locked, so that a resend can't miss what its original is storing
-        tx.keys.load(key_of(request) for request in keyed if request.key)
+        keys = {key_of(request): None for request in keyed if request.key}
+        tx.keys.load(keys, likely_new=keys)
     if answers := [request for request in requests if isinstance(request, Answer)]:
         tx.suspensions.load(SuspensionRow.key(answer.run_id, answer.suspension_id) for answer in answers)
 

@@ -14,6 +14,8 @@ from itertools import islice
 
 from forerun.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.codec.exceptions import printable
+from forerun.storage.db.database import WrongGuess
+from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules, streams
@@ -100,6 +102,7 @@ class Log:
         self._backlogs: dict[str, None] = {}
         self._unread: dict[str, None] = {}  # runs whose rows another log may have changed
         self._incarnation: object = None
+        self._guesses = Guesses()  # It stays empty unless the database is remote.
         # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
         # below the time at which this log began, so none of them is given out again.
         self._first_epoch = int(store.clock() * 1e6)
@@ -134,8 +137,12 @@ class Log:
         backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
+        is_remote = self.store.db.is_remote
+        guessing = is_remote and self._guesses.are_worth_trying()
 
-        def work(tx: Transaction) -> Commit:
+        def work(tx: Transaction) -> tuple[Transaction, Commit]:
+            if guessing:
+                tx.start_from(self._guesses)
             # A transaction that lost a race is run again.
             self.placement.undo()
             self._waits.undo()
@@ -145,22 +152,49 @@ class Log:
                 commit.mail[peer].append(mail)
             self._work(tx, letters, unread, sweep, bulk, commit)
             self._check_incarnation()
-            return commit
+            return tx, commit
 
         while True:
             try:
-                commit = self.store.transact(work)
+                tx, commit = self.store.transact(work)
                 break
-            except _Poisoned as poisoned:
-                if poisoned.index < 0:
+            except Exception as error:
+                if guessing and (isinstance(error, WrongGuess) or not isinstance(error, StoreUnavailable)):
+                    guessing = False
+                    self._guesses.score(were_right=False)
+                elif not isinstance(error, _Poisoned):
+                    raise
+                elif error.index < 0:
                     bulk = False
                 else:
-                    replies.append(_set_aside(letters, poisoned.index, poisoned.error))
+                    replies.append(_set_aside(letters, error.index, error.error))
+        if is_remote:
+            self._learn(tx, commit)
         for run_id in unread:
             del self._unread[run_id]
         if self._unread:
             commit.due(0.0)
         return commit
+
+    def _learn(self, tx: Transaction, commit: Commit) -> None:
+        """Leaves what is known of each run with the log that is likely to write to it next."""
+        if tx.has_guessed:
+            self._guesses.score(were_right=True)
+        tx.teach(self._guesses)
+        self._pass_on_sightings(tx, commit)
+        for run in tx.runs.loaded.values():
+            if run and not self._is_next_writer(run):
+                self._guesses.forget(run.id)
+
+    def _pass_on_sightings(self, tx: Transaction, commit: Commit) -> None:
+        for peer, letters in commit.mail.items():
+            for mail in letters if peer in self.placement.nodes else ():
+                if isinstance(mail, Offer | Look):
+                    mail.sighting = self._guesses.of(mail.run_id)
+
+    def _is_next_writer(self, run: RunRow) -> bool:
+        is_on_a_node = run.node or run_states.is_offer(run.holder or "")
+        return not (run.outcome or is_on_a_node) and self.shard.owning(run.slot) == self.shard.index
 
     def _has_work(self) -> bool:
         return bool(self._unread) or any(self.placement.room(pool) for pool in self._backlogs)
@@ -168,7 +202,7 @@ class Log:
     def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
         """Takes in another log's hint, and returns any answer."""
         if isinstance(hint, Look):
-            self._unread[hint.run_id] = None
+            self._look_later(hint)
         elif isinstance(hint, Vacancies):
             is_new = peer not in self.placement.nodes
             self._backlogs |= dict.fromkeys(sorted(self.placement.report(peer, hint, self.shard.count)))
@@ -176,6 +210,10 @@ class Log:
                 self._doubt_waits()
                 return [(peer, LookAgain())]
         return []
+
+    def _look_later(self, hint: Offer | Look) -> None:
+        self._unread[hint.run_id] = None
+        self._guesses.hear(hint.run_id, hint.sighting)
 
     def _doubt_waits(self) -> None:
         """A node's hints may have been lost, so every awaited run is read again."""

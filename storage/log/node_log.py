@@ -15,7 +15,6 @@ from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, FromLog, Hint, LogGrew, Look, Offer, ToLog, Vacancies
 from forerun.storage.model.rows import PARKED, RunRow, Shard, slot_of
 
-_NEAR_SECONDS = 1.0  # A home finds a later timer by itself, in good time.
 _OFFERED = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AND holder = ?"
 
 
@@ -24,7 +23,7 @@ class Outbox:
 
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._looks: dict[str, None] | None = None  # None between sessions
+        self._looks: dict[str, Look] | None = None  # None between sessions
         self._reports = self.last_offer = 0
         self._reported: object = None
 
@@ -32,9 +31,9 @@ class Outbox:
         self._looks, self._reported, self.last_offer = {}, None, 0
         return self.take()
 
-    def add(self, run_id: str) -> None:
+    def add(self, look: Look) -> None:
         if self._looks is not None:
-            self._looks[run_id] = None
+            self._looks[look.run_id] = look
 
     def has_mail(self) -> bool:
         return bool(self._looks) or self._reported != self._gist()
@@ -46,7 +45,7 @@ class Outbox:
             self._reports += 1
             mail.append(Vacancies(self._reports, self.last_offer, self._placement.vacancies()))
         looks, self._looks = self._looks or {}, {}
-        return [*mail, *map(Look, looks)]
+        return [*mail, *looks.values()]
 
     def end_session(self) -> None:
         self._looks = None
@@ -67,7 +66,7 @@ class NodeLog(Log):
         self.outboxes = {home: Outbox(self.placement) for home in homes}
         self._homes = homes
         # A transaction that is run again may leave a run in here for nothing, which costs one read.
-        self._news: dict[str, None] = {}
+        self._news: dict[str, Look] = {}
 
     def next_due(self) -> float | None:
         return 0.0 if self._unread else None
@@ -76,9 +75,18 @@ class NodeLog(Log):
         commit = super().commit(letters)
         commit.next_due = self.next_due()
         news, self._news = self._news, {}
-        for run_id in news:
-            self.outboxes[self._homes[self._home_of(run_id).index]].add(run_id)
+        for run_id, look in news.items():
+            self.outboxes[self._homes[self._home_of(run_id).index]].add(look)
         return commit
+
+    def _pass_on_sightings(self, tx: Transaction, commit: Commit) -> None:
+        """A held run has soon moved on, unless it is a conversation that has just replied."""
+        for run_id, look in self._news.items():
+            if (run := tx.runs.loaded.get(run_id)) and (not run.held or run.has_calls):
+                look.sighting = self._guesses.of(run_id)
+
+    def _is_next_writer(self, run: RunRow) -> bool:
+        return run.id in self.placement.holds or run.parked_by in self.placement.seats
 
     def _home_of(self, run_id: str) -> Shard:
         count = len(self._homes)
@@ -88,7 +96,7 @@ class NodeLog(Log):
         if isinstance(hint, Offer):
             self.outboxes[peer].last_offer = hint.number
         if isinstance(hint, Offer | Look):
-            self._unread[hint.run_id] = None
+            self._look_later(hint)
         else:
             offered = [id for (id,) in self.store.query(_OFFERED, (run_states.offers_to(self.node),))]
             self._unread |= dict.fromkeys([*self.placement.holds, *offered])
@@ -133,7 +141,7 @@ class NodeLog(Log):
         if run.held and run.node == self.node:
             self._tell_holder(run, commit)
         elif not self._claim_at_once(tx, run, commit):
-            self._news[run.id] = None
+            self._news[run.id] = Look(run.id)
             return
         run.due_at = None
         tx.runs.put(run)
@@ -151,7 +159,6 @@ class NodeLog(Log):
         return True
 
     def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
-        """The waits are at the run's home, and so is its timer."""
-        wakes_soon = run.status in PARKED and run.due_at is not None and run.due_at < tx.now + _NEAR_SECONDS
-        if run.followed or run.outcome or run.status == "stalled" or wakes_soon:
-            self._news[run.id] = None
+        """The waits are at the run's home, which also has a parked run's timer and takes its messages."""
+        if run.followed or run.outcome or run.status in PARKED:
+            self._news[run.id] = Look(run.id)

@@ -202,17 +202,28 @@ class Vacancies(Mail):
     holders: list[Vacancy]
 
 
+class Sighting(Struct, array_like=True):
+    """A run as one commit left it. It saves the next from reading that: see db/guesses.py."""
+
+    length: int  # of its log, which tells the later of two sightings
+    state: bytes  # of its row, as stored
+    entries: dict[int, bytes]  # its latest entries that no holder wrote, by their place in the log
+    others: dict[tuple[str, str], bytes]  # the states of a few of its other rows, by table and id
+
+
 class Offer(Mail):
     """The run's row now says that the receiving node should find it a holder."""
 
     run_id: str
     number: int
+    sighting: Sighting | None = None
 
 
 class Look(Mail):
     """The run's row has changed in a way that concerns the receiver."""
 
     run_id: str
+    sighting: Sighting | None = None
 
 
 class LookAgain(Mail):

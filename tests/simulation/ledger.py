@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from forerun.errors import StoreUnavailable
 from forerun.storage.codec.values import decode
 from forerun.storage.db.checksums import unseal
+from forerun.storage.db.database import WrongGuess
 from forerun.storage.model import events as ev
 from forerun.storage.model.requests import Send, Start
 
@@ -26,8 +27,10 @@ def require(condition, complaint):
 class TappedDatabase:
     """Tells the ledger of each commit, and fails where it is told to."""
 
-    def __init__(self, db):
-        self._db = db
+    def __init__(self, db, is_remote):
+        self._db, self.raw, self.is_remote = db, self, is_remote
+        self.on_wrong_guess = lambda: None
+        self._has_guessed_wrong = False
         self.on_commit = lambda entries: None
         self.writes_left = None  # a crash comes after this many writes
         self.lose_receipt = False  # the commit succeeds, and its caller hears that it failed
@@ -39,9 +42,30 @@ class TappedDatabase:
         setattr(self, name, found := getattr(self._db, name))
         return found
 
+    def expect(self, table, states):
+        """As on PostgreSQL, the log goes on with a wrong guess until it next reads or commits."""
+        stored = dict(self._db.lock(table, list(states)))
+        self._has_guessed_wrong |= any(stored.get(id) != state for id, state in states.items())
+        self._write(self._db.expect, table, states)
+
+    def execute(self, *statement):
+        self._write(self._db.execute, *statement)
+
+    def query(self, *args):
+        return self._read(self._db.query, *args)
+
+    def lock(self, *args):
+        return self._read(self._db.lock, *args)
+
+    def lock_where(self, *args):
+        return self._read(self._db.lock_where, *args)
+
+    def read_ranges(self, *args):
+        return self._read(self._db.read_ranges, *args)
+
     def insert(self, table, columns, rows, ignore=False):
         self._count_write()
-        self._db.insert(table, columns, rows, ignore)
+        self._write(self._db.insert, table, columns, rows, ignore)
         if table == "log":
             self._entries += [(*row[:3], unseal(row[3])) for row in rows]
         elif table == "chunks":
@@ -51,23 +75,33 @@ class TappedDatabase:
 
     def update(self, table, columns, rows):
         self._count_write()
-        self._db.update(table, columns, rows)
+        self._write(self._db.update, table, columns, rows)
 
     def delete(self, table, columns, rows):
         self._count_write()
-        self._db.delete(table, columns, rows)
+        self._write(self._db.delete, table, columns, rows)
 
     def commit(self):
         self._count_write()
-        self._db.commit()
+        self._read(self._db.commit)
         entries, self._entries = self._entries, []
         self.on_commit(entries)
         if self.lose_receipt:
             raise StoreUnavailable("the connection was lost during the commit")
 
     def rollback(self):
-        self._entries = []
+        self._entries, self._has_guessed_wrong = [], False
         self._db.rollback()
+
+    def _write(self, write, *args):
+        if not self._has_guessed_wrong:
+            write(*args)
+
+    def _read(self, read, *args):
+        if self._has_guessed_wrong:
+            self.on_wrong_guess()
+            raise WrongGuess("a row has changed")
+        return read(*args)
 
     def _count_write(self):
         if self.writes_left is not None:

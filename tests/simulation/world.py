@@ -143,7 +143,8 @@ class World:
         self.now = _EPOCH
         self.moves = 0
         self.happened = Counter()
-        self.db = TappedDatabase(db)
+        self.db = TappedDatabase(db, is_remote=cluster)
+        self.db.on_wrong_guess = lambda: self.happened.update(["wrong guesses"])
         self.store = Store(self.db, lambda: self.now, lambda: rng.randbytes(16))
         self.blob_cache = Shelf(self.store)
         self.ledger = Ledger(self.blob_cache.expand, self.happened, tell)

@@ -43,7 +43,7 @@ def test_only_a_run_s_start_and_result_leave_its_node(pair):
     for number in range(1, 4):
         post(pair.node, "holder", append(claim, step(str(number)), number=number, known=number))
         assert number == 1 or not pair.outbox.has_mail()
-        assert Look("a") not in pair.outbox.take()
+        assert Look not in map(type, pair.outbox.take())
     post(pair.node, "holder", append(claim, done(), number=4, known=4))
     mail = pair.up()
     assert [reply.outcome.status for reply in mail["client"]] == ["completed"] and not mail["node"]
@@ -86,6 +86,6 @@ def test_an_offer_that_is_taken_back_is_not_claimed(pair):
 
 def test_a_holder_hears_of_a_kill_even_if_the_hint_is_lost(pair):
     claim = pair.claim(start("a"))
-    assert pair.ask(Ask(1, Kill("a")))["node"] == [Look("a")]
+    assert [(type(each), each.run_id) for each in pair.ask(Ask(1, Kill("a")))["node"]] == [(Look, "a")]
     pair.home.disconnect("node")
     assert pair.down(post(pair.home, "node", *pair.outbox.hello())) == [Fenced("a", claim.epoch)]

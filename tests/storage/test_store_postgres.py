@@ -6,13 +6,14 @@ import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import pairwise
 from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 from postgres import Postgres as Server
+from postgres_failover import pgbouncer
 from postgres_proxy import Proxy
 from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
 
@@ -23,7 +24,7 @@ from forerun.storage.log.log import Log
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim, Evict, Hello
-from forerun.storage.model.requests import OK, Answer, Cancel, Kill, QueueLimits, Wake
+from forerun.storage.model.requests import OK, Answer, AwaitResult, Cancel, Kill, QueueLimits, Wake
 
 SECRET = "hunter2"
 
@@ -56,7 +57,7 @@ def refusal(url):
     return caught.value
 
 
-def test_a_batch_costs_a_few_round_trips_whatever_its_size(proxy, connect, monkeypatch):
+def test_a_batch_costs_one_round_trip_whatever_its_size(proxy, connect, monkeypatch):
     monkeypatch.setattr("forerun.storage.log.placement._CLAIMS_IN_FLIGHT", 1000)
     log = Log(connect(proxy.url))
     claims(log, start("warm"))
@@ -76,7 +77,7 @@ def test_a_batch_costs_a_few_round_trips_whatever_its_size(proxy, connect, monke
         assert {queries.get_run(log.store, id).status for id in ids} == {"completed"}
         return [after - before for before, after in pairwise(marks)]
 
-    assert costs(1) == costs(500) == [2, 3, 4, 3, 2]
+    assert costs(1) == costs(500) == [1, 1, 1, 1, 1]
 
 
 @pytest.mark.parametrize("lost", ["request", "reply"])
@@ -117,13 +118,35 @@ def test_a_commit_whose_outcome_is_unknown_can_be_resent(proxy, connect, lost):
 
 def test_nothing_is_read_until_a_commit_that_is_still_on_its_way_has_landed(proxy, connect):
     store = connect(proxy.url)
+    log = Log(store)
+    post(log, "holder", Hello("v1", 1, {}))
     proxy.fault, proxy.marker = "late", b"app:flow"
     with pytest.raises(StoreUnavailable):
-        claims(Log(store), start("a"))
+        post(log, "client", *asks([start("a"), AwaitResult("unknown")]))  # The second makes it read first.
     threading.Timer(0.3, proxy.resume.set).start()
     # The holder never heard of that claim, so it must get the run afresh.
     (claim,) = post(Log(store), "holder", Hello("v1", 1, {}))
     assert isinstance(claim, Claim) and claim.epoch > 1
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_whole_transaction_that_comes_too_late_stores_nothing(postgres_url, connect, tmp_path, pooled):
+    with (
+        pgbouncer(postgres_url, tmp_path, connections=2) if pooled else nullcontext(postgres_url) as url,
+        closing(Proxy(url)) as proxy,
+    ):
+        store, other = connect(proxy.url), Log(connect(url))
+        claims(log := Log(store), start("warm"))
+        proxy.fault, proxy.marker = "late", b"app:flow"
+        with pytest.raises(StoreUnavailable):
+            claims(log, start("a"))
+        post(log := Log(store), "holder", Hello("v1", 10, {}))
+        proxy.resume.set()
+        # Stored now, the run would belong to a holder that has never heard of it.
+        assert proxy.answered.wait(30) and [run.id for run in browse.find_runs(store)] == ["warm"]
+        assert len(claims(log, start("a"))) == len(claims(other, start("b"), holder="other")) == 1
+        before = proxy.round_trips
+        assert claims(log, start("c")) and proxy.round_trips == before + 1
 
 
 def test_it_reconnects_after_a_crash_and_keeps_what_it_confirmed(postgres_installed, connect):
@@ -295,6 +318,8 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
 
     def measured(wire, statements):
         """Runs them one by one, within a transaction, where the server's counts only grow."""
+        if statements[0][0] == "ROLLBACK":  # After a wrong guess, nothing else can run.
+            return exchange(wire, statements)
         opened = not wire.in_transaction and statements[0][0] != postgres_wire.BEGIN
         for statement in [("BEGIN", ())] * opened + list(statements):
             before, rows, after = (exchange(wire, [each]) for each in (count, statement, count))

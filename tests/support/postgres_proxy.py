@@ -20,7 +20,7 @@ class Proxy:
         self.url = url.replace(f":{self._port}/", f":{self._listener.getsockname()[1]}/")
         self.round_trips = 0
         self.fault, self.marker = None, b""
-        self.struck, self.resume = threading.Event(), threading.Event()
+        self.struck, self.resume, self.answered = threading.Event(), threading.Event(), threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -48,7 +48,8 @@ class Proxy:
                     fault, self.fault = self.fault, None
                     return self._strike(fault, client, server, data)
                 else:
-                    self.round_trips += data.endswith(b"S\0\0\0\4")  # Sync, after which a client waits
+                    # A client waits after a Sync, unless that only ends a transaction that wrote nothing.
+                    self.round_trips += data.endswith(b"S\0\0\0\4") and b"\0END\0" not in data
                     server.sendall(data)
 
     def _strike(self, fault, client, server, data):
@@ -62,3 +63,4 @@ class Proxy:
         if fault in ("reply", "late"):
             server.sendall(data)
             server.recv(1 << 20)
+            self.answered.set()
