@@ -4,6 +4,7 @@ A run actor, a candidate and the worker of a remote step each serve one engine a
 The user's code in them finds its store and its routes through this.
 """
 
+import asyncio
 from dataclasses import dataclass
 
 from forerun.actors.cluster.address import Address
@@ -27,6 +28,8 @@ def become(address: Address, environment: Environment) -> Worker:
     """Makes this process a worker of that engine, unless it is one already."""
     if not _current:
         environment.enter()
+        # Ray installs uvloop's policy. A step that makes a loop should get the one that it would anywhere.
+        asyncio.set_event_loop_policy(None)
         _current.append(Worker(address, environment, StoreAccess(address)))
     return _current[0]
 

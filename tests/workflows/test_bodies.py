@@ -242,7 +242,7 @@ def test_a_hold_that_gives_up_stops_a_body_that_only_its_code_would_stop(local, 
 
 @pytest.mark.subprocess_without_ray
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="subprocesses no longer depend on the loop policy")
-def test_an_async_step_starts_a_subprocess_under_the_loop_policy_of_ray_s_workers():
+def test_an_async_step_starts_a_subprocess_under_uvloop_s_policy():
     @fr.step(retry=ONCE)
     async def exit_status():
         return await (await asyncio.create_subprocess_shell("exit 3")).wait()

@@ -222,3 +222,16 @@ def test_a_result_that_may_be_another_object_s_stalls_the_run_until_it_is_forced
         run.kill()
         run.retry(force=True)
         assert run.result() == [f"{item} at {shop.name}" for shop in shops for item in items]
+
+
+def test_a_step_that_replaces_asyncio_s_task_class_harms_no_other_run(local, monkeypatch):
+    @fr.step
+    async def patch_as_nest_asyncio_does():
+        monkeypatch.setattr(asyncio, "Task", asyncio.tasks._PyTask)
+        return 1
+
+    @fr.workflow
+    async def flow():
+        return await asyncio.gather(patch_as_nest_asyncio_does(), patch_as_nest_asyncio_does())
+
+    assert flow.run() == flow.run() == [1, 1]

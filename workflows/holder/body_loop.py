@@ -31,7 +31,7 @@ current_owner: ContextVar[Owner | None] = ContextVar("forerun.owner", default=No
 def _allow_subprocesses() -> None:
     """Before Python 3.14, a loop asks the process's policy to watch its subprocesses.
 
-    Ray gives its workers uvloop's policy, which can't, since uvloop's own loops have no need of it.
+    A program may have set uvloop's policy, which can't, since uvloop's own loops have no need of it.
     """
     if sys.version_info < (3, 14):
         policy = asyncio.get_event_loop_policy()

@@ -5,8 +5,8 @@ awaits a step leaves only once the step's body has ended, which takes an event, 
 it is idle. So the scope's next round is put off until one of its tasks has begun to wait for something new.
 """
 
-import asyncio
 import sys
+from asyncio import Task
 from collections import Counter, deque
 from typing import Any
 
@@ -49,7 +49,7 @@ class CancelRounds:
             next_turn = [ready.pop()] if ready and task_of(ready[-1].callback) is task else []
             ready.extend([*map(self.put_off.pop, scopes), *next_turn])
 
-    def _put_off_around(self, task: asyncio.Task[Any]) -> list[Any]:
+    def _put_off_around(self, task: Task[Any]) -> list[Any]:
         """The scopes whose round is put off, among those that can cancel this task."""
         found, scope = [], getattr(self._task_states.get(task), "cancel_scope", None)
         while scope is not None:
@@ -59,13 +59,13 @@ class CancelRounds:
         return found
 
 
-def task_of(callback: object) -> asyncio.Task[Any] | None:
+def task_of(callback: object) -> Task[Any] | None:
     """asyncio starts or wakes a task by scheduling one of that task's own methods."""
     owner = getattr(callback, "__self__", None)
-    return owner if isinstance(owner, asyncio.Task) else None
+    return owner if isinstance(owner, Task) else None
 
 
-def waiting_frames(task: asyncio.Task[Any]) -> list[Any]:
+def waiting_frames(task: Task[Any]) -> list[Any]:
     """Where a task is waiting, outermost first."""
     frames: list[Any] = []
     awaited: Any = task.get_coro()

@@ -213,7 +213,8 @@ class Loop(asyncio.AbstractEventLoop):
         task = Task.__new__(Task)
         task.order = self.made = self.made + 1
         task.path = path
-        asyncio.Task.__init__(task, coro, loop=self, **options)
+        # A step may have replaced `asyncio.Task` since, as nest_asyncio does.
+        Task.__init__(task, coro, loop=self, **options)
         self._tasks.append(task)
         return task
 
