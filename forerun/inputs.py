@@ -25,9 +25,14 @@ def finite(text: str) -> float:
 
 
 def with_all_digits(text: str) -> float:
-    """For a message or an answer, whose type isn't known yet."""
+    """For an answer, whose type isn't known yet."""
     number = finite(text)
     return LongFloat(text) if is_padded(text) or is_long(number, text) else number
+
+
+def in_a_message(text: str) -> float:
+    """The same for a message. A plain float costs far less to store, and does for 20.0: see decimals.py."""
+    return number if text.endswith(".0") and repr(number := float(text)) == text else with_all_digits(text)
 
 
 def read_json(word: str, number: Callable[[str], float] = finite) -> Any:

@@ -42,7 +42,7 @@ def call(
 
     JSON is a value, @FILE, or - for standard input.
     """
-    payload = inputs.read_json(word, inputs.with_all_digits)
+    payload = inputs.read_json(word, inputs.in_a_message)
     seconds = None if timeout is None else inputs.read_duration(timeout)
     # What the user's code prints must not mix with the reply.
     with redirect_stdout(sys.stderr), cli.client(address, start_engine=target is not None) as client:

@@ -13,7 +13,7 @@ from forerun.cli.terminal import line
 from forerun.client import runs
 from forerun.client.operations import accepted
 from forerun.client.runs import Run
-from forerun.inputs import read_json, with_all_digits
+from forerun.inputs import in_a_message, read_json, with_all_digits
 from forerun.storage.admin import queries
 from forerun.storage.log.store import Store
 from forerun.storage.model.requests import Cancel
@@ -40,7 +40,7 @@ def send(
     """
     if len(words) != (3 if token is None else 1) or (token is not None and target is not None):
         raise click.UsageError("Give RUN NAME JSON, or --token TOKEN JSON.", click.get_current_context())
-    payload = read_json(words[-1], with_all_digits)
+    payload = read_json(words[-1], in_a_message)
     if token is None and target is None:
         _write(cli, words[0], lambda run: run.send(words[1], payload, key), "Sent to")
         return

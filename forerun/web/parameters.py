@@ -1,5 +1,6 @@
 """What handlers take from a request."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -10,7 +11,7 @@ from forerun.checks import check_name
 from forerun.client.runs import Run
 from forerun.client.workflow import Workflow
 from forerun.errors import InvalidInput, NotFound
-from forerun.inputs import parse_json, read_pairs, read_time, with_all_digits
+from forerun.inputs import in_a_message, parse_json, read_pairs, read_time, with_all_digits
 from forerun.storage.admin.search import STATUSES
 
 _TIME = "ISO 8601, seconds since the epoch, or a duration ago such as `2h`."
@@ -50,7 +51,15 @@ async def _recipient(
     return workflows[start].options(id=run_id)
 
 
-async def _payload(request: Request) -> Any:
+async def _message(request: Request) -> Any:
+    return await _json_body(request, in_a_message)
+
+
+async def _answer(request: Request) -> Any:
+    return await _json_body(request, with_all_digits)
+
+
+async def _json_body(request: Request, number: Callable[[str], float]) -> Any:
     limit: int = request.app.state.max_body
     too_large = HTTPException(413, f"a body can have {limit:,} bytes. See --max-body")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -61,7 +70,7 @@ async def _payload(request: Request) -> Any:
             body += part
             if len(body) > limit:
                 raise too_large
-        return parse_json(bytes(body), "the body", with_all_digits) if body else None
+        return parse_json(bytes(body), "the body", number) if body else None
     except (InvalidInput, ClientDisconnect) as error:
         raise HTTPException(400, str(error)) from None
 
@@ -84,7 +93,8 @@ async def _filters(
 Filters = Annotated[dict[str, Any], Depends(_filters)]
 RunId = Annotated[str, Depends(_run_id)]
 Recipient = Annotated[Run[Any] | Workflow[..., Any], Depends(_recipient)]
-Payload = Annotated[Any, Depends(_payload)]
+Payload = Annotated[Any, Depends(_message)]
+AnswerPayload = Annotated[Any, Depends(_answer)]
 Key = Annotated[
     str | None, Header(alias="Idempotency-Key", description="A request with a repeated key acts once.")
 ]

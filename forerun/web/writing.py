@@ -20,7 +20,7 @@ from forerun.storage.model.requests import Send
 from forerun.views import reports
 from forerun.views.shapes import RunSummary
 from forerun.web.pages import Stored
-from forerun.web.parameters import JSON_BODY, Key, Payload, Recipient, RunId, segment
+from forerun.web.parameters import JSON_BODY, AnswerPayload, Key, Payload, Recipient, RunId, segment
 from forerun.web.replies import JsonReply
 
 router = APIRouter(tags=["writing"])
@@ -53,7 +53,7 @@ async def send(recipient: Recipient, name: str, value: Payload, key: Key = None)
     response_model=Stored,
     openapi_extra=JSON_BODY,
 )
-async def answer(run_id: RunId, suspension: str, value: Payload) -> JsonReply:
+async def answer(run_id: RunId, suspension: str, value: AnswerPayload) -> JsonReply:
     """Answers a suspension. The same answer again succeeds and changes nothing."""
     return _stored(await Run(run_id).answer.aio(segment(suspension), value))
 

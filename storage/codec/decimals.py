@@ -5,10 +5,11 @@ would round is quoted for both. One such as 19.90 is quoted only for a `Decimal`
 schema to tell: the same one, with `MARK` in the string of each `Decimal`. It is empty if there is none.
 """
 
+import json
 from typing import Any
 
 from forerun.storage.codec import json_schema, long_floats
-from forerun.storage.codec.long_floats import LongFloat, is_long
+from forerun.storage.codec.long_floats import LongFloat, is_long, is_padded
 from forerun.storage.codec.values import decode, encode
 
 MARK = "x-decimal"
@@ -42,6 +43,14 @@ def quote_encoded(schema: bytes, marked: bytes, data: bytes) -> bytes:
         return data
     value = decode(data, keep_digits=True)
     return data if (quoted := quote(schema, marked, value)) is value else encode(quoted)
+
+
+def keep_places(marked: bytes, text: str) -> str:
+    """Quotes a 20.0 for its `Decimal`. Pydantic keeps that place of a float's, but drops it from JSON."""
+    if not marked:
+        return text
+    value = json.loads(text, parse_float=lambda each: LongFloat(each) if is_padded(each) else float(each))
+    return json.dumps(quote(marked, marked, value))
 
 
 def _of_type(branches: list[Any], kind: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 import forerun as fr
 from forerun.cli import common, main
+from forerun.inputs import in_a_message, parse_json
 
 LONG = "1.123456789012345678"
 BILL = f"""{{"total": {LONG}, "rate": {LONG}, "notes": {{"a": {LONG}}}, "due": "2027-01-31",
@@ -129,6 +130,16 @@ def test_a_decimal_keeps_its_places_and_no_other_type_gets_text(deliver):
     assert list(map(str, prices.exact)) == ["19.90", "20.0", "0.00", "1.500", "None"]
     assert (prices.loose, prices.also, prices.count) == (19.9, Decimal("19.9"), 4)
     assert [repr(each.amount) for each in prices.mixed] == ["2.5", "Decimal('2.50')"]
+
+
+@pytest.mark.parametrize("kind", ["lax", "strict"])
+def test_a_decimal_keeps_the_place_of_a_whole_number(deliver, kind):
+    bill, _ = deliver(kind, BILL.replace(f'"total": {LONG}, "rate": {LONG}', '"total": 20.0, "rate": 20.0'))
+    assert (repr(bill.total), repr(bill.rate)) == ("Decimal('20.0')", "20.0")
+
+
+def test_whole_numbers_in_a_message_are_stored_as_plain_floats():
+    assert {type(each) for each in parse_json("[0.0, -0.0, 12.0, 0.5]", "it", in_a_message)} == {float}
 
 
 @pytest.mark.parametrize("kind", ["any", "float"])

@@ -14,7 +14,7 @@ import msgspec
 from forerun.errors import Faults, UnreadableValue
 from forerun.storage.codec import json_schema
 from forerun.storage.codec.blobs import INLINE_BYTES
-from forerun.storage.codec.decimals import quote_encoded
+from forerun.storage.codec.decimals import keep_places, quote_encoded
 from forerun.storage.codec.json_view import to_json
 from forerun.storage.codec.values import decode
 
@@ -62,7 +62,8 @@ def read_message(
         try:
             return validator.validate_python(value, by_name=True)
         except ValueError:  # strict types accept from JSON what they refuse from Python
-            return validator.validate_json(json.dumps(to_json(quoted, by_alias=True)), by_name=True)
+            text = keep_places(marked, json.dumps(to_json(quoted, by_alias=True)))
+            return validator.validate_json(text, by_name=True)
 
     misshapen = [] if screened else _shape_faults_of_message(schema, marked, data)
     return _validate(read, partial(to_json, data, by_alias=True), misshapen)
