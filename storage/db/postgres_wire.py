@@ -33,7 +33,8 @@ _DEFAULTS: dict[str, Any] = {
     "keepalives_idle": 5,
     "keepalives_interval": 2,
     "keepalives_count": 3,
-    "tcp_user_timeout": 15_000,
+    # With one more silent host to try, this is still less than a log actor gets before it counts as frozen.
+    "tcp_user_timeout": 10_000,
 }
 # libpq gives a failure to connect no code.
 _LASTING = re.compile(
