@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 import postgres
 import pytest
+from spare_databases import SpareDatabases
 
 import forerun as fr
 from forerun.actors.cluster.private import private_ray
@@ -93,10 +94,17 @@ def postgres_server(postgres_installed):
         yield server
 
 
+@pytest.fixture(scope="session")
+def spare_databases(postgres_server):
+    with closing(SpareDatabases(postgres_server)) as spares:
+        yield spares
+
+
 @pytest.fixture
-def postgres_url(postgres_server):
+def postgres_url(spare_databases):
     """An empty database. A fixture of a wider scope calls `postgres_server.new_database()` itself."""
-    return postgres_server.new_database()
+    yield (url := spare_databases.take())
+    spare_databases.give_back(url)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -213,7 +213,7 @@ def test_a_message_before_its_hook_survives_a_new_engine(engine, tmp_path):
     run.send("inbox", "early")
     until(lambda: marks(tmp_path / "held"))
     pids = [*victims(engine, "all", run)]
-    engine.stop()
+    engine.stop(grace=0.2)  # The step is held at its gate, so any grace runs out.
     until(lambda: not any(map(harness.is_running, pids)))
     (tmp_path / "go").touch()
     run.send("inbox", "end")

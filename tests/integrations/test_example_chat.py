@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -95,7 +96,7 @@ def test_killing_the_engine_in_the_fourth_model_call_repeats_that_call_alone(tmp
         assert [next(events)["text"] for _ in range(2)] == ["Look", "ing. "]
 
         while (approval := web.get("/ann/approval").json()) is None:
-            pass
+            time.sleep(0.2)  # Ray's workers have a low priority, and requests with no pause would starve them.
         assert (approval["tool"], approval["arguments"]) == ("refund", {"order": "A-17"})
         assert not (tmp_path / "refunds.db").exists()
         assert web.post(f"/ann/approval/{approval['id']}", json={"approved": True}).status_code == 204
