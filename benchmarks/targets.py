@@ -20,6 +20,7 @@ TOPICS = {
     "clients": ["client_calls", "client_threads", "client_processes", "command_line", "cold_start"],
     "web": ["http_read", "webhook"],
     "values": ["byte_values", "model_values", "large_values", "shared_values", "chat_storage"],
+    "features": ["repairs", "keeping", "conversations", "streams", "pipelines", "queues", "finding"],
     "load": ["in_flight", "ended_runs", "idle", "soak"],
 }
 TOPIC_OF = {name: topic for topic, names in TOPICS.items() for name in names}

@@ -26,19 +26,23 @@ async def await_webhook() -> int:
 
 
 @contextlib.contextmanager
-def serving(bench: Bench) -> Iterator[Request]:
+def serving(bench: Bench, *options: str) -> Iterator[Request]:
     """The engine's Ray is private to this process, so the server's writes go through the store."""
     command = [sys.executable, "-m", "forerun", "serve", "--port", "0", "--json", "--store", bench.store]
-    with child(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with child([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout
         started = json.loads(process.stdout.readline())
         connection = HTTPConnection(started["url"].removeprefix("http://"))
+        used_at = 0.0
 
         def request(method: str, path: str, body: str | None = None) -> Any:
+            nonlocal used_at
+            if time.monotonic() - used_at > 2:  # The server closes a connection that has been idle for long.
+                connection.close()
             connection.request(method, path, body, {"Authorization": f"Bearer {started['token']}"})
-            reply = connection.getresponse()
+            reply, used_at = connection.getresponse(), time.monotonic()
             check(reply.status < 300, True)
-            return json.load(reply)
+            return json.load(reply) if "json" in reply.headers["Content-Type"] else reply.read().decode()
 
         with contextlib.closing(connection):
             yield request

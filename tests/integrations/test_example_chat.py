@@ -96,7 +96,7 @@ def test_killing_the_engine_in_the_fourth_model_call_repeats_that_call_alone(tmp
         assert [next(events)["text"] for _ in range(2)] == ["Look", "ing. "]
 
         while (approval := web.get("/ann/approval").json()) is None:
-            time.sleep(0.2)  # Ray's workers have a low priority, and requests with no pause would starve them.
+            time.sleep(0.2)  # Ray's workers have a low priority, so ceaseless requests would starve them.
         assert (approval["tool"], approval["arguments"]) == ("refund", {"order": "A-17"})
         assert not (tmp_path / "refunds.db").exists()
         assert web.post(f"/ann/approval/{approval['id']}", json={"approved": True}).status_code == 204
