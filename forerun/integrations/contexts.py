@@ -33,6 +33,12 @@ async def run_with_context(
     name: str, body: Callable[[Any], Awaitable[T]], context: Any, options: StepOptions, /, **identity: Any
 ) -> T:
     """Runs `body` as a step on a copy of the context, then makes its changes to the context itself."""
+    if context is None:
+
+        async def alone() -> tuple[T, list[_Edit]]:
+            return await body(None), []
+
+        return (await run_as_step(name, alone, options, **identity))[0]
     make, shared = frozen(context)
     at_call = _survey(context, shared)
 

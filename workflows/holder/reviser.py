@@ -16,6 +16,7 @@ from forerun.workflows.vm.core import Core
 
 E = TypeVar("E", bound=ev.Event)
 _UNSEEN_BYTES = 4 << 10  # From this size on, a step's first result after `continue_as_new` begins a series.
+_SMALL_RESULT_BYTES = 1 << 10  # Up to this size, a revision's time and row cost more than it saves.
 _INLINE_BYTES = 96  # A delta up to this size takes less room in a reference than in a row of its own.
 _SOURCES = 8
 _SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
@@ -62,7 +63,7 @@ class Reviser:
 
     def stored(self, event: E) -> E:
         if isinstance(event, ev.StepCompleted):
-            if len(event.value) <= blobs.SMALL_BYTES and type(event.value) is bytes:
+            if len(event.value) <= _SMALL_RESULT_BYTES and type(event.value) is bytes:
                 return event
             return replace(event, value=self._logged(event.value, self._repeated(event.name, event.value)))
         if isinstance(event, ev.Continued):

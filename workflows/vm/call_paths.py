@@ -26,6 +26,7 @@ _ENTRANCES = {("forerun.workflows.vm.loop", "Loop.run_until_idle"), ("forerun.wo
 # A replay may validate a message earlier than the live run did, so its draws are counted apart.
 _VERDICT = "_give_verdict"
 _CALLS = "CALL", "CALL_KW", "CALL_FUNCTION_EX"
+_LOGGED = "logged "
 _LOGGING = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log", "print"})
 
 
@@ -61,6 +62,26 @@ def workflow_frames() -> list[FrameType] | None:
     return None
 
 
+def workflow_caller() -> FrameType | None:
+    """The first of `workflow_frames`, for less. It is the VM's own frame if the code has none there.
+
+    Only the VM's loop can be running a coroutine here, so the frames beyond one need no look.
+    """
+    caller, code, plumbing = None, _Role.CODE, _Role.PLUMBING
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        function = frame.f_code
+        role = _role(frame.f_globals.get("__name__") or "", function.co_qualname)
+        if role is code:
+            caller = caller or frame
+            if function.co_flags & inspect.CO_COROUTINE:
+                return caller
+        elif role is not plumbing:
+            return caller or frame if role is _Role.ENTRANCE else None
+        frame = frame.f_back
+    return None
+
+
 def call_path(vm: Core, frames: list[FrameType]) -> str:
     """Names a chain of calls without files or lines, so that most edits to the code leave the name as it is.
 
@@ -73,6 +94,11 @@ def call_path(vm: Core, frames: list[FrameType]) -> str:
         callee, number = _call_at(code, frame.f_lasti)
         parts.append(callee if code is own else f"{code.co_name}:{callee}:{number}")
     return "/".join(parts)
+
+
+def is_in_log_line(frames: list[FrameType]) -> bool:
+    """Whether one of these calls is among the arguments of a log line."""
+    return any(callee_of(frame).startswith(_LOGGED) for frame in frames)
 
 
 def callee_of(frame: FrameType) -> str:
@@ -89,7 +115,7 @@ def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
     callees, awaited = _calls_in(code)
     log_lines = [span for span, callee in callees.items() if callee in _LOGGING]
     names = {
-        span: f"logged {callee}" if any(_is_within(span, line) for line in log_lines) else callee
+        span: _LOGGED + callee if any(_is_within(span, line) for line in log_lines) else callee
         for span, callee in callees.items()
     }
     here = list(code.co_positions())[offset // 2]

@@ -6,14 +6,14 @@ from datetime import UTC, date, datetime, tzinfo
 from functools import partial
 from typing import Any
 
-from forerun.workflows.vm.call_paths import workflow_frames
+from forerun.workflows.vm.call_paths import workflow_caller
 from forerun.workflows.vm.core import current_vm
 from forerun.workflows.vm.loop import entered
 
 
 def _workflow_time() -> float | None:
     # A log of an earlier format may have gone on past a deadline that the workflow's clock would enforce.
-    if entered and (vm := current_vm()) and vm.log_format >= 3 and workflow_frames() is not None:
+    if entered and (vm := current_vm()) and vm.log_format >= 3 and workflow_caller():
         return vm.read_clock()
     return None
 

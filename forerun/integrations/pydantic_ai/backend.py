@@ -132,14 +132,15 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
         async def body(deps: Any) -> tuple[object, object]:
             own = operation.parameter_transport.load(payload, runtime=deps)
             usage: RunUsage = getattr(own, field).usage
-            before = copy.copy(usage)
+            # A tool that asks another agent adds to the usage, and a replay must count that too.
+            before = copy.copy(usage) if is_tool_call else None
             with durable_unit_scope(), hiding_keys(keys_of(ctx.model)):
                 work = operation.handler(own)
                 value = await (to_its_end(work) if _takes_a_thread(getattr(own, "tool", None)) else work)
                 result = operation.result_codec.dump(value)
-            # A tool that asks another agent adds to the usage, and a replay must count that too.
-            has_used = is_tool_call and usage != before
-            return result, JSON_CODEC.dump(RunUsage, usage - before) if has_used else None
+            if before is None or vars(usage) == vars(before):
+                return result, None
+            return result, JSON_CODEC.dump(RunUsage, usage - before)
 
         name = f"{self._name}.{params.name}" if is_tool_call else self._name
         # A capability may make many like calls in one turn, and only their places tell them apart.
@@ -174,7 +175,7 @@ def _latest_exchange(messages: list[ModelMessage]) -> object:
     said: list[object] = []
     for message in reversed(messages):
         for part in message.parts:
-            if isinstance(part, TextPart | ToolReturnPart):
+            if isinstance(part, (TextPart, ToolReturnPart)):
                 said.append(part.content)
             elif isinstance(part, ToolCallPart):
                 said.append([part.tool_name, part.args])

@@ -52,6 +52,7 @@ class ForerunDurability(BaseDurabilityCapability[AgentDepsT]):
     """
 
     engine_spec = SPEC
+    id = "forerun"  # Without one, each run would make one up.
     # Tools that another capability adds become steps too, and a failed step's events still reach the run.
     _records_wrapper_toolset_leaves = True
     _delivers_failed_unit_side_effects = True
