@@ -75,6 +75,7 @@ class Attempt:
         "call",
         "execution",
         "hold",
+        "is_logged_first",
         "listens_to",
         "live",
         "number",
@@ -91,6 +92,7 @@ class Attempt:
         # Once this many writes are confirmed, every result that the code had seen is committed.
         self.rests_on = attempts.hold.pipeline.seen_through
         self.live = True
+        self.is_logged_first = False  # Whether its start is committed before its body begins.
         self.execution = ""  # its name in the run's streams, once it has emitted
         self.listens_to: tuple[str, ...] = ()
         self.work: Any = None  # the runner's own; None until the runner has it
@@ -382,7 +384,10 @@ class Attempts:
             self._awaiting_memory[call.position] = call
             return
         attempt, pipeline = self._open(call), self.hold.pipeline
-        if call.step.barrier or self.hold.alone:
+        # A retry undoes a cancellation, and gives the clean-up's positions to other steps. It must know
+        # which of their keys have been used, even if the run is killed now.
+        if call.step.barrier or self.hold.alone or self.hold.vm.is_interrupted:
+            attempt.is_logged_first = True
             pipeline.write(ev.StepStarted(*attempt.head(), at_most_once=_runs_at_most_once(call)))
             needed = pipeline.written
         else:
@@ -404,7 +409,7 @@ class Attempts:
             return False
 
     def _launch(self, attempt: Attempt) -> None:
-        if not (attempt.call.step.barrier or self.hold.alone):
+        if not attempt.is_logged_first:
             self._unlogged[attempt] = self.hold.now + _START_LOGGED_AFTER
         if attempt.ahead:
             self._latest_ahead, self._batch_began = attempt, self.hold.now

@@ -99,6 +99,11 @@ class VM:
         return self.core.ending
 
     @property
+    def is_interrupted(self) -> bool:
+        """Whether the code has been told that the run was cancelled or has timed out."""
+        return self._interruption is not None
+
+    @property
     def loaded_bytes(self) -> int:
         """The size of all the values that the code was given: a rough measure of the memory that it holds."""
         return self.core.loaded_bytes + self.core.recent_blobs.size
