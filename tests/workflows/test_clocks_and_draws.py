@@ -19,6 +19,7 @@ from random import gauss
 from random import random as early_random
 from time import monotonic
 from time import time as early_time
+from types import ModuleType
 
 import pytest
 import tenacity
@@ -122,6 +123,69 @@ def test_a_seed_gives_the_usual_sequence_and_stays_in_its_run(local):
     one, other = run_of(body).result(), run_of(body).result()
     assert one[:3] == (first, second, first) and one[3] != other[3]
     assert random.getstate() == state
+
+
+LIBRARY = """
+import functools, random
+
+def draw():
+    return random.random()
+
+@functools.cache
+def warm_up():
+    draw()
+
+@functools.cache
+def warm_up_tidily():
+    state = random.getstate()
+    random.seed(1)
+    number = draw()
+    random.setstate(state)
+    return number
+
+def set_seed(seed):
+    random.seed(seed)
+    return draw()
+"""
+
+
+@pytest.fixture
+def library():
+    exec(LIBRARY, vars(module := ModuleType("library")))
+    return module
+
+
+@pytest.mark.parametrize("seeder", ["user", "library", "nobody"])
+def test_what_a_replay_skips_shifts_no_draw_after_a_seed(local, library, seeder):
+    async def body():
+        {"user": random.seed, "library": library.set_seed, "nobody": int}[seeder](7)
+        library.warm_up()
+        assert library.warm_up_tidily() == random.Random(1).random()
+        if not fr.is_replaying():
+            logging.getLogger("quiet").debug("%s %s", random.random(), library.draw())
+        return await echo([random.random(), library.draw(), library.draw(), await echo(0), library.draw()])
+
+    one, other, usual = run_of(body).result(), run_of(body).result(), random.Random(7)
+    assert (one == other) == (seeder != "nobody") and len(set(one)) == 5
+    if seeder != "nobody":
+        assert one[0] == [usual.random(), usual.random()][seeder == "library"]
+
+
+def test_a_library_s_draws_go_back_with_the_seed_or_the_state(local, library):
+    async def body():
+        random.seed(7)
+        drawn = [library.draw()]
+        state = random.getstate()
+        drawn.append(library.draw())
+        random.setstate(state)
+        drawn.append(library.draw())
+        random.seed(7)
+        drawn.append(library.draw())
+        random.seed(8)
+        return [*drawn, library.draw()]
+
+    drawn = run_of(body).result()
+    assert [drawn.index(each) for each in drawn] == [0, 1, 1, 0, 4]
 
 
 def new_id():

@@ -7,7 +7,6 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
-from random import Random
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from forerun.errors import DefinitionError
@@ -20,6 +19,7 @@ from forerun.workflows.vm.agenda import Agenda
 from forerun.workflows.vm.causes import Causes
 from forerun.workflows.vm.loop import Loop, Waiter, after_close, running_loop
 from forerun.workflows.vm.recent_blobs import RecentBlobs
+from forerun.workflows.vm.seeding import Seeded
 
 P = TypeVar("P")
 _NO_LEEWAY = ev.Leeway()
@@ -67,7 +67,7 @@ class Core:
         self.leeway = _NO_LEEWAY
         self.now = 0.0  # The code's clock, which moves when an event is delivered to it.
         self.wall = 0.0  # The holder's clock, which stamps decisions.
-        self.seeded: Random | None = None  # What `random` draws from, once the code has seeded it.
+        self.seeded: Seeded | None = None  # What `random` draws from, once the code has seeded it.
 
         self.loop = Loop(self)  # type: ignore[abstract]  # It lacks what a workflow may not use.
         self.agenda = Agenda()  # When each timer and retry is due, by position.

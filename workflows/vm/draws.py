@@ -2,27 +2,37 @@
 
 A draw derives from the log's secret nonce, the task's coming position, the calls that led to it, and how many
 draws came that way at that position. So code that a replay skips, such as the filling of a cache, shifts no
-other draw.
+other draw. After `random.seed` the user's own draws share one sequence, and the rest stay out of it.
 """
 
+import inspect
 import os
 import random
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
-from itertools import count
+from itertools import count, takewhile
 from random import Random
+from types import FrameType
 from typing import Any, NamedTuple
 from uuid import UUID, uuid4
 
 from forerun.workflows.code.sources import is_users
-from forerun.workflows.vm.call_paths import call_path, callee_of, workflow_frames
+from forerun.workflows.vm.call_paths import (
+    call_path,
+    callee_of,
+    is_in_log_line,
+    workflow_caller,
+    workflow_frames,
+)
 from forerun.workflows.vm.core import Core, current_vm
 from forerun.workflows.vm.loop import entered, refusal
 from forerun.workflows.vm.patching import redirect, wrap
+from forerun.workflows.vm.seeding import Seeded
 
 _WAYS_TO_THE_SYSTEM = frozenset({*secrets.__all__, *random.__all__, "urandom", "uuid7"})
+_TAKING_CHARGE = "seed", "getstate", "setstate"  # Code that calls one of these expects a single sequence.
 
 
 class _Site(NamedTuple):
@@ -30,6 +40,7 @@ class _Site(NamedTuple):
 
     vm: Core
     position: str
+    frames: list[FrameType]
     path: str
     sources: dict[tuple[str, str], Any]  # what the task has drawn from at this position, by kind and path
 
@@ -50,7 +61,7 @@ def _site() -> _Site | None:
     scope, position = vm.loop.scope(), vm.loop.coming_position()
     if scope.draws is None or scope.draws[0] != position:
         scope.draws = position, {}
-    return _Site(vm, position, call_path(vm, frames), scope.draws[1])
+    return _Site(vm, position, frames, call_path(vm, frames), scope.draws[1])
 
 
 def _drawing(real: Any) -> Callable[..., Any]:
@@ -59,20 +70,56 @@ def _drawing(real: Any) -> Callable[..., Any]:
     def draw(*args: Any, **kwargs: Any) -> Any:
         if not entered or (site := _site()) is None:
             return real(*args, **kwargs)
-        generator = site.vm.seeded or site.generator()
-        if name in ("seed", "getstate", "setstate"):  # The code takes charge, and expects one sequence.
-            site.vm.seeded = generator
-        return getattr(generator, name)(*args, **kwargs)
+        generator, call = _source(site, name)
+        result = getattr(generator, name)(*args, **kwargs)
+        if name in _TAKING_CHARGE and ("borrowed", call) not in site.sources:
+            earlier = site.vm.seeded
+            seeded = site.vm.seeded = earlier if earlier and name == "getstate" else Seeded(generator, call)
+            if name == "getstate":
+                seeded.save(result)
+            elif name == "setstate" and earlier:
+                seeded.resume(earlier)
+        return result
 
     return draw
+
+
+def _source(site: _Site, name: str) -> tuple[Random, str]:
+    """What a function of `random` acts on here. If a library calls it, this also names the user's call.
+
+    A library that takes the state means to put it back, so it borrows a generator and leaves the run's alone.
+    """
+    vm, seeded = site.vm, site.vm.seeded
+    inside = list(takewhile(lambda frame: not _is_users(vm, frame), site.frames))
+    is_aside = bool(inside) or (name not in _TAKING_CHARGE and is_in_log_line(site.frames))
+    if not is_aside:
+        return seeded.sequence if seeded else site.generator(), ""
+    call = f"{site.position}/{call_path(vm, site.frames[len(inside) :])}"
+    if borrowed := site.sources.get(("borrowed", call)):
+        return borrowed, call
+    if seeded is None:
+        generator = site.generator()
+    elif seeded.seeder == call and name != "getstate":
+        generator = seeded.sequence
+    else:
+        generator = seeded.branch(site.path if is_in_log_line(site.frames) else call_path(vm, inside))
+    if name == "getstate":
+        site.sources["borrowed", call] = generator
+    return generator, call
+
+
+def _is_users(vm: Core, frame: FrameType) -> bool:
+    module = frame.f_globals
+    is_the_workflow_s = module is getattr(inspect.unwrap(vm.fn), "__globals__", None)
+    return is_the_workflow_s or is_users(module.get("__name__", ""), module)
 
 
 def _refusing_the_user(real: Callable[[int], bytes]) -> Callable[[int], bytes]:
     """Only the user's own calls are refused. A library's, also a compiled one's, are mostly harmless."""
 
     def urandom(size: int, /) -> bytes:
-        if entered and (vm := current_vm()) and vm.log_format >= 3 and (frames := workflow_frames()):
-            module, callee = frames[0].f_globals, callee_of(frames[0])
+        if entered and (vm := current_vm()) and vm.log_format >= 3 and (frame := workflow_caller()):
+            module, callee = frame.f_globals, callee_of(frame)
             if callee in _WAYS_TO_THE_SYSTEM and is_users(module.get("__name__", ""), module):
                 raise refusal(f"the system's randomness, which {callee}() reads")
         return real(size)
