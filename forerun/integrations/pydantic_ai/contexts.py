@@ -92,7 +92,7 @@ class _ByCopy(ParameterTransport[Any, Any]):
 
 
 class _PlainRequest(ParameterTransport[ModelRequestParams, ModelRequestParams]):
-    """A request that isn't streamed shows its context to none of the user's code, so a shallow copy will do."""
+    """A request that isn't streamed shows its context to no user code, so a shallow copy will do."""
 
     def dump(self, params: ModelRequestParams) -> ModelRequestParams:
         return params
