@@ -152,20 +152,22 @@ class LogDriver:
         if letters or sweep:
             began = time.monotonic()
             try:
-                commit = self._open_log().commit(letters, sweep)
+                commit = (log := self._open_log()).commit(letters, sweep)
                 if sweep:
-                    commit.due(self._open_log().next_due())
+                    commit.due(log.next_due())
             except Exception as error:
                 self._start_over(error)
                 committed = False
             else:
-                self._metrics.seconds.add(time.monotonic() - began)
+                spent = time.monotonic() - began
+                self._follow(commit)  # The replies leave first, since their callers are waiting.
+                self._metrics.seconds.add(spent)
                 if letters:
                     self._metrics.sizes.add(len(letters))
                 self._commits += 1
                 self._letters_committed += len(letters)
                 self._trouble = ""
-                self._follow(commit)
+                log.store.db.tidy()
         now = time.monotonic()
         for peer in callers:
             if session := self._sessions.get(peer):

@@ -78,6 +78,9 @@ class Database(Protocol):
 
     def rollback(self) -> None: ...
 
+    def tidy(self) -> None:
+        """Begins upkeep that a later commit would otherwise wait for. A log calls it after each one."""
+
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]: ...
 
     def execute(self, sql: str, params: Sequence[object] = ()) -> None: ...

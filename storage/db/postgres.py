@@ -181,6 +181,9 @@ class Postgres(Unencrypted):
             with suppress(StoreUnavailable):  # losing the connection rolls back too
                 self._exchange("ROLLBACK", ())
 
+    def tidy(self) -> None:
+        """The server sees to its own upkeep."""
+
     def query(self, sql: str, params: Sequence[object] = ()) -> list[Any]:
         self._wrote |= not sql.startswith("SELECT ")
         return self._exchange(sql, params)

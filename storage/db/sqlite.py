@@ -5,7 +5,7 @@ checkpoint (https://sqlite.org/wal.html#walresetbug). Only a writer starts it ov
 are off, and ours run while we hold the write lock. The checkpoint at close is safe as it is, since SQLite
 makes it only under an exclusive lock that proves that no other connection is open.
 
-The long checkpoint after large values must not keep writers out, so it runs beside an open read. A read that
+Most of a checkpoint's work need not keep writers out, so a thread does that beside an open read. A read that
 uses the WAL keeps it from starting over. One that doesn't use it keeps the checkpoint from copying anything.
 """
 
@@ -13,9 +13,10 @@ import os
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from forerun.storage.db.database import KeysChanged, Unencrypted, WrongGuess
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
-WAL_BYTES = 4 << 20  # about the 1,000 pages at which SQLite would checkpoint
+WAL_BYTES = 8 << 20  # Half of it is about the 1,000 pages at which SQLite would checkpoint.
 BULK_WAL_BYTES = VALUE_BYTES  # Beyond this, the writer of a large value checkpoints first.
 _PASSES_BESIDE_WRITERS = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
@@ -72,14 +73,29 @@ class Sqlite(Unencrypted):
             raise
         self._wal = f"{self._file}-wal"
         self._reservations = wal.Reservations(self._wal, partial(_copy_wal, self._file))
+        self._gauge: wal.Gauge | None = None
+        self._copier: threading.Thread | None = None
 
     def prepare(self) -> None:
         self.execute("PRAGMA journal_mode=WAL")
 
     def begin(self) -> None:
-        if self._file and self._wal_bytes() > WAL_BYTES and not wal.is_reserved(self._wal):
-            self._checkpoint()
+        gauge = self._gauge or self._open_gauge()
+        if gauge and gauge.size() > WAL_BYTES and not gauge.is_reserved():
+            if self._copier and self._copier.is_alive():
+                self._copier.join()
+            else:
+                self._checkpoint()
         self.execute("BEGIN IMMEDIATE")
+
+    def tidy(self) -> None:
+        """Has a thread checkpoint a WAL that is half full, so that no commit has to."""
+        gauge, is_copying = self._gauge, self._copier and self._copier.is_alive()
+        if gauge and not is_copying and gauge.has_passed(WAL_BYTES // 2) and not gauge.is_reserved():
+            copier = threading.Thread(target=_copy_wal, args=(self._file,), name="wal", daemon=True)
+            with suppress(RuntimeError):  # With no thread to be had, it is left to a commit.
+                copier.start()
+                self._copier = copier
 
     @contextmanager
     def in_bulk(self) -> Iterator["Sqlite"]:
@@ -87,10 +103,10 @@ class Sqlite(Unencrypted):
 
         That one's commits don't wait for the disk. The last syncs the WAL, and so all of them.
         """
-        if not (self._file and os.path.exists(self._wal)):
+        if not (gauge := self._gauge or self._open_gauge()):
             yield self
             return
-        if self._wal_bytes() > BULK_WAL_BYTES:
+        if gauge.size() > BULK_WAL_BYTES:
             self._reservations.copy()
         try:
             written = self._reservations.reserve()
@@ -192,15 +208,21 @@ class Sqlite(Unencrypted):
 
     def close(self) -> None:
         self._reservations.close()
+        if self._copier:
+            self._copier.join()
+        if self._gauge:
+            self._gauge.close()
+        self._file, self._gauge = "", None
         self._db.close()
 
-    def _wal_bytes(self) -> int:
-        try:
-            return os.stat(self._wal).st_size
-        except OSError:
-            return 0
+    def _open_gauge(self) -> wal.Gauge | None:
+        """None until there is a WAL. SQLite then keeps that file for as long as this connection is open."""
+        if self._file:
+            with suppress(OSError):
+                self._gauge = wal.Gauge(self._wal)
+        return self._gauge
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, other: "Sqlite | None" = None) -> None:
         """A connection can't checkpoint inside its own transaction, so a second one does it.
 
         The FULL mode would not do: when it can't get the write lock, it goes on without.
@@ -208,7 +230,8 @@ class Sqlite(Unencrypted):
         self.execute("BEGIN IMMEDIATE")
         try:
             # As with SQLite's own checkpoints, a failure loses nothing, and the next write tries again.
-            with suppress(StoreError, NotFound), closing(Sqlite(self._file, create=False)) as other:
+            with suppress(StoreError, NotFound), ExitStack() as opened:
+                other = other or opened.enter_context(closing(Sqlite(self._file, create=False)))
                 other.execute("PRAGMA wal_checkpoint(PASSIVE)")
         finally:
             self.rollback()
@@ -247,7 +270,7 @@ def _copy_wal(path: str) -> None:
                 time.sleep(_LONGEST_PAUSE)
             elif db.query("PRAGMA data_version") == before:
                 break
-        db._checkpoint()
+        db._checkpoint(other)
         # This write starts the WAL over, and so spares a caller the time that cutting it back takes.
         db.execute("BEGIN IMMEDIATE")
         db.execute(f"PRAGMA user_version={db.query('PRAGMA user_version')[0][0]}")

@@ -11,6 +11,7 @@ import fcntl
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from io import FileIO
@@ -18,6 +19,7 @@ from io import FileIO
 PAUSE_SECONDS = 1.0  # The copy would slow the commits of the run that a value has just been stored for.
 OVERDUE_SECONDS = 5.0  # Values that keep coming put it off for no longer than this.
 _BETWEEN_SYNCS = 0.001
+_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24  # as in SQLite's file format
 
 
 class Reservations:
@@ -69,11 +71,31 @@ class Reservations:
                 fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if the process has forked.
 
 
-def is_reserved(wal: str) -> bool:
-    with suppress(OSError), open(wal, "rb", buffering=0) as file:
+class Gauge:
+    """Tells how full the WAL is, at every commit.
+
+    It never uses `stat`. After one, Linux gives the next write a finer time, and so makes its sync slower.
+    """
+
+    def __init__(self, wal: str) -> None:
+        self._file = os.open(wal, os.O_RDONLY)
+        self.close = weakref.finalize(self, os.close, self._file)
+
+    def size(self) -> int:
+        """Of the file, which keeps its length when the WAL starts over."""
+        return os.lseek(self._file, 0, os.SEEK_END)
+
+    def has_passed(self, offset: int) -> bool:
+        """Whether the frame there has been written since the WAL last started over, and so has its salt."""
+        header = os.pread(self._file, _HEADER_BYTES, 0)
+        frame = _FRAME_HEADER_BYTES + int.from_bytes(header[8:12])
+        salt = os.pread(self._file, 8, _HEADER_BYTES + offset // frame * frame + 8)
+        return bool(salt) and salt == header[16:24]
+
+    def is_reserved(self) -> bool:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        fcntl.flock(file, fcntl.LOCK_UN)
-    return False
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        return False

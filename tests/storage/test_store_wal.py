@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -75,6 +76,36 @@ def test_a_long_read_delays_a_checkpoint_and_no_write(path, connect):
         assert wal_bytes(path) > 20 * len(PAYLOAD)
     store.perform([start("b")])
     assert wal_bytes(path) <= sqlite.WAL_BYTES
+
+
+def test_small_commits_leave_their_checkpoint_to_a_thread(path, connect, monkeypatch):
+    store, query, threads = connect(f"sqlite:///{path}"), sqlite.Sqlite.query, set()
+
+    def watched(db, sql, params=()):
+        if "wal_checkpoint" in sql:
+            threads.add(threading.current_thread().name)
+        return query(db, sql, params)
+
+    store.perform([start("first")])  # This checkpoints the new tables.
+    monkeypatch.setattr(sqlite.Sqlite, "query", watched)
+    salts = set()
+    for index in range(40):
+        store.perform([start(f"a{index}")])
+        store.db.tidy()
+        if store.db._copier:
+            store.db._copier.join()
+        salts.add(salt(path))
+    assert threads == {"wal"} and 3 < len(salts) < 20
+    assert wal_bytes(path) <= sqlite.WAL_BYTES and len(browse.find_runs(store, limit=50)) == 41
+
+
+def test_a_writer_that_outruns_that_thread_waits_for_it(path, connect):
+    store = connect(f"sqlite:///{path}")
+    for index in range(60):
+        store.perform([start(f"a{index}", PAYLOAD)])
+        store.db.tidy()
+        assert wal_bytes(path) < sqlite.WAL_BYTES + 8 * len(PAYLOAD)
+    assert store.query("PRAGMA integrity_check") == [("ok",)]
 
 
 @pytest.fixture
