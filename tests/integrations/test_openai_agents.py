@@ -289,8 +289,8 @@ def test_a_route_as_the_model_fails_over_with_tools_and_an_output_type(local, st
 
 
 def test_what_cannot_be_a_step_is_refused():
-    with pytest.raises(fr.DefinitionError, match="'bot' has a LocalShellTool"):
-        durable(Agent("front", handoffs=[Agent("bot", tools=[agents.LocalShellTool(print)])]))
+    with pytest.raises(fr.DefinitionError, match="'bot' has a ComputerTool"):
+        durable(Agent("front", handoffs=[Agent("bot", tools=[agents.ComputerTool(lambda **_: None)])]))
 
 
 @pytest.mark.parametrize("streamed", [False, True])

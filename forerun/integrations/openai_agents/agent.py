@@ -2,22 +2,22 @@
 
 import copy
 import weakref
+from functools import lru_cache
 from typing import Any, TypeVar
 
-import agents
-from agents import Agent, FunctionTool, Handoff, ModelProvider, RunContextWrapper, Tool
+from agents import Agent, ComputerTool, FunctionTool, Handoff, ModelProvider, RunContextWrapper, Tool
 
 from forerun.checks import check_name
 from forerun.errors import DefinitionError, InvalidInput
 from forerun.integrations.closures import StepOptions, checked_options
 from forerun.integrations.openai_agents.contexts import run_with_context
+from forerun.integrations.openai_agents.local_tools import durable_local_tool, is_local
+from forerun.integrations.openai_agents.mcp_servers import with_stand_ins
 from forerun.integrations.openai_agents.models import StepModel
-from forerun.integrations.openai_agents.tools import durable_tool
+from forerun.integrations.openai_agents.tools import MADE_DURABLE, MAKES_STEPS, durable_tool
 from forerun.workflows.vm.core import current_vm
 
 C = TypeVar("C")
-# The runner would carry these out itself, in the workflow's code, and again at each replay.
-_LOCAL_TOOLS = (agents.ApplyPatchTool, agents.ComputerTool, agents.CustomTool, agents.LocalShellTool)
 
 
 def durable(
@@ -43,6 +43,38 @@ def durable(
     ).agent(agent)
 
 
+class _Durable(Agent[Any]):
+    """What a copy adds to its original's class. A clone of the copy has it too."""
+
+    async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+        """Refuses a tool that is no step, since it would run again at each replay."""
+        for tool in self.tools if current_vm() and isinstance(self.model, StepModel) else ():
+            is_run_here = isinstance(tool, FunctionTool | ComputerTool) or is_local(tool)
+            if is_run_here and not hasattr(tool, MADE_DURABLE):
+                raise DefinitionError(
+                    f"the agent {self.name!r} got the tool {tool.name!r} after durable(), so that is no "
+                    "step. Change or clone the original agent, and pass the result to durable()"
+                )
+        return await super().get_all_tools(run_context)
+
+    async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
+        if not (self.mcp_servers and current_vm() and isinstance(self.model, StepModel)):
+            return await super().get_mcp_tools(run_context)
+        tools: list[Any] = await super(_Durable, with_stand_ins(self)).get_mcp_tools(run_context)
+        return [durable_tool(self.name, tool, self.model.tool_options) for tool in tools]
+
+    def as_tool(self, *args: Any, **kwargs: Any) -> FunctionTool:
+        tool = super().as_tool(*args, **kwargs)
+        if isinstance(self.model, StepModel):
+            setattr(tool, MAKES_STEPS, True)
+        return tool
+
+
+@lru_cache(maxsize=64)
+def _durable_class(cls: type) -> type[Agent[Any]]:
+    return cls if issubclass(cls, _Durable) else type(cls.__name__, (_Durable, cls), {})
+
+
 class _Copier:
     """Copies each agent once, since handoffs may lead in a ring."""
 
@@ -62,12 +94,12 @@ class _Copier:
             return agent
         if id(agent) in self._copies:
             return self._copies[id(agent)][1]
-        if agent.mcp_servers:
-            raise _unsupported(agent, "an MCP server")
         model = StepModel(f"{agent.name}.model", agent.model, self._provider, self._model_step, self._stream)
+        model.tool_options = self._tool_step
         tools = [self._tool(agent, tool) for tool in agent.tools]
         # The settings are passed on, or the SDK would drop the defaults that go with the model's name.
         made = agent.clone(model=model, model_settings=agent.model_settings, tools=tools, handoffs=[])
+        made.__class__ = _durable_class(type(agent))  # type: ignore[arg-type]
         self._copies[id(agent)] = agent, made
         made.handoffs += [
             self.agent(each) if isinstance(each, Agent) else self._handoff(agent, each)
@@ -78,8 +110,14 @@ class _Copier:
     def _tool(self, agent: Agent[Any], tool: Tool) -> Tool:
         if isinstance(tool, FunctionTool):
             return durable_tool(agent.name, tool, self._tool_step)
-        if isinstance(tool, _LOCAL_TOOLS) or (isinstance(tool, agents.ShellTool) and tool.executor):
-            raise _unsupported(agent, f"a {type(tool).__name__}")
+        if is_local(tool):
+            made: Tool = durable_local_tool(agent.name, tool, self._tool_step)
+            return made
+        if isinstance(tool, ComputerTool):
+            raise DefinitionError(
+                f"the agent {agent.name!r} has a ComputerTool, whose screen wouldn't outlast a crash or a "
+                "move. Run that agent within one step, or as an ordinary agent's `as_tool`"
+            )
         return tool  # The provider runs it, within the model's step.
 
     def _handoff(self, agent: Agent[Any], handoff: Handoff[Any, Any]) -> Handoff[Any, Any]:
@@ -100,9 +138,3 @@ class _Copier:
         made = copy.copy(handoff)
         made.on_invoke_handoff, made._agent_ref = invoke, None if target is None else weakref.ref(target)
         return made
-
-
-def _unsupported(agent: Agent[Any], what: str) -> DefinitionError:
-    return DefinitionError(
-        f"the agent {agent.name!r} has {what}, which can't be made a step. Call it from a function tool"
-    )

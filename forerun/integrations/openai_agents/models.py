@@ -9,7 +9,6 @@ from typing import Any
 
 from agents import (
     Agent,
-    FunctionTool,
     Model,
     ModelProvider,
     ModelResponse,
@@ -20,7 +19,6 @@ from agents import (
 )
 from agents.run_internal import turn_preparation
 
-from forerun.errors import DefinitionError
 from forerun.integrations.closures import StepOptions, never_retrying, run_as_step
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.workflows.define.steps import emit
@@ -29,11 +27,12 @@ from forerun.workflows.vm.patching import redirect
 
 # An event, and the attributes that the SDK has put on it behind pydantic's back.
 Frame = tuple[Any, dict[str, Any]]
-MADE_DURABLE = "_forerun_durable"  # the attribute that marks the tools which `durable` has made
 
 
 class StepModel(Model):
     """Stands for a model. One that is given by name is looked up in the first step that needs it."""
+
+    tool_options: StepOptions  # Those of its agent's MCP tools. They are here since a clone keeps the model.
 
     def __init__(
         self,
@@ -106,20 +105,9 @@ def _get_model_stub(agent: Any, run_config: Any, *, _forerun: Any) -> Any:
 
 def _get_model(original: Callable[..., Model], agent: Agent[Any], config: RunConfig) -> Model:
     if isinstance(agent.model, StepModel):
-        _check_tools(agent)
         config = copy.copy(config)
         config.model = agent.model.under(config)
     return original(agent, config)
-
-
-def _check_tools(agent: Agent[Any]) -> None:
-    """A tool that is no step would run again at each replay."""
-    for tool in agent.tools if current_vm() else ():
-        if isinstance(tool, FunctionTool) and not hasattr(tool, MADE_DURABLE):
-            raise DefinitionError(
-                f"the agent {agent.name!r} got the tool {tool.name!r} after durable(), so that is no step. "
-                "Change or clone the original agent, and pass the result to durable()"
-            )
 
 
 # The SDK shows a model no `RunConfig`. Without this, its provider would be ignored and its model be no step.

@@ -1,6 +1,7 @@
 """A function tool as a step, with its approval as a suspension."""
 
 import copy
+import inspect
 import json
 from typing import Any
 
@@ -12,9 +13,6 @@ from agents import (
     ToolInputGuardrailData,
 )
 from agents.function_schema import function_schema
-
-# Only this says that the SDK will give a tool a thread.
-from agents.tool import _SYNC_FUNCTION_TOOL_MARKER
 from agents.tool_context import ToolContext
 
 # The SDK has no public name for this. It asks for approval where validation would change what a policy saw.
@@ -23,20 +21,26 @@ from agents.util._approvals import evaluate_function_tool_approval
 from forerun.integrations.approvals import approval
 from forerun.integrations.closures import StepOptions, options_of, to_its_end
 from forerun.integrations.openai_agents.contexts import run_with_context
-from forerun.integrations.openai_agents.models import MADE_DURABLE, StepModel
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.core import current_vm
 
-_REJECTED = "This call was not approved."
+REJECTED = "This call was not approved."
+MADE_DURABLE = "_forerun_durable"  # the attribute that marks the tools which `durable` has made
+MAKES_STEPS = "_forerun_makes_steps"  # the attribute that marks a durable agent's `as_tool`
+
+
+def is_async(function: object) -> bool:
+    """Whether it is an `async def`, or an object that is called through one."""
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def durable_tool(agent: str, tool: FunctionTool, options: StepOptions) -> FunctionTool:
     """A copy of the tool. Outside a workflow it behaves as the tool does."""
     made, name = copy.copy(tool), f"{agent}.tool.{tool.qualified_name}"
     setattr(made, MADE_DURABLE, True)
-    makes_steps = isinstance(getattr(tool._agent_instance, "model", None), StepModel)
-    takes_a_thread = getattr(tool.on_invoke_tool, _SYNC_FUNCTION_TOOL_MARKER, False)
-    if isinstance(function := getattr(tool, "__wrapped__", None), Step):
+    makes_steps, function = hasattr(tool, MAKES_STEPS), getattr(tool, "__wrapped__", None)
+    takes_a_thread = function is not None and not is_async(function)
+    if isinstance(function, Step):
         # The workflow can call a step itself, unless the context, which can't be stored, is an argument.
         options, makes_steps = options_of(function), not function_schema(function).takes_context
         takes_a_thread = not function.is_async
@@ -75,7 +79,7 @@ def _suspend_for_approval(agent: str, tool: FunctionTool, made: FunctionTool) ->
             and await is_needed(context, arguments, context.tool_call_id)
             and not await approval(agent, tool.qualified_name, json.loads(arguments))
         ):
-            return ToolGuardrailFunctionOutput.reject_content(_REJECTED)
+            return ToolGuardrailFunctionOutput.reject_content(REJECTED)
         return ToolGuardrailFunctionOutput.allow()
 
     made.needs_approval = interrupts

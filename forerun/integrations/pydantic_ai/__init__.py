@@ -1,5 +1,6 @@
 """Pydantic AI agents inside workflows. It needs the `pydantic-ai` extra."""
 
+from forerun.integrations.pydantic_ai import supported  # noqa: F401  # It comes before what it checks.
 from forerun.integrations.pydantic_ai.durability import ForerunDurability
 from forerun.integrations.pydantic_ai.route_model import ModelCandidate, RouteModel
 
