@@ -1,6 +1,5 @@
 """Repairs, erasure, conversations, streams, pipelines, queues and searches, through every interface."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -17,7 +16,7 @@ from systems.on_forerun import chain, echo
 
 import forerun as fr
 from forerun.actors.cluster.address import Address
-from forerun.client.setup import current, using
+from forerun.client.setup import Client, current, using
 from forerun.storage.db.keys import chosen_keys
 from speed import feature_flows as flows
 from speed.bench import Bench
@@ -65,6 +64,19 @@ def given(call: Any, **options: Any) -> Both:
 
 def on_run(verb: str, run: Any, **more: Any) -> Action:
     return Action((getattr(run, verb),), (verb, run.id), ("POST", f"/api/runs/{run.id}/{verb}"), **more)
+
+
+def on_store(folder: Path, key: str | None = None) -> Client:
+    folder.mkdir(exist_ok=True)
+    return current(Address(f"sqlite:///{folder}/store.db", keys=chosen_keys(key) if key else None))
+
+
+@cache
+def filled(folder: Path, runs: int) -> Client:
+    """A store of its own, whose run `parent` has that many children."""
+    with using(client := on_store(folder / str(runs))):
+        flows.family.options(id="parent").run(runs)
+    return client
 
 
 async def repairs(bench: Bench) -> None:
@@ -131,20 +143,22 @@ async def keeping(bench: Bench) -> None:
         action.then = lambda: not fr.list_runs(limit=1)
         return action
 
+    def delete_among(runs: int) -> Action:
+        with using(client := filled(bench.folder, runs)):
+            run = ended(chain.start(0, 5))
+        return on_run("delete", run, client=client, then=lambda: fr.list_runs(limit=1) != [run])
+
     def sealed(kilobytes: int) -> Action:
         text = secrets.token_hex(kilobytes * 500)
+        return Action((echo.run, text), shows=text[-20:], client=encrypted)
 
-        def run() -> bool:
-            with using(current(encrypted)):
-                return bool(echo.run(text) == text)
+    def encrypt(runs: int) -> Action:
+        filled(bench.folder, runs).stop()
+        copy = on_store(shutil.copytree(bench.folder / str(runs), bench.folder / fresh()))
+        os.environ["FORERUN_KEY"] = secrets.token_hex(32)
+        return Action(command=("encrypt",), then=partial(os.environ.pop, "FORERUN_KEY"), client=copy)
 
-        async def run_aio() -> bool:
-            with using(current(encrypted)):
-                return bool(await echo.run.aio(text) == text)
-
-        return Action((Both(run, run_aio),), shows=True)
-
-    encrypted = Address(f"sqlite:///{bench.folder / 'sealed.db'}", keys=chosen_keys(secrets.token_hex(32)))
+    encrypted = on_store(bench.folder / "sealed", secrets.token_hex(32))
     by_filter = partial(Action, command=("delete", "--status", "completed"))
     by_age = partial(Action, (fr.prune, 0), ("prune", "--older-than", "0s"))
     await measure(
@@ -154,23 +168,9 @@ async def keeping(bench: Bench) -> None:
         Case("delete {} runs by a filter", 100, lambda runs: delete_all(runs, by_filter())),
         Case("prune {} runs", 100, lambda runs: delete_all(runs, by_age())),
         Case("{} kB into an encrypted run, through a step and back", 100, sealed),
+        Case("delete one short run from among {}", 1000, delete_among, True),
+        Case("encrypt a store of {} runs", 1000, encrypt),
     )
-
-    @cache
-    def plain_store(runs: int) -> Path:
-        (folder := bench.folder / fresh()).mkdir()
-        with using(client := current(Address(f"sqlite:///{folder}/store.db"))):
-            ended(*chain.start_many([(0, 5)] * runs))
-            client.stop()
-        return folder
-
-    def encrypt(runs: int) -> Action:
-        copy = shutil.copytree(plain_store(runs), bench.folder / fresh())
-        os.environ["FORERUN_KEY"] = secrets.token_hex(32)
-        then = partial(os.environ.pop, "FORERUN_KEY")
-        return Action(command=("encrypt", "--store", f"sqlite:///{copy}/store.db"), then=then)
-
-    await measure(bench, Case("encrypt a store of {} runs", 300, encrypt))
 
 
 async def conversations(bench: Bench) -> None:
@@ -316,46 +316,37 @@ async def queues(bench: Bench) -> None:
 
 
 async def finding(bench: Bench) -> None:
-    """One store has the runs of both sizes, as the children of two runs."""
-    parents = {size: await flows.family.start.aio(size) for size in (1000, 10_000)}
-    await asyncio.gather(*(run.result.aio() for run in parents.values()))
-
-    def search(count: bool, shows: object, **filters: Any) -> Action:
+    def search(runs: int, count: bool = False, **filters: Any) -> Action:
+        """A filter that is given as `...` gets a value that every run meets."""
+        with using(client := filled(bench.folder, runs)):
+            info, (newest,) = fr.get_run("parent").info(), fr.list_runs(limit=1)
+        known = {"version": info.version, "since": info.created_at, "until": info.ended_at + 1}
+        filters = {name: known.get(name, value) for name, value in filters.items()}
         words = [word for name, value in filters.items() for word in (f"--{name}", value)]
         query = "&".join(f"{name}={value}" for name, value in filters.items())
         if count:
             call, command, path = given(fr.count_runs, **filters), ("ls", "--count", "--json"), "counts"
         else:
             call, command, path = given(fr.list_runs, limit=50, **filters), ("ls", "--json"), "runs"
-        return Action((call,), (*command, *words), ("GET", f"/api/{path}?{query}"), shows)
+        shows = runs if count else newest.id
+        return Action((call,), (*command, *words), ("GET", f"/api/{path}?{query}"), shows, client=client)
 
-    def count(size: int) -> Action:
-        return search(True, size, parent=parents[size].id)
+    def info(runs: int) -> Action:
+        with using(client := filled(bench.folder, runs)):
+            call = (fr.get_run("parent").info,)
+        return Action(call, request=("GET", "/api/runs/parent/info"), shows="family", client=client)
 
-    def count_by_time(size: int) -> Action:
-        """It counts about that many, as one parent's children began with the other's."""
-        return search(True, "completed", until=nth(size).created_at)
-
-    @cache
-    def nth(size: int) -> Any:
-        return fr.list_runs(limit=None)[-size].info()
-
-    def newest(size: int) -> Action:
-        info = nth(size)
-        return search(False, "", status="completed", version=info.version, until=info.created_at)
-
-    def children(size: int) -> Action:
-        return search(False, "", parent=parents[size].id)
-
-    def info(size: int) -> Action:
-        run = parents[size]
-        return Action((run.info,), request=("GET", f"/api/runs/{run.id}/info"), shows="family")
-
+    when = {"since": ..., "until": ...}
     await measure(
         bench,
-        Case("count {} children", 1000, count),
-        Case("count the first {} runs by their time", 1000, count_by_time),
-        Case("list 50 of {} runs by status, version and time", 1000, newest, True),
-        Case("list 50 of {} children", 1000, children, True),
+        Case("count {} children", 1000, partial(search, count=True, parent="parent")),
+        Case(
+            "count {} runs by workflow and time", 1000, partial(search, count=True, workflow="chain", **when)
+        ),
+        Case("list 50 of {} children", 1000, partial(search, parent="parent"), True),
+        Case(
+            "list 50 of {} runs by status and time", 1000, partial(search, status="completed", **when), True
+        ),
+        Case("list 50 of {} runs by version", 1000, partial(search, version=...), True),
         Case("the info of a run with {} children", 1000, info, True),
     )

@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from timing import check, figure
 
-from forerun.client.setup import current
+from forerun.client.setup import Client, current, using
 from speed.bench import LINEAR, Bench
 from speed.web import serving
 
@@ -33,6 +33,7 @@ class Action:
     request: tuple[str, ...] = ()
     shows: object = ""  # Every interface's answer contains this text.
     then: Callable[[], object] = lambda: True  # This is timed too. It awaits the effect, and must be true.
+    client: Client | None = None  # that of another store than the benchmark's own
 
 
 @dataclass
@@ -49,60 +50,60 @@ def elapsed_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-@contextlib.contextmanager
-def _interfaces(bench: Bench, *serve_options: str) -> Iterator[dict[str, tuple[str, Callable[..., Any]]]]:
-    """By each one's name, the field of `Action` that it reads and the function that takes those words."""
-
-    def command(*words: object) -> str:
-        store = () if "--store" in words else ("--store", bench.store)
-        line = [sys.executable, "-m", "forerun", *map(str, words), *store]
-        done = subprocess.run(line, capture_output=True, text=True)
-        check(done.stderr if done.returncode else "", "")
-        return done.stdout
-
-    with asyncio.Runner() as runner, serving(bench, *serve_options) as request:
-        loop = runner.get_loop()
-        yield {
-            "blocking": ("call", lambda call, *arguments: call(*arguments)),
-            ".aio": ("call", lambda call, *arguments: loop.run_until_complete(call.aio(*arguments))),
-            "command": ("command", command),
-            "HTTP": ("request", request),
-        }
+def _command(store: str, *words: object) -> str:
+    line = [sys.executable, "-m", "forerun", *map(str, words), "--store", store]
+    done = subprocess.run(line, capture_output=True, text=True)
+    check(done.stderr if done.returncode else "", "")
+    return done.stdout
 
 
-def _sample(action: Action, field: str, interface: Callable[..., Any]) -> float:
-    outcome: list[Any] = []
-    elapsed = elapsed_ms(lambda: outcome.extend([interface(*getattr(action, field)), action.then()]))
-    answer, has_worked = outcome
-    if not has_worked or (action.shows != "" and str(action.shows) not in str(answer)):
-        raise AssertionError(f"{getattr(action, field)!r:.200} gave {answer!r:.500}")
-    return elapsed
+class _Interfaces:
+    def __init__(self, stack: contextlib.ExitStack, serve_options: tuple[str, ...]) -> None:
+        self._loop = stack.enter_context(asyncio.Runner()).get_loop()
+        self._server = cache(lambda store: stack.enter_context(serving(store, *serve_options)))
 
+    def ways(self, action: Action) -> dict[str, Callable[[], Callable[[], object]]]:
+        """For each interface that has the action, what gets that ready."""
+        store, ways = (action.client or current()).access.address.url, {}
+        if action.call:
+            call, *arguments = action.call
+            ways["blocking"] = lambda: partial(call, *arguments)
+            ways[".aio"] = lambda: lambda: self._loop.run_until_complete(call.aio(*arguments))
+        if action.command:
+            ways["command"] = lambda: partial(_command, store, *action.command)
+        if action.request:
+            ways["HTTP"] = lambda: partial(self._server(store), *action.request)
+        return ways
 
-def _medians(case: Case, field: str, interface: Callable[..., Any]) -> list[float]:
-    """The sizes take turns, so that a change in the machine's speed falls on both."""
-    turns, deadline = [], time.monotonic() + SECONDS
-    for turn in itertools.count():
-        if turn >= TURNS and time.monotonic() > deadline:
-            break
-        turns.append(
-            [_sample(case.prepare(size), field, interface) for size in (case.usual, case.usual * 10)]
-        )
-    return [median(column) for column in zip(*turns, strict=True)]
+    def sample(self, name: str, action: Action) -> float:
+        act, outcome = self.ways(action)[name](), []
+        with using(action.client or current()):
+            elapsed = elapsed_ms(lambda: outcome.extend([act(), action.then()]))
+        answer, has_worked = outcome
+        if not has_worked or (action.shows != "" and str(action.shows) not in str(answer)):
+            raise AssertionError(f"{action!r:.300} gave {answer!r:.500} through {name}")
+        return elapsed
+
+    def medians(self, name: str, case: Case) -> list[float]:
+        """The sizes take turns, so that a change in the machine's speed falls on both."""
+        turns: list[list[float]] = []
+        deadline = time.monotonic() + SECONDS
+        while len(turns) < TURNS or time.monotonic() < deadline:
+            turns.append([self.sample(name, case.prepare(size)) for size in (case.usual, case.usual * 10)])
+        return [median(column) for column in zip(*turns, strict=True)]
 
 
 def _measure(bench: Bench, cases: list[Case], serve_options: tuple[str, ...]) -> None:
-    with _interfaces(bench, *serve_options) as interfaces:
+    with contextlib.ExitStack() as stack:
+        interfaces = _Interfaces(stack, serve_options)
         for case in cases:
-            most = LINEAR if case.is_flat else 10 * LINEAR
             print(f"  {case.what.format(f'{case.usual:,}')}, and ten times that", flush=True)
-            action = case.prepare(case.usual)
-            offered = {name: each for name, each in interfaces.items() if getattr(action, each[0])}
-            _sample(action, *next(iter(offered.values())))  # This warms the engine up.
-            for name, (field, interface) in offered.items():
-                usual, large = _medians(case, field, interface)
+            names = list(interfaces.ways(action := case.prepare(case.usual)))
+            interfaces.sample(names[0], action)  # This warms the engine up.
+            for name in names:
+                usual, large = interfaces.medians(name, case)
                 what = f"  {name:10}{figure(usual):>9} ms{figure(large):>9} ms"
-                bench.report(what, large / usual, "x", most=most)
+                bench.report(what, large / usual, "x", most=LINEAR if case.is_flat else 10 * LINEAR)
 
 
 async def measure(bench: Bench, *cases: Case, serve_options: tuple[str, ...] = ()) -> None:

@@ -26,9 +26,9 @@ async def await_webhook() -> int:
 
 
 @contextlib.contextmanager
-def serving(bench: Bench, *options: str) -> Iterator[Request]:
+def serving(store: str, *options: str) -> Iterator[Request]:
     """The engine's Ray is private to this process, so the server's writes go through the store."""
-    command = [sys.executable, "-m", "forerun", "serve", "--port", "0", "--json", "--store", bench.store]
+    command = [sys.executable, "-m", "forerun", "serve", "--port", "0", "--json", "--store", store]
     with child([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout
         started = json.loads(process.stdout.readline())
@@ -52,7 +52,7 @@ async def http_read(bench: Bench) -> None:
     runs = {steps: await chain.start.aio(0, steps) for steps in (5, 10_000)}
     for steps, run in runs.items():
         check(await run.result.aio(), steps)
-    with serving(bench) as request:
+    with serving(bench.store) as request:
         for steps, run in runs.items():
             path = f"/api/runs/{run.id}"
             elapsed = await typical(lambda path=path: elapsed_ms(asyncio.to_thread(request, "GET", path)))
@@ -61,7 +61,7 @@ async def http_read(bench: Bench) -> None:
 
 async def webhook(bench: Bench) -> None:
     check(await chain.run.aio(0, 1), 1)
-    with serving(bench) as request:
+    with serving(bench.store) as request:
 
         async def to_result() -> float:
             run = await await_webhook.start.aio()

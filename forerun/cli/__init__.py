@@ -1,5 +1,6 @@
 """The `forerun` command."""
 
+import gc
 import io
 import sys
 from typing import Any
@@ -79,3 +80,6 @@ for _command in (
     serve.serve,
 ):
     main.add_command(_command)
+
+# Collecting what the imports have made, as Python does at exit, would be a tenth of a command's time.
+gc.freeze()

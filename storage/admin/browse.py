@@ -10,6 +10,7 @@ from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow, SuspensionRow
 
 _FEW = 60_000
+_RECENT_PAGES = 8  # A filter that one run in this many meets fills its page from the latest runs.
 _ROWS_A_QUERY = 200
 _ABOVE_ALL = 2**62
 
@@ -47,20 +48,37 @@ def newest(store: Store, search: Search, limit: int = 100, before: str | None = 
 
 
 def _newest(store: Store, conditions: Sequence[Condition], top: int, limit: int) -> list[int]:
-    """Starts from a condition's index if it has few matches, and otherwise walks back in time."""
-    rare = first_rare(store, conditions)
+    """Starts from a condition's index if it has few matches, and otherwise walks back in time.
+
+    To tell which costs as much as those matches, so two cases that cost only a page come first.
+    """
+    if len(conditions) == 1 and conditions[0].is_in_order:
+        return _walk(store, f"{conditions[0].numbers} AND", "number", [], conditions[0].params, top, limit)
+    if conditions:
+        latest = "(SELECT max(number) FROM runs WHERE number < ?)"
+        recent = f"SELECT number FROM runs WHERE number > {latest} - ? AND"
+        window = min(_RECENT_PAGES * limit, _FEW)
+        if len(found := _walk(store, recent, "number", conditions, (top, window), top, limit)) == limit:
+            return found
+    if (rare := first_rare(store, conditions)) is None:
+        return _walk(store, "SELECT number FROM runs WHERE", "number", conditions, (), top, limit)
     # `number + 0` keeps the database from walking back in time after all.
-    source, order = (
-        (f"{rare.numbers} AND", "number + 0") if rare else ("SELECT number FROM runs WHERE", "number")
-    )
     others = [each for each in conditions if each is not rare]
-    terms = " AND ".join([f"{order} < ?", *(each.test for each in others)])
-    params = [
-        *(rare.params if rare else ()),
-        top,
-        *(value for each in others for value in each.params),
-        limit,
-    ]
+    return _walk(store, f"{rare.numbers} AND", "number + 0", others, rare.params, top, limit)
+
+
+def _walk(
+    store: Store,
+    source: str,
+    order: str,
+    tests: Sequence[Condition],
+    params: Sequence[object],
+    top: int,
+    limit: int,
+) -> list[int]:
+    """`source` is the start of a query, and takes `params`."""
+    terms = " AND ".join([f"{order} < ?", *(each.test for each in tests)])
+    params = [*params, top, *(value for each in tests for value in each.params), limit]
     return [number for (number,) in store.query(f"{source} {terms} ORDER BY {order} DESC LIMIT ?", params)]
 
 

@@ -23,6 +23,7 @@ class Condition(NamedTuple):
     test: str  # says whether one run matches, in a form that no index serves
     params: Sequence[object]
     matches: str = ""  # a quicker query than `numbers` for counting them
+    is_in_order: bool = False  # whether its index has the matches in the order of their numbers
 
     @property
     def numbers(self) -> str:
@@ -68,7 +69,7 @@ class Search:
         if self.status:
             found.append(_status(self.status))
         if self.parent:
-            found.append(_equal("parent", self.parent))
+            found.append(_equal("parent", self.parent)._replace(is_in_order=True))
         if self.workflow:
             found.append(_workflow(self.workflow))
         if self.version:
@@ -129,7 +130,7 @@ def _workflow(workflow: str | Collection[str]) -> Condition:
         dots = [at for at, character in enumerate(workflow) if character == "."]
         references, bare_name = [f"{workflow[:at]}:{workflow[at + 1 :]}" for at in dots], workflow
     else:
-        return _equal("name", workflow)
+        return _equal("name", workflow)._replace(is_in_order=True)
     names = sorted({bare_name, *(reference.partition(":")[2] for reference in references)} - {""}) or [""]
     rest = f"IN ({_marks(names)}) AND (name || '' = ? OR workflow IN ({_marks(references)}))"
     return _where(f"name {rest}", f"name || '' {rest}", *names, bare_name, *references)

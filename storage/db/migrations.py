@@ -108,6 +108,8 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN created_at {real};
     DROP INDEX runs_named;
     CREATE INDEX runs_named ON runs (name, number, created_at, version, workflow);
+    DROP INDEX runs_children;
+    CREATE INDEX runs_children ON runs (parent, number) WHERE parent IS NOT NULL;
     CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX executions_run ON executions (run_id);
     CREATE TABLE latest (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);

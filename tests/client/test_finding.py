@@ -1,6 +1,7 @@
 """Listing and counting runs, and what `info` says of one."""
 
 import asyncio
+import itertools
 import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -141,6 +142,36 @@ def test_lists_and_counts_match_a_look_at_every_run(store, monkeypatch, few):
         assert nonzero(census.runs_by_status(store, search)) == Counter(run.status for run in expected), (
             search
         )
+
+
+def test_a_page_of_many_matches_costs_the_same_however_many_there_are(tmp_path, connect):
+    store = connect(f"sqlite:///{tmp_path}/forerun.db")
+    numbers = itertools.count()
+
+    def add(count, workflow, parent=None):
+        def work(tx):
+            for _ in range(count):
+                start = Start(f"r{next(numbers)}", workflow, workflow[2:], VALUE, Options(), {})
+                lifecycle.start(tx, start, parent and tx.run(parent))
+
+        store.transact(work)
+
+    def instructions(more):
+        add(more, "a:old", "r0")
+        add(more, "a:new")
+        counted = []
+        store.db._db.set_progress_handler(lambda: counted.append(1), 1)
+        for filters in (
+            {"parent": "r0"},
+            {"workflow": "old"},
+            {"version": "new", "status": "running", "since": 0},
+        ):
+            assert len(browse.newest(store, Search(**filters), 5)) == 5
+        store.db._db.set_progress_handler(None, 1)
+        return len(counted)
+
+    add(1, "a:parent")
+    assert instructions(50) * 1.1 > instructions(500)
 
 
 @pytest.mark.parametrize("key", [None, "k" * 43 + "="])
