@@ -37,7 +37,7 @@ _WHOSE = (
 )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Entry:
     order: int
     keep: ev.Keep
@@ -61,7 +61,9 @@ class Kept:
         self._by_position: dict[str, list[_Entry]] = {}
         self._numbers = count()
         self._receivers = Receivers()
-        self._tasks: dict[Hashable, set[str]] = {}  # those that have kept entries with each content
+        # The tasks that have kept entries with each content. Most have one, and a set takes 200 bytes.
+        self._first_task: dict[Hashable, str] = {}
+        self._other_tasks: dict[Hashable, set[str]] = {}
         self._items = MapItems()
         self._by_item: dict[Hashable, dict[str, list[_Entry]]] = {}  # filled for a content when it is needed
 
@@ -93,7 +95,9 @@ class Kept:
                 entry.key = self._key_at(keep.position, entry.content)
             self._by_content.setdefault(entry.content, {})[entry] = None
             self._by_position.setdefault(keep.position, []).append(entry)
-            self._tasks.setdefault(entry.content, set()).add(task_of(keep.position))
+            task = task_of(keep.position)
+            if self._first_task.setdefault(entry.content, task) != task:
+                self._other_tasks.setdefault(entry.content, set()).add(task)
             vm.reused_positions.add(keep.position)
             if keep.role != "follower":
                 _note_operation(earlier.last_operations, keep.position)
@@ -171,7 +175,7 @@ class Kept:
             return False
         kept = entry.keep.position
         # Tasks that share their work, as a pool's do, may deal it out differently after a repair.
-        is_in_place = kept == position and len(self._tasks[content]) == 1
+        is_in_place = kept == position and content not in self._other_tasks
         if is_in_place or self._receivers.is_only(name, kept, receiver):
             return False
         if not self._vm.leeway.forced:
@@ -204,10 +208,11 @@ class Kept:
         theirs. A call that only one made may be for whichever item gets there first, and must not repeat.
         """
         entries, item_at = self._by_content.get(content, {}), self._items.item_at
-        if not entries or not self._items.is_as_before(position):
+        if not entries or not self._items.is_as_before(position) or content not in self._other_tasks:
             return entries
         if (by_item := self._by_item.get(content)) is None:
-            by_item = self._by_item[content] = {item_at(f"{task}."): [] for task in self._tasks[content]}
+            tasks = self._first_task[content], *self._other_tasks[content]
+            by_item = self._by_item[content] = {item_at(f"{task}."): [] for task in tasks}
             for entry in entries:
                 by_item[item_at(entry.keep.position)].append(entry)
             by_item.pop("", None)
@@ -232,8 +237,12 @@ class Kept:
         return None
 
     def _remove(self, entry: _Entry) -> None:
-        self._by_position[entry.keep.position].remove(entry)
-        del self._by_content[entry.content][entry]
+        (here := self._by_position[entry.keep.position]).remove(entry)
+        del (alike := self._by_content[entry.content])[entry]
+        if not here:
+            del self._by_position[entry.keep.position]
+        if not alike:
+            del self._by_content[entry.content]
 
     def _key_at(self, position: str, content: Hashable) -> str:
         """What a call's idempotency key derives from. It must differ from that of any earlier call here."""
