@@ -1,7 +1,7 @@
 """Sends messages and answers, and finds out whether they are accepted. See `storage/log/verdicts.py`."""
 
 import asyncio
-import os
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +52,7 @@ _last_screens: dict[str, tuple[bytes, Screen]] = {}
 
 def fresh_key(mode: Mode) -> str:
     """A key that makes a write safe to resend. A workflow needs none, as its log stores each write once."""
-    return "" if isinstance(mode, InWorkflow) else os.urandom(12).hex()
+    return "" if isinstance(mode, InWorkflow) else rq.GENERATED_KEY + secrets.token_urlsafe(12)
 
 
 def send(mode: Mode, to: rq.Send, value: Any, key: str | None) -> Operation[Verdict]:

@@ -12,6 +12,7 @@ from forerun.storage.log import calls, hook_types, lifecycle, queues, streams, s
 from forerun.storage.model.events import Answered, Message, WakeRequested, pack
 from forerun.storage.model.info import info_of
 from forerun.storage.model.requests import (
+    GENERATED_KEY,
     OK,
     PENDING,
     Answer,
@@ -157,7 +158,9 @@ def _unfinished(tx: Transaction, run_id: str) -> RunRow:
 
 
 def key_of(request: Send | Wake) -> str:
-    """The id of the `KeyRow` for its idempotency key."""
+    """The id of the `KeyRow` for its idempotency key. A generated key is unique, and half a hash's length."""
+    if request.key.startswith(GENERATED_KEY):
+        return request.key.removeprefix(GENERATED_KEY)
     target = (request.name, request.token) if isinstance(request, Send) else ()
     return hashlib.blake2b(
         "\0".join((request.run_id, *target, request.key)).encode(), digest_size=16

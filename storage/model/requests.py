@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from forerun.storage.codec.exceptions import Failure, capture
 
+GENERATED_KEY = "\0"  # This begins a random idempotency key. No key of a user's can have it.
+
 
 class QueueLimits(Struct, array_like=True, frozen=True):
     """A queue's name, how many may be under way, how many may begin in some seconds, and one key's share."""
