@@ -69,7 +69,8 @@ def serve(tx: Transaction, queue: QueueRow, room: int) -> list[Entrant] | None:
     lanes = tx.table(LaneRow).where(_NEXT_LANES, queue.id, room)
     if not lanes:
         return None
-    heap = [(_rank(lane), _Line(tx, lane, room // len(lanes))) for lane in lanes]
+    share, per_key = room // len(lanes), queue.limits.per_key or HIGHEST_PRIORITY
+    heap = [(_rank(lane), _Line(tx, lane, min(share, max(per_key - lane.running, 1)))) for lane in lanes]
     # Lanes that weren't read come after the last one that was, and may come before any that has been moved.
     last = heap[-1][0] if len(lanes) == room else None
     picked: list[Entrant] = []

@@ -92,6 +92,21 @@ def test_an_admission_takes_the_same_work_with_many_keys():
     assert instructions(1000) == instructions(10)
 
 
+@pytest.mark.parametrize("limits", [{"per_key": 1}, {"per_key": 1, "concurrency": 500}, {"concurrency": 1}])
+def test_an_admission_costs_the_same_however_many_wait_under_its_key(limits):
+    def instructions(runs):
+        store, counted = Store(Sqlite(MEMORY)), []
+        limit(store, **limits)
+        store.perform([start(str(number), queue=QUEUE, key_hash="one") for number in range(runs)])
+        store.db._db.set_progress_handler(lambda: counted.append(1), 1)
+        store.perform([Kill("0")])
+        store.db._db.set_progress_handler(None, 1)
+        assert "1" in running(store)
+        return len(counted)
+
+    assert instructions(300) == instructions(10)
+
+
 @pytest.mark.parametrize("loss", ["crash", "stall", "broken hold", "kill"])
 def test_a_lost_hold_frees_its_steps_slots_in_the_same_commit(store, loss):
     log, one = Log(store), QueueLimits("q", 1)
