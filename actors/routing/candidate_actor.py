@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from forerun.actors.cluster import spawn, worker
+from forerun.actors.cluster import memory, spawn, worker
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment
 from forerun.actors.run import code
@@ -72,6 +72,7 @@ class CandidateActor:
     """Keeps one instance of the user's class, and serves calls to it."""
 
     def __init__(self, address: Address, environment: Environment, name: str, blueprint: Blueprint) -> None:
+        memory.shield()
         self._worker = worker.become(address, environment)
         monkeypatches.apply_for_good()
         self._address = address

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, RayActorError
 
-from forerun.actors.cluster import spawn
+from forerun.actors.cluster import memory, spawn
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.telemetry.metrics import publish_circuits
@@ -29,6 +29,7 @@ class RouterActor:
     """Tracks the health of one route's candidates, and saves it in the store."""
 
     def __init__(self, address: Address, route: str) -> None:
+        memory.shield()
         self._route = route
         self._access = StoreAccess(address)
         self._board = Board(self._access.call(load_route, route), time.time)

@@ -15,7 +15,7 @@ from ray.exceptions import (
     TaskUnschedulableError,
 )
 
-from forerun.actors.cluster import nodes
+from forerun.actors.cluster import memory, nodes
 from forerun.actors.cluster.address import Address
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.spawn import resource_options
@@ -70,6 +70,7 @@ class RemoteTask:
         self._loop = asyncio.get_running_loop()
         self._reasons: dict[str, bytes] = {}  # of the `Abort`s that its body has, by position
         self.begun = False  # False also for a body that has only just begun
+        self.process = "", 0  # Its node and id are known once it has begun.
         self.ended = False
         self.unmet = False  # the log says that no node fits
         self.refusal: LimitExceeded | None = None
@@ -78,10 +79,10 @@ class RemoteTask:
         self._writing: asyncio.Task[None] | None = None
         self._timers: list[asyncio.TimerHandle] = []
 
-    async def news(self, known: News) -> News | None:
+    async def news(self, known: News, node: str, pid: int) -> News | None:
         """The task's long poll. The first tells that the body has begun."""
         if not self.begun:
-            self.begun = True
+            self.begun, self.process = True, (node, pid)
             if (timeout := self.attempt.call.step.timeout) is not None:
                 self._timers.append(self._loop.call_later(timeout, self._time_out))
         while not self.ended:
@@ -264,7 +265,11 @@ class RemoteRunner(InlineRunner):
                     return error.cause.ending
                 if isinstance(error, TaskCancelledError) and task.execution.cancelling:
                     break
-                raise StepCrashed(f"the process that ran the step {step.name} died: {error}") from None
+                was_ended = task.execution.timed_out or task.execution.cancelling
+                cause = "" if was_ended else await memory.cause_of_death(error, *task.process)
+                raise StepCrashed(
+                    f"the process that ran the step {step.name} died: {cause or error}"
+                ) from None
             else:
                 return ending
         raise asyncio.CancelledError
@@ -274,7 +279,9 @@ class RemoteRunner(InlineRunner):
         try:
             workers = f"{address.engine} {version} {self._environment.id}"
             reference, function, configure = _prepared(step, workers)
-            what = reference, step.name, step.is_async, step.timeout is not None
+            # The last attempt's error is the step's, and can say why its process died only if that is known.
+            reports_at_once = step.timeout is not None or attempt.number >= step.retry.attempts
+            what = reference, step.name, step.is_async, reports_at_once
             order = Order(
                 address,
                 self._environment,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forerun.actors.cluster import nodes, spawn, worker
+from forerun.actors.cluster import memory, nodes, spawn, worker
 from forerun.actors.cluster.address import Address, node_log_name
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.settings import Settings
@@ -50,6 +50,7 @@ class RunActor:
     ) -> None:
         import ray
 
+        memory.expose()
         me = worker.become(address, environment)
         calm_collector()
         self._node = ray.get_runtime_context().get_node_id()
@@ -130,8 +131,8 @@ class RunActor:
 
     # Called by the tasks of remote steps.
 
-    async def step_news(self, number: int, known: News) -> News | None:
-        return await self._with_task(number, lambda task: task.news(known))
+    async def step_news(self, number: int, known: News, node: str, pid: int) -> News | None:
+        return await self._with_task(number, lambda task: task.news(known, node, pid))
 
     async def step_signal(self, number: int, position: str) -> bytes | None:
         return await self._with_task(number, lambda task: task.signal(position))

@@ -20,7 +20,7 @@ class Order(NamedTuple):
     reference: str
     name: str
     is_async: bool
-    timed: bool
+    reports_at_once: bool  # that it has begun
     ahead: bool
     info: StepInfo
     checkpoint: bytes | None

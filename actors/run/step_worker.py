@@ -20,7 +20,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
-from forerun.actors.cluster import worker
+from forerun.actors.cluster import memory, worker
 from forerun.actors.cluster.address import Address
 from forerun.actors.run import code, parcels
 from forerun.actors.run.step_mail import (
@@ -59,6 +59,7 @@ SpanContext = tuple[dict[str, str], dict[str, str] | None]  # the `OTEL_*` varia
 
 
 def run_step(order: Order, args: bytes | parcels.Parcel, trace: SpanContext | None) -> Ending:
+    memory.expose()
     worker.become(order.address, order.environment)
     tracing = switch.start(trace[0]) if trace else None
     body = _RemoteBody(order, args)
@@ -218,7 +219,7 @@ class _RemoteBody(Body):
         except Exception as error:
             self.ended(error)
         else:
-            if order.timed:
+            if order.reports_at_once:
                 self._listen()
             self.fn = found.fn if isinstance(found, Step) else found
             _executor().start(self)
@@ -236,7 +237,8 @@ class _RemoteBody(Body):
 
     def _listen(self, known: News | None = None) -> None:
         self._listening = True
-        self._ask(self._hear, "step_news", known or News(False, {}))
+        node = ray.get_runtime_context().get_node_id()
+        self._ask(self._hear, "step_news", known or News(False, {}), node, os.getpid())
 
     def _hear(self, news: News | None) -> None:
         if news is None:

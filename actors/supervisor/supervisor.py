@@ -14,7 +14,7 @@ import ray
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
-from forerun.actors.cluster import nodes, spawn
+from forerun.actors.cluster import memory, nodes, ray_settings, spawn
 from forerun.actors.cluster.address import SUPERVISOR, Address
 from forerun.actors.cluster.environment import Environment, Starter
 from forerun.actors.cluster.settings import Settings
@@ -47,11 +47,12 @@ class Supervisor:
     """Starts, watches and ends an engine's run actors. No step or message passes through it."""
 
     def __init__(self, address: Address, settings: Settings, lease: Lease, starter: Starter) -> None:
+        memory.shield()
         self._address = address
         self._settings = settings
         lease = replace(lease, job=ray.get_runtime_context().get_job_id())
         # On a cluster the engine outlives the program that started it, but not this node.
-        self._lease = lease if lease.private else replace(lease, owner=Owner.of(_raylet_pid()))
+        self._lease = lease if lease.private else replace(lease, owner=Owner.of(ray_settings.raylet_pid()))
         self._access = StoreAccess(address)
         self._environments = EnvironmentRegistry(address, self._access, starter, settings.runtime_env)
         self._in_use: dict[str, Environment] = {}  # by pool
@@ -337,10 +338,3 @@ class Supervisor:
 
 def _not_started(error: str) -> str:
     return printable(f"its run actor could not start: {error.strip()[-4000:]}")
-
-
-def _raylet_pid() -> int:
-    import psutil
-
-    parents = psutil.Process().parents()
-    return next((each.pid for each in parents if each.name() == "raylet"), os.getpid())
