@@ -192,6 +192,8 @@ def evict(tx: Transaction, run: RunRow, order: Evict) -> None:
         fence(tx, run)  # The fault is in code that the run has since been upgraded from.
     elif not is_blamed:
         run_states.suspect(run, order.strikes)
+        if order.strikes and not order.culprit:
+            run_states.note_loss(run, order.reason)
         take_away(tx, run, "which another run blocked" if order.culprit else "which was lost")
     elif order.remedy == "explain":
         run_states.explain(run, order.reason)

@@ -424,6 +424,7 @@ class Log:
 
     def _claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
         start = run.seen if run.parked_by == seat.name else run.base
+        loss = run_states.cause_of_loss(run)
         crashed = run_states.claim(run, seat.name, self._first_epoch)
         run.node = self.node
         if run.news:
@@ -435,6 +436,7 @@ class Log:
             run.id, run.epoch, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
         claim.leeway, claim.revisions, claim.sources = run.leeway, run.revisions, run.sources
+        claim.loss = loss
         if run.has_checkpoints:
             claim.checkpoints = latest.checkpoints(tx, run)
         commit.mail[seat.name].append(claim)

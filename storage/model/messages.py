@@ -110,7 +110,7 @@ class Evict(Mail):
 
     The `culprit` gets the `remedy` instead. With `explain` it stays where it is, and shows `reason` to
     users. With `isolate` it gets an actor to itself. With `stall` it stops until it is repaired, and if no
-    culprit is named, all of the holder's runs do.
+    culprit is named, all of the holder's runs do. With strikes and no culprit, `reason` is why it died.
     """
 
     holder: str
@@ -148,6 +148,7 @@ class Claim(Mail):
     revisions: int = 0  # This and the next are as in the run's row.
     sources: list[Source] = []
     checkpoints: dict[str, bytes] = {}  # of its steps, by name
+    loss: str = ""  # why its last holder died, if that is known
 
 
 class Confirm(Mail):

@@ -48,6 +48,7 @@ STATE_FIELDS = frozenset(
     }
 )
 
+_LOST = "its process died: "
 _OFFER_PREFIX = BACKLOG_PREFIX + ">"
 _RUNNING: tuple[State, ...] = ("runnable", "backlogged", "held")
 _ADMITTED: tuple[State, ...] = (*_RUNNING, "parked", "stalled")
@@ -273,6 +274,17 @@ def note_progress(run: RunRow) -> None:
 def suspect(run: RunRow, degrees: int) -> None:
     """Moves the run along `Isolation`, because it was on an actor that was lost."""
     run.strikes += degrees
+
+
+def note_loss(run: RunRow, cause: str) -> None:
+    """Keeps why the run's actor died for its next hold. An unknown cause replaces an earlier one."""
+    if cause or cause_of_loss(run):
+        run.detail = cause and _LOST + cause
+
+
+def cause_of_loss(run: RunRow) -> str:
+    """What `note_loss` has kept."""
+    return run.detail.removeprefix(_LOST) if run.detail.startswith(_LOST) else ""
 
 
 def isolate(run: RunRow, crashed: bool = False) -> None:

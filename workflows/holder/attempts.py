@@ -255,11 +255,12 @@ class Attempts:
         """No step starts until all that is written so far is committed."""
         self._required_writes = self.hold.pipeline.written
 
-    def recover(self, crashed: bool) -> None:
+    def recover(self, crashed: bool, cause: str) -> None:
         """Deals with the attempts that an earlier holder started and never ended."""
+        died = f"died: {cause}" if cause else "died"
         for call in list(self.hold.vm.calls.open_calls.values()):
             if call.started and (crashed or _runs_at_most_once(call)):
-                self._open(call).fail(StepCrashed(f"the process that ran the step {call.step.name} died"))
+                self._open(call).fail(StepCrashed(f"the process that ran the step {call.step.name} {died}"))
 
     def review(self) -> None:
         """Starts what may start, and cancels what the code has cancelled."""

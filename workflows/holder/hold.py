@@ -295,10 +295,11 @@ class Hold:
             admission.release_unwanted(self.vm, self.pipeline)
         if self._replays and self.vm.calls.any_started():
             self._write_decisions(self.vm.take_decisions())
-            self.attempts.recover(self.claim.crashed)
+            self.attempts.recover(self.claim.crashed, self.claim.loss)
         elif self.claim.crashed:
             reason = "its process died again and again with no step running: look at the workflow's own code"
-            self.broken = Park("stalled", reason, force=True)
+            cause = f" ({self.claim.loss})" if self.claim.loss else ""
+            self.broken = Park("stalled", reason + cause, force=True)
             return False
         return True
 
