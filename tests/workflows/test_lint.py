@@ -89,3 +89,10 @@ def test_silent_without_source():
     namespace = {}
     exec(HEADER + "    time.thread_time()", namespace)
     assert check_deterministic(namespace["flow"]) is None
+
+
+def test_the_check_searches_no_modules_since_a_new_actor_s_first_run_waits_for_it(define, monkeypatch):
+    flow = define("time.sleep(1)")
+    with monkeypatch.context() as patches, pytest.raises(DefinitionError, match=r"flows\.py:8: time\.sleep"):
+        patches.delattr("inspect.getmodule")
+        check_deterministic(flow)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import linecache
 import os
 import secrets
 import sys
@@ -41,8 +42,7 @@ def check_deterministic(fn: Callable[..., Any]) -> None:
     """Looks at the function's own body only. Replay catches what this can't see."""
     fn = inspect.unwrap(fn)
     try:
-        lines, first_line = inspect.getsourcelines(fn.__code__)
-        text = "".join(lines)
+        text = _source_of(fn)
         # Dedenting would fail on a multi-line string, so an indented definition gets a block to sit in.
         indented = text[:1].isspace()
         tree = ast.parse("if True:\n" * indented + text)
@@ -51,7 +51,7 @@ def check_deterministic(fn: Callable[..., Any]) -> None:
     definition = next((node for node in ast.walk(tree) if isinstance(node, _Function)), None)
     if definition is None or getattr(definition, "name", "<lambda>") != fn.__code__.co_name:
         return
-    offset = first_line - 1 - indented
+    offset = fn.__code__.co_firstlineno - 1 - indented
     faults = [
         f"{fn.__code__.co_filename}:{call.lineno + offset}: {ast.unparse(call.func)}(): {advice}"
         for call, advice in _faults(definition, _visible_names(fn))
@@ -61,6 +61,13 @@ def check_deterministic(fn: Callable[..., Any]) -> None:
             f"Workflow {fn.__qualname__} must do the same on every replay, and these calls don't.\n  "
             + "\n  ".join(faults)
         )
+
+
+def _source_of(fn: Any) -> str:
+    """`inspect.getsource` would search every imported module, for each workflow of a snapshot anew."""
+    linecache.checkcache(file := fn.__code__.co_filename)
+    lines = linecache.getlines(file, fn.__globals__)
+    return "".join(inspect.getblock(lines[fn.__code__.co_firstlineno - 1 :]))
 
 
 def _visible_names(fn: Any) -> _Names:
