@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
@@ -22,7 +23,7 @@ logger = logging.getLogger("forerun")
 _OUT_OF_MEMORY = "out of memory"
 _RAY_S_WORDS = "running low on memory"
 _LATELY_SECONDS = 5.0
-_ASK_SECONDS = 10.0
+_WITNESS_SECONDS, _TASK_SECONDS = 1.0, 5.0
 
 
 @cache
@@ -69,25 +70,31 @@ def shield() -> None:
         memory_guard.set_score(_raylet_s_score())
 
 
-async def cause_of_death(error: RayError, node: str, pid: int) -> str:
+async def cause_of_death(error: RayError, node: str, pid: int, witness: Any = None) -> str:
     """Words for the user if that process died for lack of memory, and otherwise none.
 
-    With an empty `node`, only Ray's error is read.
+    With an empty `node`, only Ray's error is read. A `witness` is that node's log actor, which answers sooner
+    than a task, since a task may need a new process.
     """
     if isinstance(error, OutOfMemoryError) or _RAY_S_WORDS in str(error):
         return f"{_OUT_OF_MEMORY}: Ray's memory monitor killed it"
     if not node:
         return ""
     if node == ray.get_runtime_context().get_node_id():
-        return _noted_cause(pid)
-    task = ray.remote(_noted_cause).options(num_cpus=0, max_retries=0, **nodes.on(node, soft=False))
+        return noted_cause(pid)
+    if witness:
+        ask, patience = witness.noted_cause, _WITNESS_SECONDS
+    else:
+        options = {"num_cpus": 0, "max_retries": 0, **nodes.on(node, soft=False)}
+        ask, patience = ray.remote(noted_cause).options(**options), _TASK_SECONDS
     try:
-        return str(await asyncio.wait_for(task.remote(pid), _ASK_SECONDS))
+        return str(await asyncio.wait_for(asyncio.wrap_future(ask.remote(pid).future()), patience))
     except (RayError, TimeoutError):
         return ""
 
 
-def _noted_cause(pid: int) -> str:
+def noted_cause(pid: int) -> str:
+    """For a process of this node."""
     folder = _folder()
     if note := memory_guard.read(f"{folder}/{NOTES}/{pid}"):
         return f"{_OUT_OF_MEMORY}: {note}"

@@ -120,7 +120,8 @@ class Guard:
             if identity(pid := int(entry.name.partition("-")[0])) == entry.name:
                 pids.append(pid)
             else:
-                os.unlink(entry)
+                with suppress(FileNotFoundError):  # A guard that is leaving may have been first.
+                    os.unlink(entry)
         return pids
 
     def kill_largest(self, watched: list[int], used: int, total: int) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from forerun.actors.cluster import memory
 from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
 from forerun.actors.log.log_actor import SLOW_TICK_SECONDS, LogDriver
@@ -39,6 +40,9 @@ class NodeLogActor(LogDriver):
         for call in calls.values():
             call.add_done_callback(asyncio.Future.exception)  # An unread error would be logged.
         return {name: call.result() for name, call in calls.items() if call in done and not call.exception()}
+
+    async def noted_cause(self, pid: int) -> str:
+        return memory.noted_cause(pid)
 
     def _new_log(self, store: Store) -> Log:
         # A node that can't reach the store must open no session. The homes take back their offers only

@@ -11,7 +11,7 @@ import psutil
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
-from forerun.actors.cluster import memory, nodes
+from forerun.actors.cluster import nodes
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.run_actor import Heartbeat
 from forerun.actors.run.watchdog import Blockage
@@ -73,6 +73,7 @@ class WatchedActor:
         self.reserves = False  # It asked Ray for resources.
         self.is_in_the_way = False  # Other runs wait for its place among the engine's actors.
         self.start_failure = ""
+        self.death: RayError | None = None  # It stays None for an actor that its watch ends.
         self._settings = settings
         self._order = order
         self._relay = relay
@@ -152,20 +153,12 @@ class WatchedActor:
             if self.heartbeat:
                 await self._on_its_node(_end_process, self.heartbeat)
         except RayError as error:
+            self.death = error
             if self.heartbeat is None and not self.draining:
                 self.start_failure = str(error)
                 await asyncio.sleep(1)
-            elif self.heartbeat and (cause := await self._cause_of_death(error, self.heartbeat)):
-                logger.warning("the run actor %s died: %s", self.name, cause)
-                eviction = Evict(self.name, strikes=1, reason=cause)
         ray.kill(self.handle)
         return eviction
-
-    async def _cause_of_death(self, error: RayError, last: Heartbeat) -> str:
-        """Asking another node takes a new process, for which a shared actor's many runs shouldn't wait."""
-        is_near = last.node == ray.get_runtime_context().get_node_id()
-        asks = is_near or (Pool.named(self.pool).kind != "shared" and not self.draining)
-        return await memory.cause_of_death(error, last.node if asks else "", last.pid)
 
     async def _judge(self, blockage: Blockage) -> Evict | None:
         """Returns the order that releases its runs, if the actor must end."""

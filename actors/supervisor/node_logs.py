@@ -142,6 +142,10 @@ class NodeLogs:
         log = self.by_name.get(node_log_name(actor.node, self.head)) or self._need(actor.node)
         return await log.heartbeat_of(actor) if log else None
 
+    def handle_on(self, node: str) -> Any:
+        """None if that node has no log."""
+        return (log := self.by_name.get(node_log_name(node, self.head))) and log.handle
+
     async def drain(self, actor: WatchedActor) -> bool:
         """Returns whether its node's log will give it no more runs. It doesn't wait long for a lost node."""
         log = self.by_name.get(node_log_name(actor.node, self.head))

@@ -208,7 +208,8 @@ class Supervisor:
             try:
                 eviction = await actor.watch()
                 if eviction.strikes and (actor.load or not actor.draining):
-                    await self._drain_the_dead()
+                    cause, _ = await asyncio.gather(self._cause_of_death(actor), self._drain_the_dead())
+                    eviction = replace(eviction, reason=cause or eviction.reason)
                 await self._order(eviction)
                 if actor.start_failure and pool:
                     self._failed_starts[pool] += 1
@@ -221,6 +222,14 @@ class Supervisor:
         actor = WatchedActor(name, handle, pool, self._settings, self._order, self._node_logs.heartbeat_of)
         self._run_actors[name] = actor
         self._start(watch())
+
+    async def _cause_of_death(self, actor: WatchedActor) -> str:
+        if actor.death is None or actor.heartbeat is None:
+            return ""
+        witness = self._node_logs.handle_on(actor.node)
+        if cause := await memory.cause_of_death(actor.death, actor.node, actor.heartbeat.pid, witness):
+            logger.warning("the run actor %s died: %s", actor.name, cause)
+        return cause
 
     async def _keep_node_logs(self) -> None:
         placed = {actor.node for actor in self._run_actors.values() if not actor.awaits_resources}

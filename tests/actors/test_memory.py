@@ -126,7 +126,7 @@ def test_the_largest_family_of_those_watched_is_killed_and_a_small_one_never(fol
         assert guard.watched() == [single] and not guard.kill_largest([single], 15 * GIB, 16 * GIB)
         assert is_running(single) and is_running(unwatched)
         expected = "out of memory: it held 0.1 GiB, with 15.0 GiB of its node's 16.0 GiB in use"
-        assert (memory._noted_cause(parent), memory._noted_cause(single)) == (expected, "")
+        assert (memory.noted_cause(parent), memory.noted_cause(single)) == (expected, "")
         kill(single)
         guard.run()  # It has nobody left to watch, so it returns.
 
@@ -168,13 +168,13 @@ def test_a_kill_by_the_kernel_is_named_only_while_it_is_recent(folder, monkeypat
     guard, kills = Guard(str(folder), 0.95, math.inf), [7]
     monkeypatch.setattr(memory_guard, "kernel_kills", lambda: kills[0])
     guard.run()
-    assert memory._noted_cause(1) == ""
+    assert memory.noted_cause(1) == ""
     kills[0] += 1
-    assert memory._noted_cause(1).startswith("probably out of memory: the kernel")
+    assert memory.noted_cause(1).startswith("probably out of memory: the kernel")
     guard.run()
-    assert memory._noted_cause(1).startswith("probably out of memory: the kernel")
+    assert memory.noted_cause(1).startswith("probably out of memory: the kernel")
     os.utime(folder / memory_guard.KERNEL_KILLS, (60, 60))
-    assert memory._noted_cause(1) == ""
+    assert memory.noted_cause(1) == ""
 
 
 def test_a_kill_by_ray_is_named():
