@@ -19,7 +19,14 @@ TOPICS = {
     "keys": ["keyed_admission", "keyed_admission_postgres"],
     "clients": ["client_calls", "client_threads", "client_processes", "command_line", "cold_start"],
     "web": ["http_read", "webhook"],
-    "values": ["byte_values", "model_values", "large_values", "shared_values", "chat_storage"],
+    "values": [
+        "byte_values",
+        "model_values",
+        "large_values",
+        "shared_values",
+        "chat_storage",
+        "chat_storage_postgres",
+    ],
     "features": ["repairs", "keeping", "conversations", "streams", "pipelines", "queues", "finding"],
     "load": ["in_flight", "ended_runs", "idle", "soak"],
 }

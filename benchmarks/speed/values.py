@@ -5,9 +5,12 @@ import itertools
 import operator
 import os
 import random
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,8 @@ from systems.on_forerun import echo
 from timing import check, timed
 
 import forerun as fr
+from forerun.storage.db.database import Database
+from forerun.storage.log.store import open_database
 from speed.bench import Bench, elapsed_ms, typical
 from speed.usage import Peaks
 
@@ -168,6 +173,36 @@ async def answering_chat(history: list[dict[str, str]]) -> None:
     fr.continue_as_new(history)
 
 
+def messages(local: Any, turns: int, size: int) -> None:
+    run = chat.start([])
+    for _ in range(turns):
+        run.send("say", os.urandom(size // 2).hex())
+        local.skip()
+    run.send("say", "")
+    check(len(run.result()), turns)
+
+
+def calls(local: Any, turns: int, size: int) -> None:
+    run = answering_chat.start([])
+    for _ in range(turns):
+        run.call("say", os.urandom(size // 4).hex())
+    check(len(run.state()), turns * 2)
+
+
+def _report_chats(bench: Bench, bytes_used: Callable[[Any], int]) -> None:
+    lengths = (200, 2000) if bench.large else (200,)
+    for talk, turns, size in itertools.product((messages, calls), lengths, (200, 2000)):
+        with fr.testing.local() as local:
+            talk(local, 1, size)  # This stores the code.
+            query = local.access.open().query
+            before = bytes_used(query)
+            talk(local, turns, size)
+            grown = bytes_used(query) - before
+        bench.report(
+            f"{turns:,} turns of {size:,} bytes as {talk.__name__}", grown / turns / size, "x", most=10
+        )
+
+
 async def chat_storage(bench: Bench) -> None:
     """How much a SQLite file grows for each byte said. At every turn the history is returned by a step, set
     as the state and passed to `continue_as_new`. The text is random, and the testing kit drives the run.
@@ -175,29 +210,19 @@ async def chat_storage(bench: Bench) -> None:
     One chat is sent messages, and returns its history at the end. In the other, half of a turn is a call
     and half is its reply.
     """
+    _report_chats(bench, lambda query: query("PRAGMA page_count")[0][0] * query("PRAGMA page_size")[0][0])
 
-    def messages(local: Any, turns: int, size: int) -> None:
-        run = chat.start([])
-        for _ in range(turns):
-            run.send("say", os.urandom(size // 2).hex())
-            local.skip()
-        run.send("say", "")
-        check(len(run.result()), turns)
 
-    def calls(local: Any, turns: int, size: int) -> None:
-        run = answering_chat.start([])
-        for _ in range(turns):
-            run.call("say", os.urandom(size // 4).hex())
-        check(len(run.state()), turns * 2)
+async def chat_storage_postgres(bench: Bench) -> None:
+    """The same for PostgreSQL's tables and indexes, in a new database that is never vacuumed."""
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "tests/support"))
+    from postgres import Postgres
 
-    lengths = (200, 2000) if bench.large else (200,)
-    for talk, turns, size in itertools.product((messages, calls), lengths, (200, 2000)):
-        with fr.testing.local() as local:
-            talk(local, 1, size)  # This stores the code.
-            query = local.access.open().query
-            before = query("PRAGMA page_count")[0][0]
-            talk(local, turns, size)
-            grown = (query("PRAGMA page_count")[0][0] - before) * query("PRAGMA page_size")[0][0]
-        bench.report(
-            f"{turns:,} turns of {size:,} bytes as {talk.__name__}", grown / turns / size, "x", most=10
-        )
+    sql = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
+    with Postgres(autovacuum="off") as server:
+
+        def new_database(path: str) -> Database:
+            return open_database(server.new_database(), create=True)
+
+        with patch("forerun.testing.engine.Sqlite", new_database):
+            _report_chats(bench, lambda query: int(query(sql)[0][0]))

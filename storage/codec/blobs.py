@@ -103,6 +103,12 @@ def shrink(data: bytes, keep: Keep, kept: Container[str] = (), revision: Revisio
     return naming_parts(data, rest)
 
 
+def as_blob(data: bytes, keep: Keep) -> bytes:
+    """A reference to one blob with all of a value, however small. The value must not be an outline."""
+    keep(key := Blob.of(data).key, data)
+    return _MARK + key.encode()
+
+
 def naming_parts(data: bytes, rest: bytes) -> bytes:
     """What `expand` takes, with `rest` for all of `data` but its parts."""
     if not (parts := outlines.parts_of(data)):

@@ -9,7 +9,7 @@ from support import chat_flows as flows
 import forerun as fr
 from forerun.storage.admin import erasure, queries, rekeying, repair
 from forerun.storage.codec import blobs, revisions
-from forerun.storage.codec.values import decode
+from forerun.storage.codec.values import decode, encode
 from forerun.storage.db.keys import chosen_keys
 from forerun.storage.log.store import get_value, open_store
 from forerun.views import export, reports
@@ -77,6 +77,23 @@ def test_a_history_that_is_a_large_value_is_shared_and_exported(local, shape):
     revisions.cache.clear()
     assert not has_turn(stored(local), 0)
     fr.testing.replay(flows.chat, exported)
+
+
+def test_a_long_history_that_is_returned_stays_out_of_the_row_and_goes_with_its_run(local):
+    @fr.workflow
+    async def waits(id):
+        return await fr.Run(id).result.aio()
+
+    run = talk(local, flows.chat.start("strings", ALL), range(12))
+    waiter = waits.start(run.id)
+    assert end(run) == waiter.result() == flows.expected("strings", 12, 2000)
+    assert local.access.open().query("SELECT length(state) < 2000 FROM runs WHERE id = ?", (run.id,)) == [
+        (1,)
+    ]
+    run.delete()
+    assert waiter.result() == flows.expected("strings", 12, 2000)
+    waiter.delete()
+    assert not has_turn(stored(local), 0)
 
 
 def test_two_chats_of_one_run_and_one_with_a_picture_are_each_shared(local):
@@ -301,8 +318,9 @@ def test_a_large_state_that_the_log_copies_from_stays_until_that_is_pruned(local
 
 def test_a_returned_history_is_stored_once_more_and_outlasts_damage_to_its_row(local):
     run = talk(local, flows.chat.start("strings", "step"), range(10))
-    before, history = len(stored(local)), end(run)
-    assert len(stored(local)) < before + 500
+    before, in_run, history = len(stored(local)), len(stored(local, run)), end(run)
+    assert len(stored(local)) < before + len(encode(history)) + 500
+    assert len(stored(local, run)) < in_run + 500
     fr.testing.replay(flows.chat, local.access.call(export.export, run.id))
     local.access.open().transact(lambda tx: tx.db.execute("UPDATE runs SET state = ?", (b"damaged",)))
     revisions.cache.clear()

@@ -192,6 +192,7 @@ class Hold:
         append.revised = self._reviser.take()
         if self.vm.ending:
             append.left = self.vm.hooks.leftovers()
+            append.effects = list(map(self._reviser.for_row, append.effects))
         if keys := self.vm.take_blob_keys():
             append.blobs = keys
         return append

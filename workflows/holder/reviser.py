@@ -17,6 +17,7 @@ from forerun.workflows.vm.core import Core
 E = TypeVar("E", bound=ev.Event)
 _UNSEEN_BYTES = 4 << 10  # From this size on, a step's first result after `continue_as_new` begins a series.
 _SMALL_RESULT_BYTES = 1 << 10  # Up to this size, a revision's time and row cost more than it saves.
+_LONG_RESULT_BYTES = 16 << 10
 _INLINE_BYTES = 96  # A delta up to this size takes less room in a reference than in a row of its own.
 _SOURCES = 8
 _SKETCHES = 4  # of each step's results, since one step may serve several conversations in turn
@@ -71,6 +72,16 @@ class Reviser:
         if self._sources and isinstance(event, ev.Completed) and not blobs.is_reference(event.value):
             return replace(event, value=self._logged(event.value, self._revise(_RESULT, event.value, False)))
         return event
+
+    def for_row(self, effect: ev.Effect) -> ev.Effect:
+        """Keeps a long history out of its ended run's row, where each later write would store it again.
+
+        A blob takes a commit of its own, which a run that has no growing value is spared.
+        """
+        if not (self._sources and isinstance(effect, ev.Completed)) or blobs.is_reference(effect.value):
+            return effect
+        is_long = len(effect.value) > _LONG_RESULT_BYTES
+        return replace(effect, value=blobs.as_blob(effect.value, self._vm.keep)) if is_long else effect
 
     def state(self, data: bytes) -> bytes:
         """The stored form of a state. Until the next one, what it rests on stays a source and so is kept.
