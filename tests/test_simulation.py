@@ -291,7 +291,7 @@ FIRST_SEEDS = {
     "durable wait": 76,
     "router restart": 488,
     "giving up": 6,
-    "lost news": 648,
+    "lost news": 684,
     "lost offers": 51,
 }
 

@@ -53,6 +53,7 @@ class RunActor:
         memory.expose()
         me = worker.become(address, environment)
         calm_collector()
+        self._access = me.access
         self._node = ray.get_runtime_context().get_node_id()
         monkeypatches.apply_for_good()
         self._monitor = Monitor(address, name, switch.start(settings.otel))
@@ -82,6 +83,7 @@ class RunActor:
         await asyncio.sleep(self._interval)
         blockage = self._watchdog.check()
         self._monitor.tick(self._driver.holders)
+        self._access.close_if_idle()  # It is needed only for code and large values.
         if self._driver.runner.is_clogged:
             self._driver.retire()
         return blockage

@@ -86,7 +86,7 @@ class Sqlite(Unencrypted):
                 self._copier.join()
             else:
                 self._checkpoint()
-        self.execute("BEGIN IMMEDIATE")
+        self.query("BEGIN IMMEDIATE")
 
     def tidy(self) -> None:
         """Has a thread checkpoint a WAL that is half full, so that no commit has to."""
@@ -127,7 +127,7 @@ class Sqlite(Unencrypted):
         """SQLite has one writer at a time, so every transaction runs alone already."""
 
     def commit(self) -> None:
-        self.execute("COMMIT")
+        self.query("COMMIT")
 
     def rollback(self) -> None:
         try:

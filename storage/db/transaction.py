@@ -39,10 +39,27 @@ _SIGHTED = (TokenRow, KeyRow, SuspensionRow)  # the rows that a message or an an
 _split_events = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
+_Getter = Callable[[Row], tuple[object, ...]]
+
+
+def _getter(names: Sequence[str]) -> _Getter:
+    if len(names) > 1:
+        return attrgetter(*names)
+    return (lambda row: (getattr(row, names[0]),)) if names else lambda row: ()
+
+
 @cache
-def _codec(kind: type[Row]) -> tuple[Any, Any]:
-    get = attrgetter(*kind.COLUMNS)
-    return msgspec.msgpack.Decoder(kind).decode, get if len(kind.COLUMNS) > 1 else lambda row: (get(row),)
+def _codec(kind: type[Row]) -> tuple[Any, _Getter, _Getter]:
+    """The functions that decode a row, that give its columns, and that give what those depend on."""
+    sources = [kind.SOURCES.get(name, name) for name in kind.COLUMNS]
+    return msgspec.msgpack.Decoder(kind).decode, _getter(kind.COLUMNS), _getter(sources)
+
+
+@cache
+def _update(kind: type[Row], differs: tuple[bool, ...]) -> tuple[tuple[str, ...], _Getter]:
+    """Naming only the columns that differ spares the others' indexes."""
+    names = tuple(compress(kind.COLUMNS, differs))
+    return ("state", *names), _getter(names)
 
 
 def read_row(kind: type[R], id: str, state: bytes | None) -> R | None:
@@ -70,14 +87,14 @@ class Rows(Generic[R]):
         self._db, self._raw = db, db.raw
         self.guesses = guesses
         self._kind = kind
-        self._columns = _codec(kind)[1]
+        _, self._columns, self._sources = _codec(kind)
         self.loaded: dict[str, R | None] = {}
         self.damaged: list[tuple[R, dict[str, Any]]] = []  # each salvaged row, with its stored columns
         # Each row's `state` as it is stored: when it was first read, and if it has been written since.
         self.first_states: dict[str, bytes] = {}
         self.new_states: dict[str, bytes] = {}
         self.has_guessed = False
-        self._stored: dict[str, tuple[object, ...]] = {}
+        self._stored: dict[str, tuple[object, ...]] = {}  # what each stored row's columns depend on
         self._changed: dict[str, R | None] = {}
         self._flushed: dict[str, bytes] = {}
 
@@ -132,7 +149,7 @@ class Rows(Generic[R]):
     def _adopt(self, id: str, state: bytes) -> R | None:
         if (row := read_row(self._kind, id, self._db.reveal(state))) is None:
             return self._salvage(id)
-        self.loaded[id], self._stored[id], self.first_states[id] = row, self._columns(row), state
+        self.loaded[id], self._stored[id], self.first_states[id] = row, self._sources(row), state
         return row
 
     def _salvage(self, id: str) -> R | None:
@@ -174,33 +191,37 @@ class Rows(Generic[R]):
     def _write(self) -> None:
         if not self._changed:
             return
-        new, gone, stand_ins = [], [], list[tuple[object, ...]]()
-        updates: defaultdict[tuple[bool, ...], list[Any]] = defaultdict(list)
+        kind, conceal = self._kind, self._db.conceal
+        new, gone = [], []
+        stand_ins: list[tuple[object, ...]] = []
+        updates: dict[tuple[str, ...], list[Any]] = {}
         for id, row in self._changed.items():
             stored = self._stored.pop(id, None)
             if row is None:
                 gone.append((id,))
                 continue
-            columns = self._stored[id] = self._columns(row)
+            sources = self._stored[id] = self._sources(row)
             if stored is not None and isinstance(row, StandIn):
-                stand_ins.append((*columns, id))
+                stand_ins.append((*self._columns(row), id))
                 continue
-            state = self.new_states[id] = self._db.conceal(seal(pack(row)))
+            state = self.new_states[id] = conceal(seal(pack(row)))
             if stored is None:
-                new.append((state, *columns, id))
-            else:  # naming only the columns that differ spares the others' indexes
-                differs = tuple(map(ne, stored, columns))
-                updates[differs].append((state, *compress(columns, differs), id))
+                new.append((state, *self._columns(row), id))
+            elif stored == sources:
+                updates.setdefault(("state",), []).append((state, id))
+            else:
+                names, values = _update(kind, tuple(map(ne, stored, sources)))
+                updates.setdefault(names, []).append((state, *values(row), id))
         self._changed.clear()
-        db, table, names = self._raw, self._kind.TABLE, self._kind.COLUMNS
+        db, table = self._raw, kind.TABLE
         if gone:
             db.delete(table, ("id",), gone)
         if new:
-            db.insert(table, ("state", *names, "id"), new)
+            db.insert(table, ("state", *kind.COLUMNS, "id"), new)
         if stand_ins:
-            db.update(table, names, stand_ins)
-        for differs, rows in updates.items():
-            db.update(table, ("state", *compress(names, differs)), rows)
+            db.update(table, kind.COLUMNS, stand_ins)
+        for names, rows in updates.items():
+            db.update(table, names, rows)
 
 
 class Transaction:
@@ -214,8 +235,8 @@ class Transaction:
         self.nonce = nonce
         self.fetch = fetch  # reads a blob
         self._guesses: Guesses | None = None
-        self._tables: dict[type[Row], Rows[Any]] = {}
-        self.runs = self.table(RunRow)
+        self.runs = Rows(db, RunRow, None)
+        self._tables: dict[type[Row], Rows[Any]] = {RunRow: self.runs}
         self.due_runs: dict[str, RunRow] = {}  # runs that their log actor should look at
         self.changed_queues: dict[str, QueueRow] = {}  # queues that may have room or new runs
         self.notices: list[Notice] = []

@@ -4,6 +4,7 @@ An append is refused if its hold is over, and is stored only once however often 
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from forerun.errors import HookConflict, invalid_value
 from forerun.storage.db.transaction import Transaction
@@ -26,10 +27,15 @@ from forerun.storage.model.queue_rows import TicketRow
 from forerun.storage.model.requests import OK, PENDING, AwaitVerdict, Outcome, Request, Send, refusal
 from forerun.storage.model.rows import RunRow, SuspensionRow, TokenRow, Watcher
 
+_effects_of = attrgetter("effects")
+
 
 def preload(tx: Transaction, appends: Sequence[Append], requests: Sequence[Request]) -> None:
     """Reads what a batch will need, in a number of queries that doesn't grow with it."""
     run_ids = [append.run_id for append in appends]
+    if not (requests or any(map(_effects_of, appends))):  # Most batches have only steps.
+        tx.runs.load(run_ids)
+        return
     wanted, tokens, suspensions, ending, keys = list(requests), [], [], [], []
     places, tickets, opened = list[tuple[str, str]](), list[str](), set[str]()
     for append in appends:

@@ -9,15 +9,17 @@ This is a home log: it looks after a shard of the runs, wherever they are held. 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+
+from msgspec import Struct, field
 
 from forerun.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.db.database import WrongGuess
 from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.db.transaction import Transaction
+from forerun.storage.db.transaction import Transaction, read_row
 from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules, streams
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store, has_blobs, perform_request
@@ -64,11 +66,10 @@ _HELD_BY = (
 Letter = tuple[str, ToLog]
 
 
-@dataclass
-class Commit:
+class Commit(Struct):
     """What a log's driver has to do after one commit."""
 
-    mail: defaultdict[str, list[FromLog]] = field(default_factory=lambda: defaultdict(list))
+    mail: defaultdict[str, list[FromLog]] = field(default_factory=partial(defaultdict, list))
     other_shards: set[int] = field(default_factory=set)  # those that now have something due
     short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
     next_due: float | None = None
@@ -101,6 +102,8 @@ class Log:
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
         self._unread: dict[str, None] = {}  # runs whose rows another log may have changed
+        # Runs that have ended on a node, and whose callers are answered. They wait for the next commit.
+        self._settled: dict[str, None] = {}
         self._incarnation: object = None
         self._guesses = Guesses()  # It stays empty unless the database is remote.
         # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
@@ -129,28 +132,32 @@ class Log:
 
         With `sweep`, it also takes up what is due: timers, queues, schedules and other programs' writes.
         """
-        hints = [(peer, mail) for peer, mail in letters if isinstance(mail, _HINTS)]
-        letters, bulk = [letter for letter in letters if not isinstance(letter[1], _HINTS)], True
-        replies = [reply for peer, hint in hints for reply in self._note(peer, hint)]
-        if hints and not (letters or replies or sweep or self._has_work()):
-            return Commit()
+        writes, replies, bulk = [], [], True
+        for letter in letters:
+            if isinstance(mail := letter[1], _HINTS):
+                replies += self._note(letter[0], mail)
+            else:
+                writes.append(letter)
+        if letters and not (writes or sweep or self._has_work()):
+            return _with_mail(Commit(), replies)
+        if self._settled:
+            self._unread, self._settled = self._unread | self._settled, {}
         backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
-        is_remote = self.store.db.is_remote
+        is_remote, has_run = self.store.db.is_remote, False
         guessing = is_remote and self._guesses.are_worth_trying()
 
         def work(tx: Transaction) -> tuple[Transaction, Commit]:
+            nonlocal has_run
+            if has_run:  # A transaction that has lost a race or guessed wrong is run again.
+                self.placement.undo()
+                self._waits.undo()
+            has_run, self._backlogs = True, dict(backlogs)
             if guessing:
                 tx.start_from(self._guesses)
-            # A transaction that lost a race is run again.
-            self.placement.undo()
-            self._waits.undo()
-            self._backlogs = dict(backlogs)
-            commit = Commit(notices=tx.notices)
-            for peer, mail in replies:
-                commit.mail[peer].append(mail)
-            self._work(tx, letters, unread, sweep, bulk, commit)
+            commit = _with_mail(Commit(notices=tx.notices), replies)
+            self._work(tx, writes, unread, sweep, bulk, commit)
             self._check_incarnation()
             return tx, commit
 
@@ -167,7 +174,7 @@ class Log:
                 elif error.index < 0:
                     bulk = False
                 else:
-                    replies.append(_set_aside(letters, error.index, error.error))
+                    replies.append(_set_aside(writes, error.index, error.error))
         if is_remote:
             self._learn(tx, commit)
         for run_id in unread:
@@ -202,14 +209,31 @@ class Log:
     def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
         """Takes in another log's hint, and returns any answer."""
         if isinstance(hint, Look):
-            self._look_later(hint)
-        elif isinstance(hint, Vacancies):
+            return self._hear_of(hint)
+        if isinstance(hint, Vacancies):
             is_new = peer not in self.placement.nodes
             self._backlogs |= dict.fromkeys(sorted(self.placement.report(peer, hint, self.shard.count)))
             if is_new:
                 self._doubt_waits()
                 return [(peer, LookAgain())]
         return []
+
+    def _hear_of(self, look: Look) -> list[tuple[str, FromLog]]:
+        """A node reports only what it has committed, so a result that it has seen needs no second reading."""
+        self._look_later(look)
+        run = look.sighting and read_row(RunRow, look.run_id, self.store.db.reveal(look.sighting.state))
+        if not (run and run.outcome):
+            return []
+        replies: list[tuple[str, FromLog]] = []
+        for key, wait in list(self._waits.by_run.get(run.id, {}).items()):
+            is_for_it = type(wait) is AwaitEnd and wait.generation == run.generation
+            if is_for_it and self._waits.began_before(key, run):  # A report can come after a retry.
+                replies.append((key[0], Reply(key[1], run.outcome)))
+                self._waits.remove(key)
+        concerns_others = run.node or run.id in self.placement.holds or run.id in self._waits.by_run
+        if not concerns_others and len(self._settled) < _RUNS_A_SWEEP:
+            self._settled[run.id] = self._unread.pop(run.id)
+        return replies
 
     def _look_later(self, hint: Offer | Look) -> None:
         self._unread[hint.run_id] = None
@@ -238,7 +262,8 @@ class Log:
         results = self._write(tx, letters, bulk)
         if sweep:
             self._sweep(tx, commit)
-        commit.due(queues.admit(tx))
+        if tx.changed_queues or tx.runs.damaged:
+            commit.due(queues.admit(tx))
         for (peer, mail), result in zip(letters, results, strict=True):
             self._answer(tx, peer, mail, result, commit)
         if tx.changed_queues:  # A run that was taken from its holder has freed its steps' slots.
@@ -253,7 +278,8 @@ class Log:
                 lifecycle.release_senders(tx, run)
                 if not run.outcome:
                     lifecycle.start_handler(tx, run)
-        self._serve_backlogs(tx, commit)
+        if self._backlogs:
+            self._serve_backlogs(tx, commit)
         for run in tx.due_runs.values():
             self._look_at(tx, run, commit)
         self._fill(tx, commit)
@@ -263,8 +289,13 @@ class Log:
         index = -1
         try:
             if bulk:
-                writes = [mail for _, mail in letters if type(mail) is Append]
-                appends.preload(tx, writes, [mail.request for _, mail in letters if type(mail) is Ask])
+                writes, requests = [], []
+                for _, mail in letters:
+                    if type(mail) is Append:
+                        writes.append(mail)
+                    elif type(mail) is Ask:
+                        requests.append(mail.request)
+                appends.preload(tx, writes, requests)
             for index, (_, mail) in enumerate(letters):  # noqa: B007
                 if type(mail) is Append:
                     whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
@@ -305,7 +336,7 @@ class Log:
                 if outcome:
                     commit.mail[peer].append(Reply(mail.ticket, outcome))
                 else:
-                    self._waits.add((peer, mail.ticket), wait)
+                    self._waits.add((peer, mail.ticket), wait, awaited)
                     self._note_followers(tx, awaited)
             case Forget():
                 self._waits.remove((peer, mail.ticket))
@@ -475,8 +506,10 @@ class Log:
     def _load_awaited(self, tx: Transaction, run: RunRow) -> None:
         """Reads the other rows that the run's waits depend on, since a node's log may have written them."""
         waits = self._waits.by_run.get(run.id, {}).values()
-        tx.keys.load(wait.call for wait in waits if type(wait) is AwaitReply)
-        streams.load(tx, run, (wait.stream for wait in waits if type(wait) is AwaitChunks))
+        if calls := [wait.call for wait in waits if type(wait) is AwaitReply]:
+            tx.keys.load(calls)
+        if names := [wait.stream for wait in waits if type(wait) is AwaitChunks]:
+            streams.load(tx, run, names)
 
     def _note_followers(self, tx: Transaction, run: RunRow) -> None:
         """A node's log reports a run's end or stall unasked. For any other wait, the row has to ask."""
@@ -485,6 +518,12 @@ class Log:
             if run.followed != any(type(wait) is not AwaitEnd for wait in waits):
                 run.followed = not run.followed
                 tx.runs.put(run)
+
+
+def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
+    for peer, each in mail:
+        commit.mail[peer].append(each)
+    return commit
 
 
 def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

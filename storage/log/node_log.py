@@ -15,6 +15,7 @@ from forerun.storage.model import run_states
 from forerun.storage.model.messages import Append, FromLog, Hint, LogGrew, Look, Offer, ToLog, Vacancies
 from forerun.storage.model.rows import PARKED, RunRow, Shard, slot_of
 
+_REPORT_SECONDS = 0.25  # A home that has not heard of an ending by then finds it in the store.
 _OFFERED = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AND holder = ?"
 
 
@@ -142,6 +143,9 @@ class NodeLog(Log):
             self._tell_holder(run, commit)
         elif not self._claim_at_once(tx, run, commit):
             self._news[run.id] = Look(run.id)
+            if run.outcome:
+                run.due_at = tx.now + _REPORT_SECONDS
+                tx.runs.put(run)
             return
         run.due_at = None
         tx.runs.put(run)

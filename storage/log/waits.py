@@ -3,8 +3,10 @@
 from collections import defaultdict
 
 from forerun.storage.model.requests import Request
+from forerun.storage.model.rows import RunRow
 
 Key = tuple[str, int]  # a peer and its ticket
+_Moment = tuple[float, int]  # a run's `created_at`, and the length of its log
 
 
 class Waits:
@@ -15,17 +17,27 @@ class Waits:
     def __init__(self) -> None:
         self.by_run: dict[str, dict[Key, Request]] = {}
         self._by_peer: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        self._before: dict[Key, Request | None] = {}
+        self._began: dict[Key, _Moment] = {}
+        self._before: dict[Key, tuple[Request, _Moment] | None] = {}
 
-    def add(self, key: Key, request: Request) -> None:
+    def add(self, key: Key, request: Request, run: RunRow) -> None:
+        self._add(key, request, (run.created_at, run.length))
+
+    def began_before(self, key: Key, run: RunRow) -> bool:
+        """Whether this is a later state of the run than the one that the request was made to wait on."""
+        created_at, length = self._began[key]
+        return created_at == run.created_at and length < run.length
+
+    def _add(self, key: Key, request: Request, began: _Moment) -> None:
         self._before.setdefault(key, None)
+        self._began[key] = began
         self.by_run.setdefault(request.run_id, {})[key] = request
         self._by_peer[key[0]][key[1]] = request.run_id
 
     def remove(self, key: Key) -> None:
         if (run_id := self._by_peer[key[0]].pop(key[1], None)) is not None:
             waits = self.by_run[run_id]
-            self._before.setdefault(key, waits.pop(key))
+            self._before.setdefault(key, (waits.pop(key), self._began.pop(key)))
             if not waits:
                 del self.by_run[run_id]
 
@@ -39,7 +51,7 @@ class Waits:
 
     def undo(self) -> None:
         """Goes back to the last `mark`."""
-        for key, request in list(self._before.items()):
+        for key, wait in list(self._before.items()):
             self.remove(key)
-            if request:
-                self.add(key, request)
+            if wait:
+                self._add(key, *wait)

@@ -70,6 +70,8 @@ class Row(Struct, omit_defaults=True):
 
     TABLE: ClassVar[str]
     COLUMNS: ClassVar[tuple[str, ...]]
+    # For a column that is a property, the field that it depends on, which is quicker to watch for a change.
+    SOURCES: ClassVar[dict[str, str]] = {}
 
     id: str
 
@@ -133,6 +135,13 @@ class RunRow(Row):
         "workflow",
         "created_at",
     )
+    SOURCES: ClassVar[dict[str, str]] = {
+        "slot": "id",
+        "name": "workflow",
+        "queue": "options.queue",
+        "priority": "options.priority",
+        "key_hash": "options.key_hash",
+    }
 
     workflow: str
     version: str

@@ -10,6 +10,7 @@ from store_kit import VALUE, append, asks, claims, done, hook, logged, post, sen
 from forerun.actors.cluster import store_access
 from forerun.actors.cluster.address import Address
 from forerun.errors import StoreError
+from forerun.storage.admin import queries
 from forerun.storage.db import guesses
 from forerun.storage.db.keys import chosen_keys
 from forerun.storage.log.log import Log
@@ -51,17 +52,17 @@ def far(request, postgres_url, tmp_path):
             yield opened
 
 
-def test_each_hop_of_a_run_on_a_node_costs_one_round_trip(far):
+def test_each_hop_of_a_run_on_a_node_costs_at_most_one_round_trip(far):
     proxy, *stores = far
     home, node = Log(stores[0]), NodeLog(stores[1], "node", ["home"])
     outbox = node.outboxes["home"]
     post(node, "holder", Hello("v1", 10, {}))
     post(node, "home", *post(home, "node", *outbox.hello()))
 
-    def hop(log, peer, *mail):
+    def hop(log, peer, *mail, round_trips=1):
         before = proxy.round_trips
         sent = log.commit([(peer, each) for each in mail]).mail
-        assert proxy.round_trips == before + 1
+        assert proxy.round_trips == before + round_trips
         return sent
 
     (claim,) = hop(node, "home", *hop(home, "client", Ask(0, start("a", wait=True)))["node"])["holder"]
@@ -73,7 +74,9 @@ def test_each_hop_of_a_run_on_a_node_costs_one_round_trip(far):
     (claim,) = hop(node, "home", *hop(home, "client", Ask(2, send(token="t", key="k")))["node"])["holder"]
     assert claim.entries == [ev.pack(logged(stores[0], "a", ev.Message))]
     hop(node, "holder", append(claim, ev.HookClosed(1.0, "0", "inbox", "t"), step("1"), done()))
-    replies = hop(home, "node", *outbox.take())["client"]
+    replies = hop(home, "node", *outbox.take(), round_trips=0)["client"]
+    hop(home, "client", Ask(4, start("b")))
+    assert queries.get_run(home.store, "a").due_at is None
     replies += hop(home, "client", Ask(3, AwaitResult("a")))["client"]
     assert [(each.ticket, each.outcome.value) for each in replies] == [(0, VALUE), (1, VALUE), (3, VALUE)]
 

@@ -89,3 +89,18 @@ def test_a_holder_hears_of_a_kill_even_if_the_hint_is_lost(pair):
     assert [(type(each), each.run_id) for each in pair.ask(Ask(1, Kill("a")))["node"]] == [(Look, "a")]
     pair.home.disconnect("node")
     assert pair.down(post(pair.home, "node", *pair.outbox.hello())) == [Fenced("a", claim.epoch)]
+
+
+def test_a_late_report_does_not_answer_for_a_later_run_with_that_id(pair, store):
+    post(pair.node, "holder", append(pair.claim(start("a")), done()))
+    late = pair.outbox.take()
+    store.transact(lambda tx: tx.runs.delete("a") or tx.db.delete("log", ("run_id",), [("a",)]))
+    assert not pair.ask(Ask(1, start("a", wait=True)))["client"]
+    assert not pair.home.commit([("node", each) for each in late]).mail["client"]
+
+
+def test_a_home_finds_an_ending_that_is_never_reported(pair, store):
+    post(pair.node, "holder", append(pair.claim(start("a", wait=True)), done()))
+    due = pair.home.next_due()
+    store.clock = lambda: due
+    assert [reply.outcome.status for reply in post(pair.home, "client", sweep=True)] == ["completed"]
