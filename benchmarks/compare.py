@@ -27,8 +27,8 @@ from hosts import LOOPBACK, Host, Network, round_trips  # noqa: E402
 from processes import run_to_end  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
-ROUNDS = 3
-SECONDS_A_WORKLOAD = {"node": 1.5, "cluster": 1.0}
+MOST_ROUNDS = 5
+SECONDS_A_WORKLOAD = 1.0
 SECONDS_A_SYSTEM = 180  # only a system that hangs comes near this
 NEEDS_ISOLATION = (
     "its server asks GitHub for the latest release even with telemetry off, so it runs only where "
@@ -43,6 +43,7 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)
     on_postgres: bool = False
     places: tuple[str, ...] = ()  # the hosts that its adapter starts something on
+    workloads: tuple[str, ...] = tuple(WORKLOADS)
     head: str = ""  # the host of Ray's head, on a cluster
 
     @property
@@ -69,7 +70,9 @@ SYSTEMS = {
 
 ON_A_CLUSTER = {
     "forerun": replace(SYSTEMS["forerun"], on_postgres=True, head="client"),
-    "speculative": replace(SYSTEMS["speculative"], on_postgres=True, head="client"),
+    "speculative": replace(
+        SYSTEMS["speculative"], on_postgres=True, head="client", workloads=("chain", "overhead")
+    ),
     "apart": Setup("Forerun, head apart", "forerun", on_postgres=True, head="fourth"),
     "restate": replace(SYSTEMS["restate"], places=("store", "worker")),
     "dbos": replace(SYSTEMS["dbos"], adapter="dbos_service", places=("worker",)),
@@ -96,6 +99,8 @@ def ray_cluster(hosts: dict[str, Host], head: str) -> Iterator[dict[str, str]]:
 def run_system(setup: Setup, hosts: dict[str, Host], workloads: list[str], seconds: float) -> dict[str, Any]:
     """`hosts` is empty on one node."""
     found: dict[str, Any] = {"title": setup.title, "is_peer": setup.is_peer, "samples": {}}
+    if not (workloads := [name for name in workloads if name in setup.workloads]):
+        return found | {"skipped": "it has none of these workloads"}
     if setup.is_peer and not peers.is_installed(setup.product):
         return found | {"skipped": "not installed; run once with --install"}
     if setup.adapter == "restate" and not hosts and not peers.only_loopback():
@@ -122,17 +127,26 @@ def run_system(setup: Setup, hosts: dict[str, Host], workloads: list[str], secon
     return found
 
 
+def turns(systems: list[str], minutes: float) -> Iterator[str]:
+    """One round, and more while a round of the average length still fits."""
+    began = time.monotonic()
+    for rounds in range(1, MOST_ROUNDS + 1):
+        yield from systems
+        if (time.monotonic() - began) / rounds * (rounds + 1) > minutes * 60:
+            return
+
+
 def run_in_rounds(
-    systems: dict[str, Setup], hosts: dict[str, Host], workloads: list[str], rounds: int, seconds: float
+    systems: dict[str, Setup], hosts: dict[str, Host], workloads: list[str], minutes: float, seconds: float
 ) -> dict[str, Any]:
     """The systems take turns, so that a change in the machine's speed falls on all of them."""
     found: dict[str, Any] = {}
-    for name in [*systems] * rounds:
+    for name in turns([*systems], minutes):
         latest = run_system(systems[name], hosts, workloads, seconds)
         pooled = found.get(name, {"samples": {}})
         for workload, samples in latest.pop("samples").items():
             pooled["samples"].setdefault(workload, []).extend(samples)
-        found[name] = pooled | latest
+        found[name] = pooled | latest | {"rounds": pooled.get("rounds", 0) + 1}
     return found
 
 
@@ -141,7 +155,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[], choices=names, metavar="NAME", help=" ".join(names))
     parser.add_argument("--cluster", action="store_true", help="on a test network, which needs root")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how many turns each system takes")
+    parser.add_argument(
+        "--minutes", type=float, default=10, help="it takes the whole rounds that fit, up to 5"
+    )
     parser.add_argument("--quick", action="store_true", help="take fewer samples of the same workloads")
     parser.add_argument("--install", action="store_true", help="install the chosen peers, then exit")
     parser.add_argument("--out", type=Path, default=HERE / "results", help="where the JSON and SVG go")
@@ -164,7 +180,7 @@ def main() -> int:
         return 0
 
     began = time.monotonic()
-    effort = (1, 0.3) if arguments.quick else (arguments.rounds, SECONDS_A_WORKLOAD[layout])
+    effort = (0, 0.3) if arguments.quick else (arguments.minutes, SECONDS_A_WORKLOAD)
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
     with contextlib.ExitStack() as stack:
         hosts = {}
@@ -182,7 +198,8 @@ def main() -> int:
     stem = "cluster" if arguments.cluster else "compare"
     (arguments.out / f"{stem}.json").write_text(json.dumps(record, indent=1))
     (arguments.out / f"{stem}.svg").write_text(report.as_svg(summary, machine), encoding="utf-8")
-    print(f"{machine}; {time.monotonic() - began:.0f} s. The JSON and the chart are in {arguments.out}.")
+    took = f"{found[next(iter(found))]['rounds']} rounds in {time.monotonic() - began:.0f} s"
+    print(f"{machine}; {took}. The JSON and the chart are in {arguments.out}.")
     return any("failed" in system for system in found.values())
 
 

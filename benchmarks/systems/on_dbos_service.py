@@ -3,10 +3,12 @@
 DBOS's own client would go through a queue, and poll for the result, which takes far longer.
 """
 
+import asyncio
 import contextlib
 import sys
 import uuid
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -57,6 +59,7 @@ class Caller:
 
 async def serve(database: str) -> web.Application:
     async def launched(_: web.Application) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         async with on_dbos.connect(database, THREADS):
             yield
 
