@@ -80,6 +80,7 @@ class Gauge:
     def __init__(self, wal: str) -> None:
         self._file = os.open(wal, os.O_RDONLY)
         self.close = weakref.finalize(self, os.close, self._file)
+        self.close.atexit = False  # A program's last commits come from its own exit handlers.
 
     def size(self) -> int:
         """Of the file, which keeps its length when the WAL starts over."""
