@@ -70,7 +70,7 @@ class WatchedActor:
         self.may_get_runs = True  # Its node's log has not confirmed the last order to drain it.
         self.load = 0  # How many runs it held at the supervisor's last look at the store.
         self.serving_since: float | None = None
-        self.reserves = False  # It asked Ray for resources.
+        self.reserves: dict[str, float] = {}  # the resources that it asked Ray for
         self.is_in_the_way = False  # Other runs wait for its place among the engine's actors.
         self.start_failure = ""
         self.death: RayError | None = None  # It stays None for an actor that its watch ends.
@@ -96,7 +96,7 @@ class WatchedActor:
 
     @property
     def awaits_resources(self) -> bool:
-        return self.reserves and self.heartbeat is None
+        return bool(self.reserves) and self.heartbeat is None
 
     def take_cpu_seconds(self) -> float:
         """What it has used since the last call, leaving out its start."""

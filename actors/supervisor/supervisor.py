@@ -25,6 +25,7 @@ from forerun.actors.supervisor.environment_registry import EnvironmentRegistry
 from forerun.actors.supervisor.heartbeats import WatchedActor
 from forerun.actors.supervisor.liveness import restart_when_frozen
 from forerun.actors.supervisor.node_logs import NodeLogs
+from forerun.actors.supervisor.nodeless import Nodeless
 from forerun.actors.supervisor.pools import Pools
 from forerun.errors import EngineError, StoreError
 from forerun.storage.admin import environments, queries
@@ -64,6 +65,7 @@ class Supervisor:
         self._node_logs = NodeLogs(address, settings, "" if sqlite_path(address.url) else self._nodes[0].id)
         self._growth = nodes.Growth(settings.busy_share, settings.add_nodes_after or 0)
         self._pools = Pools(settings.pool_size)
+        self._nodeless = Nodeless()
         self._crowded: set[str] = set()
         self._failed_starts: Counter[str] = Counter()  # Consecutive failures, by pool.
         self._wake = asyncio.Event()
@@ -236,6 +238,13 @@ class Supervisor:
         for name in self._node_logs.keep_only(placed):
             await self._order(Evict(offers_to(name)))
 
+    async def _free_slots(self) -> None:
+        """Evicting a backlogged run drops its steps' tickets, and it then joins the same backlog again."""
+        waiting = [actor for actor in self._run_actors.values() if actor.awaits_resources]
+        pools = [actor.pool for actor in waiting if not nodes.any_fits(self._nodes, actor.reserves)]
+        for pool in self._nodeless.must_yield(pools, time.monotonic()):
+            await self._order(Evict(backlog_of(pool)))
+
     def _leave_cut_off_nodes(self) -> None:
         self._node_logs.find_cut_off(self._nodes, time.monotonic())
         for actor in self._run_actors.values():
@@ -295,6 +304,7 @@ class Supervisor:
         for pool in plan.start:
             await self._add(pool, found[pool])
         await self._keep_node_logs()
+        await self._free_slots()
         with suppress(TimeoutError):
             pause = _TICK_SECONDS / 10 if plan.short_kinds else _TICK_SECONDS
             await asyncio.wait_for(self._wake.wait(), pause)
@@ -332,7 +342,7 @@ class Supervisor:
             return
         self._adopt(*started, name)
         actor = self._run_actors[started[0]]
-        actor.node, actor.reserves = node, bool(needs)
+        actor.node, actor.reserves = node, needs
         have = ray.cluster_resources()
         if lacking := [f"{amount:g} {what}" for what, amount in needs.items() if have.get(what, 0) < amount]:
             reason = printable(f"it waits for a node with {', '.join(lacking)}")

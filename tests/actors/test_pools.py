@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from forerun.actors.supervisor.nodeless import NODE_START_SECONDS, Nodeless
 from forerun.actors.supervisor.pools import TURN_SECONDS, Pools
 
 CPUS, BOUND = 2, 6
@@ -95,3 +96,11 @@ def test_endless_pools_take_turns_within_the_bound(seed):
         actors += [Actor(pool, serving_since=None) for pool in decided.start]
         assert len(actors) <= BOUND
     assert served == demand.keys()
+
+
+def test_a_run_that_fits_no_node_yields_at_once_and_in_a_later_wait_only_after_a_node_could_start():
+    must_yield = Nodeless().must_yield
+    assert [must_yield(["a"], now) for now in (0, 1, 1e6)] == [["a"], [], []]
+    assert must_yield([], 2e6) == [] and must_yield(["a", "b"], 3e6) == ["b"]
+    assert must_yield(["a", "b"], 3e6 + NODE_START_SECONDS - 1) == []
+    assert must_yield(["a", "b"], 3e6 + NODE_START_SECONDS) == ["a"]

@@ -52,12 +52,18 @@ def command_in(lines, name):
     return next(shlex.split(line[line.index(start) :])[1:] for line in lines if start in line)
 
 
+def job_of_supervisor(namespace):
+    supervisor = ray.get_actor("supervisor", namespace)
+    return supervisor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_job_id())
+
+
 def test_an_engine_on_a_cluster_outlives_its_commands(shared_ray, monkeypatch):
     # Without an address, a Ray under this process is its own, and its engine ends with each command.
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     engine = json.loads(forerun("up", "--json").stdout)
     try:
-        assert not engine["private"] and engine["job"] == ray.get_runtime_context().get_job_id()
+        assert not engine["private"] and engine["job"] == ray.get(job_of_supervisor(engine["namespace"]))
+        assert engine["job"] != ray.get_runtime_context().get_job_id()
         assert "private Ray" in forerun("up", "--dashboard-port", "8265", code=2).stderr
         again = forerun("up", "--pool-size", "1")
         assert ("already" in again.stdout, "keeps its settings" in again.stderr) == (True, True)

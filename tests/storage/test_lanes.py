@@ -6,14 +6,16 @@ from collections import Counter
 import pytest
 from store_kit import append, claims, logged, post, start
 
+from forerun.storage.admin.queries import get_run
 from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import queues
 from forerun.storage.log.log import Log
 from forerun.storage.log.store import Store
 from forerun.storage.model import events as ev
-from forerun.storage.model.messages import Evict, Park
+from forerun.storage.model.messages import Drain, Evict, Park
 from forerun.storage.model.queue_limits import LIFTED
 from forerun.storage.model.requests import Kill, PauseQueue, QueueLimits
+from forerun.storage.model.run_states import backlog_of
 
 QUEUE = QueueLimits("q")
 
@@ -122,3 +124,19 @@ def test_a_lost_hold_frees_its_steps_slots_in_the_same_commit(store, loss):
         post(log, "supervisor", Evict("holder", 1, remedy="stall" if loss == "stall" else "explain"))
     assert store.query("SELECT run_id, status FROM tickets") == [("second", "admitted")]
     assert len(logged(store, "first", ev.SlotsRevoked)) == len(logged(store, "second", ev.StepAdmitted)) == 1
+
+
+def test_evicting_a_backlog_frees_its_runs_slots_and_leaves_them_in_it(store):
+    log, ticket = Log(store), ev.StepQueued(1.0, "1", QueueLimits("q", 1), "")
+    first, *others = claims(log, *map(start, ("first", "nodeless", "last")))
+    post(log, "holder", append(first, ticket))
+    for claim in others:
+        post(log, "holder", append(claim, ticket, leave=Park("waiting", "a slot")))
+    post(log, "supervisor", Drain("holder"))
+    post(log, "holder", append(first, ev.SlotReleased(2.0, "1"), number=2))
+    assert store.query("SELECT run_id FROM tickets WHERE status = 'admitted'") == [("nodeless",)]
+    post(log, "supervisor", Evict(backlog_of("v1"), 0, "nodeless", "explain", "it waits for a node"))
+    post(log, "supervisor", Evict(backlog_of("v1")))
+    assert get_run(store, "nodeless").detail == "it waits for a node"
+    assert store.query("SELECT run_id, status FROM tickets") == [("last", "admitted")]
+    assert store.query("SELECT holder FROM runs WHERE id = 'nodeless'") == [(backlog_of("v1"),)]

@@ -368,6 +368,21 @@ async def afar(path: str) -> str:
     word = await fr.hook("inbox")
     return word + await fr.hook("inbox")
 
+@fr.step(retry=fr.Retry(1))
+def fills() -> None:
+    from forerun.actors.cluster import memory, memory_guard
+
+    ballast = b"x" * memory_guard.LEAST_VICTIM
+    # This stands in for the node's guard, which finds the node far from full.
+    memory_guard.Guard(str(memory._folder()), 0, 0).kill_largest([os.getpid()], 0, 0)
+
+@fr.workflow(resources={"far": 0.01})
+async def dies_afar() -> str:
+    try:
+        await fills()
+    except fr.StepCrashed as error:
+        return str(error)
+
 def node_logs():
     return describe(engine_actor(client, "supervisor"))["node_logs"]
 
@@ -386,6 +401,7 @@ if __name__ == "__main__":
     mark(path)
     run.send("inbox", "b")
     assert run.result(timeout=90) == "ab"
+    assert "died: out of memory: it held" in dies_afar.run()
 
     until(lambda: not run_actors(client) and not node_logs())
     until(lambda: name not in [each["name"] for each in ray.util.list_named_actors(all_namespaces=True)])
