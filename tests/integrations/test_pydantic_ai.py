@@ -19,6 +19,7 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     TextPart,
+    Tool,
     ToolCallPart,
     UserError,
 )
@@ -159,6 +160,39 @@ def test_each_attempt_gets_its_own_copies_and_shares_what_has_none(local):
         return notes
 
     assert ask.run() == ["changed"] and seen == [(["a"], [], 2, "go", lock)] * 2
+
+
+@pytest.mark.parametrize("where", ["tool", "validator", "toolset"])
+def test_wherever_a_step_shows_its_context_the_workflow_s_parts_are_refused(local, where):
+    refusals = []
+
+    def look(ctx):
+        with pytest.raises(UserError) as caught:
+            _ = ctx.capabilities
+        refusals.append(str(caught.value))
+
+    class Looking(FunctionToolset):
+        async def call_tool(self, name, tool_args, ctx, tool):
+            look(ctx)
+            return await super().call_tool(name, tool_args, ctx, tool)
+
+    def with_context(ctx: RunContext) -> None:
+        look(ctx)
+
+    def plain() -> None: ...
+
+    tool = Tool(
+        with_context if where == "tool" else plain, args_validator=look if where == "validator" else None
+    )
+    toolset = (Looking if where == "toolset" else FunctionToolset)([tool], id="tools")
+    agent = Agent("test", name="bot", toolsets=[toolset], capabilities=[ForerunDurability()])
+
+    @fr.workflow
+    async def flow():
+        await agent.run("go")
+
+    flow.run()
+    assert len(refusals) == 1 and "belongs to the workflow" in refusals[0]
 
 
 def test_parallel_tools_changes_to_deps_are_kept_even_with_a_model_retry(local):

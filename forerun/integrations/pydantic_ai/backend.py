@@ -34,7 +34,7 @@ from forerun.errors import UnstorableValue
 from forerun.integrations.closures import StepOptions, never_retrying, options_of, to_its_end
 from forerun.integrations.contexts import run_with_context
 from forerun.integrations.providers import hiding_keys, is_refusal
-from forerun.integrations.pydantic_ai.contexts import CopyingTransports, context_field
+from forerun.integrations.pydantic_ai.contexts import CopyingTransports, context_field, schema_of
 from forerun.integrations.pydantic_ai.route_model import keys_of
 from forerun.workflows.define.steps import Step, step_info
 from forerun.workflows.vm.context import uuid
@@ -62,9 +62,7 @@ def _is_hopeless(error: BaseException) -> bool:
 
 
 def _step_of(tool: object) -> Step[Any, Any] | None:
-    # The function is found through its schema, since a wrapper may have replaced `tool.toolset`.
-    schema = getattr(tool.call_func, "__self__", None) if isinstance(tool, FunctionToolsetTool) else None
-    return step if isinstance(step := getattr(schema, "function", None), Step) else None
+    return step if isinstance(step := getattr(schema_of(tool), "function", None), Step) else None
 
 
 def _takes_a_thread(tool: object) -> bool:
@@ -161,13 +159,13 @@ def _identity(ctx: RunContext[Any]) -> dict[str, object]:
     """
     place: dict[str, object] = {"agent_run": ctx.run_id, "turn": ctx.run_step}
     if ctx.tool_call_id is None:
-        return place | {"prompt": _as_data(ctx.prompt)}
+        return place | {"prompt": ctx.prompt if type(ctx.prompt) is str else _as_text(ctx.prompt)}
     latest = next((each for each in reversed(ctx.messages) if isinstance(each, ModelResponse)), None)
     calls = [call for call in latest.tool_calls if call.tool_call_id == ctx.tool_call_id] if latest else []
-    return place | {"tool_call": [ctx.tool_call_id, *(call.args for call in calls)]}
+    return place | {"tool_call": _as_text([ctx.tool_call_id, *(call.args for call in calls)])}
 
 
-def _latest_exchange(messages: list[ModelMessage]) -> object:
+def _latest_exchange(messages: list[ModelMessage]) -> str:
     """The last response and the tools' results since, so that a repair doesn't keep an answer to others.
 
     The whole history would slow every step of a long chat. Ids and times may differ between processes.
@@ -181,8 +179,9 @@ def _latest_exchange(messages: list[ModelMessage]) -> object:
                 said.append([part.tool_name, part.args])
         if isinstance(message, ModelResponse):
             break
-    return _as_data(said)
+    return _as_text(said)
 
 
-def _as_data(value: object) -> object:
-    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: None)
+def _as_text(value: object) -> str:
+    """An identity is only hashed, and a step's call is quickest if its arguments are flat."""
+    return ascii(to_jsonable_python(value, bytes_mode="base64", fallback=lambda _: None))

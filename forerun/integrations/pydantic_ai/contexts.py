@@ -3,16 +3,17 @@
 import copy
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
-from pydantic_ai import ModelResponse, RunContext, UserError
+from pydantic_ai import FunctionToolset, ModelResponse, RunContext, UserError
 from pydantic_ai.durable_exec import (
     DurabilityEngineSpec,
     DurableRunContext,
-    ModelRequestParams,
     ParameterTransport,
     ParameterTransports,
 )
+from pydantic_ai.toolsets.function import FunctionToolsetTool
 
 from forerun.integrations.contexts import frozen
 
@@ -20,6 +21,7 @@ from forerun.integrations.contexts import frozen
 _SHARED = ("model", "prompt", "tracer", "validation_context", "model_settings", "model_request_parameters")
 
 _CONTAINERS = (list, set, dict)
+_ARGUMENTS = ("tool_args", "arguments")
 
 
 class StepContext(DurableRunContext[Any]):
@@ -58,20 +60,28 @@ def context_field(params: Any) -> str:
     return "ctx" if hasattr(params, "ctx") else "run_context"
 
 
-def frozen_params(params: Any, spec: DurabilityEngineSpec) -> Callable[[Any], Any]:
-    """A function of an attempt's `deps` that gives it a copy of the parameters, as they are now."""
-    ctx = getattr(params, field := context_field(params))
-    state = _copied(StepContext.serialize_run_context(ctx))
-    makers = {
-        name: frozen(getattr(params, name))[0] for name in ("tool_args", "arguments") if hasattr(params, name)
-    }
+def schema_of(tool: object) -> Any:
+    """A function tool's schema, which has its function. A wrapper may have replaced `tool.toolset`."""
+    return getattr(tool.call_func, "__self__", None) if isinstance(tool, FunctionToolsetTool) else None
 
-    def make(deps: Any) -> Any:
+
+def _step_context(ctx: RunContext[Any], spec: DurabilityEngineSpec) -> Callable[[Any], RunContext[Any]]:
+    """A function of an attempt's `deps` that gives it a copy of the context, as that is now."""
+    state = _copied(StepContext.serialize_run_context(ctx))
+
+    def make(deps: Any) -> RunContext[Any]:
         own = StepContext.restore(_copied(state), deps=deps, agent=ctx.agent, engine_spec=spec)
         own.root_capability = ctx.root_capability  # It includes the capabilities that were given to the run.
-        return replace(params, **{field: own}, **{name: maker() for name, maker in makers.items()})
+        return own
 
     return make
+
+
+def _unseen_context(ctx: RunContext[Any], deps: Any) -> RunContext[Any]:
+    """A shallow copy, which is enough where only Pydantic AI gets the context, and costs far less."""
+    own = copy.copy(ctx)
+    own.deps, own.usage, own.tool_manager = deps, copy.copy(ctx.usage), None
+    return own
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
@@ -81,40 +91,54 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ByCopy(ParameterTransport[Any, Any]):
-    def __init__(self, spec: DurabilityEngineSpec) -> None:
-        self._spec = spec
+    """`hides_context` tells from an operation's parameters that no user code will get its context."""
+
+    def __init__(
+        self, spec: DurabilityEngineSpec, hides_context: Callable[[Any], bool] = lambda _: False
+    ) -> None:
+        self._spec, self._hides_context = spec, hides_context
 
     def dump(self, params: Any) -> Any:
-        return frozen_params(params, self._spec)
+        """A function of an attempt's `deps` that gives it a copy of the parameters, as they are now."""
+        ctx = getattr(params, field := context_field(params))
+        context = (
+            partial(_unseen_context, ctx) if self._hides_context(params) else _step_context(ctx, self._spec)
+        )
+        makers = {name: frozen(getattr(params, name))[0] for name in _ARGUMENTS if hasattr(params, name)}
+
+        def make(deps: Any) -> Any:
+            return replace(
+                params, **{field: context(deps)}, **{name: maker() for name, maker in makers.items()}
+            )
+
+        return make
 
     def load(self, payload: Any, *, runtime: object) -> Any:
         return payload(runtime)
 
 
-class _PlainRequest(ParameterTransport[ModelRequestParams, ModelRequestParams]):
-    """A request that isn't streamed shows its context to no user code, so a shallow copy will do."""
-
-    def dump(self, params: ModelRequestParams) -> ModelRequestParams:
-        return params
-
-    def load(self, payload: ModelRequestParams, *, runtime: object) -> ModelRequestParams:
-        own = copy.copy(payload.run_context)
-        own.deps, own.tool_manager = runtime, None
-        return replace(payload, run_context=own)
+def _takes_no_context(params: Any) -> bool:
+    takes_context = getattr(schema_of(params.tool), "takes_ctx", True)
+    return not takes_context and params.tool.args_validator_func is None
 
 
 class CopyingTransports(ParameterTransports):
-    """The parameters of every operation that hands the user a context go through `frozen_params`."""
+    """Every operation gets copies of its parameters."""
 
     def __init__(self, spec: DurabilityEngineSpec) -> None:
-        self._transport = _ByCopy(spec)
+        self._spec = spec
 
     def _by_copy(self, *args: Any, **kwargs: Any) -> _ByCopy:
-        return self._transport
+        return _ByCopy(self._spec)
 
-    def model_request(self, result_type: object) -> ParameterTransport[Any, Any]:
-        return _PlainRequest() if result_type is ModelResponse else self._transport
+    def model_request(self, result_type: object) -> _ByCopy:
+        """Only a streamed request shows its context to the model and to an event handler."""
+        return _ByCopy(self._spec, lambda _: result_type is ModelResponse)
+
+    def function_call(self, toolset: FunctionToolset[Any]) -> _ByCopy:
+        is_standard = type(toolset).call_tool is FunctionToolset.call_tool
+        return _ByCopy(self._spec, lambda params: is_standard and _takes_no_context(params))
 
     compact_messages = cancel_suspended_response = event_stream_handler = _by_copy
-    capability_operation = workspace_call = function_call = mcp_call = _by_copy
+    capability_operation = workspace_call = mcp_call = _by_copy
     get_tools = get_instructions = dynamic_get_tools = dynamic_call = _by_copy
