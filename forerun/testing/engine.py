@@ -21,7 +21,7 @@ from forerun.storage.log.log import Commit, Letter, Log
 from forerun.storage.log.store import Store
 from forerun.storage.log.succession import earlier_id
 from forerun.storage.model.events import StepRetrying
-from forerun.storage.model.messages import Ask, Forget, Reply
+from forerun.storage.model.messages import Forget, Reply
 from forerun.storage.model.requests import AnyRequest, Outcome, Send, Start
 from forerun.storage.model.rows import Pool, RunRow
 from forerun.testing.code import Versions
@@ -175,7 +175,7 @@ class LocalEngine(Observer):
             self._pending[pending.number] = pending
             if step:
                 self._waiting_steps[pending.number] = step
-            self._mail.append((_CLIENT, Ask(pending.number, pending.request)))
+            self._mail.append((_CLIENT, pending.ask()))
 
     def _forget(self, abandoned: Sequence[Pending]) -> None:
         for pending in abandoned:

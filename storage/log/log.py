@@ -22,6 +22,7 @@ from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction, read_row
 from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules, streams
 from forerun.storage.log.placement import Placement, Seat
+from forerun.storage.log.resent_waits import redirection
 from forerun.storage.log.store import Store, has_blobs, perform_request
 from forerun.storage.log.waits import Waits
 from forerun.storage.model import run_states
@@ -301,7 +302,7 @@ class Log:
                     whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
                     results.append(appends.apply(tx, mail) if whole else None)
                 else:
-                    results.append(perform_request(tx, mail.request) if type(mail) is Ask else None)
+                    results.append(_perform(tx, mail) if type(mail) is Ask else None)
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -524,6 +525,11 @@ def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
     for peer, each in mail:
         commit.mail[peer].append(each)
     return commit
+
+
+def _perform(tx: Transaction, ask: Ask) -> Outcome:
+    told = redirection(ask.request, tx.now - ask.waited, tx.runs.get) if ask.waited else None
+    return told or perform_request(tx, ask.request)
 
 
 def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

@@ -1,6 +1,7 @@
 """Start-or-send, and how an id goes on to its next run."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from conversation_kit import GATES, HEARD, at_gate, calling, chat, hear, let_one_pass, user, wait_at_gate
@@ -8,6 +9,8 @@ from conversation_kit import fresh_chat as fresh_chat
 from harness import until
 
 import forerun as fr
+from forerun.client.pending import settle
+from forerun.client.transport.through_store import StoreTransport
 from forerun.storage.admin import erasure, queries
 from forerun.storage.model import events as ev
 from forerun.views import reports
@@ -164,6 +167,25 @@ def test_a_wait_for_a_result_stays_with_its_run_across_a_reconnection(local, wai
     engine.submit([pending])
     engine.flush()
     assert result.result(timeout=30) == ("a", "bye")
+
+
+@pytest.mark.parametrize("road", ["log", "store"])
+@pytest.mark.parametrize("waiter", ["result", "run"])
+def test_a_wait_stays_with_its_run_if_the_id_is_first_used_again_while_it_is_cut_off(local, waiter, road):
+    engine, run = local.transport, user.start(("mine",))
+    result = ThreadPoolExecutor(1).submit(run.result if waiter == "result" else lambda: user.run(("mine",)))
+    until(lambda: engine._log._waits.by_run)
+    (pending,) = engine._pending.values()
+    engine._loop.call_soon_threadsafe(engine._log.disconnect, "client")
+    user.call("say", "bye")
+    user.call("say", "bye again")
+    if road == "store":
+        StoreTransport(SimpleNamespace(access=local.access, settle=settle))._redirect([pending])
+    else:
+        engine.submit([pending])
+        engine.flush()
+    assert result.result(timeout=30) == ("mine", "bye")
+    assert run.result() == ("bye again",)
 
 
 @pytest.mark.parametrize("reader", [queries.history, queries.unread_messages, reports.detail])

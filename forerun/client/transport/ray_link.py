@@ -60,7 +60,7 @@ class RayTransport:
             link = self._link_for(pending)
             if added:
                 link.pending[pending.number] = pending
-                link.unsent.append(Ask(pending.number, pending.request))
+                link.unsent.append(pending.ask())
             elif link.pending.pop(pending.number, None):
                 link.unsent.append(Forget(pending.number))
         for link in self._links:
@@ -85,7 +85,7 @@ class _ShardLink:
 
     def hello(self) -> list[ToLog]:
         self._must_check_code = True  # A failover ends every session.
-        self.unsent = deque(Ask(number, pending.request) for number, pending in self.pending.items())
+        self.unsent = deque(pending.ask() for pending in self.pending.values())
         return self.take()
 
     def take(self) -> list[ToLog]:
