@@ -113,7 +113,7 @@ class Worker(Body):
         if self.attempt.call.step.timeout is None:
             await asyncio.sleep(QUIET_SECONDS)
         news = News(False, {})
-        while news := await self._ask(lambda task, known=news: task.news(known, "node", 0)):
+        while news := await self._ask(lambda task, known=news: task.news(known, "", 0)):
             for position, reason in news.reasons.items():
                 self._signals[position].trip(reason)
             if news.cancelling:
