@@ -37,8 +37,16 @@ class Exchange(NamedTuple):
     deadline: float | None = None
 
 
+class AsStep(NamedTuple):
+    """A step that makes the call for a workflow. The operation gets back its result."""
+
+    step: Callable[..., Awaitable[Any]]
+    args: tuple[object, ...]
+
+
 # An operation may also yield a function that blocks, and gets back what that returns.
-Operation = Generator[Exchange | Callable[[], Any], Any, T]
+Need = Exchange | AsStep | Callable[[], Any]
+Operation = Generator[Need, Any, T]
 
 
 class ClientCall(Generic[P, T]):
@@ -60,6 +68,7 @@ class ClientCall(Generic[P, T]):
             need = next(operation)
             while True:
                 try:
+                    assert not isinstance(need, AsStep)  # Only a workflow asks for one, and it can't block.
                     answer = _block(need) if isinstance(need, Exchange) else need()
                 except BaseException as error:
                     need = operation.throw(error)
@@ -106,8 +115,10 @@ class Method(Generic[S, P, T]):
         return ClientCall(partial(self._begin, instance))
 
 
-def _perform(need: Exchange | Callable[[], Any]) -> Awaitable[Any]:
+def _perform(need: Need) -> Awaitable[Any]:
     if not isinstance(need, Exchange):
+        if isinstance(need, AsStep):
+            return need.step(*need.args)
         return refuse_call() if current_vm() else asyncio.to_thread(need)
     mode, requests, deadline = need
     return mode.exchange(requests) if isinstance(mode, InWorkflow) else _await(mode, requests, deadline)

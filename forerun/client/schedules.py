@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 from forerun.actors.cluster.address import Address
 from forerun.checks import check_name
 from forerun.client.operations import (
+    AsStep,
     ClientCall,
     Method,
     Operation,
@@ -19,10 +20,13 @@ from forerun.client.operations import (
 )
 from forerun.client.runs import Run
 from forerun.client.setup import ClientConfig, Mode, mode_for
-from forerun.errors import InvalidInput
+from forerun.client.transport.in_workflow import InWorkflow
+from forerun.errors import InvalidInput, StoreError
 from forerun.storage.log import schedules
 from forerun.storage.log.schedules import Overlap, ScheduleRow
 from forerun.storage.model.requests import Start
+from forerun.workflows.define.retry import Retry
+from forerun.workflows.define.steps import Step, step_info
 
 P = ParamSpec("P")
 
@@ -76,7 +80,8 @@ class Schedule:
     def trigger(self, key: str | None = None) -> Operation[Run[Any]]:
         """Starts one more run now, also while it is paused. A repeated `key` gives the same run."""
         key = None if key is None else check_name(key, "a key")
-        client = outside_workflow(mode_for(self._address))
+        if isinstance(client := mode_for(self._address), InWorkflow):
+            return Run((yield AsStep(_TRIGGER, (self.id, key))))
         run_id = yield from call_store(client, schedules.trigger, self.id, key)
         yield client.start
         return Run(run_id, client.address)
@@ -90,7 +95,8 @@ class Schedule:
         since, until = _timestamp(start, "start"), _timestamp(end, "end")
         if since > until:
             raise InvalidInput(f"a backfill's start, {start}, is after its end, {end}")
-        client = outside_workflow(mode_for(self._address))
+        if isinstance(client := mode_for(self._address), InWorkflow):
+            return [Run(id) for id in (yield AsStep(_BACKFILL, (self.id, start, end)))]
         ids = yield from call_store(client, schedules.backfill, self.id, since, until)
         yield client.start
         return [Run(id, client.address) for id in ids]
@@ -159,6 +165,29 @@ def list_schedules() -> Operation[list[Schedule]]:
 @function
 def get_schedule(id: str) -> Operation[Schedule]:
     """A handle on the schedule with this id. Raises `NotFound` if there is none."""
-    client = outside_workflow(mode_for())
-    id = yield from call_store(client, schedules.id_for, check_name(id, "a schedule's id"))
+    check_name(id, "a schedule's id")
+    if isinstance(client := mode_for(), InWorkflow):
+        return Schedule((yield AsStep(_GET, (id,))))
+    id = yield from call_store(client, schedules.id_for, id)
     return Schedule(id, client.address)
+
+
+# A workflow makes these calls as steps. Their names are stored, and repeating one starts no second run.
+
+
+async def _get(id: str) -> str:
+    return (await get_schedule.aio(id)).id
+
+
+async def _trigger(id: str, key: str | None) -> str:
+    return (await Schedule(id).trigger.aio(step_info().idempotency_key if key is None else key)).id
+
+
+async def _backfill(id: str, start: datetime, end: datetime) -> list[str]:
+    return [run.id for run in await Schedule(id).backfill.aio(start, end)]
+
+
+_step = partial(Step[Any, Any], retry=Retry(on=StoreError))
+_GET = _step(_get, name="get_schedule")
+_TRIGGER = _step(_trigger, name="Schedule.trigger")
+_BACKFILL = _step(_backfill, name="Schedule.backfill")

@@ -266,6 +266,35 @@ def test_triggers_and_backfills_overlap_only_if_ticks_may(local, overlap, at_onc
     assert schedule.describe().paused
 
 
+@fr.workflow
+async def catches_up(id: str):
+    schedule, now = await fr.get_schedule.aio(id), fr.now()
+    runs = [await schedule.trigger.aio(), await schedule.trigger.aio(), await schedule.trigger.aio("click")]
+    runs += await schedule.backfill.aio(now - timedelta(hours=2), now)
+    await asyncio.sleep(60)
+    return [(run.id, await run.result.aio()) for run in runs]
+
+
+def test_a_workflow_triggers_and_backfills_and_a_repeat_starts_nothing_more(local, monkeypatch):
+    def answer_is_lost(*args):
+        monkeypatch.setattr(schedules, "trigger", trigger)
+        trigger(*args)
+        raise fr.StoreUnavailable("the commit's answer was lost")
+
+    to_half_past(local)
+    (schedule := when.cron("@hourly", id="hourly").start()).pause()
+    trigger = schedules.trigger
+    monkeypatch.setattr(schedules, "trigger", answer_is_lost)
+    results = (run := catches_up.start("hourly")).result()
+    assert len(dict(results)) == 5 == len(fr.list_runs()) - 1
+    assert schedule.trigger("click").id == results[2][0]
+    assert [(tick.minute, tick.second) for _, tick in results[3:]] == [(0, 0)] * 2
+    assert [step.name for step in run.steps()][:2] == ["get_schedule", "Schedule.trigger"]
+    fr.testing.replay(catches_up, run.history())
+    with pytest.raises(fr.RunFailed, match="NotFound"):
+        catches_up.run("missing")
+
+
 def test_a_wrong_backfill_starts_nothing(local):
     schedule, now = report.cron("* * * * * *").start(), local.now()
     schedule.pause()
