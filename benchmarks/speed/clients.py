@@ -102,7 +102,6 @@ async def cold_start(bench: Bench) -> None:
     fr.shutdown()
     stores = [f"sqlite:///{bench.folder}/cold{turn}.db" for turn in range(10)]
     pairs = [(seconds_to_ready(), seconds_to_ready(store)) for store in stores]
-    # Ray looks for its node once a second, so a median would jump by that much.
     bare, first_result = (mean(column) for column in zip(*pairs, strict=True))
     bench.report("a new program, to a bare Ray", bare, "s")
     bench.report("a new program, to its first result", first_result, "s")

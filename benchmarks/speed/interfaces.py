@@ -86,10 +86,14 @@ class _Interfaces:
 
     def medians(self, name: str, case: Case) -> list[float]:
         """The sizes take turns, so that a change in the machine's speed falls on both."""
-        turns: list[list[float]] = []
+
+        def turn() -> list[float]:
+            return [self.sample(name, case.prepare(size)) for size in (case.usual, case.usual * 10)]
+
+        turns = [turn()]  # Its preparation may be long, so the time starts after it.
         deadline = time.monotonic() + SECONDS
         while len(turns) < TURNS or time.monotonic() < deadline:
-            turns.append([self.sample(name, case.prepare(size)) for size in (case.usual, case.usual * 10)])
+            turns.append(turn())
         return [median(column) for column in zip(*turns, strict=True)]
 
 

@@ -160,6 +160,8 @@ def test_stays_on_this_machine_under_uv_with_ray_already_imported(tmp_path):
         url = private_ray.start()
         assert ray.get(worker().environment.remote())[1] == "0"
         assert not ray.get_runtime_context().runtime_env
+        try: ray.get(worker().__ray_call__.remote(lambda _: os.kill(os.getpid(), signal.SIGKILL)))
+        except ray.exceptions.RayActorError: time.sleep(3)  # Ray's agent would report that by now.
         assert waiting() == ["dashboard.py", "main.py"] and not running("monitor.py")
         page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
         assert b"Ray Dashboard" in page and running("monitor.py")

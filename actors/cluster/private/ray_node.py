@@ -110,7 +110,9 @@ class _Launcher:
         name, port = core.DASHBOARD_AGENT_LISTEN_PORT_NAME, self._settings.dashboard_agent_listen_port
         core.persist_port(given["--session_dir"], given["--node_id"], name, port)
         for_workers = {"HOME": self._users_home, "PYTHONHASHSEED": "0"}
-        options["env_updates"] = (options.get("env_updates") or {}) | for_workers
+        # The agent would wake the dashboard to report a dead worker. The dashboard reads the same files.
+        for_agent = {"SCAN_EVENT_DIR_INTERVAL_SECONDS": str(10**9)}
+        options["env_updates"] = (options.get("env_updates") or {}) | for_workers | for_agent
         raylet = self._launch([self._raylet_argument(word) for word in command], "raylet", **options)
         wait_for_node(given["--gcs-address"], given["--store_socket_name"])  # Ray looks only once a second.
         return raylet
