@@ -11,6 +11,7 @@ from typing import get_args
 import pytest
 from simulation import SimulationFailed, program, simulate
 from simulation.blows import CLUSTER_BLOWS
+from simulation.ledger import TappedDatabase
 from simulation.witness import Witness
 from simulation.world import FAULTS
 
@@ -258,6 +259,7 @@ BROKEN_IN_A_CLUSTER = {
     "giving up": ("was given up while", (giving_up, "give_up_runs", lambda holder: [])),
     "followers": ("was never told", (Log, "_note_followers", do_nothing)),
     "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
+    "unchecked guesses": ("stranded", (TappedDatabase, "expect", do_nothing)),
     "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
 }
 
