@@ -20,6 +20,7 @@ from forerun.actors.run.watchdog import Blockage, Watchdog
 from forerun.actors.telemetry import switch
 from forerun.actors.telemetry.monitor import Monitor
 from forerun.actors.tuning import calm_collector
+from forerun.storage.log.store import sqlite_path
 from forerun.storage.model.rows import Pool
 from forerun.workflows.holder.giving_up import give_up_runs
 from forerun.workflows.vm import monkeypatches
@@ -52,6 +53,8 @@ class RunActor:
 
         memory.expose()
         me = worker.become(address, environment)
+        if sqlite_path(address.url) is None:  # Its first runs, often a lost actor's, would wait for this.
+            import forerun.storage.db.postgres  # noqa: F401
         calm_collector()
         self._access = me.access
         self._node = ray.get_runtime_context().get_node_id()

@@ -78,9 +78,17 @@ def cut_node_from_database(scene: Scene, way: str) -> str:
 
 def cut_head_from_database(scene: Scene) -> str:
     """The engine's lease runs out meanwhile."""
+    return _cut_from_database_for_long(scene, scene.here)
+
+
+def cut_home_log_from_database(scene: Scene) -> str:
+    return _cut_from_database_for_long(scene, scene.hosts[scene.node_of("log-1")])
+
+
+def _cut_from_database_for_long(scene: Scene, host: Host) -> str:
     with pacing(scene) as pacers:
         pacers.add(6)
-        with _cut(scene, scene.here, [each.host for each in scene.servers], "both"):
+        with _cut(scene, host, [each.host for each in scene.servers], "both"):
             time.sleep(_PAST_EVERY_LEASE)
         healed = time.time()
         pacers.add(1)
@@ -101,5 +109,6 @@ ALL = [
     *_in_each_way(cut_node_from_head),
     *_in_each_way(cut_node_from_database),
     cut_head_from_database,
+    cut_home_log_from_database,
     cut_node_off_briefly,
 ]

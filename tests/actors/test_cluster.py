@@ -161,6 +161,10 @@ def test_a_worker_node_commits_through_a_log_actor_that_ends_with_its_last_run_a
     assert "done" in cluster.run(tmp_path, app(tmp_path, programs.ON_A_NODE_S_LOG), postgres_url)
 
 
+def test_runs_leave_a_node_that_has_lost_the_store_as_their_bodies_end(cluster, tmp_path, postgres_url):
+    assert "done" in cluster.run(tmp_path, app(tmp_path, programs.CUT_OFF), postgres_url)
+
+
 def test_a_draining_node_hands_its_runs_over(cluster, tmp_path):
     node = cluster.call("add", resources={"spot": 1})
     with cluster.program(tmp_path, app(tmp_path, programs.DRAINED), node) as program:

@@ -435,3 +435,58 @@ if __name__ == "__main__":
         run.result(timeout=90)
     client.stop()
 """
+
+CUT_OFF = """
+from forerun.errors import StoreUnavailable
+
+@fr.step
+async def where(folder: str) -> str:
+    mark(f"{folder}/{fr.run_id()}", node := ray.get_runtime_context().get_node_id())
+    await gate(f"{folder}/{fr.run_id()}-go")
+    return node
+
+@fr.workflow
+async def placed(folder: str) -> str:
+    return await where(folder)
+
+def lose_store(log):
+    def refuse():
+        raise StoreUnavailable("no route")
+
+    log._open_log = refuse
+
+def skip_the_lease(supervisor, name):
+    supervisor._node_logs.by_name[name].without_store = 3600
+    return supervisor._node_logs.cut_off
+
+if __name__ == "__main__":
+    client, runs = fr.init(sys.argv[1]), []
+    supervisor = engine_actor(client, "supervisor")
+    (far,) = [each["NodeID"] for each in ray.nodes() if each["Alive"] and "far" in each["Resources"]]
+
+    def two_on_the_node():
+        runs.append(run := placed.start(os.getcwd()))
+        until(lambda: marks(run.id))
+        time.sleep(0.1)
+        return len(afar := [each for each in runs if marks(each.id) == [(far,)]]) == 2 and afar
+
+    quick, slow = until(two_on_the_node)
+    (name,) = [each for each in describe(supervisor)["node_logs"] if far[:12] in each]
+    ray.get((log := engine_actor(client, name)).__ray_call__.remote(lose_store))
+    until(lambda: describe(log)["trouble"])
+    until(lambda: ray.get(supervisor.__ray_call__.remote(skip_the_lease, name)))
+
+    mark(f"{quick.id}-go")
+    assert quick.result(timeout=90) != far
+    assert len(marks(slow.id)) == 1  # Its body is in flight, so it has stayed.
+    mark(f"{slow.id}-go")
+    assert slow.result(timeout=90) != far
+    until(lambda: far not in {each["node"] for each in run_actors(client).values()})
+
+    ray.get(log.__ray_call__.remote(lambda log: delattr(log, "_open_log")))
+    until(lambda: not describe(supervisor)["cut_off"])
+    for run in runs:
+        mark(f"{run.id}-go")
+    client.stop()
+    print("done")
+"""
