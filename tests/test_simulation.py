@@ -153,8 +153,8 @@ def withdraw_all(attempts):
         attempt.call.mark_changed()
 
 
-def recover_as_after_a_crash(attempts, crashed):
-    recover(attempts, True)
+def recover_as_after_a_crash(attempts, crashed, cause):
+    recover(attempts, True, cause)
 
 
 def finish_the_latest_attempt(inline, execution, outcome):
@@ -276,7 +276,7 @@ FIRST_SEEDS = {
     "same arguments": 500,
     "effect in the log": 730,
     "early attribute": 43,
-    "early send": 53,
+    "early send": 59,
     "draining": 65,
     "surrender": 399,
     "one execution": 399,
@@ -287,7 +287,7 @@ FIRST_SEEDS = {
     "neighbour's timeout": 277,
     "late result": 148,
     "remote cancel": 200,
-    "remote chunks": 189,
+    "remote chunks": 214,
     "open circuit": 20,
     "wrong request": 21,
     "durable wait": 76,
