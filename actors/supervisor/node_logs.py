@@ -118,7 +118,7 @@ class NodeLogs:
                     self.cut_off.add(node.id)
                     if node.id not in before:
                         logger.warning(
-                            "the node %s (%s) can't use the store, so its runs move", node.id[:12], node.host
+                            "the node %s (%s) is cut off, so its runs move", node.id[:12], node.host
                         )
 
     def keep_only(self, needed: Iterable[str]) -> list[str]:
