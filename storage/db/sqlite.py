@@ -39,6 +39,12 @@ _IDS_A_QUERY = 500
 SCRUB_SECONDS = 10.0  # how long it waits for others' reads and writes
 _SCRUB = str(Path(__file__).with_name("scrub.py"))
 
+# A fork waits for a copy to end, since SQLite in the child would take its locks to be held for ever.
+_copying = threading.RLock()
+os.register_at_fork(
+    before=_copying.acquire, after_in_parent=_copying.release, after_in_child=_copying.release
+)
+
 
 class Sqlite(Unencrypted):
     """A `Database` on one connection to a SQLite file in WAL mode."""
@@ -81,8 +87,11 @@ class Sqlite(Unencrypted):
 
     def begin(self) -> None:
         gauge = self._gauge or self._open_gauge()
-        if gauge and gauge.size() > WAL_BYTES and not gauge.is_reserved():
-            if self._copier and self._copier.is_alive():
+        if gauge and (size := gauge.size()) > WAL_BYTES:
+            if gauge.is_reserved():
+                if size > 2 * BULK_WAL_BYTES:  # A program that is paused keeps its reservation.
+                    self._reservations.copy()
+            elif self._copier and self._copier.is_alive():
                 self._copier.join()
             else:
                 self._checkpoint()
@@ -91,7 +100,10 @@ class Sqlite(Unencrypted):
     def tidy(self) -> None:
         """Has a thread checkpoint a WAL that is half full, so that no commit has to."""
         gauge, is_copying = self._gauge, self._copier and self._copier.is_alive()
-        if gauge and not is_copying and gauge.has_passed(WAL_BYTES // 2) and not gauge.is_reserved():
+        if not gauge or is_copying or not gauge.has_passed(WAL_BYTES // 2):
+            return
+        # A long read can keep the WAL full, and every commit would then wait out the thread's vain passes.
+        if gauge.size() <= WAL_BYTES and not gauge.is_reserved():
             copier = threading.Thread(target=_copy_wal, args=(self._file,), name="wal", daemon=True)
             with suppress(RuntimeError):  # With no thread to be had, it is left to a commit.
                 copier.start()
@@ -256,6 +268,7 @@ class Sqlite(Unencrypted):
 def _copy_wal(path: str) -> None:
     """Checkpoints a long WAL while others go on writing. After a failure, the next writer does it."""
     with (
+        _copying,
         suppress(StoreError, NotFound),
         closing(Sqlite(path, create=False)) as db,
         closing(Sqlite(path, create=False)) as other,

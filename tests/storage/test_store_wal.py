@@ -108,6 +108,17 @@ def test_a_writer_that_outruns_that_thread_waits_for_it(path, connect):
     assert store.query("PRAGMA integrity_check") == [("ok",)]
 
 
+def test_no_commit_waits_for_a_thread_that_a_long_read_holds_up(path, connect):
+    store = connect(f"sqlite:///{path}")
+    with closing(sqlite3.connect(path, isolation_level=None)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM runs").fetchall()
+        for index in range(10):
+            store.perform([start(f"a{index}", PAYLOAD)])
+        store.db.tidy()
+        assert wal_bytes(path) > sqlite.WAL_BYTES and store.db._copier is None
+
+
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(stores, "_PART_BYTES", 1 << 17)
@@ -186,6 +197,17 @@ def test_large_values_that_keep_coming_leave_the_wal_bounded(path, connect, smal
         assert wal_bytes(path) < 3.5 * (1 << 20)
 
 
+def test_a_writer_that_is_paused_with_its_reservation_leaves_the_wal_bounded(
+    path, connect, small_parts, monkeypatch
+):
+    monkeypatch.setattr(sqlite, "BULK_WAL_BYTES", 1 << 20)
+    paused, other = connect(f"sqlite:///{path}"), connect(f"sqlite:///{path}")
+    put(paused, 1)
+    for index in range(30):
+        other.perform([start(f"a{index}", PAYLOAD)])
+        assert wal_bytes(path) < 2.5 * (1 << 20)
+
+
 def test_large_values_and_small_commits_race_with_the_copies(path, connect, small_parts, monkeypatch):
     monkeypatch.setattr(wal, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(wal, "OVERDUE_SECONDS", 0)
@@ -221,3 +243,35 @@ def test_a_killed_writer_leaves_its_value_and_no_reservation(path, connect):
     store.perform([start("a")])
     assert wal_bytes(path) <= sqlite.WAL_BYTES
     assert get_blob(store, hashlib.sha256(data).hexdigest()) == data
+
+
+FORKS_DURING_A_COPY = """
+import hashlib, os, sys, threading
+from forerun.storage.db import sqlite, wal
+from forerun.storage.log.store import open_store, put_blob
+
+wal.PAUSE_SECONDS = 0
+is_writing, is_forking, commit = threading.Event(), threading.Event(), sqlite.Sqlite.commit
+
+def commit_late(db):
+    if threading.current_thread().name == "wal":
+        is_writing.set()
+        is_forking.wait()
+    commit(db)
+
+sqlite.Sqlite.commit = commit_late
+os.register_at_fork(before=is_forking.set)
+sys.setswitchinterval(60)
+store, data = open_store(sys.argv[1]), b"abc" * 2_000_000
+put_blob(store, hashlib.sha256(data).hexdigest(), data)
+is_writing.wait()
+if not os.fork():
+    open_store(sys.argv[1]).perform([])
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.subprocess_without_ray
+def test_a_child_that_is_forked_during_a_copy_can_write(path):
+    assert subprocess.run([sys.executable, "-c", FORKS_DURING_A_COPY, f"sqlite:///{path}"]).returncode == 0
