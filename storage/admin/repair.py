@@ -124,7 +124,7 @@ def fork(store: Store, restarts: Sequence[Restart], force: bool = False, by_hand
                 run.parent, tx.run(each.parent).has_children = each.parent, True
             revisions.copy(tx, source, run, revisions.used_by(plan.events))
             owner = source.parent if source.is_superseded else source.id
-            uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id = ?", (owner,))
+            uses = tx.db.query("SELECT blob_id FROM blob_uses WHERE run_id IN (?, ?)", (owner, source.id))
             tx.blob_uses += [(run.id, key) for (key,) in uses]
             if attributes := tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (source.id,)):
                 tx.attributes[run.id] = dict(attributes)

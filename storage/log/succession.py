@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from forerun.checks import NAME_BYTES
 from forerun.errors import NotFound, RunConflict, StoreError
+from forerun.storage.codec.blobs import INLINE_BYTES, blob_key
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.db.transaction import OUTSIDE, Transaction
+from forerun.storage.db.transaction import OUTSIDE, Transaction, blob_name
 from forerun.storage.log import latest
 from forerun.storage.model import events as ev
 from forerun.storage.model import run_states
@@ -21,6 +22,10 @@ from forerun.storage.model.unread import Unread, with_backlogs_read
 
 Inheritance = Sequence[ev.Message | ev.Backlog]
 _SUFFIX_BYTES = 20
+_MOVE_SMALL_BLOB = (
+    "UPDATE blob_uses SET run_id = ? WHERE run_id = ? AND blob_id = ?"
+    f" AND (SELECT length(data) FROM blob_parts WHERE blob_id = ? AND part = 0) <= {INLINE_BYTES}"
+)
 
 
 def check(run: RunRow, workflows: Sequence[str]) -> None:
@@ -99,6 +104,9 @@ def supersede(tx: Transaction, run: RunRow) -> RunRow:
     tx.db.execute("UPDATE log SET run_id = ? WHERE run_id = ? AND seq >= ?", (id, run.id, run.base))
     if run.revisions:
         tx.db.execute("UPDATE revisions SET run_id = ? WHERE run_id = ?", (id, run.id))
+    if run.outcome and (key := blob_key(run.outcome.value)):
+        # A result that is a blob only to keep it out of the row must still be erased with its run.
+        tx.db.execute(_MOVE_SMALL_BLOB, (id, run.id, name := blob_name(tx.db, key), name))
     latest.move(tx, run, ended)
     if attributes := tx.db.query("SELECT name, value FROM attributes WHERE run_id = ?", (run.id,)):
         tx.attributes[id] = dict(attributes)

@@ -96,6 +96,25 @@ def test_a_long_history_that_is_returned_stays_out_of_the_row_and_goes_with_its_
     assert not has_turn(stored(local), 0)
 
 
+def test_an_earlier_run_of_an_id_takes_its_returned_history_along(local_on_each_database):
+    @fr.workflow
+    async def flow():
+        history = None
+        async for text in fr.hook("say"):
+            if not text:
+                break
+            history = await flows.extended("strings", history, text)
+        return history
+
+    local, user = local_on_each_database, flow.options(id="user")
+    for text in [*(flows.text_of(turn, 2000) for turn in range(12)), "", "again"]:
+        user.send("say", text)
+        local.skip()
+    assert fr.Run("user~1").result() == flows.expected("strings", 12, 2000)
+    fr.Run("user~1").delete()
+    assert not has_turn(stored(local), 0)
+
+
 def test_two_chats_of_one_run_and_one_with_a_picture_are_each_shared(local):
     @fr.workflow
     async def flow(picture):
