@@ -2,8 +2,11 @@
 
 Ray's memory monitor would kill every restartable actor first, whatever its size: the log actors, the
 supervisor, the routers and the candidates. So this acts a margin below Ray's threshold, and below any limit
-that the kernel enforces. It is a process of its own, because a step can allocate without letting go of the
-GIL, and a script that imports only the standard library, because each node that runs steps has one.
+that the kernel enforces. Other programs may keep a machine within that margin for good, so there it acts only
+if the steps are what fills it.
+
+It is a process of its own, because a step can allocate without letting go of the GIL, and a script that
+imports only the standard library, because each node that runs steps has one.
 
 Its folder has an empty file for each process that it may kill, and a note for each that it has killed.
 """
@@ -66,6 +69,23 @@ def _own_bytes(pid: int) -> int:
     return (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
 
 
+def _families(watched: list[int]) -> list[tuple[int, list[int]]]:
+    """The bytes and members of each. What a process has started counts as its own, and dies with it."""
+    children: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if pid != os.getpid() and (status := _status(pid)):
+            children.setdefault(int(status[1]), []).append(pid)
+    families = [[pid] for pid in watched]
+    for family in families:
+        for member in family:
+            family += children.pop(member, ())
+    return [(sum(map(_own_bytes, family)), family) for family in families]
+
+
+def _margin(total: int) -> float:
+    return min(max(total * _MARGIN_SHARE, _LEAST_MARGIN), _MOST_MARGIN)
+
+
 def budgets(root: str = "") -> Iterator[tuple[int, int]]:
     """The bytes in use and in all, of the machine and of each cgroup that limits this process."""
     machine = _table(f"{root}/proc/meminfo")
@@ -91,11 +111,11 @@ class Guard:
     def __init__(self, folder: str, share: float, least_free: float) -> None:
         self._folder, self._share, self._least_free = folder, share, least_free
         self._kernel_kills = -1
+        self._least_held = math.inf  # by all steps together, since the node came near the margin
 
     def room(self, used: int, total: int) -> float:
-        """How many more bytes may be used before a step is killed."""
-        margin = min(max(total * _MARGIN_SHARE, _LEAST_MARGIN), _MOST_MARGIN)
-        return max(total * self._share, total - self._least_free) - margin - used
+        """How many more bytes may be used before a step can be killed."""
+        return max(total * self._share, total - self._least_free) - _margin(total) - used
 
     def run(self) -> None:
         """Returns once it has no process to watch."""
@@ -103,15 +123,25 @@ class Guard:
         while True:
             self._count_kernel_kills()
             used, total = min(budgets(), key=lambda budget: self.room(*budget))
-            room, now = self.room(used, total), time.monotonic()
+            room, margin, now = self.room(used, total), _margin(total), time.monotonic()
             # A node may stay full for other reasons, and reading all its processes is slow.
-            if now - looked_at > 2 * _LONGEST_PAUSE or room < min(0, room_then - _WORTH_A_LOOK):
+            if now - looked_at > 2 * _LONGEST_PAUSE or room < min(margin, room_then - _WORTH_A_LOOK):
                 if not (watched := self.watched()):
                     return
-                looked_at, room_then = now, room if room < 0 else math.inf
-                if room < 0 and self.kill_largest(watched, used, total):
+                looked_at, room_then = now, room
+                if self.must_kill(watched, used, total) and self.kill_largest(watched, used, total):
                     room_then = math.inf
-            time.sleep(min(max(room / _FASTEST_GROWTH, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            time.sleep(min(max((room - margin) / _FASTEST_GROWTH, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    def must_kill(self, watched: list[int], used: int, total: int) -> bool:
+        """Whether the steps would pass Ray's threshold by growing again as they have near the margin."""
+        room, margin = self.room(used, total), _margin(total)
+        if room >= margin:
+            self._least_held = math.inf
+            return False
+        held = sum(size for size, _ in _families(watched))
+        self._least_held = min(self._least_held, held)
+        return room < 0 and held - self._least_held >= room + margin
 
     def watched(self) -> list[int]:
         """It forgets those that have ended."""
@@ -125,16 +155,7 @@ class Guard:
         return pids
 
     def kill_largest(self, watched: list[int], used: int, total: int) -> bool:
-        """What a process has started counts as its own, and dies with it."""
-        children: dict[int, list[int]] = {}
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            if pid != os.getpid() and (status := _status(pid)):
-                children.setdefault(int(status[1]), []).append(pid)
-        families = [[pid] for pid in watched]
-        for family in families:
-            for member in family:
-                family += children.pop(member, ())
-        size, family = max((sum(map(_own_bytes, family)), family) for family in families)
+        size, family = max(_families(watched))
         if size < LEAST_VICTIM:
             return False
         with suppress(OSError):  # The disk may be full too.

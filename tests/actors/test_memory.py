@@ -6,6 +6,9 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -42,6 +45,7 @@ def inline() -> None:
 
 @fr.step(num_cpus=1, retry=fr.Retry(1))
 def remote() -> None:
+    fr.checkpoint("begun")  # Its answer shows that the run actor has heard which process this is.
     fill()
 
 class Model:
@@ -143,6 +147,31 @@ def test_the_largest_family_of_those_watched_is_killed_and_a_small_one_never(fol
 )
 def test_the_guard_acts_a_margin_before_ray(total, share, least_free, limit):
     assert Guard("", share, least_free).room(0, total) == pytest.approx(limit)
+
+
+@pytest.mark.parametrize(
+    ("others", "step", "killed_at"),
+    [
+        pytest.param([7150] * 30, [500] * 30, None, id="a machine that stays within the margin"),
+        pytest.param(range(6000, 7250, 50), [500] * 25, None, id="another program fills the margin"),
+        pytest.param([7000, 7100, 7100], [500, 500, 550], None, id="a step grows a little there"),
+        pytest.param([6000, 6000, 7100], [100, 500, 500], None, id="a step grew while there was room"),
+        pytest.param([1000] * 60, range(5000, 8000, 50), 7550, id="a step fills the node"),
+        pytest.param([7300] * 10, range(260, 760, 50), 7710, id="a step fills what was left"),
+        pytest.param(range(6000, 8000, 50), [500] * 40, 7800, id="Ray is about to kill"),
+    ],
+)
+def test_within_the_margin_only_steps_that_fill_it_are_killed(monkeypatch, others, step, killed_at):
+    """The figures are in MiB. Of 8,192, Ray's threshold is at 7,782, and the margin begins at 7,526."""
+    guard, moments, kills = Guard("", 0.95, math.inf), list(zip(others, step, strict=True)), []
+    patch = partial(monkeypatch.setattr, memory_guard)
+    patch("budgets", lambda: [(sum(moments[0]) * MIB, 8 * GIB)] if moments else [(0, 0)])
+    patch("_families", lambda _: [(moments[0][1] * MIB, [1])])
+    patch("time", Mock(monotonic=count(step=2).__next__, sleep=lambda _: moments.pop(0)))
+    guard._count_kernel_kills, guard.watched = Mock(), lambda: [1] if moments else []
+    guard.kill_largest = lambda watched, used, total: kills.append(used // MIB)
+    guard.run()
+    assert min(kills, default=None) == killed_at
 
 
 def test_every_cgroup_above_the_process_counts_and_its_cache_does_not(tmp_path):
