@@ -41,6 +41,7 @@ class Heartbeat:
     retired: bool
     has_connected: bool  # to a log
     cpu_seconds: float
+    has_given_up: bool  # It has dropped runs that the store may still show as its own.
 
 
 class RunActor:
@@ -62,6 +63,7 @@ class RunActor:
         self._monitor = Monitor(address, name, switch.start(settings.otel))
         self._driver = HoldLoop(me, name, pool, self._monitor, node_log_name(self._node, head))
         self._interval = settings.heartbeat_interval
+        self._has_given_up = False
         self._check: asyncio.Task[Blockage | None] | None = None
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
@@ -79,8 +81,8 @@ class RunActor:
                 self._check = asyncio.create_task(self._next_check())
             blockage = await asyncio.shield(self._check)
         idle_for = 0.0 if driver.held() or not driver.has_connected else time.monotonic() - driver.busy_at
-        state = blockage, driver.paused, driver.retired, driver.has_connected
-        return Heartbeat(driver.pool, os.getpid(), self._node, idle_for, *state, time.process_time())
+        state = blockage, driver.paused, driver.retired, driver.has_connected, time.process_time()
+        return Heartbeat(driver.pool, os.getpid(), self._node, idle_for, *state, self._has_given_up)
 
     async def _next_check(self) -> Blockage | None:
         await asyncio.sleep(self._interval)
@@ -106,6 +108,7 @@ class RunActor:
 
     async def give_up(self) -> frozenset[str]:
         """For when its node has lost the store. Starts no more steps, and returns the runs that must stay."""
+        self._has_given_up = True
         self._driver.stop()
         holders = self._driver.holders
         return await self._on_loop(lambda: frozenset(id for each in holders for id in give_up_runs(each)))

@@ -66,7 +66,7 @@ class WatchedActor:
         self.heartbeat: Heartbeat | None = None
         self.node = ""  # Until its first heartbeat, this is the node that it was sent to.
         self.draining = self.winding_down = False
-        self.is_evacuating = False
+        self.is_evacuating = self._has_evacuated = False
         self.may_get_runs = True  # Its node's log has not confirmed the last order to drain it.
         self.load = 0  # How many runs it held at the supervisor's last look at the store.
         self.serving_since: float | None = None
@@ -98,6 +98,11 @@ class WatchedActor:
     def awaits_resources(self) -> bool:
         return bool(self.reserves) and self.heartbeat is None
 
+    @property
+    def has_stranded_runs(self) -> bool:
+        """Whether it has given up runs, and its answer was lost or went to an earlier supervisor."""
+        return self.heartbeat is not None and self.heartbeat.has_given_up and not self._has_evacuated
+
     def take_cpu_seconds(self) -> float:
         """What it has used since the last call, leaving out its start."""
         if self.heartbeat is None:
@@ -126,7 +131,7 @@ class WatchedActor:
         try:
             with suppress(RayError):  # Its watch sees to an actor that has died.
                 await self._order(Evict(self.name, spared=await self.handle.give_up.remote()))
-                self.draining = True
+                self.draining = self._has_evacuated = True
         finally:
             self.is_evacuating = False
 

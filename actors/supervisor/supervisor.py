@@ -250,7 +250,8 @@ class Supervisor:
         for actor in self._run_actors.values():
             # Ray might put the successor of an empty actor that reserves resources on the same node.
             must_go = actor.load or not (actor.draining or actor.reserves)
-            if actor.node in self._node_logs.cut_off and must_go and not actor.is_evacuating:
+            is_cut_off = actor.node in self._node_logs.cut_off
+            if ((is_cut_off and must_go) or actor.has_stranded_runs) and not actor.is_evacuating:
                 self._start(actor.evacuate())
 
     def _usable_nodes(self) -> list[nodes.Node]:

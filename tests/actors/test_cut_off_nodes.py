@@ -5,11 +5,13 @@ from itertools import count
 from unittest.mock import AsyncMock, Mock
 
 import pytest
+from ray.exceptions import ActorUnavailableError
 
 from forerun.actors.cluster.nodes import Node
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.supervisor import node_logs
 from forerun.actors.supervisor.heartbeats import WatchedActor
+from forerun.actors.supervisor.supervisor import Supervisor
 from forerun.storage.model.messages import Evict
 
 NODES = [Node("head", "a", {}), Node("far", "b", {})]
@@ -71,3 +73,14 @@ def test_only_the_runs_that_the_actor_has_given_up_are_taken_and_none_is_suspect
     asyncio.run(actor.evacuate())
     order.assert_awaited_once_with(Evict("holder", strikes=0, spared=frozenset({"busy"})))
     assert actor.draining and not actor.is_evacuating
+
+
+def test_runs_that_were_given_up_unheard_are_taken_although_the_node_is_back():
+    handle, order = Mock(), AsyncMock()
+    handle.give_up.remote = AsyncMock(side_effect=[ActorUnavailableError("", None), frozenset({"busy"})])
+    actor = WatchedActor("holder", handle, "pool", Settings(), order)
+    actor.node, actor.load, actor.heartbeat = "far", 2, Mock(has_given_up=True)
+    supervisor = Mock(_run_actors={"holder": actor}, _start=asyncio.run)
+    for supervisor._node_logs.cut_off in (["far"], [], []):
+        Supervisor._leave_cut_off_nodes(supervisor)
+    order.assert_awaited_once_with(Evict("holder", spared=frozenset({"busy"})))
