@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,7 +13,10 @@ from textwrap import dedent
 
 import psutil
 import pytest
+from harness import until
 from paths import SUPPORT
+
+from forerun.actors.cluster.private import on_first_use, ray_node
 
 PRELUDE = """
 import json, os, signal, sys, threading, time, urllib.request
@@ -173,6 +177,35 @@ def test_stays_on_this_machine_under_uv_with_ray_already_imported(tmp_path):
     with on_loopback_only(tmp_path) as strace, program(tmp_path, body, wrapper=[*strace, *uv]) as process:
         assert process.communicate(timeout=170) == ("", "")
         assert process.returncode == 0
+
+
+LATE_SERVER = """
+import requests
+from ray._common.usage import usage_lib
+
+asked = []
+requests.get = lambda url, **_: asked.append(url)  # Nothing is sent, whatever the outcome.
+print(usage_lib.get_cluster_config_to_report("cleared away").cloud_provider, asked)
+"""
+
+
+@pytest.mark.parametrize(("is_visited", "said"), [(False, b""), (True, b"unknown []\n")])
+def test_a_waiting_server_ends_with_its_parent_and_a_late_one_asks_no_cloud(tmp_path, is_visited, said):
+    def visit():
+        with socket.socket() as visitor:
+            return visitor.connect_ex(address) == 0
+
+    (server := tmp_path / "server.py").write_text(LATE_SERVER)
+    address = ray_node.LOOPBACK, ray_node.reserve_port()
+    command = [sys.executable, "-P", on_first_use.__file__, *map(str, address), "[]", server]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            if is_visited:
+                until(visit)
+                process.wait(60)
+            assert (process.communicate(timeout=60)[0], process.returncode) == (said, 0)
+        finally:
+            process.kill()
 
 
 def test_a_failed_start_says_why_and_a_later_one_works(tmp_path):

@@ -97,6 +97,9 @@ class _Launcher:
             if not self._settings.dashboard_port:
                 return None
             command = _on_first_use(self._settings.dashboard_port, command, self._with_dashboard)
+            # It may start weeks later, when the system has cleared the temporary home that has this link.
+            if (token := Path.home() / ".ray" / "auth_token").is_symlink():
+                options["env_updates"] = {"RAY_AUTH_TOKEN_PATH": str(token.readlink())}
         elif process_type == "raylet":
             return self._launch_raylet(command, options)
         return self._launch(command, process_type, **options)
