@@ -102,8 +102,7 @@ def _status(status: str) -> Condition:
 
 def _attribute(name: str, value: str) -> Condition:
     ids = "SELECT run_id FROM attributes WHERE name = ? AND value = ?"
-    # With old statistics, PostgreSQL would look a plain `name` up in its index, and read every run's value.
-    test = "(SELECT a.value FROM attributes a WHERE a.run_id = runs.id AND a.name || '' = ?) = ?"
+    test = "(SELECT a.value FROM attributes a WHERE a.run_id = runs.id AND a.name = ?) = ?"
     return Condition(f"id IN ({ids})", test, (name, value), ids)
 
 

@@ -86,7 +86,8 @@ MIGRATIONS = [
     CREATE TABLE schedule_blobs (id TEXT PRIMARY KEY, blob_id TEXT NOT NULL);
     CREATE INDEX schedule_blobs_blob ON schedule_blobs (blob_id);
     """,
-    # So has format 3, for the release of format 2.
+    # So has format 3, for the release of format 2. `attributes` is made again with the collation of a run's
+    # id, without which PostgreSQL can't look up a run's attributes from its row.
     """
     ALTER TABLE runs ADD COLUMN key_hash TEXT NOT NULL DEFAULT '';
     DROP INDEX runs_queued;
@@ -110,6 +111,13 @@ MIGRATIONS = [
     CREATE INDEX runs_named ON runs (name, number, created_at, version, workflow);
     DROP INDEX runs_children;
     CREATE INDEX runs_children ON runs (parent, number) WHERE parent IS NOT NULL;
+    CREATE TABLE old_attributes AS SELECT run_id, name, value FROM attributes;
+    DROP TABLE attributes;
+    CREATE TABLE attributes (
+        run_id {key} NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (run_id, name));
+    INSERT INTO attributes SELECT run_id, name, value FROM old_attributes;
+    DROP TABLE old_attributes;
+    CREATE INDEX attributes_search ON attributes (name, value);
     CREATE TABLE executions (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
     CREATE INDEX executions_run ON executions (run_id);
     CREATE TABLE latest (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, state {bytes} NOT NULL);
