@@ -24,7 +24,8 @@ from forerun.actors.telemetry.metrics import LogMetrics
 from forerun.actors.tuning import calm_collector
 from forerun.errors import StoreError, StoreUnavailable
 from forerun.storage.db import doorbell
-from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.log.batches import Letter
+from forerun.storage.log.log import Commit, Log
 from forerun.storage.log.store import Store, sqlite_path
 from forerun.storage.model.events import pack
 from forerun.storage.model.messages import Drain, Evict

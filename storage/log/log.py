@@ -6,7 +6,6 @@ and the peers then say again what they hold and what they wait for.
 This is a home log: it looks after a shard of the runs, wherever they are held. See also node_log.py.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -14,16 +13,15 @@ from itertools import islice
 
 from msgspec import Struct, field
 
-from forerun.errors import ForerunError, StoreError, StoreUnavailable
-from forerun.storage.codec.exceptions import printable
+from forerun.errors import StoreUnavailable
 from forerun.storage.db.database import WrongGuess
 from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction, read_row
-from forerun.storage.log import appends, commands, latest, lifecycle, queues, schedules, streams
+from forerun.storage.log import appends, batches, commands, latest, lifecycle, queues, schedules, streams
+from forerun.storage.log.batches import Letter
 from forerun.storage.log.placement import Placement, Seat
-from forerun.storage.log.resent_waits import redirection
-from forerun.storage.log.store import Store, has_blobs, perform_request
+from forerun.storage.log.store import Store
 from forerun.storage.log.waits import Waits
 from forerun.storage.model import run_states
 from forerun.storage.model.messages import (
@@ -43,16 +41,13 @@ from forerun.storage.model.messages import (
     Look,
     LookAgain,
     Offer,
-    Park,
     Reply,
     ToLog,
     Vacancies,
 )
 from forerun.storage.model.notices import Notice
-from forerun.storage.model.requests import OK, AwaitChunks, AwaitEnd, AwaitReply, Outcome, refusal
+from forerun.storage.model.requests import OK, AwaitChunks, AwaitEnd, AwaitReply, Outcome
 from forerun.storage.model.rows import PARKED, RunRow, Shard
-
-logger = logging.getLogger("forerun")
 
 _RUNS_A_SWEEP = 1000
 _HINTS = (Vacancies, Offer, Look, LookAgain)
@@ -63,8 +58,6 @@ _HELD_BY = (
     "ended_at IS NULL AND status = 'running' AND holder BETWEEN ? AND ? AND slot >= ? AND slot < ?"
     " ORDER BY holder, number LIMIT ?"
 )
-
-Letter = tuple[str, ToLog]
 
 
 class Commit(Struct):
@@ -81,13 +74,6 @@ class Commit(Struct):
     def due(self, when: float | None) -> None:
         if when is not None and (self.next_due is None or when < self.next_due):
             self.next_due = when
-
-
-class _Poisoned(Exception):
-    """The letter at `index` made the transaction fail. A negative index stands for the batch's bulk read."""
-
-    def __init__(self, index: int, error: Exception) -> None:
-        self.index, self.error = index, error
 
 
 class Log:
@@ -170,12 +156,12 @@ class Log:
                 if guessing and (isinstance(error, WrongGuess) or not isinstance(error, StoreUnavailable)):
                     guessing = False
                     self._guesses.score(were_right=False)
-                elif not isinstance(error, _Poisoned):
+                elif not isinstance(error, batches.Poisoned):
                     raise
                 elif error.index < 0:
                     bulk = False
                 else:
-                    replies.append(_set_aside(writes, error.index, error.error))
+                    replies.append(batches.set_aside(writes, error.index, error.error))
         if is_remote:
             self._learn(tx, commit)
         for run_id in unread:
@@ -260,7 +246,7 @@ class Log:
         bulk: bool,
         commit: Commit,
     ) -> None:
-        results = self._write(tx, letters, bulk)
+        results = batches.write(tx, letters, bulk)
         if sweep:
             self._sweep(tx, commit)
         if tx.changed_queues or tx.runs.damaged:
@@ -284,30 +270,6 @@ class Log:
         for run in tx.due_runs.values():
             self._look_at(tx, run, commit)
         self._fill(tx, commit)
-
-    def _write(self, tx: Transaction, letters: list[Letter], bulk: bool) -> list[Outcome | RunRow | None]:
-        results: list[Outcome | RunRow | None] = []
-        index = -1
-        try:
-            if bulk:
-                writes, requests = [], []
-                for _, mail in letters:
-                    if type(mail) is Append:
-                        writes.append(mail)
-                    elif type(mail) is Ask:
-                        requests.append(mail.request)
-                appends.preload(tx, writes, requests)
-            for index, (_, mail) in enumerate(letters):  # noqa: B007
-                if type(mail) is Append:
-                    whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
-                    results.append(appends.apply(tx, mail) if whole else None)
-                else:
-                    results.append(_perform(tx, mail) if type(mail) is Ask else None)
-        except StoreUnavailable:
-            raise
-        except Exception as error:
-            raise _Poisoned(index, error) from error
-        return results
 
     def _sweep(self, tx: Transaction, commit: Commit) -> None:
         due = "due_at <= ? AND slot >= ? AND slot < ? ORDER BY due_at LIMIT ?"
@@ -525,26 +487,6 @@ def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
     for peer, each in mail:
         commit.mail[peer].append(each)
     return commit
-
-
-def _perform(tx: Transaction, ask: Ask) -> Outcome:
-    told = redirection(ask.request, tx.now - ask.waited, tx.runs.get) if ask.waited else None
-    return told or perform_request(tx, ask.request)
-
-
-def _set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:
-    """One bad write must not fail its neighbours. It is refused, and if it is a run's own, the run stalls."""
-    peer, mail = letters.pop(index)
-    logger.error("a write could not be stored", exc_info=error)
-    reason = printable(f"a write could not be stored: {error!r}")
-    if isinstance(mail, Ask):
-        outcome = refusal(error if isinstance(error, ForerunError) else StoreError(reason))
-        return peer, Reply(mail.ticket, outcome)
-    assert isinstance(mail, Append)
-    if mail.events:
-        stall = Park("stalled", reason, force=True)
-        letters.append((peer, Append(mail.run_id, mail.epoch, mail.number, mail.known, leave=stall)))
-    return peer, Fenced(mail.run_id, mail.epoch)
 
 
 def _page(run: RunRow, start: int) -> tuple[str, int, int]:

@@ -8,7 +8,8 @@ of the next one each side reads again all that it might have missed.
 from collections.abc import Sequence
 
 from forerun.storage.db.transaction import Transaction
-from forerun.storage.log.log import Commit, Letter, Log
+from forerun.storage.log.batches import Letter
+from forerun.storage.log.log import Commit, Log
 from forerun.storage.log.placement import Placement
 from forerun.storage.log.store import Store
 from forerun.storage.model import run_states
