@@ -27,6 +27,7 @@ from msgspec.structs import replace
 from pydantic import BaseModel, Field, model_validator
 
 import forerun as fr
+from forerun.storage.log import lifecycle
 from forerun.workflows.code.set_sites import STABLE, wrap_set_sites
 from forerun.workflows.vm.sets import stable
 
@@ -126,7 +127,7 @@ def test_a_seed_gives_the_usual_sequence_and_stays_in_its_run(local):
 
 
 LIBRARY = """
-import functools, random
+import contextlib, functools, random
 
 def draw():
     return random.random()
@@ -142,6 +143,19 @@ def warm_up_tidily():
     number = draw()
     random.setstate(state)
     return number
+
+@contextlib.contextmanager
+def seeded(seed):
+    state = get_state()
+    random.seed(seed)
+    yield
+    set_state(state)
+
+def get_state():
+    return random.getstate()
+
+def set_state(state):
+    random.setstate(state)
 
 def set_seed(seed):
     random.seed(seed)
@@ -186,6 +200,47 @@ def test_a_library_s_draws_go_back_with_the_seed_or_the_state(local, library):
 
     drawn = run_of(body).result()
     assert [drawn.index(each) for each in drawn] == [0, 1, 1, 0, 4]
+
+
+def test_a_library_s_seed_for_a_block_reaches_the_code_within_it(local, library):
+    async def body():
+        with library.seeded(1):
+            drawn = [random.random()]
+        unseeded = random.random()
+        random.seed(7)
+        for _ in range(2):
+            with library.seeded(1):
+                with library.seeded(2):
+                    drawn.append(await echo(random.random()))
+                drawn.append(random.random())
+            drawn.append(random.random())
+        return drawn, unseeded
+
+    (drawn, unseeded), (_, in_another_run) = run_of(body).result(), run_of(body).result()
+    one, two, usual = random.Random(1).random(), random.Random(2).random(), random.Random(7)
+    assert drawn == [one, two, one, usual.random(), two, one, usual.random()]
+    assert unseeded != in_another_run
+
+
+def test_a_library_can_take_the_sequence_back_to_a_state_that_it_saved(local, library):
+    async def body():
+        random.seed(7)
+        state, drawn = library.get_state(), []
+        for _ in range(3):
+            drawn.append(random.random())
+            library.set_state(state)
+        return drawn
+
+    assert run_of(body).result() == [random.Random(7).random()] * 3
+
+
+def test_a_log_of_format_2_has_one_sequence_for_a_library_too(local, library, monkeypatch):
+    async def body():
+        return [library.set_seed(7), library.draw()]
+
+    monkeypatch.setattr(lifecycle, "FORMAT", 2)
+    usual = random.Random(7)
+    assert run_of(body).result() == [usual.random(), usual.random()]
 
 
 def new_id():

@@ -19,7 +19,7 @@ from forerun.workflows.vm.agenda import Agenda
 from forerun.workflows.vm.causes import Causes
 from forerun.workflows.vm.loop import Loop, Waiter, after_close, running_loop
 from forerun.workflows.vm.recent_blobs import RecentBlobs
-from forerun.workflows.vm.seeding import Seeded
+from forerun.workflows.vm.seeding import Loans, Seeded
 
 P = TypeVar("P")
 _NO_LEEWAY = ev.Leeway()
@@ -68,6 +68,7 @@ class Core:
         self.now = 0.0  # The code's clock, which moves when an event is delivered to it.
         self.wall = 0.0  # The holder's clock, which stamps decisions.
         self.seeded: Seeded | None = None  # What `random` draws from, once the code has seeded it.
+        self.loans: Loans | None = None
 
         self.loop = Loop(self)  # type: ignore[abstract]  # It lacks what a workflow may not use.
         self.agenda = Agenda()  # When each timer and retry is due, by position.

@@ -29,7 +29,7 @@ from forerun.workflows.vm.call_paths import (
 from forerun.workflows.vm.core import Core, current_vm
 from forerun.workflows.vm.loop import entered, refusal
 from forerun.workflows.vm.patching import redirect, wrap
-from forerun.workflows.vm.seeding import Seeded
+from forerun.workflows.vm.seeding import Loans, Seeded
 
 _WAYS_TO_THE_SYSTEM = frozenset({*secrets.__all__, *random.__all__, "urandom", "uuid7"})
 _TAKING_CHARGE = "seed", "getstate", "setstate"  # Code that calls one of these expects a single sequence.
@@ -72,16 +72,28 @@ def _drawing(real: Any) -> Callable[..., Any]:
             return real(*args, **kwargs)
         generator, call = _source(site, name)
         result = getattr(generator, name)(*args, **kwargs)
-        if name in _TAKING_CHARGE and ("borrowed", call) not in site.sources:
-            earlier = site.vm.seeded
-            seeded = site.vm.seeded = earlier if earlier and name == "getstate" else Seeded(generator, call)
-            if name == "getstate":
-                seeded.save(result)
-            elif name == "setstate" and earlier:
-                seeded.resume(earlier)
+        if name in _TAKING_CHARGE:
+            _take_charge(site, name, generator, call)
         return result
 
     return draw
+
+
+def _take_charge(site: _Site, name: str, generator: Random, call: str) -> None:
+    """Settles what later draws come from, now that this generator was seeded, or its state taken or set."""
+    vm, earlier, state = site.vm, site.vm.seeded, generator.getstate()
+    if name == "getstate" and call:
+        vm.loans = vm.loans or Loans()
+        vm.loans.lend(state, earlier)
+    elif name == "getstate":
+        vm.seeded = earlier or Seeded(generator, call)
+        vm.seeded.save(state)
+    elif name == "setstate" and vm.loans and state in vm.loans:
+        vm.seeded = vm.loans.take_back(state, for_good=("borrowed", call) in site.sources)
+    else:
+        vm.seeded = Seeded(generator, call)
+        if name == "setstate" and earlier:
+            vm.seeded.resume(earlier)
 
 
 def _source(site: _Site, name: str) -> tuple[Random, str]:
@@ -92,7 +104,7 @@ def _source(site: _Site, name: str) -> tuple[Random, str]:
     vm, seeded = site.vm, site.vm.seeded
     inside = list(takewhile(lambda frame: not _is_users(vm, frame), site.frames))
     is_aside = bool(inside) or (name not in _TAKING_CHARGE and is_in_log_line(site.frames))
-    if not is_aside:
+    if not is_aside or vm.log_format < 3:  # Earlier releases had one sequence for all.
         return seeded.sequence if seeded else site.generator(), ""
     call = f"{site.position}/{call_path(vm, site.frames[len(inside) :])}"
     if borrowed := site.sources.get(("borrowed", call)):

@@ -3,6 +3,9 @@
 import hashlib
 from collections import Counter
 from random import Random
+from typing import Any
+
+_LOANS_KEPT = 16
 
 
 class Seeded:
@@ -29,3 +32,25 @@ class Seeded:
         self._saved = saved = earlier._saved
         if saved and saved[0] == self.sequence.getstate():
             self.origin, self._draws = saved[1], saved[2].copy()
+
+
+class Loans:
+    """The states of `random` that libraries took last, each with what the run was drawing from then."""
+
+    def __init__(self) -> None:
+        self._before: dict[object, tuple[Seeded | None, Any]] = {}
+
+    def __contains__(self, state: object) -> bool:
+        return state in self._before
+
+    def lend(self, state: object, seeded: Seeded | None) -> None:
+        self._before[state] = seeded, seeded and seeded.sequence.getstate()
+        if len(self._before) > _LOANS_KEPT:
+            del self._before[next(iter(self._before))]
+
+    def take_back(self, state: object, for_good: bool) -> Seeded | None:
+        """What the run drew from when that state was taken, rewound to that moment."""
+        seeded, place = self._before.pop(state) if for_good else self._before[state]
+        if seeded:
+            seeded.sequence.setstate(place)
+        return seeded
