@@ -102,6 +102,18 @@ def test_an_mcp_tool_that_changed_while_it_waited_for_approval_is_not_called(loc
     assert "refunded" not in run.result()[0] and not DONE
 
 
+def test_an_mcp_filter_gets_no_context_of_the_workflow_s_in_the_step_of_an_approved_call(local):
+    def allows(asked, tool):
+        asked.run_context.context.lines.append("listed")
+        return True
+
+    run = start(
+        *refunds("7"), mcp_servers=[Shop(tool_filter=allows)], mcp_config={"tool_needs_approval": True}
+    )
+    run.answer(run.next_suspension().id, True)
+    assert run.result()[1] == ["listed"] * 2 and DONE == ["7"]
+
+
 def test_an_mcp_server_that_cannot_be_copied_is_refused(local):
     server = Shop()
     server.client = threading.Lock()

@@ -9,7 +9,7 @@ from agents import Agent, RunContextWrapper, UserError
 
 from forerun.errors import DefinitionError
 from forerun.integrations.closures import never_retrying
-from forerun.integrations.openai_agents.contexts import run_with_context
+from forerun.integrations.openai_agents.contexts import frozen_wrapper, run_with_context
 from forerun.integrations.providers import hiding_keys
 
 if TYPE_CHECKING:
@@ -41,11 +41,13 @@ def _stand_in(agent: Agent[Any], number: int) -> "MCPServer":
             async with _connected(server) as session:
                 return await session.list_tools(own, agent)
 
+        # The SDK ties such an approval to the tool's definition, but can only within one session.
+        as_listed = frozen_wrapper(context) if agent.mcp_config.get("tool_needs_approval") else None
+
         async def call_tool(name: str, *args: Any, **kwargs: Any) -> Any:
             async with _connected(server) as session:
-                # The SDK ties such an approval to the tool's definition, but can only within one session.
-                if agent.mcp_config.get("tool_needs_approval"):
-                    now = await session.list_tools(context, agent)
+                if as_listed:
+                    now = await session.list_tools(as_listed(), agent)
                     if any(each.name == name and each not in now for each in tools):
                         raise UserError(f"The MCP tool {name!r} has changed since it was listed.")
                 return await session.call_tool(name, *args, **kwargs)
