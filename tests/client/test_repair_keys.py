@@ -3,6 +3,7 @@
 import asyncio
 import threading
 
+import pytest
 from harness import PATIENCE, until
 
 import forerun as fr
@@ -19,7 +20,7 @@ async def act(name):
         await asyncio.Event().wait()
 
 
-@fr.workflow
+@fr.workflow(timeout=3600)
 async def saga():
     try:
         await act("ship")
@@ -29,13 +30,18 @@ async def saga():
     await act("notify")
 
 
-def test_a_compensation_that_a_kill_cut_off_at_once_keeps_its_key_to_itself(local, monkeypatch):
+@pytest.mark.parametrize("why", ["cancel", "timeout"])
+def test_a_compensation_that_a_kill_cut_off_at_once_keeps_its_key_to_itself(local, monkeypatch, why):
     monkeypatch.setattr(attempts, "_START_LOGGED_AFTER", 3600)
     KEYS.clear()
     MENDED.clear()
     run = saga.start()
     until(lambda: "ship" in KEYS)
-    run.cancel()
+    if why == "cancel":
+        run.cancel()
+    else:
+        local.transport.skipped += 3601  # `local.skip` would wait for the running step.
+        local.transport.flush()
     until(lambda: "refund" in KEYS)
     run.kill()
     MENDED.set()
