@@ -66,12 +66,13 @@ worker_setup_commands: []
 
 # Reach the dashboard through `ray dashboard cluster.yaml`, which opens an SSH tunnel.
 # With no address for usage reports, Ray doesn't post that they are off.
+# At Ray's usual niceness, the workers that are starting on a busy node would hold up the engine's actors.
 head_start_ray_commands:
   - ray stop
   - >-
-    ulimit -n 65536; RAY_USAGE_STATS_REPORT_URL=
+    ulimit -n 65536; RAY_worker_niceness=0 RAY_USAGE_STATS_REPORT_URL=
     ray start --head --port=6379 --object-manager-port=8076 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml --disable-usage-stats
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
