@@ -78,9 +78,10 @@ def _step_context(ctx: RunContext[Any], spec: DurabilityEngineSpec) -> Callable[
 
 
 def _unseen_context(ctx: RunContext[Any], deps: Any) -> RunContext[Any]:
-    """A shallow copy, which is enough where only Pydantic AI gets the context, and costs far less."""
+    """A shallower copy, which costs far less. It serves where no tool or event handler gets the context."""
     own = copy.copy(ctx)
     own.deps, own.usage, own.tool_manager = deps, copy.copy(ctx.usage), None
+    own.messages = ctx.messages.copy()
     return own
 
 
@@ -91,7 +92,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class _ByCopy(ParameterTransport[Any, Any]):
-    """`hides_context` tells from an operation's parameters that no user code will get its context."""
+    """`hides_context` tells from an operation's parameters that a shallower copy of its context will do."""
 
     def __init__(
         self, spec: DurabilityEngineSpec, hides_context: Callable[[Any], bool] = lambda _: False
@@ -132,7 +133,7 @@ class CopyingTransports(ParameterTransports):
         return _ByCopy(self._spec)
 
     def model_request(self, result_type: object) -> _ByCopy:
-        """Only a streamed request shows its context to the model and to an event handler."""
+        """A plain request shows its context only to the hooks that resolve its model and its settings."""
         return _ByCopy(self._spec, lambda _: result_type is ModelResponse)
 
     def function_call(self, toolset: FunctionToolset[Any]) -> _ByCopy:
