@@ -22,6 +22,7 @@ def test_a_node_that_has_lost_the_store_stays_silent_so_that_its_offers_are_take
     monkeypatch.setattr(node_log_actor, "Channel", channel := Mock())
     monkeypatch.setattr(log_actor, "LogMetrics", Mock())
     monkeypatch.setattr(log_actor, "calm_collector", Mock())
+    monkeypatch.setattr(log_actor, "memory", Mock())
 
     async def scene():
         actor = node_log_actor.NodeLogActor(Address(url), "node")
