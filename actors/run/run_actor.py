@@ -56,10 +56,10 @@ class RunActor:
         me = worker.become(address, environment)
         if sqlite_path(address.url) is None:  # Its first runs, often a lost actor's, would wait for this.
             import forerun.storage.db.postgres  # noqa: F401
-        calm_collector()
         self._access = me.access
         self._node = ray.get_runtime_context().get_node_id()
         monkeypatches.apply_for_good()
+        calm_collector()
         self._monitor = Monitor(address, name, switch.start(settings.otel))
         self._driver = HoldLoop(me, name, pool, self._monitor, node_log_name(self._node, head))
         self._interval = settings.heartbeat_interval

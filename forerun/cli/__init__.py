@@ -1,5 +1,6 @@
 """The `forerun` command."""
 
+import atexit
 import gc
 import io
 import sys
@@ -82,4 +83,4 @@ for _command in (
     main.add_command(_command)
 
 # Collecting what the imports have made, as Python does at exit, would be a tenth of a command's time.
-gc.freeze()
+atexit.register(gc.freeze)

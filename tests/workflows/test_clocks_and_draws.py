@@ -401,6 +401,24 @@ def test_the_patched_functions_pickle_and_are_put_back():
 
 
 @pytest.mark.subprocess_without_ray
+def test_a_reference_that_was_frozen_gives_the_workflow_s_time():
+    program = """if True:
+        import asyncio, datetime, gc
+        import forerun as fr
+        now = datetime.datetime.now
+        gc.freeze()
+
+        @fr.workflow
+        async def look():
+            return now(datetime.UTC) == fr.now()
+
+        with fr.testing.local():
+            print(look.run(), gc.get_freeze_count() > 1000)
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True True\n"
+
+
+@pytest.mark.subprocess_without_ray
 @pytest.mark.parametrize("first", ["", "import time_machine; time_machine.travel(1e9).start()"])
 def test_time_machine_works_beside_it(first):
     program = f"""if True:

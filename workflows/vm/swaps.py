@@ -8,9 +8,7 @@ No Python code is called through ctypes, and exceptions and signals behave as th
 import ctypes
 import gc
 import operator
-import random
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -25,6 +23,7 @@ Replacer = Callable[[Any], Callable[..., Any]]
 
 _Word = ctypes.c_size_t
 _FASTCALL_WITH_KEYWORDS = 0x82
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 sets a few hundred of its own objects aside.
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, _Word, ctypes.py_object, ctypes.py_object, _Word)(
     ("PyCMethod_New", ctypes.pythonapi)
 )
@@ -106,10 +105,8 @@ class Swaps:
             method = _ClassMethod(vars(cls)[name], partial(self._add, replacer=replacer))
             gc.get_referents(vars(cls))[0][name] = method
             ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
-        # The collector doesn't list what `gc.freeze` has set aside, so modules' own references are added.
-        known = [each for module in (random, time) for each in vars(module).values()]
         kinds, names = (BuiltinFunctionType, MethodType), {name for _, name in (*functions, *class_methods)}
-        for each in [each for each in (*known, *gc.get_objects()) if type(each) in kinds]:
+        for each in [each for each in _all_objects() if type(each) in kinds]:
             if _name_of(each) in names:
                 self._add_if_listed(each, functions, class_methods)
 
@@ -161,6 +158,16 @@ class Swaps:
             self._is_on = on
             for swap in self._swaps.values():
                 swap.turn(on)
+
+
+def _all_objects() -> list[Any]:
+    """The collector doesn't list what `gc.freeze` has set aside, as servers do before they fork."""
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        return gc.get_objects()
+    gc.unfreeze()
+    found = gc.get_objects()
+    gc.freeze()
+    return found
 
 
 def _name_of(function: Any) -> str:
