@@ -29,6 +29,12 @@ def draining_nodes() -> set[str]:
     return set(importlib.import_module("ray._private.state").state.get_draining_nodes())
 
 
+def live_pid_of(actor_id: str) -> int | None:
+    """By the head's record. The public way to that goes through the dashboard, which may not be running."""
+    record = importlib.import_module("ray._private.state").actors(actor_id=actor_id)
+    return int(record["Pid"]) if record.get("State") == "ALIVE" else None
+
+
 def with_this_job_s_import_path() -> Any:
     """A `JobConfig` whose workers also import from the folders of this job's driver."""
     job = importlib.import_module("ray._private.worker").global_worker.core_worker.get_job_config()
