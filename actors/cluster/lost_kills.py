@@ -1,6 +1,6 @@
 """Ends an actor that Ray has given up, if Ray's order to end it was lost in a partition.
 
-Its process would otherwise stay for good, and a node's log could take its successor's sessions.
+Its process would otherwise stay for minutes at least, and a node's log could take its successor's sessions.
 """
 
 import os

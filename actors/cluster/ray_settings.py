@@ -9,6 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 _CONSTANTS = "ray._private.ray_constants"
+# If a partition swallows the end of a connection, a remote step's task is missed only at the next ping.
+# Ray pings every five minutes, and its servers object to more than one ping a minute.
+EARLIER_PINGS = {"RAY_grpc_client_keepalive_time_ms": "65000"}
 
 
 def keep_environment() -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forerun.actors.cluster import memory, nodes, spawn, worker
+from forerun.actors.cluster import memory, nodes, ray_settings, spawn, worker
 from forerun.actors.cluster.address import Address, node_log_name
 from forerun.actors.cluster.environment import Environment, merged
 from forerun.actors.cluster.lost_kills import LostKillWatch
@@ -199,6 +199,7 @@ def start_run_actor(
     runtime_env = environment.runtime_env
     if not private:  # A set of strings must iterate the same way wherever a log is replayed.
         runtime_env = merged(runtime_env, {"env_vars": {"PYTHONHASHSEED": "0"}})
+        runtime_env = merged({"env_vars": ray_settings.EARLIER_PINGS}, runtime_env)
     options = {**spawn.resource_options(needs), "runtime_env": runtime_env or None}
     if not needs:
         options |= nodes.on(node, soft=True)
