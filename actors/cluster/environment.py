@@ -20,7 +20,7 @@ from forerun.storage.admin.environments import JOB
 # A store's key is listed too, since it must not reach an actor's runtime_env or the store.
 _OF_THE_ENGINE = re.compile(
     rb"PYTHONHASHSEED|FORERUN_(WORKER|CODE|KEY|USERS_SETUP_HOOK)|RAY_JOB_ID"
-    rb"|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+    rb"|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR|RAY_grpc_client_keepalive_time_ms"
 )
 # Ray sets these for each process, or a shell changes them from one command to the next.
 _NEVER_CARRIED = re.compile(
