@@ -55,6 +55,12 @@ class Scene:
         with starting_on(host := self.network.add_host() if self.network else LOOPBACK):
             self.hosts[self.nodes.add()] = host
 
+    def replace_lost_nodes(self) -> None:
+        """Ray may give a node up some seconds after its partition has healed."""
+        for node in {each["NodeID"] for each in ray.nodes() if not each["Alive"]} & {*self.nodes.ids()}:
+            self.nodes.kill(node)
+            self.add_node()
+
     def start_cluster(self) -> None:
         with starting_on(self.here):
             address = self.nodes.start()["RAY_ADDRESS"]
@@ -122,6 +128,7 @@ class Pacers:
         """One that has pacers, in a pool that has others to take them."""
 
         def attempt() -> dict[str, Any] | None:
+            self._scene.replace_lost_nodes()
             holders = self._scene.holders()
             if len(self._ids) < 60:
                 self.add(3)

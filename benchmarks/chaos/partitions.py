@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import ray
 from faults import PATIENCE, Pacers, Scene, pacing
 from harness import describe, is_running, run_actors, until
 from hosts import Host
@@ -48,10 +47,7 @@ def cut_node_from_head(scene: Scene, way: str) -> str:
         # Once it can be reached, either Ray ends the node or the supervisor's order ends the actor.
         until(lambda: not is_running(pid), PATIENCE)
         scene.stale += [Stale(each, began, time.time(), may_commit=True) for each in pids]
-        if is_lost := not any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node):
-            scene.nodes.kill(node)
-            scene.add_node()
-    return f"its runs moved after {seconds:.2f} s, and Ray {'gave up on' if is_lost else 'kept'} the node"
+    return f"its runs moved after {seconds:.2f} s"
 
 
 def cut_node_from_database(scene: Scene, way: str) -> str:
