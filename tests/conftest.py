@@ -7,17 +7,17 @@ from contextlib import ExitStack, closing
 
 import postgres
 import pytest
-from ray._private import auto_init_hook
 from spare_databases import SpareDatabases
 
 import forerun as fr
+from forerun.actors.cluster import ray_settings
 from forerun.actors.cluster.private import private_ray
 from forerun.storage.log.store import open_store
 
 # A shell ignores Ctrl-C in a background job, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A stray call of Ray's would start a Ray with its defaults, which contact cloud metadata addresses.
-auto_init_hook.enable_auto_connect = False
+ray_settings.forbid_auto_start()
 
 
 def pytest_addoption(parser):

@@ -66,14 +66,22 @@ def test_closing_makes_no_checkpoint_while_another_connection_is_open(path, conn
     assert path.read_bytes() != before
 
 
-def test_a_long_read_delays_a_checkpoint_and_no_write(path, connect):
+@pytest.fixture
+def long_read(path, connect):
+    """A store, and another connection that is in the middle of reading it."""
     store = connect(f"sqlite:///{path}")
     with closing(sqlite3.connect(path, isolation_level=None)) as reader:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM runs").fetchall()
-        for index in range(20):
-            store.perform([start(f"a{index}", PAYLOAD)])
-        assert wal_bytes(path) > 20 * len(PAYLOAD)
+        yield store, reader
+
+
+def test_a_long_read_delays_a_checkpoint_and_no_write(path, long_read):
+    store, reader = long_read
+    for index in range(20):
+        store.perform([start(f"a{index}", PAYLOAD)])
+    assert wal_bytes(path) > 20 * len(PAYLOAD)
+    reader.close()
     store.perform([start("b")])
     assert wal_bytes(path) <= sqlite.WAL_BYTES
 
@@ -108,15 +116,12 @@ def test_a_writer_that_outruns_that_thread_waits_for_it(path, connect):
     assert store.query("PRAGMA integrity_check") == [("ok",)]
 
 
-def test_no_commit_waits_for_a_thread_that_a_long_read_holds_up(path, connect):
-    store = connect(f"sqlite:///{path}")
-    with closing(sqlite3.connect(path, isolation_level=None)) as reader:
-        reader.execute("BEGIN")
-        reader.execute("SELECT * FROM runs").fetchall()
-        for index in range(10):
-            store.perform([start(f"a{index}", PAYLOAD)])
-        store.db.tidy()
-        assert wal_bytes(path) > sqlite.WAL_BYTES and store.db._copier is None
+def test_no_commit_waits_for_a_thread_that_a_long_read_holds_up(path, long_read):
+    store, _ = long_read
+    for index in range(10):
+        store.perform([start(f"a{index}", PAYLOAD)])
+    store.db.tidy()
+    assert wal_bytes(path) > sqlite.WAL_BYTES and store.db._copier is None
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Pydantic AI agents in workflows. The testing kit replays every run, so each test also checks the replay."""
+"""Pydantic AI's model calls and tools as steps. The kit replays every run, so each test checks that too."""
 
 import asyncio
 import threading
@@ -6,13 +6,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 import pytest
-from providers import Provider, Reply, refusing_url
-from pydantic import BaseModel
+from providers import Provider, Reply
 from pydantic_ai import (
     Agent,
-    CallDeferred,
-    CancellationToken,
-    DeferredToolRequests,
     FunctionToolCallEvent,
     FunctionToolset,
     ModelResponse,
@@ -23,66 +19,26 @@ from pydantic_ai import (
     ToolCallPart,
     UserError,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
-from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError, RunCancelled, RunTimedOut
+from pydantic_ai.capabilities import Hooks
+from pydantic_ai.exceptions import ModelHTTPError, ModelRateLimitError
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.models.openai import OpenAIChatModel
-from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import DynamicToolset
+from pydantic_ai_kit import (
+    KEY,
+    Endpoint,
+    calling,
+    durable,
+    failure_of,
+    openai,
+    routed,
+    start,
+    steps,
+)
 
 import forerun as fr
-from forerun.integrations.pydantic_ai import ForerunDurability, ModelCandidate, RouteModel
+from forerun.integrations.pydantic_ai import ForerunDurability, RouteModel
 
 pytestmark = pytest.mark.subprocess_without_ray  # The OpenAI client runs `uname`.
-KEY = "sk-0123456789abcdef"
-
-
-def calling(*calls):
-    """A model that makes these calls at once, and then answers with their results."""
-
-    async def respond(messages, info):
-        if len(messages) == 1:
-            return ModelResponse([ToolCallPart(*call, f"call_{n}") for n, call in enumerate(calls)])
-        return ModelResponse([TextPart(", ".join(str(part.content) for part in messages[-1].parts))])
-
-    return FunctionModel(respond)
-
-
-def openai(url, key=KEY):
-    model = OpenAIChatModel("small", provider=OpenAIProvider(base_url=f"{url}/v1", api_key=key))
-    model.client.max_retries = 0
-    return model
-
-
-class Endpoint(ModelCandidate):
-    def __init__(self, url, key=KEY):
-        super().__init__(openai(url, key))
-
-
-def routed(*urls):
-    return RouteModel(fr.route("llm", {f"n{n}": fr.candidate(Endpoint, url) for n, url in enumerate(urls)}))
-
-
-def durable(model, *capabilities, stream=None, **options):
-    return Agent(model, name="bot", capabilities=[ForerunDurability(stream=stream), *capabilities], **options)
-
-
-def start(agent, **options):
-    @fr.workflow
-    async def ask():
-        return (await agent.run("go", **options)).output
-
-    return ask.start()
-
-
-def steps(run):
-    return [(step.name, step.attempts) for step in run.steps()]
-
-
-def failure_of(run):
-    with pytest.raises(fr.RunFailed) as caught:
-        run.result()
-    return caught.value.cause
 
 
 def test_model_calls_and_tools_are_steps_and_a_def_gets_a_thread_only_there(local):
@@ -355,181 +311,6 @@ def test_an_event_handler_can_emit_whole_events_beside_the_text(local):
         c.value.part.tool_name for c in run.stream("events") if isinstance(c.value, FunctionToolCallEvent)
     ]
     assert calls == ["look"] and [chunk.value for chunk in run.stream("text")] == ["Hello", " world"]
-
-
-class City(BaseModel):
-    name: str
-
-
-@pytest.mark.parametrize("stream", [None, "text"])
-def test_a_route_fails_over_and_gives_structured_output(local, stream):
-    answer = Reply(tokens=[], tool_calls=[("final_result", {"name": "Oslo"})])
-    with refusing_url() as down, Provider(Reply(status=503)) as busy, Provider(answer) as up:
-        run = start(durable(routed(down, busy.url, up.url), stream=stream, output_type=City))
-        assert run.result() == City(name="Oslo")
-    [step] = run.steps()
-    assert [entry.get("kind") for entry in step.trace] == ["transport", "server", None]
-
-
-def test_a_route_is_a_model_outside_workflows_too(local):
-    async def main(agent):
-        async with agent.run_stream("go") as result:
-            texts = [text async for text in result.stream_text(delta=True, debounce_by=None)]
-        return texts, result.response.model_name, result.response.finish_reason
-
-    with Provider() as provider:
-        assert asyncio.run(main(Agent(routed(provider.url)))) == (["Hello", " world"], "small", "stop")
-
-
-def test_metadata_that_cannot_reach_a_candidate_is_refused_at_once(local):
-    with refusing_url() as url:
-        agent = durable(routed(url))
-        agent.tool_plain(name="look", metadata={"lock": threading.Lock()})(lambda: "seen")
-        error = failure_of(run := start(agent))
-    assert isinstance(error, fr.UnstorableValue) and steps(run) == [("bot.model", 1)]
-
-
-def test_a_route_s_candidates_must_be_models():
-    for route in ("llm", fr.route("llm", {"only": fr.candidate(dict)})):
-        with pytest.raises(fr.InvalidInput):
-            RouteModel(route)
-
-
-def refunding(*capabilities, **options):
-    agent = durable(calling(("refund", {"order": "1"}), ("refund", {"order": 2})), *capabilities, **options)
-
-    @agent.tool_plain(requires_approval=True)
-    async def refund(order: int) -> str:
-        return f"refunded {order}"
-
-    return agent
-
-
-def test_each_approval_is_a_suspension(local):
-    run = start(refunding())
-    local.skip(timedelta(days=30))
-    first, second = run.suspensions()
-    assert first.request == {"wants": "approval", "agent": "bot", "tool": "refund", "arguments": {"order": 1}}
-    with pytest.raises(fr.AnswerRefused):
-        run.answer(first.id, "no")
-    run.answer(second.id, True)
-    run.answer(first.id, False)
-    assert sorted(run.result().split(", ")) == ["The tool call was denied.", "refunded 2"]
-
-
-def test_a_deferred_call_is_answered_with_its_result(local):
-    async def measure() -> int:
-        raise CallDeferred(metadata={"job": 7})
-
-    run = start(durable(calling(("measure", {})), tools=[measure]))
-    wait = run.next_suspension()
-    assert (wait.request["wants"], wait.request["metadata"]) == ("result", {"job": 7})
-    run.answer(wait.id, {"metres": 3})
-    assert run.result() == "{'metres': 3}"
-
-
-def test_the_user_s_own_handling_of_approvals_comes_first(local):
-    handler = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
-    assert start(refunding(handler)).result() == "refunded 1, refunded 2"
-    assert len(start(refunding(output_type=[str, DeferredToolRequests])).result().approvals) == 2
-
-
-def test_a_resume_token_is_a_hook_s_token(local):
-    tokens = []
-    handler = HandleDeferredToolCalls(lambda ctx, requests, token: tokens.append(token), timeout=timedelta(1))
-    run = start(refunding(handler))
-    local.skip()
-    fr.send(tokens[0], {"approvals": {"call_0": True, "call_1": True}})
-    assert run.result() == "refunded 1, refunded 2" and len(tokens) == 1
-    assert "No answer came within 1 day" in start(refunding(handler)).result()
-
-
-@pytest.mark.parametrize("stream", [None, "text"])
-@pytest.mark.parametrize("during", ["model", "tool", "approval"])
-def test_cancelling_the_run_stops_what_the_agent_is_doing(local, during, stream):
-    began = threading.Event()
-
-    def reply(request):
-        if during == "model":
-            began.set()
-        return Reply(fault="stall") if during == "model" else Reply(tool_calls=[("work", {})])
-
-    with Provider(reply) as provider:
-        agent = durable(openai(provider.url), stream=stream)
-
-        @agent.tool_plain(requires_approval=during == "approval")
-        async def work() -> None:
-            began.set()
-            await asyncio.Event().wait()
-
-        run = start(agent)
-        assert run.next_suspension() if during == "approval" else began.wait(60)
-        run.cancel()
-        with pytest.raises(fr.RunCancelled):
-            run.result()
-    assert run.steps()[-1].status == ("completed" if during == "approval" else "cancelled")
-    assert run.suspensions() == []
-
-
-@pytest.mark.parametrize("decorate", [lambda fn: fn, fr.step])
-def test_a_cancelled_run_waits_for_a_tool_s_thread(local, decorate):
-    began, compensated, order = threading.Event(), threading.Event(), []
-
-    def charge() -> None:
-        began.set()
-        compensated.wait(0.3)
-        order.append("charged")
-
-    @fr.step
-    async def refund():
-        order.append("refunded")
-        compensated.set()
-
-    agent = durable(calling(("charge", {})), tools=[decorate(charge)])
-
-    @fr.workflow
-    async def buy():
-        try:
-            await agent.run("go")
-        finally:
-            await refund()
-
-    run = buy.start()
-    assert began.wait(60)
-    run.cancel()
-    with pytest.raises(fr.RunCancelled):
-        run.result()
-    assert order == ["charged", "refunded"]
-
-
-def test_an_agent_run_s_timeout_covers_its_approvals(local):
-    run = start(refunding(), timeout=3600)
-    assert run.next_suspension().request["tool"] == "refund"
-    assert isinstance(failure_of(run), RunTimedOut)
-
-
-def test_a_message_can_stop_one_answer_and_the_workflow_goes_on(local):
-    began = threading.Event()
-
-    async def work() -> None:
-        began.set()
-        await asyncio.Event().wait()
-
-    agent = durable(calling(("work", {})), tools=[work])
-
-    @fr.workflow
-    async def chat():
-        token = CancellationToken()
-        asyncio.ensure_future(fr.hook("stop")).add_done_callback(lambda _: token.cancel())
-        try:
-            await agent.run("go", cancellation_token=token)
-        except RunCancelled as stopped:
-            return len(stopped.all_messages())
-
-    run = chat.start()
-    assert began.wait(60)
-    run.send("stop", None)
-    assert run.result() >= 2
 
 
 def test_a_retry_gives_each_of_several_like_agent_runs_its_own_results(local):
