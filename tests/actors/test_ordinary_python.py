@@ -1,7 +1,8 @@
-"""Clocks, draws and anyio repeat in another process, after a real crash."""
+"""Clocks, draws and anyio repeat in another process, and a top level can use asyncio there."""
 
 import time
 
+import nesting_flows
 import ordinary_flows as flows
 from harness import PATIENCE
 
@@ -17,3 +18,7 @@ def test_ordinary_code_goes_on_in_a_new_process(engine, tmp_path):
     assert len({order.id for order, _, _ in made}) == 3
     assert all(began <= at <= time.time() for _, _, at in made)
     fr.testing.replay(flows.shop, run.history())
+
+
+def test_a_module_s_top_level_can_run_loops_and_make_them_nest(engine):
+    assert nesting_flows.nesting.start().result(PATIENCE) == ["own loop", "top level", "nested", "nested"]

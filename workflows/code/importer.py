@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from forerun.workflows.code.bundles import PLATFORM, File, is_compiled
 from forerun.workflows.code.contents import Contents
 from forerun.workflows.code.set_sites import STABLE, wrap_set_sites
+from forerun.workflows.code.top_level import outside_any_loop
 from forerun.workflows.code.unpacking import unpack_files
 from forerun.workflows.vm.sets import stable
 
@@ -97,7 +98,8 @@ class Importer(MetaPathFinder, InspectLoader):
         vars(module)[STABLE] = stable
         token = importing.set(name)
         try:
-            exec(self.get_code(name), vars(module))
+            with outside_any_loop():
+                exec(self.get_code(name), vars(module))
         finally:
             importing.reset(token)
 

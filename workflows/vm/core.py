@@ -199,8 +199,7 @@ def current_vm() -> Core | None:
 
 def in_workflow() -> bool:
     """Whether the caller is a workflow's own code, at any depth of call. It is false in a step."""
-    # A new VM imports its workflow's module, whose top level is no workflow code.
-    return (vm := current_vm()) is not None and vm.phase is not VMPhase.NEW
+    return current_vm() is not None
 
 
 def is_replaying() -> bool:
