@@ -68,7 +68,7 @@ class LoopWaiter:
 class Pending:
     """A request that a caller is waiting on. A reply names it by its `number`."""
 
-    __slots__ = ("made_at", "number", "outcome", "request", "stored", "wait", "waiter", "was_sent")
+    __slots__ = ("made_at", "number", "outcome", "request", "stored", "wait", "waiter")
 
     def __init__(self, request: AnyRequest, waiter: ThreadWaiter | LoopWaiter) -> None:
         self.number = next(_numbers)
@@ -77,16 +77,11 @@ class Pending:
         self.waiter = waiter
         self.stored = False  # True once its write is known to be committed, so that only its wait is left.
         self.wait: Request | None = None  # That wait, once a poll has bound it to a run.
-        self.was_sent = False  # True once a log may have had it.
         self.outcome: Outcome | Exception | None = None
 
     def ask(self) -> Ask:
         """The mail that carries it to a log, for the first time or again."""
-        if type(self.wait) is AwaitEnd:
-            return Ask(self.number, self.wait)
-        waited = time.monotonic() - self.made_at if self.was_sent else 0.0
-        self.was_sent = True
-        return Ask(self.number, self.request, waited)
+        return Ask(self.number, self.wait if type(self.wait) is AwaitEnd else self.request)
 
 
 def settle(outcomes: Iterable[tuple[Pending, Outcome | Exception]]) -> None:

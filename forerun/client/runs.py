@@ -1,5 +1,8 @@
 """Run handles."""
 
+import time
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec.structs import replace
@@ -26,10 +29,12 @@ from forerun.client.streams import Chunk, Stream
 from forerun.client.transport.in_workflow import InWorkflow
 from forerun.errors import (
     EngineError,
+    NotFound,
     RunCancelled,
     RunEnded,
     RunFailed,
     RunStalled,
+    StoreUnavailable,
     WaitTimeout,
 )
 from forerun.storage.admin import browse, erasure, queries
@@ -37,7 +42,7 @@ from forerun.storage.admin.lease import live_lease
 from forerun.storage.codec.exceptions import rebuild
 from forerun.storage.codec.registry import register
 from forerun.storage.codec.values import decode
-from forerun.storage.log import commands, same_start, verdicts
+from forerun.storage.log import commands, same_start
 from forerun.storage.model import requests as rq
 from forerun.storage.model.events import AnyEvent
 from forerun.storage.model.info import RunInfo, info_of
@@ -51,6 +56,7 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
 
 R = TypeVar("R")
+_OUTAGE_PAUSE = 0.1
 
 
 class Run(Generic[R]):
@@ -93,7 +99,11 @@ class Run(Generic[R]):
     @Method
     def result(self, timeout: Duration | None = None) -> Operation[R]:
         """The workflow's value. Raises `RunFailed`, `RunCancelled` or `RunStalled` if there is none."""
-        outcome = yield from self._wait(rq.AwaitResult(self.id), deadline_after(timeout))
+        mode, deadline = self._mode, deadline_after(timeout)
+        request: rq.Wait = rq.AwaitResult(self.id)
+        if isinstance(mode, Client):
+            request = rq.AwaitEnd(self.id, (yield from _generation(mode, self.id, deadline)))
+        outcome = yield from self._wait(request, deadline)
         result: R = yield from result_of(self._mode, self.id, outcome)
         return result
 
@@ -261,10 +271,8 @@ class Run(Generic[R]):
         return Stream(self.id, name, start, timeout, lambda: self._mode, self._wait, resumes)
 
     def _wait(self, request: rq.Wait, deadline: float | None) -> Operation[rq.Outcome]:
-        while outcomes := (yield Exchange(self._mode, (request,), deadline)):
-            if (bound := verdicts.wait_in(outcomes[0])) is None:
-                return accepted(outcomes[0])
-            request = bound
+        if outcomes := (yield Exchange(self._mode, (request,), deadline)):
+            return accepted(outcomes[0])
         run = yield from call_store(self._mode, queries.get_run, self.id)
         if isinstance(request, rq.AwaitEnd):
             run = yield from call_store(self._mode, browse.run_of, self.id, request.generation)
@@ -282,9 +290,29 @@ def ask_to_start(mode: Mode, request: rq.Start) -> Operation[rq.Outcome]:
     (outcome,) = yield Exchange(mode, (request,))
     if outcome.status == "refused" and same_start.is_reordering(outcome.value, request.args):
         outcome = yield from ask(mode, replace(request, args=outcome.value))
-    if bound := verdicts.wait_in(outcome):
-        return (yield from ask(mode, bound))
     return accepted(outcome)
+
+
+def ask_to_join(client: Client, request: rq.Start) -> Operation[rq.Outcome]:
+    """Starts and waits, where start-or-send may have made the same start, and passed the id on since."""
+    generation = 0
+    with suppress(NotFound):
+        generation = yield from _generation(client, request.run_id, None)
+    if not generation:
+        return (yield from ask_to_start(client, request))
+    yield from ask_to_start(client, replace(request, wait=False))
+    return (yield from ask(client, rq.AwaitEnd(request.run_id, generation)))
+
+
+def _generation(client: Client, run_id: str, deadline: float | None) -> Operation[int]:
+    """Which run has the id now. Like the wait that follows, this outlasts an outage of the store."""
+    while True:
+        try:
+            return (yield from call_store(client, queries.get_run, run_id)).generation
+        except StoreUnavailable:
+            if deadline is not None and time.monotonic() >= deadline:
+                raise
+        yield partial(time.sleep, _OUTAGE_PAUSE)
 
 
 def result_of(mode: Mode, run_id: str, outcome: rq.Outcome) -> Operation[Any]:

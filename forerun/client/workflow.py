@@ -26,7 +26,7 @@ from forerun.client.operations import (
 )
 from forerun.client.pickling.workflows import PackedWorkflow, pack
 from forerun.client.queues import Queue
-from forerun.client.runs import Run, ask_to_start, result_of
+from forerun.client.runs import Run, ask_to_join, ask_to_start, result_of
 from forerun.client.schedules import Cron
 from forerun.client.sending import Verdict
 from forerun.client.setup import Client, ClientConfig, Mode, as_stored, check_count, check_flag, mode_for
@@ -306,7 +306,10 @@ class Workflow(Definition, Generic[P, R]):
         mode = mode_for(self._config)
         in_use: list[bytes] = []
         request = _traced(mode, (yield from self.request(mode, args, kwargs, wait=True, in_use=in_use)))
-        outcome = yield from ask_to_start(mode, request)
+        if isinstance(mode, Client) and self._choices.get("id") and not (args or kwargs):
+            outcome = yield from ask_to_join(mode, request)
+        else:
+            outcome = yield from ask_to_start(mode, request)
         result: R = yield from result_of(mode, request.run_id or self.name, outcome)
         return result
 

@@ -6,7 +6,6 @@ from forerun.errors import ForerunError, StoreError, StoreUnavailable
 from forerun.storage.codec.exceptions import printable
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import appends
-from forerun.storage.log.resent_waits import redirection
 from forerun.storage.log.store import has_blobs, perform_request
 from forerun.storage.model.messages import Append, Ask, Fenced, FromLog, Park, Reply, ToLog
 from forerun.storage.model.requests import Outcome, refusal
@@ -42,17 +41,12 @@ def write(tx: Transaction, letters: list[Letter], bulk: bool) -> list[Outcome | 
                 whole = not mail.blobs or has_blobs(tx.db, mail.blobs)
                 results.append(appends.apply(tx, mail) if whole else None)
             else:
-                results.append(_perform(tx, mail) if type(mail) is Ask else None)
+                results.append(perform_request(tx, mail.request) if type(mail) is Ask else None)
     except StoreUnavailable:
         raise
     except Exception as error:
         raise Poisoned(index, error) from error
     return results
-
-
-def _perform(tx: Transaction, ask: Ask) -> Outcome:
-    told = redirection(ask.request, tx.now - ask.waited, tx.runs.get) if ask.waited else None
-    return told or perform_request(tx, ask.request)
 
 
 def set_aside(letters: list[Letter], index: int, error: Exception) -> tuple[str, FromLog]:

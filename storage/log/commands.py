@@ -9,7 +9,7 @@ from forerun.errors import AnswerRefused, ForerunError, InvalidInput, NotFound, 
 from forerun.storage.codec.values import encode
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import calls, hook_types, lifecycle, queues, streams, succession, verdicts
-from forerun.storage.model.events import Answered, Message, WakeRequested, pack
+from forerun.storage.model.events import Answered, Message, WakeRequested
 from forerun.storage.model.info import info_of
 from forerun.storage.model.requests import (
     GENERATED_KEY,
@@ -92,10 +92,12 @@ def may_start(request: Request) -> bool:
 
 
 def wait_of(run: RunRow, request: Request) -> Request:
-    """What is left of a request that waits, once it is stored. It is bound to the run that has the id now."""
+    """What is left of a request that waits, once it is stored. It is bound to one run of the id."""
     if type(request) is Send:
         return AwaitReply(run.id, key_of(request), run.generation)
-    if type(request) is Start or type(request) is AwaitResult:
+    if type(request) is Start:
+        return AwaitEnd(run.id, 0)
+    if type(request) is AwaitResult:
         return AwaitEnd(run.id, run.generation)
     return request
 
@@ -108,17 +110,11 @@ def awaited_reply(run: RunRow, call: KeyRow | None) -> Outcome | None:
 
 
 def awaited_end(run: RunRow, wait: AwaitEnd, find: Callable[[str], RunRow | None]) -> Outcome | None:
-    """How the run that this wait is bound to has ended or stalled, or None if it has to wait on.
-
-    Once the id may go on to another run, the waiter is told to ask again for this one in particular.
-    """
+    """How the run that this wait is bound to has ended or stalled, or None if it has to wait on."""
     try:
-        outcome = _halted(succession.run_of(run, wait.generation, find))
+        return _halted(succession.run_of(run, wait.generation, find))
     except NotFound as error:
         return refusal(error)
-    if outcome is None and run.is_conversation and not wait.is_told:
-        return Outcome("pending", pack(AwaitEnd(run.id, wait.generation, is_told=True)))
-    return outcome
 
 
 def awaited(run: RunRow, request: Request) -> Outcome | None:

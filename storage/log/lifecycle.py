@@ -36,6 +36,9 @@ from forerun.storage.model.rows import RunRow, Watcher
 def start(tx: Transaction, request: Start, parent: RunRow | None = None) -> Outcome:
     """Creates the run. If its id is taken, the outcome says whether this start repeats the earlier one."""
     if run := tx.runs.get(request.run_id):
+        # A program may be sending the start again, after the id has gone on. A workflow never does.
+        if run.generation and not parent and same_start.made_first_run(tx, run, request):
+            return OK
         return same_start.check(tx, run, request)
     run = _requested_run(tx, request, parent)
     if parent:

@@ -6,10 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from forerun.errors import RunConflict, StoreError, StoreUnavailable
+from forerun.errors import NotFound, RunConflict, StoreError, StoreUnavailable
 from forerun.storage.codec import outlines, tags
 from forerun.storage.codec.blobs import blob_key, expand, is_outlined, is_reference, shrink
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import succession
 from forerun.storage.model.events import Started, unpack_events
 from forerun.storage.model.requests import OK, Outcome, Start, refusal
 from forerun.storage.model.rows import BEING_DELETED, RunRow
@@ -49,6 +50,15 @@ def check(tx: Transaction, run: RunRow, request: Start) -> Outcome:
             original = first.args
     conflict = RunConflict(f"the run {run.id!r} exists already, {difference}. Choose another id")
     return replace(refusal(conflict), value=original)
+
+
+def made_first_run(tx: Transaction, run: RunRow, request: Start) -> bool:
+    """Whether this start repeats that of the first run that had the id."""
+    try:
+        first = succession.run_of(run, 0, tx.runs.get)
+    except NotFound:
+        return False
+    return first.digest == digest(request) and BEING_DELETED not in (first.ended_at, run.ended_at)
 
 
 def _differs_in_form(tx: Transaction, run: RunRow, first: Started | None, request: Start) -> bool:

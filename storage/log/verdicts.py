@@ -12,7 +12,7 @@ from msgspec.msgpack import decode
 from forerun.errors import AnswerRefused, RunEnded
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.model.events import Screen, pack
-from forerun.storage.model.requests import OK, PENDING, AwaitEnd, AwaitVerdict, Outcome, refusal
+from forerun.storage.model.requests import OK, PENDING, AwaitVerdict, Outcome, refusal
 from forerun.storage.model.rows import KeyRow, RunRow, Watcher
 
 # Workflows to tell, each with what to tell it.
@@ -44,12 +44,11 @@ def standing(run: RunRow, receipt: int) -> Outcome:
     return Outcome("pending", pack(AwaitVerdict(run.id, receipt))) if receipt > run.judged else OK
 
 
-def wait_in(outcome: Outcome) -> AwaitVerdict | AwaitEnd | None:
-    """How to wait on after a pending outcome: for a verdict that will come soon, or for a result."""
+def wait_in(outcome: Outcome) -> AwaitVerdict | None:
+    """How to wait on after a pending outcome, if its verdict will come soon."""
     if outcome.status != "pending" or not outcome.value:
         return None
-    wait: AwaitVerdict | AwaitEnd = decode(outcome.value, type=AwaitVerdict | AwaitEnd)
-    return wait
+    return decode(outcome.value, type=AwaitVerdict)
 
 
 def awaited(run: RunRow, receipt: int, find: Callable[[str], KeyRow | None]) -> Outcome | None:

@@ -91,7 +91,6 @@ class Ask(Mail):
 
     ticket: int
     request: AnyRequest
-    waited: float = 0.0  # If it is being sent again, the seconds since it was first made.
 
 
 class Forget(Mail):

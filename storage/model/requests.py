@@ -81,7 +81,7 @@ class Start(Request, frozen=True):
     args: bytes
     options: Options
     attributes: dict[str, str | None] | None = None  # as in `SetAttributes`, None is no value
-    wait: bool = False  # answer with the run's result, and not once it is stored
+    wait: bool = False  # answer with the result of the id's first run, and not once it is stored
     trace: dict[str, str] | None = None
 
 
@@ -190,10 +190,9 @@ class AwaitReply(Request, frozen=True):
 
 
 class AwaitEnd(Request, frozen=True):
-    """What a wait for a result becomes, so that it stays with one run if the id goes on to another."""
+    """A program's wait for a result. It names one run, so a resend means the same if the id has gone on."""
 
     generation: int
-    is_told: bool = False  # The waiter has it in this form, and so sends the same after a reconnection.
 
 
 WorkflowRequest = (

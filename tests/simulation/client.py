@@ -15,7 +15,7 @@ from forerun.storage.model.rows import slot_of
 
 from .ledger import require
 from .network import Line
-from .plans import HOOKS, RUN_IDS, Planner
+from .plans import CHAT, HOOKS, RUN_IDS, Planner
 from .program import QUEUES, program
 
 VERSIONS = ("v1", "v2")
@@ -134,7 +134,10 @@ class Client:
             self.ask(rq.Kill(run_id))
 
     def await_result(self, run_id):
-        self.ask(rq.AwaitResult(run_id))
+        wait = rq.AwaitEnd(run_id, queries.get_run(self.world.store, run_id).generation)
+        if run_id == CHAT:
+            self.world.talk.note_wait(wait)
+        self.ask(wait)
 
     def await_chunks(self, run_id):
         row = queries.get_run(self.world.store, run_id)
@@ -205,6 +208,8 @@ class Client:
                 endings = (
                     [log.ending for log in run.logs.values()] if run else []
                 )  # a retry may have followed
+                if request.run_id == CHAT and type(request) is rq.AwaitEnd:
+                    endings = self.world.talk.endings_for(request)
                 is_result = any(_is_result(outcome, ending) for ending in endings)
                 stored = run and (outcome.status in ("ok", "stalled") or is_result)
         require(bool(stored) == accepted, f"{told}, but the log says otherwise")

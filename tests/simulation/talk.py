@@ -23,6 +23,7 @@ class Talk:
         self.plans = self.client.planner.conversation() if world.talks else None
         self._requests = []
         self._replies = {}
+        self._waits = {}  # for each wait for a result, which of the id's runs was the latest when it was made
         self._left = _MESSAGES
 
     def say(self):
@@ -63,6 +64,25 @@ class Talk:
             require(reply[0] == value and reply in self._seen("reply"), f"{told}, which no log leads to")
             require(self._replies.setdefault(value, reply) == reply, f"{told}, and another reply before")
             self.world.happened["replies"] += 1
+
+    def note_wait(self, wait):
+        self._waits[wait] = len(self._endings()) - 1
+
+    def endings_for(self, wait):
+        """Those that this wait may be told of, however late or often it arrives."""
+        runs, index = self._endings(), self._waits[wait]
+        if index < len(runs) - 1:
+            self.world.happened["results of a run whose id had gone on"] += 1
+        return runs[index]
+
+    def _endings(self):
+        """For each of the id's runs, how it has ended. A retried run has several endings."""
+        runs, goes_on = [], False
+        for logs in self._runs():
+            runs += [] if goes_on else [[]]
+            runs[-1].append(logs[-1].ending)
+            goes_on = logs[-1].is_retried
+        return runs
 
     def look_at_state(self):
         """Reads each new state as soon as anyone could."""

@@ -1,5 +1,6 @@
 """Start-or-send, and how an id goes on to its next run."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -152,40 +153,58 @@ def test_messages_for_one_run_stay_behind_although_they_share_pages_with_others(
     assert isinstance(refused.exception(), fr.RunEnded)
 
 
-@pytest.mark.parametrize("waiter", ["result", "run"])
-def test_a_wait_for_a_result_stays_with_its_run_across_a_reconnection(local, waiter):
-    engine, run = local.transport, user.start()
-    result = ThreadPoolExecutor(1).submit(run.result if waiter == "result" else user.run)
-    until(lambda: engine._log._waits.by_run)
-    user.call("say", "a")
-    until(lambda: any(getattr(each.request, "is_told", False) for each in list(engine._pending.values())))
-    local.skip(0.1)
-    (pending,) = engine._pending.values()
-    engine._loop.call_soon_threadsafe(engine._log.disconnect, "client")
-    user.call("say", "bye")
-    user.call("say", "bye again")
-    engine.submit([pending])
-    engine.flush()
-    assert result.result(timeout=30) == ("a", "bye")
-
-
 @pytest.mark.parametrize("road", ["log", "store"])
-@pytest.mark.parametrize("waiter", ["result", "run"])
-def test_a_wait_stays_with_its_run_if_the_id_is_first_used_again_while_it_is_cut_off(local, waiter, road):
-    engine, run = local.transport, user.start(("mine",))
-    result = ThreadPoolExecutor(1).submit(run.result if waiter == "result" else lambda: user.run(("mine",)))
+@pytest.mark.parametrize(
+    ("waiter", "past"), [("result", 0), ("result", 2), ("run", 0), ("run", 2), ("run with arguments", 0)]
+)
+def test_a_resent_wait_stays_with_its_run_however_late_it_arrives(local, waiter, past, road):
+    engine, args = local.transport, [("mine",)] if "arguments" in waiter else []
+    for _ in range(past):
+        user.call("say", "bye")
+        fr.get_run("user").result()
+    user.send("say", "a") if past else user.start(*args)
+    run = fr.get_run("user")
+    result = ThreadPoolExecutor(1).submit(run.result if waiter == "result" else lambda: user.run(*args))
     until(lambda: engine._log._waits.by_run)
     (pending,) = engine._pending.values()
+    resent = pending.ask()
     engine._loop.call_soon_threadsafe(engine._log.disconnect, "client")
-    user.call("say", "bye")
+    last = user.call("say", "bye")
     user.call("say", "bye again")
     if road == "store":
-        StoreTransport(SimpleNamespace(access=local.access, settle=settle))._redirect([pending])
+        owner = SimpleNamespace(access=local.access, settle=settle, announce_if_needed=list)
+        owner.pending_for_store = lambda: [] if pending.outcome else [pending]
+        owner.ensure_engine = lambda start=True: True
+        StoreTransport(owner)._carry_once()
     else:
-        engine.submit([pending])
+        engine._loop.call_soon_threadsafe(engine._mail.append, ("client", resent))
         engine.flush()
-    assert result.result(timeout=30) == ("mine", "bye")
+    assert result.result(timeout=30) == last
     assert run.result() == ("bye again",)
+
+
+def test_only_the_first_run_s_own_start_can_be_repeated_once_the_id_has_gone_on(local):
+    user.start(("mine",))
+    user.call("say", "bye")
+    user.call("say", "a")
+    assert user.start(("mine",)).state() == ("a",) and user.run(("mine",)) == ("mine", "bye")
+    with pytest.raises(fr.RunConflict):
+        user.start(("yours",))
+
+
+def test_a_wait_for_a_result_outlasts_an_outage_at_its_beginning(local, monkeypatch):
+    user.call("say", "bye")
+    run, read, errors = fr.get_run("user"), queries.get_run, [fr.StoreUnavailable("down")] * 2
+
+    def shaky(*args):
+        if errors and threading.current_thread() is threading.main_thread():
+            raise errors.pop()
+        return read(*args)
+
+    monkeypatch.setattr(queries, "get_run", shaky)
+    with pytest.raises(fr.StoreUnavailable):
+        run.result(timeout=0)
+    assert run.result() == ("bye",) and not errors
 
 
 @pytest.mark.parametrize("reader", [queries.history, queries.unread_messages, reports.detail])

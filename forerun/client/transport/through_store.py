@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +9,7 @@ from forerun.client.pending import Pending
 from forerun.client.transport.base import PendingOwner
 from forerun.errors import NotFound, StoreUnavailable
 from forerun.storage.admin import queries
-from forerun.storage.log import commands, resent_waits, verdicts
+from forerun.storage.log import commands, verdicts
 from forerun.storage.log.store import Store
 from forerun.storage.model.requests import (
     OK,
@@ -82,7 +81,6 @@ class StoreTransport:
         # A look at the engine costs more than a poll does, so a recent look is trusted.
         recent = not starts and time.monotonic() < self._seen_live_at + _SLOWEST_POLL
         live = recent or self._owner.ensure_engine(start=starts)
-        self._redirect([each for each in self._owner.pending_for_store() if each.was_sent and not each.wait])
         if not (open := self._owner.pending_for_store()):
             return 0.0
         self._write([pending for pending in open if not pending.stored and commands.writes(pending.request)])
@@ -101,13 +99,6 @@ class StoreTransport:
             self._seen_live_at = time.monotonic()
         return spent
 
-    def _redirect(self, resent: list[Pending]) -> None:
-        """Answers the waits that a log had for a run whose id has since gone on."""
-        if resent:
-            asked = [(each.request, time.monotonic() - each.made_at) for each in resent]
-            told = zip(resent, self._access.call(_redirections, asked), strict=True)
-            self._owner.settle([(each, outcome) for each, outcome in told if outcome])
-
     def _write(self, writes: list[Pending]) -> None:
         for start in range(0, len(writes), _WRITES_A_COMMIT):
             batch = writes[start : start + _WRITES_A_COMMIT]
@@ -124,11 +115,6 @@ class StoreTransport:
         too_old = time.monotonic() - _WRITE_PATIENCE
         late = [each for each in self._owner.pending_for_store() if each.made_at < too_old]
         self._owner.settle([(each, error) for each in late if not commands.waits(each.request)])
-
-
-def _redirections(store: Store, asked: Sequence[tuple[Request, float]]) -> list[Outcome | None]:
-    now, find = store.clock(), partial(_row, store, RunRow)
-    return [resent_waits.redirection(request, now - waited, find) for request, waited in asked]
 
 
 def _check_all(
