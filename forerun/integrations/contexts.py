@@ -35,10 +35,11 @@ async def run_with_context(
     """Runs `body` as a step on a copy of the context, then makes its changes to the context itself."""
     if context is None:
 
-        async def alone() -> tuple[T, list[_Edit]]:
-            return await body(None), []
+        async def alone() -> list[Any]:
+            return [await body(None), []]  # A list is quicker to store and to read than a tuple.
 
-        return (await run_as_step(name, alone, options, **identity))[0]
+        only: T = (await run_as_step(name, alone, options, **identity))[0]
+        return only
     make, shared = frozen(context)
     at_call = _survey(context, shared)
 

@@ -7,8 +7,9 @@ from functools import partial
 from itertools import chain
 from operator import is_, length_hint
 from types import NoneType
-from typing import Any
+from typing import Any, NoReturn
 
+import msgspec
 from msgpack import ExtType, Packer, unpackb
 
 from forerun.checks import VALUE_BYTES, value_too_large
@@ -68,8 +69,8 @@ def encode(value: Any, outline: bool = False) -> bytes:
 
     With `outline`, a value that has large buffers or texts gives an `Outline`.
     """
-    if _is_small_scalar(value):
-        return pack(value)
+    if _is_small_and_plain(value):
+        return _pack_plain(value)
     writer = _Writer()
     writer.size, writer.unseen, writer.watched, writer.buffers = 0, 0, _BULKY, False
     writer.outline = outline
@@ -89,18 +90,42 @@ def encode(value: Any, outline: bool = False) -> bytes:
     return data
 
 
-def _is_small_scalar(value: Any) -> bool:
-    """Whether msgpack stores it as it is, far below any limit."""
-    cls = type(value)
-    if cls is int:
-        return bool(-(2**63) <= value < 2**64)
-    return cls in _UNSIZED or (cls in _SCALARS and len(value) < _BULKY)
+def _is_small_and_plain(value: Any) -> bool:
+    """Whether msgpack stores it as it is, far below any limit. Most values are."""
+    parts, size = [value], 0
+    for part in parts:
+        cls = type(part)
+        if cls is str or cls is bytes:
+            size += len(part)
+        elif cls is int:
+            if not -(2**63) <= part < 2**64:
+                return False
+        elif cls is dict or cls is list:
+            if len(parts) + len(part) > MAX_DEPTH:  # Fewer parts than that can't be nested too deeply.
+                return False
+            parts += part
+            if cls is dict:
+                parts += part.values()
+        elif cls not in _UNSIZED:
+            return False
+    return size < _BULKY
+
+
+def _pack_plain(value: Any) -> bytes:
+    """As `pack`, in a third of the time."""
+    try:
+        return _quick_pack(value)
+    except UnicodeEncodeError:  # It has a lone surrogate.
+        return pack(value)
 
 
 def encode_flat_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes | None:
     """What `encode` gives for `[list(args), kwargs]`, if those are a few small scalars. Most calls are."""
-    parts = (*args, *kwargs, *kwargs.values()) if kwargs else args
-    return pack((args, kwargs)) if len(parts) <= _FEW and all(map(_is_small_scalar, parts)) else None
+    parts = [*args, *kwargs, *kwargs.values()] if kwargs else [*args]
+    is_flat = len(parts) <= _FEW and _SCALARS.issuperset(map(type, parts))
+    if is_flat and (_is_small_and_plain(parts) or all(map(_is_small_and_plain, parts))):
+        return _pack_plain((args, kwargs))
+    return None
 
 
 def check_size(value: Any) -> None:
@@ -124,6 +149,27 @@ def decode(data: bytes, importing: bool = False, keep_digits: bool = False) -> A
     Without `importing`, a class that isn't loaded gives a Record. Without `keep_digits`, a LongFloat
     gives a plain float.
     """
+    if len(data) <= _BULKY:
+        try:
+            return _quick_unpack(data)
+        except (_NotPlain, ValueError, TypeError, RecursionError):
+            pass  # The full reader knows heads and lone surrogates, and can say what else is wrong.
+    return _decode_fully(data, importing, keep_digits)
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _refuse_head(code: int, detail: memoryview) -> NoReturn:
+    raise _NotPlain
+
+
+_quick_pack = msgspec.msgpack.Encoder().encode
+_quick_unpack = msgspec.msgpack.Decoder(ext_hook=_refuse_head).decode
+
+
+def _decode_fully(data: bytes, importing: bool, keep_digits: bool) -> Any:
     standard = _HEADS_THAT_KEEP_DIGITS if keep_digits else _STANDARD_HEADS
     loads: dict[tuple[int, bytes], _Head] = {}
 

@@ -460,3 +460,17 @@ def test_the_stored_format_never_changes():
     ]:
         assert encode(value) == msgpack.packb(tree)
         assert decode(msgpack.packb(tree)) == value
+
+
+plain = st.recursive(
+    any_scalar, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(any_scalar, inner, max_size=3)
+)
+
+
+@seed(3)
+@settings(max_examples=200, deadline=None, database=None)
+@given(plain | st.sampled_from(["\ud800", {"\udfff": 1}, -(2**63), 2**64 - 1, 2**64, "x" * 256, [0] * 16]))
+def test_a_small_plain_value_is_stored_and_read_as_it_is_inside_any_other(value):
+    within = encode((value,))
+    assert within == encode((None,))[:-1] + encode(value)
+    assert repr(decode(encode(value))) == repr(decode(within)[0])

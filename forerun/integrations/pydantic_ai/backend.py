@@ -127,7 +127,7 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
         is_tool_call = isinstance(operation.operation_id, ToolsetCallToolId)
         payload = operation.parameter_transport.dump(params)
 
-        async def body(deps: Any) -> tuple[object, object]:
+        async def body(deps: Any) -> list[object]:
             own = operation.parameter_transport.load(payload, runtime=deps)
             usage: RunUsage = getattr(own, field).usage
             # A tool that asks another agent adds to the usage, and a replay must count that too.
@@ -137,8 +137,8 @@ class _Steps(BoundDurableOperation[Any, Any, Any]):
                 value = await (to_its_end(work) if _takes_a_thread(getattr(own, "tool", None)) else work)
                 result = operation.result_codec.dump(value)
             if before is None or vars(usage) == vars(before):
-                return result, None
-            return result, JSON_CODEC.dump(RunUsage, usage - before)
+                return [result, None]
+            return [result, JSON_CODEC.dump(RunUsage, usage - before)]
 
         name = f"{self._name}.{params.name}" if is_tool_call else self._name
         # A capability may make many like calls in one turn, and only their places tell them apart.
