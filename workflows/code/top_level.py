@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
+from forerun.workflows.vm.loop import this_thread
+
 
 @contextmanager
 def outside_any_loop() -> Iterator[None]:
@@ -21,6 +23,8 @@ def outside_any_loop() -> Iterator[None]:
                 undo.callback(asyncio._enter_task, loop, task)
             asyncio._set_running_loop(None)
             undo.callback(asyncio._set_running_loop, loop)
+            undo.callback(setattr, this_thread, "loop", this_thread.loop)
+            this_thread.loop = None
             # asyncio makes a loop on demand only for the main thread.
             if threading.current_thread() is not threading.main_thread():
                 undo.callback(asyncio.set_event_loop, _loop_of_this_thread())

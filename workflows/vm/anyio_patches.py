@@ -8,8 +8,8 @@ from typing import Any
 
 from forerun.workflows.vm.cancel_scopes import ANYIO_BACKEND
 from forerun.workflows.vm.core import in_workflow
-from forerun.workflows.vm.loop import entered, refusal
-from forerun.workflows.vm.patching import when_imported, wrap
+from forerun.workflows.vm.loop import refusal, this_thread
+from forerun.workflows.vm.patching import decorate, when_imported, wrap
 
 
 def apply(undo: ExitStack) -> None:
@@ -17,13 +17,14 @@ def apply(undo: ExitStack) -> None:
 
 
 def _patch(undo: ExitStack, backend: ModuleType) -> None:
-    wrap(undo, backend.CancelScope, "__init__", _make_scope)
+    decorate(undo, backend.CancelScope, "__init__", _with_ordered_children)
     wrap(undo, backend.AsyncIOBackend, "run_sync_in_worker_thread", _run_in_thread)
 
 
 class _Scopes(dict[object, None]):
     """A scope's children, which are cancelled in the order of their making, not of their addresses."""
 
+    __slots__ = ()
     add = dict.setdefault
     remove = dict.__delitem__
 
@@ -31,10 +32,13 @@ class _Scopes(dict[object, None]):
         self.pop(scope, None)
 
 
-def _make_scope(original: Callable[..., None], scope: Any, *args: Any, **kwargs: Any) -> None:
-    original(scope, *args, **kwargs)
-    if entered:  # It does no harm on another thread, and this test is much quicker than `in_workflow`.
-        scope._child_scopes = _Scopes()
+def _with_ordered_children(original: Callable[..., None]) -> Callable[..., None]:
+    def make_scope(scope: Any, *args: Any, **kwargs: Any) -> None:
+        original(scope, *args, **kwargs)
+        if this_thread.loop:
+            scope._child_scopes = _Scopes()
+
+    return make_scope
 
 
 def _run_in_thread(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,8 @@ _VERDICT = "_give_verdict"
 _CALLS = "CALL", "CALL_KW", "CALL_FUNCTION_EX"
 _LOGGED = "logged "
 _LOGGING = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log", "print"})
+_CACHED = 4096
+_known_calls: dict[tuple[int, int], tuple[tuple[str, int], CodeType]] = {}  # The code keeps its id taken.
 
 
 class _Role(Enum):
@@ -37,7 +39,7 @@ class _Role(Enum):
     CODE = auto()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=_CACHED)
 def _role(module: str, function: str) -> _Role:
     if (module, function) in _ENTRANCES:
         return _Role.ENTRANCE
@@ -91,7 +93,7 @@ def call_path(vm: Core, frames: list[FrameType]) -> str:
     parts = []
     for frame in frames:
         code = frame.f_code
-        callee, number = _call_at(code, frame.f_lasti)
+        callee, number = _call_of(frame)
         parts.append(callee if code is own else f"{code.co_name}:{callee}:{number}")
     return "/".join(parts)
 
@@ -103,10 +105,19 @@ def is_in_log_line(frames: list[FrameType]) -> bool:
 
 def callee_of(frame: FrameType) -> str:
     """The name that this frame is calling, as its source spells it."""
-    return _call_at(frame.f_code, frame.f_lasti)[0]
+    return _call_of(frame)[0]
 
 
-@lru_cache(maxsize=4096)
+def _call_of(frame: FrameType) -> tuple[str, int]:
+    """Looks the code up by its id, since hashing it would go through all its instructions and constants."""
+    key = id(frame.f_code), frame.f_lasti
+    if (known := _known_calls.get(key)) is None:
+        if len(_known_calls) >= _CACHED:
+            _known_calls.clear()
+        known = _known_calls[key] = _call_at(frame.f_code, frame.f_lasti), frame.f_code
+    return known[0]
+
+
 def _call_at(code: CodeType, offset: int) -> tuple[str, int]:
     """The name that is called or awaited at this offset, and how many calls of that name stand before it.
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from forerun.workflows.vm.call_paths import workflow_caller
 from forerun.workflows.vm.core import current_vm
-from forerun.workflows.vm.loop import entered
+from forerun.workflows.vm.loop import this_thread
 
 
 def _workflow_time() -> float | None:
     # A log of an earlier format may have gone on past a deadline that the workflow's clock would enforce.
-    if entered and (vm := current_vm()) and vm.log_format >= 3 and workflow_caller():
+    if (vm := current_vm()) and vm.log_format >= 3 and workflow_caller():
         return vm.read_clock()
     return None
 
@@ -21,7 +21,7 @@ def _workflow_time() -> float | None:
 def _counter(convert: Callable[[float], float], real: Callable[[], float]) -> Callable[[], float]:
     def read() -> float:
         # Every event loop calls this all the time, so the usual case comes first and makes no other call.
-        if not entered or (now := _workflow_time()) is None:
+        if this_thread.loop is None or (now := _workflow_time()) is None:
             return real()
         return convert(now)
 

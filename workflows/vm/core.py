@@ -17,7 +17,7 @@ from forerun.storage.codec.values import decode
 from forerun.storage.model import events as ev
 from forerun.workflows.vm.agenda import Agenda
 from forerun.workflows.vm.causes import Causes
-from forerun.workflows.vm.loop import Loop, Waiter, after_close, running_loop
+from forerun.workflows.vm.loop import Loop, Waiter, after_close, this_thread
 from forerun.workflows.vm.recent_blobs import RecentBlobs
 from forerun.workflows.vm.seeding import Loans, Seeded
 
@@ -193,13 +193,13 @@ class Core:
 
 def current_vm() -> Core | None:
     """The core of the VM whose workflow code is running on this thread. None in a step or a program."""
-    loop = running_loop()
-    return loop.owner if type(loop) is Loop else None  # type: ignore[return-value]  # A cast costs a call.
+    loop = this_thread.loop
+    return loop and loop.owner  # type: ignore[return-value]  # A cast costs a call.
 
 
 def in_workflow() -> bool:
     """Whether the caller is a workflow's own code, at any depth of call. It is false in a step."""
-    return current_vm() is not None
+    return this_thread.loop is not None
 
 
 def is_replaying() -> bool:

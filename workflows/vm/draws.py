@@ -27,7 +27,7 @@ from forerun.workflows.vm.call_paths import (
     workflow_frames,
 )
 from forerun.workflows.vm.core import Core, current_vm
-from forerun.workflows.vm.loop import entered, refusal
+from forerun.workflows.vm.loop import refusal, this_thread
 from forerun.workflows.vm.patching import redirect, wrap
 from forerun.workflows.vm.seeding import Loans, Seeded
 
@@ -56,7 +56,7 @@ class _Site(NamedTuple):
 
 
 def _site() -> _Site | None:
-    if not entered or not (vm := current_vm()) or (frames := workflow_frames()) is None:
+    if not (vm := current_vm()) or (frames := workflow_frames()) is None:
         return None
     scope, position = vm.loop.scope(), vm.loop.coming_position()
     if scope.draws is None or scope.draws[0] != position:
@@ -68,7 +68,7 @@ def _drawing(real: Any) -> Callable[..., Any]:
     name = real.__name__
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        if not entered or (site := _site()) is None:
+        if this_thread.loop is None or (site := _site()) is None:
             return real(*args, **kwargs)
         generator, call = _source(site, name)
         result = getattr(generator, name)(*args, **kwargs)
@@ -130,7 +130,7 @@ def _refusing_the_user(real: Callable[[int], bytes]) -> Callable[[int], bytes]:
     """Only the user's own calls are refused. A library's, also a compiled one's, are mostly harmless."""
 
     def urandom(size: int, /) -> bytes:
-        if entered and (vm := current_vm()) and vm.log_format >= 3 and (frame := workflow_caller()):
+        if (vm := current_vm()) and vm.log_format >= 3 and (frame := workflow_caller()):
             module, callee = frame.f_globals, callee_of(frame)
             if callee in _WAYS_TO_THE_SYSTEM and is_users(module.get("__name__", ""), module):
                 raise refusal(f"the system's randomness, which {callee}() reads")

@@ -9,7 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from types import FrameType
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, NoReturn, Protocol
+
+from msgspec import Struct
 
 from forerun.errors import DefinitionError
 from forerun.workflows.vm.cancel_scopes import CancelRounds, is_next_round
@@ -17,11 +19,10 @@ from forerun.workflows.vm.unawaited import Unawaited
 
 logger = logging.getLogger("forerun")
 running_loop = asyncio._get_running_loop
-# The VMs' loops that are running, on all threads. Before Python 3.12, `running_loop` costs a system call.
-entered: list["Loop"] = []
 
 _LONGEST_PATH = 100
 _UNWIND_ROUNDS = 100
+_FEW = 8  # So many tasks and generators may stay listed once they have ended.
 # Collecting a task that won't end would run its `finally` blocks inside whatever is running at the time.
 _abandoned: list[object] = []
 _OUTSIDER = (
@@ -32,41 +33,44 @@ _OUTSIDER = (
 Draws = tuple[str, dict[Any, Any]] | None  # a position, and what `draws.py` keeps of the draws made there
 
 
+class _ThisThread(threading.local):
+    # The VM's loop that is running here. Before Python 3.12, asking asyncio costs a system call.
+    loop: "Loop | None" = None
+
+
+this_thread = _ThisThread()
+
+
 class Future(asyncio.Future[Any]):
     """Hashes by when it was made and not by address, so that sets of them iterate the same way each time."""
 
-    order: int
-
-    def __hash__(self) -> int:
-        return self.order
+    __slots__ = ("__hash__",)  # Each is given a built-in by `Loop.number`, which is quicker than a method.
+    _loop: "Loop"
 
     def set_result(self, result: Any, /) -> None:
-        cast(Loop, self.get_loop()).check_caller()
+        self._loop.check_caller()
         super().set_result(result)
 
     def set_exception(self, exception: Any, /) -> None:
-        cast(Loop, self.get_loop()).check_caller()
+        self._loop.check_caller()
         super().set_exception(exception)
 
 
 class Task(asyncio.Task[Any]):
     """A task that hashes by creation order, and counts its operations to give each a position."""
 
-    order: int
+    __slots__ = ("__hash__",)
+    _loop: "Loop"
     path: str
     operations = 0
     draws: Draws = None
     parent: "Task | None" = None
     spawn_site = 0  # a hash of the calls that led to its creation, in its parent and further up
 
-    def __hash__(self) -> int:
-        return self.order
-
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
-            loop = cast(Loop, self.get_loop())
-            loop.check_caller()
-            loop.unawaited.excuse_held_by(self)
+            self._loop.check_caller()
+            self._loop.unawaited.excuse_held_by(self)
         return super().cancel(msg)
 
 
@@ -95,17 +99,12 @@ class Waiter(Future):
         super().cancel(self.message)
 
 
-class Handle:
+class Handle(Struct, eq=False, weakref=True):
     """A scheduled callback. It is a lighter form of `asyncio.Handle`."""
 
-    __slots__ = ("args", "callback", "context")
-
-    def __init__(
-        self, callback: Callable[..., object], args: tuple[Any, ...], context: Context | None
-    ) -> None:
-        self.callback: Callable[..., object] | None = callback
-        self.args = args
-        self.context = copy_context() if context is None else context
+    callback: Callable[..., object] | None
+    args: tuple[Any, ...]
+    context: Context
 
     def cancel(self) -> None:
         self.callback = None
@@ -151,14 +150,13 @@ class Loop(asyncio.AbstractEventLoop):
         self.owner = owner
         self.add_timer: Callable[..., Handle] = after_close  # The VM connects this to its timers.
         self.unawaited = Unawaited()
-        self.thread = 0  # The one that is running it, if any is.
         self.made = 0
         self.ready: deque[Handle] = deque()
         self.path, self.operations = "c.", 0  # These give positions to callbacks that run in no task.
         self.draws: Draws = None
         self._tasks: list[Task] = []
         self.generators: list[Any] = []
-        self._tidy_at = 64
+        self._tidy_at = _FEW
         self._rounds: CancelRounds | None = None
         self.fault = ""  # Why the code's state can no longer be trusted to match its log.
 
@@ -185,9 +183,9 @@ class Loop(asyncio.AbstractEventLoop):
 
     def check_caller(self) -> None:
         """Refuses a change to the code's tasks or futures that doesn't come from the code or its VM."""
-        if (caller := running_loop()) is not self and not isinstance(self.owner, _NoOwner):
+        if (caller := this_thread.loop) is not self and not isinstance(self.owner, _NoOwner):
             self.note_outsider()
-            if type(caller) is not Loop:  # One run's mistake must not change another's outcome.
+            if caller is None:  # One run's mistake must not change another's outcome.
                 raise DefinitionError(_OUTSIDER)
 
     def note_outsider(self) -> None:
@@ -205,13 +203,16 @@ class Loop(asyncio.AbstractEventLoop):
 
     def next_position(self) -> str:
         """The identity of a new operation: its task's path in the spawn tree, and that task's count."""
-        scope = self.scope()
-        scope.operations += 1
-        return f"{scope.path}{scope.operations}"
+        return _next_position(self.scope())
+
+    def number(self, made: Any) -> None:
+        """Gives a new task or future its hash."""
+        self.made = order = self.made + 1
+        made.__hash__ = order.__index__
 
     def spawn(self, coro: Any, path: str, **options: Any) -> Task:
         task = Task.__new__(Task)
-        task.order = self.made = self.made + 1
+        self.number(task)
         task.path = path
         # A step may have replaced `asyncio.Task` since, as nest_asyncio does.
         Task.__init__(task, coro, loop=self, **options)
@@ -220,7 +221,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def waiter(self, on_cancel: Callable[[], bool]) -> Waiter:
         waiter = Waiter(loop=self)
-        waiter.order = self.made = self.made + 1
+        self.number(waiter)
         waiter.on_cancel = on_cancel
         return waiter
 
@@ -257,14 +258,14 @@ class Loop(asyncio.AbstractEventLoop):
     def _tidy(self) -> None:
         self._tasks = self.live_tasks()
         self.generators[:] = [each for each in self.generators if each.ag_frame is not None]
-        self._tidy_at = 64 + 2 * (len(self._tasks) + len(self.generators))
+        self._tidy_at = _FEW + 2 * (len(self._tasks) + len(self.generators))
 
     # What asyncio asks of a loop.
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:  # type: ignore[override]
-        if self.thread != threading.get_ident():
+        if this_thread.loop is not self:
             self.check_caller()
-        handle = Handle(callback, args, context)
+        handle = Handle(callback, args, copy_context() if context is None else context)
         if context is None and is_next_round(callback):
             self._rounds = self._rounds or CancelRounds()
             self._rounds.add(handle)
@@ -287,26 +288,25 @@ class Loop(asyncio.AbstractEventLoop):
 
     def create_future(self) -> Future:
         future = Future(loop=self)
-        future.order = self.made = self.made + 1
+        self.number(future)
         return future
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **unused: Any) -> Task:
-        position = self.next_position()
+        position = _next_position(scope := self.scope())
         if len(position) > _LONGEST_PATH:
             position = "h" + hashlib.blake2b(position.encode(), digest_size=8).hexdigest()
         task = self.spawn(coro, position + ".", name=name or position, context=context)
-        if isinstance(parent := asyncio.current_task(self), Task):
-            task.parent, task.spawn_site = parent, _site_within(parent)
+        if isinstance(scope, Task):
+            task.parent, task.spawn_site = scope, _site_within(scope)
         return task
 
     def get_task_factory(self) -> None:
         return None
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = bool  # Every future asks, and this says no without a frame.
 
     def is_running(self) -> bool:
-        return running_loop() is self
+        return this_thread.loop is self
 
     def is_closed(self) -> bool:
         return False
@@ -325,14 +325,20 @@ class Loop(asyncio.AbstractEventLoop):
     add_signal_handler = _refuse("signals")
 
 
+def _next_position(scope: Task | Loop) -> str:
+    scope.operations += 1
+    return f"{scope.path}{scope.operations}"
+
+
 def _site_within(task: Task) -> int:
     """Tells one place in the running task's code from another. `causes.py` recognises loops by it."""
-    site, outermost = task.spawn_site, getattr(task.get_coro(), "cr_frame", None)
+    site, outermost = [task.spawn_site], getattr(task.get_coro(), "cr_frame", None)
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        site = hash((site, id(frame.f_code), frame.f_lasti))
+        site.append(id(frame.f_code))
+        site.append(frame.f_lasti)
         frame = None if frame is outermost else frame.f_back
-    return site
+    return hash(tuple(site))
 
 
 async def _close(generator: Any) -> None:

@@ -22,14 +22,14 @@ from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from forerun.workflows.vm import anyio_patches, clocks, draws, imports, ordering, outsiders
-from forerun.workflows.vm.loop import Loop, entered, running_loop
+from forerun.workflows.vm.loop import Loop, running_loop, this_thread
 from forerun.workflows.vm.output import MutedStream, RecordLabeller
 from forerun.workflows.vm.patching import redirect
 
 if TYPE_CHECKING:
     from forerun.workflows.vm.swaps import Swaps
 
-ThreadState = tuple[Loop, Any, Any, Any]  # A VM's loop, and the loop, task and generator hooks before it.
+ThreadState = tuple[Loop | None, Any, Any, Any]  # its VM's loop, running loop, task and generator hooks
 
 _STREAMS = "stdout", "stderr"
 _lock = threading.RLock()
@@ -84,9 +84,8 @@ def enter_loop(loop: Loop) -> ThreadState:
     # From Python 3.14, a thread has one current task for all its loops, so the caller's task steps aside.
     if task := outer and asyncio.current_task(outer):
         asyncio._leave_task(outer, task)
-    state = loop, outer, task, sys.get_asyncgen_hooks()
-    entered.append(loop)
-    loop.thread = threading.get_ident()
+    state = this_thread.loop, outer, task, sys.get_asyncgen_hooks()
+    this_thread.loop = loop
     asyncio._set_running_loop(loop)
     # The outer loop would finalise a dropped generator whenever it liked, outside the workflow.
     sys.set_asyncgen_hooks(loop.generators.append, None)
@@ -95,10 +94,8 @@ def enter_loop(loop: Loop) -> ThreadState:
 
 def leave_loop(state: ThreadState) -> None:
     """Gives the thread back to the loop and the task that had it."""
-    loop, outer, task, hooks = state
+    this_thread.loop, outer, task, hooks = state
     asyncio._set_running_loop(outer)
-    loop.thread = 0
-    entered.remove(loop)
     sys.set_asyncgen_hooks(*hooks)
     if task:
         asyncio._enter_task(outer, task)

@@ -11,25 +11,46 @@ from typing import Any
 
 from forerun.workflows.define.steps import running_step
 from forerun.workflows.vm.core import current_vm
-from forerun.workflows.vm.patching import wrap
+from forerun.workflows.vm.patching import decorate
 
 _MARK = "_forerun_signalled"
 
 
 def apply(undo: ExitStack) -> None:
-    for owner, name in (asyncio.Event, "set"), (asyncio.Queue, "put_nowait"):
-        wrap(undo, owner, name, _signal)
-    for owner, name in (asyncio.Event, "wait"), (asyncio.Event, "is_set"), (asyncio.Queue, "get_nowait"):
-        wrap(undo, owner, name, _read)
+    decorate(undo, asyncio.Event, "set", _signalling)
+    decorate(undo, asyncio.Queue, "put_nowait", _signalling)
+    decorate(undo, asyncio.Event, "is_set", _reading)
+    decorate(undo, asyncio.Queue, "get_nowait", _reading)
+    decorate(undo, asyncio.Event, "wait", _awaiting)
 
 
-def _signal(original: Callable[..., Any], shared: object, *args: Any, **kwargs: Any) -> Any:
-    if running_step.get():
-        vars(shared)[_MARK] = True
-    return original(shared, *args, **kwargs)
+def _signalling(original: Callable[..., Any]) -> Callable[..., Any]:
+    def signal(shared: object, *args: Any, **kwargs: Any) -> Any:
+        if running_step.get():
+            setattr(shared, _MARK, True)
+        return original(shared, *args, **kwargs)
+
+    return signal
 
 
-def _read(original: Callable[..., Any], shared: object) -> Any:
-    if _MARK in vars(shared) and (vm := current_vm()):
+def _reading(original: Callable[..., Any]) -> Callable[..., Any]:
+    def read(shared: object) -> Any:
+        if hasattr(shared, _MARK):
+            _note_signal()
+        return original(shared)
+
+    return read
+
+
+def _awaiting(original: Callable[..., Any]) -> Callable[..., Any]:
+    async def wait(shared: object) -> Any:
+        if hasattr(shared, _MARK):
+            _note_signal()
+        return await original(shared)
+
+    return wait
+
+
+def _note_signal() -> None:
+    if vm := current_vm():
         vm.loop.note_outsider()
-    return original(shared)

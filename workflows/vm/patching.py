@@ -12,16 +12,24 @@ from typing import Any
 
 def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes a method, or a module's attribute, call `wrapper(original, ...)`."""
+
+    def decorator(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            return await wrapper(original, *args, **kwargs)
+
+        # Frameworks ask a function whether it must be awaited.
+        return call_async if inspect.iscoroutinefunction(original) else call
+
+    decorate(undo, owner, name, decorator)
+
+
+def decorate(undo: ExitStack, owner: object, name: str, decorator: Callable[[Any], Any]) -> None:
+    """Applies a decorator to a method or a module's attribute. Its calls cost less than `wrap`'s."""
     original = getattr(owner, name)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await wrapper(original, *args, **kwargs)
-
-    # Frameworks ask a function whether it must be awaited.
-    wrapped = wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
+    wrapped = wraps(original)(decorator(original))
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

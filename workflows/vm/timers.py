@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, Literal
 
 from forerun.errors import InvalidInput
@@ -17,15 +17,15 @@ RUN_TIMEOUT = "timeout"  # the position of the run's own timer
 class Timer(Handle):
     """The handle that `call_later` returns in a workflow."""
 
-    __slots__ = ("kind", "position", "time", "timers")
-    kind: Kind
-    position: str
-    time: float
-    timers: "Timers"
+    kind: Kind = "timeout"
+    position: str = ""
+    time: float = 0.0
+    timers: "Timers | None" = None  # It is set with the timer.
 
     def cancel(self) -> None:
-        super().cancel()
-        self.timers.remove(self.position)
+        self.callback = None
+        if self.timers:
+            self.timers.remove(self.position)
 
     def when(self) -> float:
         return self.time
@@ -44,7 +44,7 @@ class Timers:
             raise InvalidInput("a timer's delay can't be NaN")
         vm, delay = self._vm, float(delay)  # the log can't hold a NumPy number
         is_sleep = getattr(callback, "__name__", "") == "_set_result_unless_cancelled"  # asyncio.sleep's
-        timer = Timer(callback, args, context)
+        timer = Timer(callback, args, copy_context() if context is None else context)
         timer.time = vm.now + delay
         due = max(vm.wall, vm.now) + delay
         return self.set(timer, vm.loop.next_position(), "sleep" if is_sleep else "timeout", due)
