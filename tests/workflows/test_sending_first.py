@@ -32,9 +32,18 @@ def test_a_result_is_sent_before_slow_code_gets_it_and_the_next_step_still_waits
     )
     blobs = SimpleNamespace(keep=None)
     holder = Holder(runner, blobs, lambda: now[0], lambda: None, body_of=lambda reference: flow)
-    log.store.perform([start("a", args=encode([[], {}]))])
-    holder.receive(post(log, "holder", *holder.hello("v1", 1), sweep=True))
-    holder.advance()
+    holder.receive(post(log, "holder", *holder.hello("v1", 2)))
+    for run in "ab":
+        results.clear(), started.clear()
+        log.store.perform([start(run, args=encode([[], {}]))])
+        holder.receive(post(log, "holder", sweep=True))
+        holder.advance()
+        # Code that was slow at its very first result is taken to be so in the next run too.
+        run_six_steps(log, holder, results, started, 0 if run == "b" and held_back == 1 else held_back)
+        holder.close()
+
+
+def run_six_steps(log, holder, results, started, held_back):
     for done in range(1, 7):
         started[-1].complete(encode(done))
         holder.advance()
@@ -45,4 +54,3 @@ def test_a_result_is_sent_before_slow_code_gets_it_and_the_next_step_still_waits
         holder.receive(post(log, "holder", append))
         holder.advance()
         assert len(started) == done + 1
-    holder.close()

@@ -46,6 +46,7 @@ class HoldOwner(Protocol):
     body_of: Callable[[str], Body]
     linger: float
     slow_seconds: float
+    begins_overlapped: dict[str, bool]
     append_bytes: int
     is_crowded: bool
     draining: bool
@@ -100,7 +101,8 @@ class Hold:
         self._ending_written = False
         self._drained_at = -1
         self._held_up = 0.0  # For how long the code's work on early results has kept them from the log.
-        self._overlaps = False  # Whether the next result goes to the log before it goes to the code.
+        # Whether the next result goes to the log before it goes to the code.
+        self._overlaps = holder.begins_overlapped.get(claim.workflow, False)
         self.sends_first = False  # Whether to advance it again as soon as its writes have been taken.
         self._cancel_bodies_at = math.inf
 
@@ -166,7 +168,7 @@ class Hold:
         if not self.broken and (self.caught_up or self._catch_up()):
             self._act()
             if self.inert_boundaries > early:
-                self._weigh_overlap(has_written=pipeline.written > written)
+                self._weigh_overlap(has_written=pipeline.written > written, is_first=not early)
         elif self.broken:
             with self.holder.lock:
                 self.attempts.review()
@@ -272,7 +274,7 @@ class Hold:
             pipeline.step_ahead()
             self._deliver(event)
 
-    def _weigh_overlap(self, has_written: bool) -> None:
+    def _weigh_overlap(self, has_written: bool, is_first: bool) -> None:
         """A result that waits for the code shares its commit with what the code decides, such as the ending.
 
         So results go first only once that wait has cost as much as a commit, and has brought nothing.
@@ -280,6 +282,8 @@ class Hold:
         is_in_chain = self.attempts.is_gated and not (has_written or self.holder.is_crowded)
         self._held_up = self._held_up * is_in_chain + self.clock() - self.now
         self._overlaps = self._held_up > self.holder.slow_seconds
+        if is_first:
+            self.holder.begins_overlapped[self.claim.workflow] = self._overlaps and is_in_chain
 
     def _deliver(self, event: ev.Event) -> None:
         if isinstance(event, ev.StepEvent):

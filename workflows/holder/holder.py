@@ -64,6 +64,7 @@ class Holder:
         self.clock = clock
         self.linger = linger
         self.slow_seconds = slow_seconds
+        self.begins_overlapped: dict[str, bool] = {}  # by workflow: whether its last run's code was that slow
         self.append_bytes = append_bytes
         self.body_of = body_of
         self.holds: dict[str, Hold] = {}
