@@ -89,6 +89,7 @@ def test_the_promises_hold_with_a_log_on_each_node():
     assert {
         *CLUSTER_BLOWS,
         "claims by nodes",
+        "grants",
         "wrong guesses",
         "replies",
         "runs given up",
@@ -190,8 +191,9 @@ def save_at_once(pipeline, name, value):
     pipeline.unsent.rotate()
 
 
-def ignore_new_sessions(log, peer, hint):
-    return [] if isinstance(hint, LookAgain) else note(log, peer, hint)
+def ignore_new_sessions(log, peer, hint, heard):
+    if not isinstance(hint, LookAgain):
+        note(log, peer, hint, heard)
 
 
 note = NodeLog._note
@@ -263,6 +265,8 @@ BROKEN_IN_A_CLUSTER = {
     "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
     "unchecked guesses": ("stranded", (TappedDatabase, "expect", do_nothing)),
     "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
+    "declined grant": ("stranded", (NodeLog, "_take_back", do_nothing)),
+    "stale grant": ("had moved on when", (NodeLog, "_take_back", Log._take_back)),
 }
 
 # Where each search begins. When a change moves a fault to a later seed, its test only takes longer.
@@ -295,9 +299,11 @@ FIRST_SEEDS = {
     "wrong request": 21,
     "durable wait": 76,
     "router restart": 488,
-    "giving up": 6,
+    "giving up": 20,
     "lost news": 684,
     "lost offers": 51,
+    "declined grant": 29,
+    "stale grant": 43,
 }
 
 

@@ -106,6 +106,9 @@ class Database(Protocol):
     def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         """Each row has the columns' values and then its `id`."""
 
+    def clear(self, table: str, column: str, rows: Sequence[Any]) -> None:
+        """Each row has a value and then its `id`. If the column still has that value, it becomes NULL."""
+
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None: ...
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:

@@ -34,18 +34,25 @@ class Guesses:
             return self._others.get((table, id))
         return sighting.state if (sighting := self._runs.get(id)) else None
 
+    def to_pass_on(self, run_id: str, sighting: Sighting) -> Sighting | None:
+        """As much of the new sighting, and of what is known beside it, as another log would keep."""
+        return _trimmed(self._completed(run_id, sighting))[0]
+
+    def _completed(self, run_id: str, sighting: Sighting) -> Sighting:
+        last = self._runs.get(run_id)
+        if not (sighting.others or (last and last.others)):
+            return sighting
+        older = {key: self._others[key] for key in last.others if key in self._others} if last else {}
+        others = dict(list((older | sighting.others).items())[-_OTHER_ROWS:])
+        return Sighting(sighting.length, sighting.state, sighting.entries, others)
+
     def keep(self, run_id: str, sighting: Sighting) -> None:
         """Replaces the run's last sighting, but for the other rows that the new one doesn't mention."""
-        older = self._runs[run_id].others if run_id in self._runs else ()
-        others = {key: self._others[key] for key in older if key in self._others} | sighting.others
-        others = dict(list(others.items())[-_OTHER_ROWS:])
+        kept, size = _trimmed(self._completed(run_id, sighting))
         self.forget(run_id)
-        sighting = Sighting(sighting.length, sighting.state, sighting.entries, others)
-        if _size(sighting) > _BYTES_A_RUN:
-            sighting.entries, sighting.others = {}, {}
-        if (size := _size(sighting)) <= _BYTES_A_RUN:
-            self._runs[run_id] = sighting
-            self._others |= sighting.others
+        if kept:
+            self._runs[run_id] = kept
+            self._others |= kept.others
             self._bytes += size
         while self._bytes > _BYTES:
             self.forget(next(iter(self._runs)))
@@ -77,6 +84,15 @@ class Guesses:
         self._pause = 0 if were_right else self._doubt
 
 
+def _trimmed(sighting: Sighting) -> tuple[Sighting | None, int]:
+    """What is worth keeping of it, and the size of that."""
+    if (size := _size(sighting)) > _BYTES_A_RUN:
+        size = _size(sighting := Sighting(sighting.length, sighting.state, {}, {}))
+    return sighting if size <= _BYTES_A_RUN else None, size
+
+
 def _size(sighting: Sighting) -> int:
-    parts = sighting.state, *sighting.entries.values(), *sighting.others.values()
-    return _OVERHEAD_BYTES + sum(map(len, parts))
+    size = _OVERHEAD_BYTES + len(sighting.state)
+    if sighting.entries or sighting.others:
+        size += sum(map(len, (*sighting.entries.values(), *sighting.others.values())))
+    return size

@@ -47,6 +47,8 @@ _COLUMNS = """
     SELECT relname::text, attname::text, typname::text FROM pg_class
     JOIN pg_attribute ON attrelid = pg_class.oid JOIN pg_type ON pg_type.oid = atttypid
     WHERE relnamespace = to_regnamespace('forerun') AND relkind IN ('r', 'p')"""
+# PostgreSQL's older compression takes longer than the rest of a commit with 50 kB.
+_HAS_LZ4 = "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
 _RANGES = """
     SELECT entry.* FROM unnest(?::text[], ?::int8[], ?::int8[]) AS wanted (id, start, stop),
     LATERAL (SELECT run_id, seq, token, data FROM log
@@ -76,7 +78,7 @@ _COLLISIONS = (_LOCK_TIMEOUT, "23505", "40001", "40P01")
 _PASSING = ("08", "53", "57", "58", "25P03", "25006")
 
 
-def _settings() -> dict[str, str]:
+def _settings(has_lz4: bool) -> dict[str, str]:
     plain = {
         "search_path": "forerun",
         "lock_timeout": f"{LOCK_SECONDS}s",
@@ -91,6 +93,8 @@ def _settings() -> dict[str, str]:
         "enable_mergejoin": "off",
         "jit": "off",
     }
+    if has_lz4:
+        plain["default_toast_compression"] = "lz4"
     durable = (
         "CASE current_setting('synchronous_commit') WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END"
     )
@@ -215,6 +219,11 @@ class Postgres(Unencrypted):
         sql = f"UPDATE {table} SET {changes} FROM {{given}} WHERE {_matching(table, ['id'])}"
         self._write(sql, table, (*columns, "id"), rows)
 
+    def clear(self, table: str, column: str, rows: Sequence[Any]) -> None:
+        is_same = f"{_matching(table, ['id'])} AND {table}.{column} IS NOT DISTINCT FROM given.{column}"
+        sql = f"UPDATE {table} SET {column} = NULL FROM {{given}} WHERE {is_same}"
+        self._write(sql, table, (column, "id"), rows)
+
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         sql = f"DELETE FROM {table} USING {{given}} WHERE {_matching(table, columns)}"
         self._write(sql, table, columns, rows)
@@ -296,7 +305,7 @@ class Postgres(Unencrypted):
             setup += [(_END_PAUSED, (IDLE_SECONDS,)), (_TAKE_TURN, ())]
             setup += [(_NEXT_ROUND, ())] if self._has_guessed else []
         try:
-            wire.configure(_settings())
+            wire.configure(_settings(has_lz4=bool(wire.exchange([(_HAS_LZ4, ())]))))
             wire.exchange(setup)
         except BaseException:
             wire.close()

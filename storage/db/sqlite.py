@@ -194,6 +194,9 @@ class Sqlite(Unencrypted):
     def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         self._many(f"UPDATE {table} SET {'=?,'.join(columns)}=? WHERE id=?", rows)
 
+    def clear(self, table: str, column: str, rows: Sequence[Any]) -> None:
+        self._many(f"UPDATE {table} SET {column}=NULL WHERE {column} IS ? AND id=?", rows)
+
     def delete(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         self._many(f"DELETE FROM {table} WHERE {'=? AND '.join(columns)}=?", rows)
 

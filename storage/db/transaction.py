@@ -258,25 +258,28 @@ class Transaction:
     def has_guessed(self) -> bool:
         return any(rows.has_guessed for rows in self._tables.values())
 
-    def teach(self, guesses: Guesses) -> None:
-        """Once it has committed, records how it has left each run that it touched."""
+    def sightings(self, guesses: Guesses) -> dict[str, Sighting]:
+        """Once it is flushed, how it leaves each run that it has touched."""
         others: defaultdict[str, dict[tuple[str, str], bytes]] = defaultdict(dict)
         for kind in _SIGHTED:
             rows: Rows[Any] = self.table(kind)
             for id, row in rows.loaded.items():
                 if row and (state := rows.last_state(id)):
                     others[row.run_id][kind.TABLE, id] = state
-                else:
-                    guesses.forget_row(kind.TABLE, id)
+        seen = {}
         for id, run in self.runs.loaded.items():
-            if run is None or not (state := self.runs.last_state(id)):
-                guesses.forget(id)
-                continue
-            if written := self._last_flushed.get(id):
-                entries = {seq: data for _, seq, epoch, data in written if epoch == OUTSIDE}
-            else:
-                entries = self._entries_seen(guesses, id)
-            guesses.keep(id, Sighting(run.length, state, entries, others.get(id, {})))
+            if run and (state := self.runs.last_state(id)):
+                if written := self._last_flushed.get(id):
+                    entries = {seq: data for _, seq, epoch, data in written if epoch == OUTSIDE}
+                else:
+                    entries = self._entries_seen(guesses, id)
+                seen[id] = Sighting(run.length, state, entries, others.get(id, {}))
+        return seen
+
+    def missing_rows(self) -> list[tuple[str, str]]:
+        """The table and id of each row beside a run's that it has deleted, or has not found whole."""
+        tables = ((kind.TABLE, self.table(kind)) for kind in _SIGHTED)
+        return [(table, id) for table, rows in tables for id in rows.loaded if not rows.last_state(id)]
 
     def _entries_seen(self, guesses: Guesses, run_id: str) -> dict[int, bytes]:
         """A log changes only with its run's row, so a sighting's entries are true if its row is."""
@@ -356,20 +359,34 @@ class Transaction:
         found: dict[tuple[str, int], tuple[int, bytes]] = {}
         stored = []
         for run_id, start, stop in ranges:
-            if fresh := self._entries.get(run_id):
-                stop = min(stop, fresh[0][1])
-                for _, seq, epoch, data in fresh:
-                    found[run_id, seq] = epoch, data
-            seen = self._entries_seen(self._guesses, run_id) if self._guesses else {}
-            while start < stop and stop - 1 in seen:
-                stop -= 1
-                found[run_id, stop] = OUTSIDE, seen[stop]
+            stop = self._find_at_hand(run_id, start, stop, found)
             if start < stop:
                 stored.append((run_id, start, stop))
         for run_id, seq, epoch, data in self.db.read_ranges(stored) if stored else ():
             found[run_id, seq] = epoch, unseal(data)
         lost = OUTSIDE, b""
         return [[found.get((id, seq), lost) for seq in range(start, stop)] for id, start, stop in ranges]
+
+    def size_at_hand(self, run: RunRow, start: int) -> int | None:
+        """The bytes in the run's log from `start` on. None if some of those entries would have to be read."""
+        found: dict[tuple[str, int], tuple[int, bytes]] = {}
+        if self._find_at_hand(run.id, start, run.length, found) > start:
+            return None
+        return sum(len(data) for _, data in found.values())
+
+    def _find_at_hand(
+        self, run_id: str, start: int, stop: int, found: dict[tuple[str, int], tuple[int, bytes]]
+    ) -> int:
+        """Adds the range's last entries that need no read to `found`, and returns where they begin."""
+        if fresh := self._entries.get(run_id):
+            stop = min(stop, fresh[0][1])
+            for _, seq, epoch, data in fresh:
+                found[run_id, seq] = epoch, data
+        seen = self._entries_seen(self._guesses, run_id) if self._guesses else {}
+        while start < stop and stop - 1 in seen:
+            stop -= 1
+            found[run_id, stop] = OUTSIDE, seen[stop]
+        return stop
 
     def flush(self) -> None:
         """Writes all changes to the database, without committing them."""

@@ -35,6 +35,7 @@ from forerun.storage.model.messages import (
     Fenced,
     Forget,
     FromLog,
+    Grant,
     Hello,
     Hint,
     LogGrew,
@@ -42,6 +43,7 @@ from forerun.storage.model.messages import (
     LookAgain,
     Offer,
     Reply,
+    Sighting,
     ToLog,
     Vacancies,
 )
@@ -49,7 +51,9 @@ from forerun.storage.model.notices import Notice
 from forerun.storage.model.requests import OK, AwaitChunks, AwaitEnd, AwaitReply, Outcome
 from forerun.storage.model.rows import PARKED, RunRow, Shard
 
+CARRIED_BYTES = 80 << 10  # of values in a hint. Ray takes a call of over 100 kB through its object store.
 _RUNS_A_SWEEP = 1000
+_SETTLED_A_COMMIT = 32
 _HINTS = (Vacancies, Offer, Look, LookAgain)
 _PAGE_BYTES = 4 << 20
 _PAGE_ENTRIES = 2048
@@ -75,6 +79,11 @@ class Commit(Struct):
         if when is not None and (self.next_due is None or when < self.next_due):
             self.next_due = when
 
+    def begin_with(self, earlier: "Commit") -> None:
+        for peer, mail in earlier.mail.items():
+            self.mail[peer][:0] = mail
+        self.due(earlier.next_due)
+
 
 class Log:
     """Commits the mail for one shard of the runs, and gives its runnable runs to holders."""
@@ -89,8 +98,8 @@ class Log:
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
         self._unread: dict[str, None] = {}  # runs whose rows another log may have changed
-        # Runs that have ended on a node, and whose callers are answered. They wait for the next commit.
-        self._settled: dict[str, None] = {}
+        # Runs that have ended on a node, and whose callers are answered, each with the `due_at` to clear.
+        self._settled: dict[str, float] = {}
         self._incarnation: object = None
         self._guesses = Guesses()  # It stays empty unless the database is remote.
         # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
@@ -119,16 +128,11 @@ class Log:
 
         With `sweep`, it also takes up what is due: timers, queues, schedules and other programs' writes.
         """
-        writes, replies, bulk = [], [], True
-        for letter in letters:
-            if isinstance(mail := letter[1], _HINTS):
-                replies += self._note(letter[0], mail)
-            else:
-                writes.append(letter)
-        if letters and not (writes or sweep or self._has_work()):
-            return _with_mail(Commit(), replies)
-        if self._settled:
-            self._unread, self._settled = self._unread | self._settled, {}
+        heard, writes = self.hear(letters)
+        if heard and not (writes or sweep or self._has_work()):
+            return heard
+        replies: list[tuple[str, FromLog]] = []
+        bulk, clears = True, bool(self._settled) and (sweep or len(self._settled) >= _SETTLED_A_COMMIT)
         backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
@@ -144,6 +148,8 @@ class Log:
             if guessing:
                 tx.start_from(self._guesses)
             commit = _with_mail(Commit(notices=tx.notices), replies)
+            if clears:
+                tx.db.clear(RunRow.TABLE, "due_at", [(due, id) for id, due in self._settled.items()])
             self._work(tx, writes, unread, sweep, bulk, commit)
             self._check_incarnation()
             return tx, commit
@@ -164,27 +170,48 @@ class Log:
                     replies.append(batches.set_aside(writes, error.index, error.error))
         if is_remote:
             self._learn(tx, commit)
+        if clears:
+            self._settled = {}
+        if heard:
+            commit.begin_with(heard)
         for run_id in unread:
             del self._unread[run_id]
         if self._unread:
             commit.due(0.0)
         return commit
 
+    def hear(self, letters: Sequence[Letter]) -> tuple[Commit | None, list[Letter]]:
+        """Takes in other logs' hints, and returns what follows from any, and the letters to commit."""
+        heard, writes = None, []
+        for letter in letters:
+            if isinstance(mail := letter[1], _HINTS):
+                self._note(letter[0], mail, heard := heard or Commit())
+            else:
+                writes.append(letter)
+        return heard, writes
+
     def _learn(self, tx: Transaction, commit: Commit) -> None:
         """Leaves what is known of each run with the log that is likely to write to it next."""
+        guesses = self._guesses
         if tx.has_guessed:
-            self._guesses.score(were_right=True)
-        tx.teach(self._guesses)
-        self._pass_on_sightings(tx, commit)
-        for run in tx.runs.loaded.values():
-            if run and not self._is_next_writer(run):
-                self._guesses.forget(run.id)
+            guesses.score(were_right=True)
+        for table, id in tx.missing_rows():
+            guesses.forget_row(table, id)
+        seen = tx.sightings(guesses)
+        self._pass_on_sightings(tx, commit, seen)
+        for id, run in tx.runs.loaded.items():
+            if run and id in seen and self._is_next_writer(run):
+                guesses.keep(id, seen[id])
+            else:
+                guesses.forget(id)
 
-    def _pass_on_sightings(self, tx: Transaction, commit: Commit) -> None:
+    def _pass_on_sightings(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
         for peer, letters in commit.mail.items():
             for mail in letters if peer in self.placement.nodes else ():
-                if isinstance(mail, Offer | Look):
-                    mail.sighting = self._guesses.of(mail.run_id)
+                if isinstance(mail, Offer | Look) and (sighting := seen.get(mail.run_id)):
+                    if isinstance(mail, Offer) and mail.grant:  # Its claim has the entries.
+                        sighting = Sighting(sighting.length, sighting.state, {}, sighting.others)
+                    mail.sighting = self._guesses.to_pass_on(mail.run_id, sighting)
 
     def _is_next_writer(self, run: RunRow) -> bool:
         is_on_a_node = run.node or run_states.is_offer(run.holder or "")
@@ -193,34 +220,35 @@ class Log:
     def _has_work(self) -> bool:
         return bool(self._unread) or any(self.placement.room(pool) for pool in self._backlogs)
 
-    def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
-        """Takes in another log's hint, and returns any answer."""
+    def _note(self, peer: str, hint: Hint, heard: Commit) -> None:
         if isinstance(hint, Look):
-            return self._hear_of(hint)
-        if isinstance(hint, Vacancies):
+            self._hear_of(hint, heard)
+        elif isinstance(hint, Vacancies):
             is_new = peer not in self.placement.nodes
             self._backlogs |= dict.fromkeys(sorted(self.placement.report(peer, hint, self.shard.count)))
             if is_new:
                 self._doubt_waits()
-                return [(peer, LookAgain())]
-        return []
+                heard.mail[peer].append(LookAgain())
 
-    def _hear_of(self, look: Look) -> list[tuple[str, FromLog]]:
-        """A node reports only what it has committed, so a result that it has seen needs no second reading."""
-        self._look_later(look)
+    def _hear_of(self, look: Look, heard: Commit) -> None:
+        """A node reports only what it has committed, so what it has seen needs no second reading."""
         run = look.sighting and read_row(RunRow, look.run_id, self.store.db.reveal(look.sighting.state))
-        if not (run and run.outcome):
-            return []
-        replies: list[tuple[str, FromLog]] = []
-        for key, wait in list(self._waits.by_run.get(run.id, {}).items()):
-            is_for_it = type(wait) is AwaitEnd and wait.generation == run.generation
-            if is_for_it and self._waits.began_before(key, run):  # A report can come after a retry.
-                replies.append((key[0], Reply(key[1], run.outcome)))
-                self._waits.remove(key)
-        concerns_others = run.node or run.id in self.placement.holds or run.id in self._waits.by_run
-        if not concerns_others and len(self._settled) < _RUNS_A_SWEEP:
-            self._settled[run.id] = self._unread.pop(run.id)
-        return replies
+        if not run:
+            self._look_later(look)
+            return
+        answers, must_read = self._waits.answer_from(run, look.replies)
+        for (peer, ticket), outcome in answers.items():
+            heard.mail[peer].append(Reply(ticket, outcome))
+        if must_read or run.id in self.placement.holds or (run.node and not run.held):
+            self._look_later(look)
+        elif run.outcome and run.due_at is not None and len(self._settled) < _RUNS_A_SWEEP:
+            self._settled[run.id] = run.due_at
+            self._guesses.forget(run.id)
+        elif run.status in PARKED or (run.held and answers):
+            heard.due(run.due_at)
+            self._guesses.hear(run.id, look.sighting)
+        else:
+            self._look_later(look)
 
     def _look_later(self, hint: Offer | Look) -> None:
         self._unread[hint.run_id] = None
@@ -307,8 +335,8 @@ class Log:
                 self.placement.join(peer, mail.pool, mail.capacity, mail.holds)
                 self._backlogs[mail.pool] = None
                 for run in self._held_by(tx, peer):
-                    if mail.holds.get(run.id) != run.epoch:  # The claim never reached the holder.
-                        lifecycle.fence(tx, run)
+                    if mail.holds.get(run.id) != run.epoch:
+                        self._take_back(tx, run)
             case Capacity() if seat := self.placement.seats.get(peer):
                 seat.change_capacity(mail.runs, mail.number)
             case Drain():
@@ -318,6 +346,10 @@ class Log:
                 # The supervisor says so of a node's log that is gone, perhaps with hints that it never sent.
                 if run_states.is_offer(mail.holder) and peer not in self.placement.nodes:
                     self._doubt_waits()
+
+    def _take_back(self, tx: Transaction, run: RunRow) -> None:
+        """For a run whose claim has not reached its holder."""
+        lifecycle.fence(tx, run)
 
     def _confirm(
         self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
@@ -406,8 +438,7 @@ class Log:
             if seat.load:
                 commit.short_pools.add(pool)
             if seat.node:
-                run_states.offer(run, seat.node)
-                commit.mail[seat.node].append(Offer(run.id, self.placement.offer(seat)))
+                self._offer(tx, run, seat, commit)
             else:
                 self._claim(tx, run, seat, commit)
         else:
@@ -416,16 +447,38 @@ class Log:
                 self._backlogs[pool] = None
             commit.short_pools.add(pool)
 
+    def _offer(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
+        """A claim that is made here spares the node a commit, but unlike an offer it can't be taken back.
+
+        So a node gets none once it is slow to answer. It also reads for itself whatever a claim must carry.
+        """
+        node, grant = self.placement.nodes[seat.node], None
+        size = tx.size_at_hand(run, _first_entry(run, seat))
+        is_light = size is not None and size <= CARRIED_BYTES and not (run.has_checkpoints or run.strikes)
+        if is_light and node.is_prompt(tx.now):
+            grant = Grant(seat.name, self._new_claim(tx, run, seat, commit))
+        else:
+            run_states.offer(run, seat.node)
+        commit.mail[seat.node].append(
+            Offer(run.id, self.placement.offer(seat, tx.now), node.term, None, grant)
+        )
+
     def _claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
-        start = run.seen if run.parked_by == seat.name else run.base
+        self._hand_over(self._new_claim(tx, run, seat, commit), seat, commit)
+
+    def _hand_over(self, claim: Claim, seat: Seat, commit: Commit) -> None:
+        self.placement.hold(seat, claim.run_id, claim.epoch)
+        seat.unheard.add(claim.run_id)
+        commit.mail[seat.name].append(claim)
+
+    def _new_claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> Claim:
+        start = _first_entry(run, seat)
         loss = run_states.cause_of_loss(run)
         crashed = run_states.claim(run, seat.name, self._first_epoch)
-        run.node = self.node
+        run.node = seat.node or self.node
         if run.news:
             commit.notices.append(Notice(run.id, f"{run.name} {run.news}, and goes on at {seat.name}"))
             run.news = ""
-        self.placement.hold(seat, run.id, run.epoch)
-        seat.unheard.add(run.id)
         claim = Claim(
             run.id, run.epoch, run.workflow, run.seen, run.base, start, [], run.length, run.alone, crashed
         )
@@ -433,8 +486,8 @@ class Log:
         claim.loss = loss
         if run.has_checkpoints:
             claim.checkpoints = latest.checkpoints(tx, run)
-        commit.mail[seat.name].append(claim)
         commit.unfilled.append((claim, _page(run, start)))
+        return claim
 
     def _fill(self, tx: Transaction, commit: Commit) -> None:
         """Reads the log entries that the outgoing claims and confirmations carry."""
@@ -487,6 +540,11 @@ def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
     for peer, each in mail:
         commit.mail[peer].append(each)
     return commit
+
+
+def _first_entry(run: RunRow, seat: Seat) -> int:
+    """Where a claim's entries begin. The holder that parked the run may still have its VM."""
+    return run.seen if run.parked_by == seat.name else run.base
 
 
 def _page(run: RunRow, start: int) -> tuple[str, int, int]:

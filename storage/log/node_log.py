@@ -1,37 +1,48 @@
 """The log of one node of a cluster. It commits what that node's holders write, so a step stays on its node.
 
 It owns no runs. Timers, queues, backlogs and callers' waits stay with each run's home log, which offers it
-runs. The two tell each other only where to look. Those hints are lost only with a session, and at the start
-of the next one each side reads again all that it might have missed.
+runs. The two tell each other only what the store has. Those hints are lost only with a session, and at the
+start of the next one each side reads again all that it might have missed.
+
+An offer may bring a grant, which goes to its holder with no look at the store. That is safe since only this
+log takes a run from a working holder here, and it begins a new term when it does so unawares of the grant.
 """
 
 from collections.abc import Sequence
 
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log.batches import Letter
-from forerun.storage.log.log import Commit, Log
+from forerun.storage.log.log import CARRIED_BYTES, Commit, Log
 from forerun.storage.log.placement import Placement
 from forerun.storage.log.store import Store
 from forerun.storage.model import run_states
-from forerun.storage.model.messages import Append, FromLog, Hint, LogGrew, Look, Offer, ToLog, Vacancies
+from forerun.storage.model.messages import Append, Hint, LogGrew, Look, Offer, Sighting, ToLog, Vacancies
 from forerun.storage.model.rows import PARKED, RunRow, Shard, slot_of
 
 _REPORT_SECONDS = 0.25  # A home that has not heard of an ending by then finds it in the store.
-_OFFERED = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AND holder = ?"
+_HELD_BY = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AND holder = ?"
 
 
 class Outbox:
     """What a node's log has to tell one home."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, term: int) -> None:
         self._placement = placement
         self._looks: dict[str, Look] | None = None  # None between sessions
-        self._reports = self.last_offer = 0
+        self._reports = self._last_offer = 0
         self._reported: object = None
+        self.term = self._first_term = term
 
     def hello(self) -> list[ToLog]:
-        self._looks, self._reported, self.last_offer = {}, None, 0
+        self._looks, self._reported, self._last_offer = {}, None, 0
+        self.term = self._first_term = self.term + 1
         return self.take()
+
+    def count(self, offer: Offer) -> bool:
+        """False for an offer that was counted before, or that is of an earlier session."""
+        if is_new := offer.term >= self._first_term and offer.number > self._last_offer:
+            self._last_offer = offer.number
+        return is_new
 
     def add(self, look: Look) -> None:
         if self._looks is not None:
@@ -45,7 +56,7 @@ class Outbox:
         if self._reported != (gist := self._gist()):
             self._reported = gist
             self._reports += 1
-            mail.append(Vacancies(self._reports, self.last_offer, self._placement.vacancies()))
+            mail.append(Vacancies(self._reports, self._last_offer, self._placement.vacancies(), self.term))
         looks, self._looks = self._looks or {}, {}
         return [*mail, *looks.values()]
 
@@ -55,7 +66,8 @@ class Outbox:
     def _gist(self) -> object:
         """A holder's room changes a little at each run's first append, which is not worth a call."""
         holders = self._placement.vacancies()
-        return self.last_offer, [(each.holder, each.load, each.room.bit_length()) for each in holders]
+        loads = [(each.holder, each.load, each.room.bit_length()) for each in holders]
+        return self._last_offer, self.term, loads
 
 
 class NodeLog(Log):
@@ -65,10 +77,11 @@ class NodeLog(Log):
         """`homes` are the home logs' names as peers, in the order of their shards."""
         super().__init__(store)
         self.node = name
-        self.outboxes = {home: Outbox(self.placement) for home in homes}
+        self.outboxes = {home: Outbox(self.placement, self._first_epoch) for home in homes}
         self._homes = homes
         # A transaction that is run again may leave a run in here for nothing, which costs one read.
         self._news: dict[str, Look] = {}
+        self._declined: dict[str, int] = {}  # the epochs of the grants that it has yet to take back
 
     def next_due(self) -> float | None:
         return 0.0 if self._unread else None
@@ -76,16 +89,26 @@ class NodeLog(Log):
     def commit(self, letters: Sequence[Letter], sweep: bool = False) -> Commit:
         commit = super().commit(letters)
         commit.next_due = self.next_due()
+        if not self._unread:
+            self._declined.clear()
         news, self._news = self._news, {}
         for run_id, look in news.items():
             self.outboxes[self._homes[self._home_of(run_id).index]].add(look)
         return commit
 
-    def _pass_on_sightings(self, tx: Transaction, commit: Commit) -> None:
+    def _pass_on_sightings(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
         """A held run has soon moved on, unless it is a conversation that has just replied."""
         for run_id, look in self._news.items():
-            if (run := tx.runs.loaded.get(run_id)) and (not run.held or run.has_calls):
-                look.sighting = self._guesses.of(run_id)
+            run, sighting = tx.runs.loaded.get(run_id), seen.get(run_id)
+            if run and sighting and run.outcome:  # The home needs only the result, and keeps nothing.
+                look.sighting = Sighting(run.length, sighting.state, {}, {})
+            elif run and sighting and (not run.held or run.has_calls):
+                look.sighting = self._guesses.to_pass_on(run_id, sighting)
+            if look.sighting and len(look.sighting.state) > CARRIED_BYTES:
+                look.sighting = None
+        for id, call in tx.keys.loaded.items():
+            if call and call.reply and len(call.reply.value) <= CARRIED_BYTES and call.run_id in self._news:
+                self._news[call.run_id].replies[id] = call.reply
 
     def _is_next_writer(self, run: RunRow) -> bool:
         return run.id in self.placement.holds or run.parked_by in self.placement.seats
@@ -94,15 +117,33 @@ class NodeLog(Log):
         count = len(self._homes)
         return Shard(Shard(0, count).owning(slot_of(run_id)), count)
 
-    def _note(self, peer: str, hint: Hint) -> list[tuple[str, FromLog]]:
+    def _note(self, peer: str, hint: Hint, heard: Commit) -> None:
         if isinstance(hint, Offer):
-            self.outboxes[peer].last_offer = hint.number
-        if isinstance(hint, Offer | Look):
+            if self.outboxes[peer].count(hint) and not self._pass_on_grant(peer, hint, heard):
+                self._look_later(hint)
+                if hint.grant:
+                    self._declined[hint.run_id] = hint.grant.claim.epoch
+        elif isinstance(hint, Look):
             self._look_later(hint)
         else:
-            offered = [id for (id,) in self.store.query(_OFFERED, (run_states.offers_to(self.node),))]
-            self._unread |= dict.fromkeys([*self.placement.holds, *offered])
-        return []
+            holders = run_states.offers_to(self.node), *self.placement.seats
+            stored = [id for holder in holders for (id,) in self.store.query(_HELD_BY, (holder,))]
+            self._unread |= dict.fromkeys([*self.placement.holds, *stored])
+
+    def _pass_on_grant(self, home: str, offer: Offer, heard: Commit) -> bool:
+        if not offer.grant or offer.term != self.outboxes[home].term or offer.run_id in self.placement.holds:
+            return False
+        if not ((seat := self.placement.seats.get(offer.grant.holder)) and self.placement.takes_runs(seat)):
+            return False
+        self._guesses.hear(offer.run_id, offer.sighting)
+        self._hand_over(offer.grant.claim, seat, heard)
+        return True
+
+    def _take_back(self, tx: Transaction, run: RunRow) -> None:
+        if self._declined.get(run.id) != run.epoch:  # A grant for it may be on its way.
+            for outbox in self.outboxes.values():
+                outbox.term += 1
+        super()._take_back(tx, run)
 
     def _confirm(
         self, tx: Transaction, peer: str, append: Append, run: RunRow | None, commit: Commit
@@ -119,6 +160,8 @@ class NodeLog(Log):
 
     def _read_again(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         self._release_if_lost(run, commit)
+        if run.holder in self.placement.seats and run.id not in self.placement.holds:
+            self._take_back(tx, run)
         if run.holder != run_states.offers_to(self.node):
             self._tell_holder(run, commit)
             return

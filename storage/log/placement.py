@@ -7,6 +7,7 @@ from forerun.storage.model.messages import Vacancies, Vacancy
 from forerun.storage.model.rows import RunRow
 
 _CLAIMS_IN_FLIGHT = 250  # a holder gets runs as fast as it takes them up, so a burst waits in the store
+_PROMPT_SECONDS = 0.1
 _DRAINED_REMEMBERED = 4096
 _EXTRA_LOAD_FOR_A_CACHED_VM = 64
 
@@ -39,15 +40,20 @@ class Seat:
 
 
 @dataclass
-class _Node:
+class Node:
     """A connected node's log."""
 
     report: int = 0  # the number of its latest
+    term: int = 0  # as in that report
     seats: list[str] = field(default_factory=list)
-    offers: deque[tuple[int, str]] = field(
-        default_factory=deque
-    )  # numbers and seats that it has yet to count
+    last_offer: int = 0
+    # The number, seat and time of each offer that it has yet to count.
+    offers: deque[tuple[int, str, float]] = field(default_factory=deque)
     responsive: bool = True
+
+    def is_prompt(self, now: float) -> bool:
+        """Whether it has answered all but its very latest offers."""
+        return not self.offers or now - self.offers[0][2] < _PROMPT_SECONDS
 
 
 class Placement:
@@ -56,9 +62,8 @@ class Placement:
     def __init__(self) -> None:
         self.seats: dict[str, Seat] = {}
         self.holds: dict[str, tuple[Seat, int]] = {}
-        self.nodes: dict[str, _Node] = {}
+        self.nodes: dict[str, Node] = {}
         self._pools: dict[str, list[Seat]] = {}
-        self._offers = 0
         self._offered: list[Seat] = []  # since the last `mark`
         self._drained: dict[str, None] = {}
         self._before: dict[str, tuple[Seat, int] | None] = {}
@@ -76,7 +81,8 @@ class Placement:
         while self._offered:
             seat = self._offered.pop()
             seat.reported -= 1
-            self.nodes[seat.node].offers.pop()
+            (node := self.nodes[seat.node]).offers.pop()
+            node.last_offer -= 1
 
     def join(self, name: str, pool: str, capacity: int, holds: dict[str, int]) -> None:
         self.leave(name)
@@ -89,13 +95,14 @@ class Placement:
 
     def report(self, name: str, report: Vacancies, homes: int) -> set[str]:
         """Replaces a node's seats, of which each home counts its share. Returns the pools that had none."""
-        node = self.nodes.setdefault(name, _Node())
+        node = self.nodes.setdefault(name, Node())
         if report.number <= node.report:
             return set()
         new_pools = {each.pool for each in report.holders if not self.has_seats(each.pool)}
         for holder in node.seats:
             self.leave(holder)
-        node.report, node.seats = report.number, [each.holder for each in report.holders]
+        node.report, node.term = report.number, report.term
+        node.seats = [each.holder for each in report.holders]
         for each in report.holders:
             load, room = -(-each.load // homes), -(-each.room // homes)
             self.join(each.holder, each.pool, load + room, {})
@@ -103,7 +110,7 @@ class Placement:
             seat.node, seat.reported, seat.responsive = name, load, node.responsive
         while node.offers and node.offers[0][0] <= report.last_offer:
             node.offers.popleft()
-        for _, holder in node.offers:
+        for _, holder, _ in node.offers:
             if holder in self.seats:
                 self.seats[holder].reported += 1
         return new_pools
@@ -115,13 +122,14 @@ class Placement:
             for seat in self._open(pool)
         ]
 
-    def offer(self, seat: Seat) -> int:
+    def offer(self, seat: Seat, now: float) -> int:
         """Counts a run against a reported seat until its node does. Returns the offer's number."""
-        self._offers += 1
+        node = self.nodes[seat.node]
+        node.last_offer += 1
+        node.offers.append((node.last_offer, seat.name, now))
         seat.reported += 1
-        self.nodes[seat.node].offers.append((self._offers, seat.name))
         self._offered.append(seat)
-        return self._offers
+        return node.last_offer
 
     def set_responsive(self, peer: str, responsive: bool) -> bool:
         """Returns True if the peer is a node that has just fallen silent."""
@@ -183,9 +191,8 @@ class Placement:
                 return last
         return best
 
+    def takes_runs(self, seat: Seat) -> bool:
+        return seat.responsive and seat.room > 0 and seat.name not in self._drained
+
     def _open(self, pool: str) -> list[Seat]:
-        return [
-            seat
-            for seat in self._pools.get(pool, ())
-            if seat.responsive and seat.room > 0 and seat.name not in self._drained
-        ]
+        return [seat for seat in self._pools.get(pool, ()) if self.takes_runs(seat)]

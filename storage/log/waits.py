@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from forerun.storage.model.requests import Request
+from forerun.storage.log import commands
+from forerun.storage.model.requests import AwaitEnd, AwaitReply, Outcome, Request
 from forerun.storage.model.rows import RunRow
 
 Key = tuple[str, int]  # a peer and its ticket
@@ -23,7 +24,23 @@ class Waits:
     def add(self, key: Key, request: Request, run: RunRow) -> None:
         self._add(key, request, (run.created_at, run.length))
 
-    def began_before(self, key: Key, run: RunRow) -> bool:
+    def answer_from(self, run: RunRow, replies: dict[str, Outcome]) -> tuple[dict[Key, Outcome], bool]:
+        """Ends the waits that a node's report settles. Also says whether the store has to tell of others."""
+        answers, must_read = {}, False
+        for key, wait in list(self.by_run.get(run.id, {}).items()):
+            outcome = replies.get(wait.call) if type(wait) is AwaitReply else None
+            if type(wait) is AwaitEnd and wait.generation == run.generation:
+                if commands.awaited_end(run, wait, lambda id: None) is None:
+                    continue
+                outcome = run.outcome
+            if outcome and self._began_before(key, run):  # A report can come after a retry.
+                answers[key] = outcome
+                self.remove(key)
+            else:
+                must_read = True
+        return answers, must_read
+
+    def _began_before(self, key: Key, run: RunRow) -> bool:
         """Whether this is a later state of the run than the one that the request was made to wait on."""
         created_at, length = self._began[key]
         return created_at == run.created_at and length < run.length

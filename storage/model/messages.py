@@ -183,7 +183,7 @@ class Reply(Mail):
     outcome: Outcome
 
 
-# Between a home log and a node's log. These are hints: the receiver goes by what it reads in the store.
+# Between a home log and a node's log. These are hints: each tells only what the store has already.
 
 
 class Vacancy(Struct, array_like=True, frozen=True):
@@ -201,6 +201,7 @@ class Vacancies(Mail):
     number: int  # Calls can overtake each other, and the report with the highest number holds.
     last_offer: int  # the number of the last offer that it takes into account
     holders: list[Vacancy]
+    term: int  # It rises with each session, and whenever the node may have taken back a grant on its way.
 
 
 class Sighting(Struct, array_like=True):
@@ -212,12 +213,21 @@ class Sighting(Struct, array_like=True):
     others: dict[tuple[str, str], bytes]  # the states of a few of its other rows, by table and id
 
 
+class Grant(Struct, array_like=True):
+    """A claim that a home has committed for one of a node's holders."""
+
+    holder: str
+    claim: Claim
+
+
 class Offer(Mail):
-    """The run's row now says that the receiving node should find it a holder."""
+    """The run's row now says that the receiving node should find it a holder, or it has the `grant`."""
 
     run_id: str
-    number: int
+    number: int  # counts the session's offers from 1
+    term: int  # of the last report that the home had
     sighting: Sighting | None = None
+    grant: Grant | None = None
 
 
 class Look(Mail):
@@ -225,6 +235,7 @@ class Look(Mail):
 
     run_id: str
     sighting: Sighting | None = None
+    replies: dict[str, Outcome] = {}  # to calls, by their keys' ids, as of the sighting's commit
 
 
 class LookAgain(Mail):

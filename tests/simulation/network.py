@@ -5,8 +5,8 @@ from collections import deque
 from forerun.errors import StoreUnavailable
 from forerun.storage.log.log import Log
 from forerun.storage.log.node_log import NodeLog
-from forerun.storage.model.messages import Claim, Evict, Reply
-from forerun.storage.model.rows import Pool
+from forerun.storage.model.messages import Claim, Evict, Offer, Reply
+from forerun.storage.model.rows import Pool, RunRow
 from forerun.storage.model.run_states import offers_to
 
 SUPERVISOR = "supervisor"
@@ -138,10 +138,14 @@ class LogHost:
         for name in dict.fromkeys([*commit.mail, *greeted]):
             mail = commit.mail[name]
             for each in mail:
-                if isinstance(each, Claim):
-                    version = Pool.named(self.log.placement.seats[name].pool).version
-                    world.ledger.claimed(each, name, version)
-                    world.witness.claimed(world.ledger.runs[each.run_id])
+                if isinstance(each, Offer) and each.grant:
+                    world.happened["grants"] += 1
+                    self._note_claim(each.grant.claim, each.grant.holder)
+                elif isinstance(each, Claim) and id(each) not in world.ledger.claims:
+                    world.happened["claims by nodes"] += isinstance(self, NodeHost)
+                    self._note_claim(each, name)
+                elif isinstance(each, Claim):
+                    self._check_grant(each, name)
                 elif world.tell and not isinstance(each, Reply):
                     world.tell(f"    to {name}: {each!r:.120}")
             if name in self.sessions:
@@ -152,6 +156,19 @@ class LogHost:
         for index in commit.other_shards:
             world.logs[index].due = world.now
         world.supervisor_due = world.supervisor_due or bool(commit.short_pools)
+
+    def _check_grant(self, claim, holder):
+        """A holder starts a step at once, so only one that takes no more may get a run that has moved on."""
+        world = self.world
+        run, row = world.ledger.runs[claim.run_id], world.store.rows(RunRow, "id = ?", claim.run_id)
+        has_moved = row and row[0].epoch != claim.epoch and not run.ending and run.taken_at < claim.epoch
+        is_working = any(host.name == holder and host.takes_runs for host in world.hosts)
+        world.ledger.expect(not (has_moved and is_working), f"{run.id} had moved on when {holder} got it")
+
+    def _note_claim(self, claim, holder):
+        world = self.world
+        world.ledger.claimed(claim, holder, Pool.named(self.log.placement.seats[holder].pool).version)
+        world.witness.claimed(world.ledger.runs[claim.run_id])
 
 
 class NodeHost(LogHost):
@@ -195,12 +212,6 @@ class NodeHost(LogHost):
         letters, greeted = super()._accept_calls()
         hints, self.hints = self.hints, []
         return (letters + hints if self.world.rng.random() < 0.5 else hints + letters), greeted
-
-    def _follow(self, commit, greeted):
-        self.world.happened["claims by nodes"] += sum(
-            isinstance(each, Claim) for mail in commit.mail.values() for each in mail
-        )
-        super()._follow(commit, greeted)
 
 
 class Uplink:

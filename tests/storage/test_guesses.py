@@ -3,16 +3,17 @@
 from contextlib import closing, contextmanager
 
 import pytest
+from msgspec.structs import replace
 from postgres_failover import pgbouncer
 from postgres_proxy import Proxy
-from store_kit import VALUE, append, asks, claims, done, hook, logged, post, send, start, step
+from store_kit import VALUE, append, asks, claims, hook, logged, post, send, start, step
 
 from forerun.actors.cluster import store_access
 from forerun.actors.cluster.address import Address
 from forerun.errors import StoreError
-from forerun.storage.admin import queries
 from forerun.storage.db import guesses
 from forerun.storage.db.keys import chosen_keys
+from forerun.storage.log import commands
 from forerun.storage.log.log import Log
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.log.store import open_store
@@ -65,20 +66,37 @@ def test_each_hop_of_a_run_on_a_node_costs_at_most_one_round_trip(far):
         assert proxy.round_trips == before + round_trips
         return sent
 
-    (claim,) = hop(node, "home", *hop(home, "client", Ask(0, start("a", wait=True)))["node"])["holder"]
+    def grant(ticket, request):
+        (claim,) = hop(node, "home", *hop(home, "client", Ask(ticket, request))["node"], round_trips=0)[
+            "holder"
+        ]
+        return claim
+
+    def report():
+        replies = hop(home, "node", *outbox.take(), round_trips=0)["client"]
+        return [(each.ticket, each.outcome.value) for each in replies]
+
+    park, page = Park("waiting", ""), bytes(50_000)
+    claim = grant(0, start("a", page, wait=True))
     assert len(claim.entries) == 1
     hop(node, "holder", append(claim, step()))
     hop(home, "client", Ask(1, AwaitResult("a")))
-    hop(node, "holder", append(claim, hook("t", "generated"), number=2, known=2, leave=Park("waiting", "")))
-    hop(home, "node", *outbox.take())
-    (claim,) = hop(node, "home", *hop(home, "client", Ask(2, send(token="t", key="k")))["node"])["holder"]
+    hop(node, "holder", append(claim, hook("t", "generated"), number=2, known=2, leave=park))
+    assert report() == []
+    claim = grant(2, send(token="t", key="k"))
     assert claim.entries == [ev.pack(logged(stores[0], "a", ev.Message))]
-    hop(node, "holder", append(claim, ev.HookClosed(1.0, "0", "inbox", "t"), step("1"), done()))
-    replies = hop(home, "node", *outbox.take(), round_trips=0)["client"]
-    hop(home, "client", Ask(4, start("b")))
-    assert queries.get_run(home.store, "a").due_at is None
-    replies += hop(home, "client", Ask(3, AwaitResult("a")))["client"]
-    assert [(each.ticket, each.outcome.value) for each in replies] == [(0, VALUE), (1, VALUE), (3, VALUE)]
+    hop(node, "holder", append(claim, ev.HookClosed(1.0, "0", "inbox", "t"), ev.Completed(1.0, page)))
+    assert report() == [(0, page), (1, page)]
+    assert home.next_due()
+    home.commit([], sweep=True)
+    assert home.next_due() is None
+
+    hop(node, "holder", append(grant(3, start("b")), hook("u", "generated"), leave=park))
+    assert report() == []
+    for ticket in 4, 5:
+        claim = grant(ticket, call := replace(send("b", key=str(ticket)), wait=True))
+        hop(node, "holder", append(claim, ev.CallAnswered(1.0, commands.key_of(call), VALUE), leave=park))
+        assert report() == [(ticket, VALUE)]
 
 
 def test_a_log_never_misses_what_another_program_has_written(far):

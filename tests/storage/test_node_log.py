@@ -1,12 +1,15 @@
 """A home log and a node's log over one store, with the mail between them passed by hand."""
 
 import pytest
-from store_kit import append, asks, done, post, start, step
+from msgspec.structs import replace
+from store_kit import VALUE, append, asks, done, hook, post, send, start, step
 
 from forerun.storage.admin import queries
-from forerun.storage.log.log import Log
+from forerun.storage.log import commands
+from forerun.storage.log.log import CARRIED_BYTES, Log
 from forerun.storage.log.node_log import NodeLog
-from forerun.storage.model.messages import Ask, Chunk, Claim, Evict, Fenced, Hello, Look, Offer
+from forerun.storage.model import events as ev
+from forerun.storage.model.messages import Ask, Chunk, Claim, Evict, Fenced, Hello, Look, Offer, Park
 from forerun.storage.model.requests import AwaitChunks, Kill
 from forerun.storage.model.run_states import backlog_of, offers_to
 
@@ -66,22 +69,68 @@ def test_a_report_that_crosses_an_offer_does_not_make_room(pair, store):
     assert queries.get_run(store, "c").holder == backlog_of("v1")
 
 
-def test_a_node_with_no_room_gives_an_offer_back(pair, store):
-    offers = pair.ask(Ask(0, start("a")))["node"]
+@pytest.mark.parametrize("size", [1, CARRIED_BYTES], ids=["grant", "offer"])
+def test_a_node_with_no_room_gives_a_run_back(pair, size):
+    (offer,) = pair.ask(Ask(0, start("a", bytes(size))))["node"]
+    assert bool(offer.grant) == (size == 1)
     post(pair.home, "near", Hello("v1", 1, {}))
-    pair.node.disconnect("holder")
-    assert not pair.down(offers)
+    pair.node.placement.drain("holder")
+    assert not pair.down([offer])
     assert [type(each) for each in pair.up()["near"]] == [Claim]
 
 
-def test_an_offer_that_is_taken_back_is_not_claimed(pair):
-    offers = pair.ask(Ask(0, start("a")))["node"]
-    post(pair.home, "near", Hello("v1", 1, {}))
+def test_a_node_that_is_slow_to_answer_gets_only_offers_which_can_be_taken_back(pair, store):
+    (granted,) = pair.ask(Ask(0, start("a")))["node"]
+    later = store.clock() + 0.2
+    store.clock = lambda: later
+    (offered,) = pair.ask(Ask(1, start("b")))["node"]
+    post(pair.home, "near", Hello("v1", 2, {}))
     assert pair.home.placement.set_responsive("node", False)
-    assert [type(each) for each in pair.home.commit([("node", Evict(offers_to("node")))]).mail["near"]] == [
-        Claim
-    ]
+    (claim,) = pair.home.commit([("node", Evict(offers_to("node")))]).mail["near"]
+    assert claim.run_id == "b"
+    assert pair.down([granted, offered]) == [granted.grant.claim]
+
+
+def test_a_grant_is_passed_on_only_once(pair):
+    offers = pair.ask(Ask(0, start("a")))["node"]
+    (claim,) = pair.down(offers)
+    post(pair.node, "holder", append(claim, done()))
     assert not pair.down(offers)
+
+
+def test_a_grant_that_crosses_its_holder_s_new_session_is_not_passed_on(pair):
+    late = pair.ask(Ask(0, start("a")))["node"]
+    pair.node.disconnect("holder")
+    assert not post(pair.node, "holder", Hello("v1", 2, {}))
+    assert not pair.down(late)
+    (claim,) = pair.down(pair.up()["node"])
+    assert claim.epoch > late[0].grant.claim.epoch
+
+
+def test_a_run_goes_on_if_its_grant_is_lost(pair):
+    (lost,) = pair.ask(Ask(0, start("a")))["node"]
+    pair.home.disconnect("node")
+    assert not pair.down(post(pair.home, "node", *pair.outbox.hello()))
+    (claim,) = pair.down(pair.up()["node"])
+    assert claim.epoch > lost.grant.claim.epoch
+    assert not pair.down([lost])
+
+
+def test_a_late_report_of_a_refusal_does_not_answer_a_later_call_with_that_key(pair):
+    call = replace(send("a", key="k"), wait=True)
+    park = Park("waiting", "")
+    post(pair.node, "holder", append(pair.claim(start("a")), hook("t", "generated"), leave=park))
+    claim = pair.claim(call)
+    refusal = ev.Rejected(1.0, "0", "no", call=commands.key_of(call))
+    post(pair.node, "holder", append(claim, refusal, leave=park))
+    late = pair.outbox.take()
+    assert [
+        reply.outcome.status for reply in pair.home.commit([("node", each) for each in late]).mail["client"]
+    ] == ["refused"]
+    claim = pair.claim(call)
+    assert not pair.home.commit([("node", each) for each in late]).mail["client"]
+    post(pair.node, "holder", append(claim, ev.CallAnswered(1.0, commands.key_of(call), VALUE)))
+    assert [reply.outcome.value for reply in pair.up()["client"]] == [VALUE]
 
 
 def test_a_holder_hears_of_a_kill_even_if_the_hint_is_lost(pair):
