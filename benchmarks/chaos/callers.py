@@ -18,11 +18,12 @@ class Receipt:
     id: str
     workflow: Any
     args: tuple[Any, ...]
-    pause: float  # before each message or answer
+    pause: float  # before each message, answer or cancel
     started: bool = False
     sent: list[str] = field(default_factory=list)
     suspension: str = ""
     answer: str = ""
+    cancelled: bool = False
     chunks: list[Any] = field(default_factory=list)
     result: list[str] | None = None
     error: str = ""
@@ -96,8 +97,13 @@ async def _converse(receipt: Receipt) -> None:
                 if message != "end":  # that one may have been stored by an abandoned call
                     raise
             receipt.sent.append(message)
-    if name == "approval" and not receipt.answer:
+    if name in ("approval", "withdrawn"):
         receipt.suspension = receipt.suspension or (await run.next_suspension.aio()).id
+    if name == "withdrawn" and not receipt.cancelled:
+        await asyncio.sleep(receipt.pause)
+        await run.cancel.aio()
+        receipt.cancelled = True
+    if name == "approval" and not receipt.answer:
         await asyncio.sleep(receipt.pause)
         await run.answer.aio(receipt.suspension, f"yes to {run.id}")
         receipt.answer = f"yes to {run.id}"

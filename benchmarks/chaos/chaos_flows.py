@@ -5,11 +5,13 @@ import json
 import os
 import secrets
 import time
+from contextlib import suppress
 
 import forerun as fr
 
 DEPTH = 2  # how far speculative steps run ahead by default
-QUEUE = fr.Queue("door", concurrency=20)
+STEP_SECONDS = 0.2
+QUEUE = fr.Queue("door", concurrency=2)  # Even a short run has more than that at once.
 PATIENT = fr.Retry(attempts=50, delay=0.2)  # a lost node costs a remote or routed step an attempt
 
 
@@ -24,28 +26,28 @@ def effect(folder: str, kind: str, given: str) -> str:
 @fr.step
 async def plain(folder: str, given: str) -> str:
     mark = effect(folder, "plain", given)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(STEP_SECONDS)
     return mark
 
 
 @fr.step(speculative=True)
 async def early(folder: str, given: str) -> str:
     mark = effect(folder, "speculative", given)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(STEP_SECONDS)
     return mark
 
 
 @fr.step(barrier=True)
 async def barrier(folder: str, given: str) -> str:
     mark = effect(folder, "barrier", given)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(STEP_SECONDS)
     return mark
 
 
 @fr.step(retry=fr.Retry(attempts=1))
 async def once(folder: str, given: str) -> str:
     mark = effect(folder, "once", given)
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(STEP_SECONDS)
     return mark
 
 
@@ -64,8 +66,8 @@ async def speak(folder: str, given: str) -> str:
 
 
 @fr.step(speculative=True)
-async def beat(folder: str, pause: float) -> tuple[str, bool]:
-    mark = effect(folder, "speculative", "")
+async def beat(folder: str, given: str, pause: float) -> tuple[str, bool]:
+    mark = effect(folder, "speculative", given)
     await asyncio.sleep(pause)
     return mark, os.path.exists(f"{folder}/stop-{fr.step_info().run_id.rpartition('-')[0]}")
 
@@ -159,13 +161,22 @@ async def approval(folder: str) -> list[str]:
 
 
 @fr.workflow
+async def withdrawn(folder: str) -> list[str]:
+    """Only its caller's cancellation ends it."""
+    first = await plain(folder, "")
+    with suppress(asyncio.CancelledError):
+        await fr.suspend({"about": first}, str)
+    return [first, await plain(folder, first)]
+
+
+@fr.workflow
 async def pacer(folder: str, pause: float) -> list[str]:
     """Keeps its holder until it is told to stop, so its effects show when and where it moves."""
-    marks, stop = [], False
+    marks, stop = [""], False
     while not stop:
-        mark, stop = await beat(folder, pause)
+        mark, stop = await beat(folder, marks[-1], pause)
         marks.append(mark)
-    return marks
+    return marks[1:]
 
 
-MIX = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval]
+MIX = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval, withdrawn]

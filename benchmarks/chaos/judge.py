@@ -15,6 +15,8 @@ import forerun as fr
 from forerun.storage.codec.values import decode
 from forerun.storage.model import events as ev
 
+_CHAINS = "chain", "payment", "queued", "streamed", "offloaded", "withdrawn", "pacer"
+
 
 class Effect(NamedTuple):
     run: str
@@ -88,9 +90,6 @@ class Judge:
             fr.testing.replay(workflow, history)
         except fr.ForerunError as error:
             yield f"its log doesn't replay: {error}"
-        if workflow is flows.queued and status == "completed":
-            admitted = next((each for each in history if isinstance(each, ev.Admitted)), history[0])
-            self._visits += [(admitted.at, 1), (history[-1].at, -1)]
         outcomes = [each for each in history if isinstance(each, ev.StepCompleted)]
         if len({each.position for each in outcomes}) != len(outcomes):
             yield "a step has two results"
@@ -102,6 +101,25 @@ class Judge:
         for position in marks.keys() | executions.keys():
             faults = self._step_faults(executions[position], marks.get(position))
             yield from (f"step {position} {fault}" for fault in faults)
+        yield from self._run_ahead_faults(self._effects[run.id], set(marks.values()))
+        kept = [each.at for each in self._effects[run.id] if each.mark in self._committed[run.id]]
+        if workflow is flows.queued and kept:  # It had its place from its first step until its last.
+            self._visits += [(self._effects[run.id][0].at, 1), (max(kept) + flows.STEP_SECONDS, -1)]
+
+    def _run_ahead_faults(self, effects: list[Effect], committed: set[str]) -> Iterator[str]:
+        """A step is given the mark of the one before it, which shows all the results that it rests on."""
+        lost: dict[str, int] = {}  # By a step's mark, how many of those results were never committed.
+        for each in effects:
+            is_given_lost = each.given in lost and each.given not in committed
+            lost[each.mark] = lost[each.given] + 1 if is_given_lost else 0
+            self.counts["steps that rested on lost results"] += bool(lost[each.mark])
+            if lost[each.mark] > (flows.DEPTH if each.kind == "speculative" else 0):
+                yield f"{each.kind} step {each.step} rested on {lost[each.mark]} results that were lost"
+        for stale in self._stale:
+            late = [lost[each.mark] for each in effects if each.pid == stale.pid and stale.made(each)]
+            # Its first step may rest on committed results alone, if their confirmation was waiting for it.
+            if not stale.may_commit and (late.count(0) > 1 or sum(map(bool, late)) > flows.DEPTH):
+                yield f"a replaced holder started {len(late)} steps, on {late} results that were lost"
 
     def _step_faults(self, executions: list[Effect], mark: str | None) -> Iterator[str]:
         self.counts["steps"] += 1
@@ -127,7 +145,9 @@ class Judge:
             yield "ran again after the execution that was committed"
 
     def _receipt_faults(self, receipt: Receipt) -> Iterator[str]:
-        self.counts["receipts"] += receipt.started + len(receipt.sent) + bool(receipt.answer)
+        self.counts["receipts"] += sum(
+            map(bool, (receipt.started, receipt.answer, receipt.cancelled, *receipt.sent))
+        )
         if receipt.started and receipt.id not in self._committed:
             yield "its start was acknowledged and is lost"
         elif receipt.result is None:
@@ -143,7 +163,7 @@ class Judge:
         if any(each.mark not in self._committed.get(each.run, ()) for each in effects):
             yield "its result holds the value of an execution that was not committed"
         given = [each.given for each in effects]
-        if name in ("chain", "payment", "queued", "streamed", "offloaded") and given[1:] != result[:-1]:
+        if name in _CHAINS and given[1:] != result[:-1]:
             yield "a committed step was given a value that was not committed"
         if name == "mailbox" and given != receipt.sent[:-1]:
             yield f"it was sent {receipt.sent} and got {given}"

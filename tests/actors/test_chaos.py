@@ -1,6 +1,7 @@
 """The short form of the chaos command."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -8,6 +9,12 @@ import pytest
 from paths import ROOT
 
 CHAOS = ROOT / "benchmarks/chaos"
+
+
+@pytest.fixture(autouse=True)
+def _chaos_modules(monkeypatch):
+    monkeypatch.syspath_prepend(CHAOS)
+    monkeypatch.setattr("chaos_flows.STEP_SECONDS", 0.0)
 
 
 @pytest.mark.timeout(900)
@@ -19,8 +26,7 @@ def test_every_guarantee_holds_under_chaos():
     assert "every guarantee held" in done.stdout
 
 
-def test_the_judge_notices_a_repeated_step_and_a_lost_start(local, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(CHAOS)
+def test_the_judge_notices_a_repeated_step_and_a_lost_start(local, tmp_path):
     from callers import Receipt
     from chaos_flows import queued
     from judge import Effects, Judge
@@ -38,3 +44,45 @@ def test_the_judge_notices_a_repeated_step_and_a_lost_start(local, tmp_path, mon
         f"kept: step {first.step} ran again after the execution that was committed",
         "lost: its start was acknowledged and is lost",
     ]
+
+
+@pytest.mark.parametrize(
+    ("grounds", "is_replaced", "fault"),
+    [
+        (["kept", 0, 1], True, None),
+        (["kept", 0, 1, 2], False, "speculative step late3 rested on 3 results that were lost"),
+        (["kept", "kept"], True, "a replaced holder started 2 steps, on [0, 0] results that were lost"),
+        (
+            ["kept", 0, 0, 0],
+            True,
+            "a replaced holder started 4 steps, on [0, 1, 1, 1] results that were lost",
+        ),
+    ],
+)
+def test_the_judge_counts_the_lost_results_that_steps_rest_on(local, tmp_path, grounds, is_replaced, fault):
+    """`grounds` has what each uncommitted step was given: a committed result, or that of another of them."""
+    from chaos_flows import queued
+    from judge import Effects, Judge, Stale
+
+    effects = Effects(tmp_path)
+    queued.options(id="a").run(str(tmp_path))
+    run = effects.by_run()["a"]
+    kept = run[-1]
+    for number, ground in enumerate(grounds):
+        name, given = f"late{number}", kept.mark if ground == "kept" else f"late{ground}"
+        run.append(kept._replace(step=name, kind="speculative", given=given, mark=name, pid=0))
+    stale = [Stale(0, 0, math.inf)] * is_replaced
+    assert list(Judge(effects, [], stale).faults()) == ([f"a: {fault}"] if fault else [])
+
+
+def test_the_judge_notices_a_queue_over_its_limit(local, tmp_path):
+    from chaos_flows import QUEUE, queued
+    from judge import Effects, Judge
+
+    effects = Effects(tmp_path)
+    for run in queued.start_many([(str(tmp_path),)] * (QUEUE.concurrency + 1)):
+        run.result()
+    assert list(Judge(effects, [], []).faults()) == []
+    for run in effects.by_run().values():
+        run[0] = run[0]._replace(at=0.0)
+    assert list(Judge(effects, [], []).faults()) == ["the queue went over its limit"]
