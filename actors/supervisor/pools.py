@@ -4,7 +4,8 @@ A process holds one code version, so each version has a pool of its own. The poo
 bound. When that is reached, they take turns: the pool that has waited longest gets the next free place.
 """
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
@@ -65,9 +66,18 @@ class Pools:
         self._connected: set[Actor] = set()
 
     def plan(
-        self, actors: Iterable[A], demand: Mapping[str, int], crowded: Set[str], cpus: int, now: float
+        self,
+        actors: Iterable[A],
+        demand: Mapping[str, int],
+        crowded: Set[str],
+        nodes: Mapping[str, float],
+        now: float,
     ) -> Plan[A]:
-        """`demand` counts each pool's runs. `crowded` pools have lately had no idle actor for a run."""
+        """`demand` counts each pool's runs. `crowded` pools have lately had no idle actor for a run.
+
+        `nodes` has the CPUs of each node that may get actors.
+        """
+        cpus = max(int(sum(nodes.values())), 1)
         by_kind, serving = defaultdict[str, list[A]](list), defaultdict[str, list[A]](list)
         for actor in actors:
             if not actor.awaits_resources:
@@ -97,6 +107,11 @@ class Pools:
                 if Pool.named(pool).kind == kind:
                     wanted = self._growth(pool, serving[pool], demand.get(pool, 0), pool in crowded, cpus)
                     more = max(min(wanted - (pool in self._unserved), room), 0)
+                    if kind == "shared" and not more and demand.get(pool):
+                        leaving = _misplaced(serving[pool], nodes, now)[: max(room, 0)]
+                        serving[pool] = [each for each in serving[pool] if each not in leaving]
+                        more = max(min(len(leaving), self._limit(pool, cpus) - len(serving[pool])), 0)
+                        plan.retire += leaving
                     plan.start += [pool] * more
                     room -= more
         for pool, actors in serving.items():
@@ -109,7 +124,7 @@ class Pools:
             self._is_filling_new_nodes = False
         connected = [[each for each in some if each.has_connected] for some in shared.values()]
         for some in connected:
-            if not self._connected.issuperset(some) and len({each.node for each in some}) > 1:
+            if not self._connected.issuperset(some) and len(nodes) > 1:
                 share = -(-sum(each.load for each in some) // len(some))
                 plan.relieve |= {each: share for each in some if each.load > share}
         self._connected = {each for some in connected for each in some}
@@ -140,6 +155,30 @@ class Pools:
         return [each for each in empty if each.is_idle] if is_served else []
 
 
+def _misplaced(actors: list[A], nodes: Mapping[str, float], now: float) -> list[A]:
+    """The actors of one pool that outnumber their nodes' CPUs, and would have more of a CPU elsewhere.
+
+    Those that replace a lost node's can end up so. Half of the pool keeps serving, and its newest actor
+    first has a turn, in case Ray goes on putting them where they weren't sent.
+    """
+    count = Counter(each.node for each in actors)
+    overfull = [each for each in actors if count[each.node] > nodes.get(each.node, math.inf)]
+    if not overfull or not all(each.has_connected and _has_had_its_turn(each, now) for each in actors):
+        return []
+    chosen: list[A] = []
+    for actor in sorted(overfull, key=lambda each: each.load):
+        best = max(nodes, key=lambda node: nodes[node] / (count[node] + 1))
+        cpus, neighbours = nodes[actor.node], count[actor.node]
+        if neighbours > cpus and nodes[best] / (count[best] + 1) > cpus / neighbours:
+            count.update({actor.node: -1, best: 1})
+            chosen.append(actor)
+    return chosen[: min(len(actors) // 2, _STARTING_AT_ONCE)]
+
+
+def _has_had_its_turn(actor: Actor, now: float) -> bool:
+    return actor.serving_since is not None and now - actor.serving_since >= TURN_SECONDS
+
+
 def _making_way(actors: list[A], places: int, kind: str, now: float) -> list[A]:
     """Empty actors go first. A busy one can take long to drain, so half of all keep serving."""
     leaving = sum(each.draining for each in actors)
@@ -148,7 +187,7 @@ def _making_way(actors: list[A], places: int, kind: str, now: float) -> list[A]:
     for actor in sorted(actors, key=lambda each: (each.load > 0, each.serving_since or 0.0)):
         if actor.draining or actor.serving_since is None or len(chosen) >= places:
             continue
-        has_had_its_turn = kind == "shared" and now - actor.serving_since >= TURN_SECONDS
+        has_had_its_turn = kind == "shared" and _has_had_its_turn(actor, now)
         if not actor.load or (has_had_its_turn and leaving + len(chosen) < min(places, len(actors) // 2)):
             chosen.append(actor)
     return chosen

@@ -290,7 +290,7 @@ class Supervisor:
             if not actor.load:
                 ray.kill(actor.handle)
         del demand[""]  # An adopted actor's pool is unknown until it answers.
-        cpus = max(int(sum(node.cpus for node in self._usable_nodes() if not node.draining)), 1)
+        cpus = {node.id: node.cpus for node in self._usable_nodes() if not node.draining}
         found = await self._find_environments([pool for pool, runs in demand.items() if runs] + [*crowded])
         demand = Counter({pool: runs for pool, runs in demand.items() if pool in found})
         crowded &= found.keys()

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import pytest
 
+from forerun.actors.cluster.nodes import Node, emptiest
 from forerun.actors.supervisor.nodeless import NODE_START_SECONDS, Nodeless
 from forerun.actors.supervisor.pools import TURN_SECONDS, Pools
 
 CPUS, BOUND = 2, 6
+NODES = {"head": CPUS}
 
 
 @dataclass(eq=False)
@@ -26,7 +28,7 @@ class Actor:
 
 
 def plan(actors, demand, now=0.0, pool_size=None):
-    return Pools(pool_size).plan(actors, demand, set(), CPUS, now)
+    return Pools(pool_size).plan(actors, demand, set(), NODES, now)
 
 
 def test_each_pool_gets_one_actor_before_any_gets_two():
@@ -58,19 +60,84 @@ def test_long_runs_on_one_actor_neither_keep_an_idle_one_nor_bring_it_back(runs)
     assert plan([busy, idle], {"a": runs}).retire == [idle]
     assert plan([busy], {"a": runs}).start == []
     assert plan([busy], {"a": runs + 1}).start == ["a"]
-    assert Pools(None).plan([busy], {"a": runs}, {"a"}, CPUS, 0.0).start == ["a"]
+    assert Pools(None).plan([busy], {"a": runs}, {"a"}, NODES, 0.0).start == ["a"]
 
 
 def test_held_runs_spread_once_to_a_node_that_joins():
     pools, old = Pools(None), [Actor("a", load=50), Actor("a", load=10)]
-    assert pools.plan(old, {"a": 60}, set(), 2, 0.0).relieve == {}
-    assert pools.plan(old, {"a": 60}, set(), 3, 1.0).start == ["a"]
+    grown = {**NODES, "new": 1}
+    assert pools.plan(old, {"a": 60}, set(), NODES, 0.0).relieve == {}
+    assert pools.plan(old, {"a": 60}, set(), grown, 1.0).start == ["a"]
     actors = [*old, new := Actor("a", node="new", has_connected=False)]
-    assert pools.plan(actors, {"a": 60}, set(), 3, 2.0).relieve == {}
+    assert pools.plan(actors, {"a": 60}, set(), grown, 2.0).relieve == {}
     new.has_connected = True
-    assert pools.plan(actors, {"a": 60}, set(), 3, 3.0).relieve == {old[0]: 20}
-    assert pools.plan(actors, {"a": 60}, set(), 3, 4.0).relieve == {}
-    assert pools.plan(old, {"a": 60}, set(), 3, 5.0).start == []
+    assert pools.plan(actors, {"a": 60}, set(), grown, 3.0).relieve == {old[0]: 20}
+    assert pools.plan(actors, {"a": 60}, set(), grown, 4.0).relieve == {}
+    assert pools.plan(old, {"a": 60}, set(), grown, 5.0).start == []
+
+
+def settle(places, nodes, pool_size=None, place=None, seconds=120):
+    """Plays the supervisor for busy actors on these nodes. Returns the actors, and how many it started."""
+    pools, actors, starts = Pools(pool_size), [Actor("a", load=10, node=node) for node in places], 0
+    runs, cluster = 10 * len(actors), [Node(id, id, {"CPU": cpus}) for id, cpus in nodes.items()]
+    for now in range(seconds):
+        decided = pools.plan(actors, {"a": runs}, set(), nodes, now)
+        staying = [each for each in actors if each not in decided.retire]
+        assert len(staying) >= len(actors) / 2
+        staying[0].load += sum(each.load for each in decided.retire)
+        actors = staying
+        for actor, share in decided.relieve.items():
+            for _ in range(actor.load - share):
+                actor.load -= 1
+                min(actors, key=lambda each: each.load).load += 1
+        for pool in decided.start:
+            node = place or emptiest(cluster, (each.node for each in actors))
+            actors.append(Actor(pool, serving_since=now, node=node))
+            starts += 1
+    return actors, starts
+
+
+@pytest.mark.parametrize(
+    ("before", "nodes", "pool_size", "after", "starts"),
+    [
+        ("hhh", {"h": 1, "a": 1, "b": 1}, None, "abh", 2),
+        ("hhh", {"h": 1, "a": 1}, None, "ah", 1),
+        ("hh", {"h": 0, "a": 2}, None, "aa", 2),
+        ("hhhhhh", {"h": 1, "a": 2}, 6, "aaaahh", 4),
+        ("hhh", {"h": 1}, 3, "hhh", 0),
+        ("hha", {"h": 1, "a": 1}, 3, "ahh", 0),
+        ("hh", {"h": 2, "a": 8}, None, "hh", 0),  # The autoscaler may remove the idle node.
+    ],
+)
+def test_actors_that_outnumber_their_node_s_cpus_move_to_a_node_with_room(
+    before, nodes, pool_size, after, starts
+):
+    actors, started = settle(before, nodes, pool_size)
+    assert ("".join(sorted(each.node for each in actors)), started) == (after, starts)
+    assert all(each.load for each in actors)
+
+
+def test_no_actor_moves_while_another_of_its_pool_can_take_no_runs():
+    actors, nodes = [Actor("a", load=1), Actor("a", has_connected=False)], {"head": 1, "new": 1}
+    assert Pools(None).plan(actors, {"a": 1}, set(), nodes, TURN_SECONDS).retire == []
+    actors[1].has_connected = True
+    assert Pools(None).plan(actors, {"a": 1}, set(), nodes, TURN_SECONDS).retire == actors[1:]
+
+
+def test_actors_that_ray_keeps_putting_on_one_node_are_replaced_only_once_a_turn():
+    assert settle("hh", {"h": 1, "a": 1}, place="h", seconds=35)[1] == 35 // TURN_SECONDS
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_moves_between_nodes_come_to_an_end(seed):
+    dice = random.Random(seed)
+    nodes = {name: dice.choice([0, 1, 2, 3, 8]) for name in "habc"} | {"d": 1}
+    places, pool_size = dice.choices("ha", k=dice.randrange(2, 12)), dice.choice([None, 12])
+    actors, starts = settle(places, nodes, pool_size)
+    assert starts == settle(places, nodes, pool_size, seconds=240)[1] <= len(places)
+    count = Counter(each.node for each in actors)
+    if len(actors) > 1 and any(count[node] > cpus for node, cpus in nodes.items()):
+        assert all(count[node] >= cpus for node, cpus in nodes.items())
 
 
 def test_dedicated_actors_are_bounded_unless_they_wait_for_resources():
@@ -90,7 +157,7 @@ def test_endless_pools_take_turns_within_the_bound(seed):
             if actor.serving_since is None:
                 actor.serving_since, actor.load = now, 1
                 served.add(actor.pool)
-        decided = pools.plan(actors, demand, set(), CPUS, now)
+        decided = pools.plan(actors, demand, set(), NODES, now)
         for actor in decided.retire:
             actor.draining = True
         actors += [Actor(pool, serving_since=None) for pool in decided.start]
