@@ -29,16 +29,15 @@ def spawn(address: Address, name: str, cls: type, *args: object, **options: Any)
     return _remote(cls).options(**(defaults | named | options)).remote(*args)
 
 
-def on_head(steps_away: int = 0) -> dict[str, Any]:
+def on_head() -> dict[str, Any]:
     """Options for an actor that lasts as the engine does. If its node is lost, it restarts on another."""
-    alive = nodes.alive()
-    return {**nodes.on(alive[steps_away % len(alive)].id, soft=True), "max_restarts": -1}
+    return {**nodes.on(nodes.alive()[0].id, soft=True), "max_restarts": -1}
 
 
-def near_store(address: Address, steps_away: int = 0, node: str = "") -> dict[str, Any]:
+def near_store(address: Address, node: str = "") -> dict[str, Any]:
     """Options for an actor that opens the store. A SQLite file is on `node`, or else on this one."""
     if sqlite_path(address.url) is None:
-        return on_head(steps_away)
+        return on_head()
     return {**nodes.on(node or ray.get_runtime_context().get_node_id(), soft=False), "max_restarts": -1}
 
 

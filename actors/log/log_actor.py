@@ -305,16 +305,9 @@ class LogActor(LogDriver):
 
 
 def start_log_actors(address: Address, settings: Settings, node: str = "") -> list[Any]:
-    spread = bool(settings.log_actors)  # Only on request, since a node with one is never removed.
+    """They stay with the supervisor. On a worker node, a partition would stop all the runs of a shard."""
+    place = spawn.near_store(address, node)
     return [
-        spawn.spawn(
-            address,
-            log_name(index),
-            LogActor,
-            address,
-            settings,
-            index,
-            **spawn.near_store(address, index * spread, node),
-        )
+        spawn.spawn(address, log_name(index), LogActor, address, settings, index, **place)
         for index in range(address.shards)
     ]

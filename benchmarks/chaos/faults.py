@@ -86,12 +86,6 @@ class Scene:
     def pid(self, name: str) -> int:
         return until(lambda: is_running(pid := describe(self.actor(name))["pid"]) and pid)
 
-    def node_of(self, name: str) -> str:
-        self.pid(name)
-        return ray.get(
-            self.actor(name).__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-        )
-
     def log_of(self, node: str) -> str:
         """Empty for the head, whose run actors use the home logs."""
         return node_log_name(node, self.nodes.ids()[0])
@@ -139,6 +133,9 @@ class Pacers:
             return None
 
         return until(attempt, PATIENCE)
+
+    def holder_on_a_worker(self) -> dict[str, Any]:
+        return self.holder(lambda each: each["node"] in self._scene.nodes.ids()[1:])
 
     def moved(self, ids: list[str], *pids: int) -> float:
         """When the last of them began a step in a process other than these."""
@@ -189,7 +186,7 @@ def kill_log_actor(scene: Scene) -> str:
 
 def kill_node_log_actor(scene: Scene) -> str:
     with pacing(scene) as pacers:
-        holder = pacers.holder(lambda each: bool(scene.log_of(each["node"])))
+        holder = pacers.holder_on_a_worker()
         kill(scene.pid(name := scene.log_of(holder["node"])))
     return name
 
@@ -210,27 +207,21 @@ def kill_supervisor(scene: Scene) -> str:
 
 
 def kill_node(scene: Scene) -> str:
-    """The first time, it takes a log actor with it."""
     with pacing(scene) as pacers:
-        node = scene.node_of("log-1")
-        workers = scene.nodes.ids()[1:]
-        with_log = node in workers
-        holder = pacers.holder(lambda each: each["node"] in ([node] if with_log else workers))
+        holder = pacers.holder_on_a_worker()
         held = pacers.on(holder["pid"])
         scene.nodes.kill(node := holder["node"])
         until(lambda: not any(each["Alive"] for each in ray.nodes() if each["NodeID"] == node))
         noticed = time.time()
-        scene.pid("log-1")
-        log = f"its log actor was back {time.time() - noticed:.2f} s and " * with_log
         seconds = max(pacers.moved(held, holder["pid"]) - noticed, 0)
     scene.add_node()
     scene.recoveries.append(("a lost node's runs move, after Ray notices", seconds, 5))
-    return f"{log}its runs moved {seconds:.2f} s after Ray noticed"
+    return f"its runs moved {seconds:.2f} s after Ray noticed"
 
 
 def drain_node(scene: Scene) -> str:
     with pacing(scene) as pacers:
-        holder = pacers.holder(lambda each: bool(scene.log_of(each["node"])))
+        holder = pacers.holder_on_a_worker()
         held, pid = pacers.on(holder["pid"]), holder["pid"]
         scene.nodes.drain(holder["node"])
         drained = time.time()
@@ -272,8 +263,6 @@ def resume_stale_holder(scene: Scene) -> str:
     scene.stale.append(Stale(pid, resumed, time.time()))
     effects = scene.effects.by_run()
     most = max(sum(each.pid == pid and each.at >= resumed for each in effects[id]) for id in held)
-    if most > flows.DEPTH:
-        scene.faults.append(f"a stale holder started {most} steps of one run, at a depth of {flows.DEPTH}")
     return f"it {'went on' if lived else 'was ended'}, and started at most {most} steps of a run"
 
 

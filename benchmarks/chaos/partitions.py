@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from faults import PATIENCE, Pacers, Scene, pacing
 from harness import describe, is_running, run_actors, until
@@ -31,14 +30,10 @@ def _in_each_way(fault: Callable[[Scene, str], str]) -> list[Callable[[Scene], s
     return [one("both", ""), one("out", "_outward"), one("in", "_inward")]
 
 
-def _on_a_worker(scene: Scene, pacers: Pacers, but: str = "") -> dict[str, Any]:
-    return pacers.holder(lambda each: each["node"] != but and bool(scene.log_of(each["node"])))
-
-
 def cut_node_from_head(scene: Scene, way: str) -> str:
     """The node still has the database, so its holders go on until they are fenced."""
     with pacing(scene) as pacers:
-        holder = _on_a_worker(scene, pacers)
+        holder = pacers.holder_on_a_worker()
         node, pid = holder["node"], holder["pid"]
         pids = [each["pid"] for each in run_actors(scene.client).values() if each["node"] == node]
         held, began = pacers.on(pid), time.time()
@@ -51,10 +46,9 @@ def cut_node_from_head(scene: Scene, way: str) -> str:
 
 
 def cut_node_from_database(scene: Scene, way: str) -> str:
-    """A home log would stop its whole shard until the end of the partition, so its node is left out."""
-    slow, home = Pacers(scene), scene.node_of("log-1")
+    slow = Pacers(scene)
     with pacing(scene) as pacers:
-        holder = _on_a_worker(scene, pacers, but=home)
+        holder = pacers.holder_on_a_worker()
         node, pid = holder["node"], holder["pid"]
         until(lambda: slow.add(3, _LONG_BODY_SECONDS) or slow.on(pid), PATIENCE)
         slow.stop()
@@ -74,17 +68,9 @@ def cut_node_from_database(scene: Scene, way: str) -> str:
 
 def cut_head_from_database(scene: Scene) -> str:
     """The engine's lease runs out meanwhile."""
-    return _cut_from_database_for_long(scene, scene.here)
-
-
-def cut_home_log_from_database(scene: Scene) -> str:
-    return _cut_from_database_for_long(scene, scene.hosts[scene.node_of("log-1")])
-
-
-def _cut_from_database_for_long(scene: Scene, host: Host) -> str:
     with pacing(scene) as pacers:
         pacers.add(6)
-        with _cut(scene, host, [each.host for each in scene.servers], "both"):
+        with _cut(scene, scene.here, [each.host for each in scene.servers], "both"):
             time.sleep(_PAST_EVERY_LEASE)
         healed = time.time()
         pacers.add(1)
@@ -93,7 +79,7 @@ def _cut_from_database_for_long(scene: Scene, host: Host) -> str:
 
 def cut_node_off_briefly(scene: Scene) -> str:
     with pacing(scene) as pacers:
-        holder = _on_a_worker(scene, pacers)
+        holder = pacers.holder_on_a_worker()
         near = scene.hosts[holder["node"]]
         others = {*scene.hosts.values(), *(each.host for each in scene.servers)} - {near}
         with _cut(scene, near, [*others], "both"):
@@ -105,6 +91,5 @@ ALL = [
     *_in_each_way(cut_node_from_head),
     *_in_each_way(cut_node_from_database),
     cut_head_from_database,
-    cut_home_log_from_database,
     cut_node_off_briefly,
 ]
