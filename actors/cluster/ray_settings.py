@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 _CONSTANTS = "ray._private.ray_constants"
-# If a partition swallows the end of a connection, a remote step's task is missed only at the next ping.
-# Ray pings every five minutes, and its servers object to more than one ping a minute.
+# A worker whose result goes unacknowledged for 20 s closes the connection. If a partition swallows that too,
+# the task's owner finds out only at its next ping, even once Ray has given the node up. Ray pings every five
+# minutes, and its servers object to more than one ping a minute.
 EARLIER_PINGS = {"RAY_grpc_client_keepalive_time_ms": "65000"}
 
 
@@ -30,12 +31,6 @@ def forbid_auto_start() -> None:
 def draining_nodes() -> set[str]:
     """Ray Serve and Ray Data ask in the same way, since there is no public call."""
     return set(importlib.import_module("ray._private.state").state.get_draining_nodes())
-
-
-def live_pid_of(actor_id: str) -> int | None:
-    """By the head's record. The public way to that goes through the dashboard, which may not be running."""
-    record = importlib.import_module("ray._private.state").actors(actor_id=actor_id)
-    return int(record["Pid"]) if record.get("State") == "ALIVE" else None
 
 
 def with_this_job_s_import_path() -> Any:

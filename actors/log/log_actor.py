@@ -13,7 +13,6 @@ from typing import Any
 from forerun.actors.alarm import Alarm
 from forerun.actors.cluster import memory, spawn
 from forerun.actors.cluster.address import SUPERVISOR, Address, log_name
-from forerun.actors.cluster.lost_kills import LostKillWatch
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.log.channel import BatchReply, unpack_batch
@@ -50,7 +49,6 @@ class LogDriver:
     def __init__(self, address: Address, name: str) -> None:
         calm_collector()
         memory.shield()
-        self._lost_kill = LostKillWatch()
         self._address = address
         self._sockets = os.environ.get("FORERUN_SOCKETS") != "0"
         self._loop = asyncio.get_running_loop()
@@ -98,7 +96,6 @@ class LogDriver:
         await self._metrics.markers.serve(number)
 
     async def describe(self) -> dict[str, Any]:
-        self._lost_kill.note_call()
         seats = self._log.placement.seats if self._log else {}
         return {
             "pid": os.getpid(),

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from forerun.actors.cluster import memory, nodes, ray_settings, spawn, worker
 from forerun.actors.cluster.address import Address, node_log_name
 from forerun.actors.cluster.environment import Environment, merged
-from forerun.actors.cluster.lost_kills import LostKillWatch
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.run.hold_loop import HoldLoop
 from forerun.actors.run.remote_runner import RemoteTask
@@ -65,7 +64,6 @@ class RunActor:
         self._driver = HoldLoop(me, name, pool, self._monitor, node_log_name(self._node, head))
         self._interval = settings.heartbeat_interval
         self._has_given_up = False
-        self._lost_kill = LostKillWatch()
         self._check: asyncio.Task[Blockage | None] | None = None
         self._watchdog = Watchdog(self._driver, settings, self._interval)
 
@@ -76,7 +74,6 @@ class RunActor:
 
     async def heartbeat(self, at_once: bool = False) -> Heartbeat:
         """The supervisor or the node's log keeps one such call open. An answer shows that it lives."""
-        self._lost_kill.note_call()
         driver, blockage = self._driver, None
         if not at_once:
             # The watchdog tells the time by its checks, so calls that overlap share one.

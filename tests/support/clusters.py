@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -69,6 +70,8 @@ class Nodes:
         with patch.dict(os.environ, environment):
             node = self._cluster.add_node(num_cpus=cpus, resources=resources)
         self._nodes[node.node_id] = node
+        # Workers end when their raylet's process id is gone. So it is reaped, as it is under `ray start`.
+        threading.Thread(target=node.all_processes["raylet"][0].process.wait, daemon=True).start()
         return node.node_id
 
     def drain(self, id):
