@@ -373,3 +373,81 @@ def test_a_cancelled_run_waits_for_a_tool_s_thread(local, decorate, streamed):
 def test_a_tool_that_is_added_to_the_durable_copy_is_refused(local):
     agent = durable(Agent("bot", model=scripted([("add", {"a": 1, "b": 2})], "done")))
     assert "'add' after durable()" in str(failure_of(start(agent.clone(tools=[add]))))
+
+
+def by_chat(url):
+    client = AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
+    return agents.MultiProvider(openai_client=client, openai_use_responses=False)
+
+
+@pytest.mark.parametrize(
+    ("own", "config"),
+    [
+        (None, {"model": "gpt-4.1"}),
+        ("gpt-4.1", {"model": "gpt-5"}),
+        ("openai/gpt-5", {}),
+        ("gpt-5", {"model_settings": agents.ModelSettings(extra_args={"verbosity": "high"})}),
+    ],
+)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_provider_gets_the_request_that_the_ordinary_agent_makes(local, own, config, streamed):
+    with Provider() as provider:
+
+        def options():
+            run_config = agents.RunConfig(model_provider=by_chat(provider.url), **config)
+            return {"streamed": streamed, "run_config": run_config}
+
+        asyncio.run(ask(agent := Agent("bot", model=own), **options()))
+        start(durable(agent), **options()).result()
+    assert provider.requests[0] == provider.requests[1]
+
+
+def test_a_clone_with_another_model_is_durable_and_an_ordinary_agent_is_refused_by_name(local):
+    with Provider() as provider:
+        run = start(durable(Agent("bot", model=scripted())).clone(model=chat_model(provider.url)))
+        assert (run.result(), steps(run)) == ("Hello world", ["bot.model"])
+        front = durable(Agent("front", model=scripted([("transfer_to_late", {})])))
+        front.handoffs.append(Agent("late", model=chat_model(provider.url)))
+        assert "'late' would call its model from workflow code" in str(failure_of(start(front)))
+    assert len(provider.requests) == 1
+
+
+def test_a_result_that_cannot_be_stored_reaches_the_model_as_its_text(local):
+    class Row:
+        def __str__(self):
+            return "order 7"
+
+    model, tool = scripted([("find", {})], "done"), function_tool(lambda: Row(), name_override="find")
+    assert start(durable(Agent("bot", model=model, tools=[tool]))).result() == "done"
+    assert outputs(model) == ["order 7"]
+
+
+def test_what_an_ordinary_agent_uses_as_a_tool_is_counted_on_replay_too(local):
+    def asking(request):
+        calls = request.get("tools") and len(request["messages"]) == 1
+        return Reply(tokens=[], tool_calls=[("ask", {"input": "why"})]) if calls else Reply()
+
+    async def usage_of(agent):
+        usage = (await Runner.run(agent, "go")).context_wrapper.usage
+        return usage.requests, usage.total_tokens, len(usage.request_usage_entries)
+
+    def outer():
+        inner = Agent("inner", model=chat_model(provider.url))
+        return Agent("bot", model=chat_model(provider.url), tools=[inner.as_tool("ask", "Asks.")])
+
+    with Provider(asking) as provider:
+        agent, usual = durable(outer()), asyncio.run(usage_of(outer()))
+
+        @fr.workflow
+        async def flow():
+            return await usage_of(agent)
+
+        assert flow.run() == usual and usual[0] == 3 and usual[1] > 0
+
+
+def test_an_approval_within_an_ordinary_agent_as_a_tool_is_refused(local):
+    pay = function_tool(lambda: "paid", name_override="pay", needs_approval=True)
+    inner = Agent("inner", model=scripted([("pay", {})]), tools=[pay])
+    outer = Agent("bot", model=scripted([("ask", {"input": "pay"})]), tools=[inner.as_tool("ask", "Asks.")])
+    assert "Use durable(agent).as_tool" in str(failure_of(run := start(durable(outer))))
+    assert run.steps()[-1].attempts == 1

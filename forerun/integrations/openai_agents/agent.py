@@ -2,8 +2,7 @@
 
 import copy
 import weakref
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from agents import Agent, ComputerTool, FunctionTool, Handoff, ModelProvider, RunContextWrapper, Tool
 
@@ -13,7 +12,7 @@ from forerun.integrations.closures import StepOptions, checked_options
 from forerun.integrations.openai_agents.contexts import run_with_context
 from forerun.integrations.openai_agents.local_tools import durable_local_tool, is_local
 from forerun.integrations.openai_agents.mcp_servers import with_stand_ins
-from forerun.integrations.openai_agents.models import StepModel
+from forerun.integrations.openai_agents.models import ModelSteps, SteppedAgent
 from forerun.integrations.openai_agents.tools import MADE_DURABLE, MAKES_STEPS, durable_tool
 from forerun.workflows.vm.core import current_vm
 
@@ -43,12 +42,14 @@ def durable(
     ).agent(agent)
 
 
-class _Durable(Agent[Any]):
+class _Durable(SteppedAgent):
     """What a copy adds to its original's class. A clone of the copy has it too."""
+
+    mcp_tool_step: ClassVar[StepOptions]
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         """Refuses a tool that is no step, since it would run again at each replay."""
-        for tool in self.tools if current_vm() and isinstance(self.model, StepModel) else ():
+        for tool in self.tools if current_vm() else ():
             is_run_here = isinstance(tool, FunctionTool | ComputerTool) or is_local(tool)
             if is_run_here and not hasattr(tool, MADE_DURABLE):
                 raise DefinitionError(
@@ -58,21 +59,15 @@ class _Durable(Agent[Any]):
         return await super().get_all_tools(run_context)
 
     async def get_mcp_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
-        if not (self.mcp_servers and current_vm() and isinstance(self.model, StepModel)):
+        if not (self.mcp_servers and current_vm()):
             return await super().get_mcp_tools(run_context)
         tools: list[Any] = await super(_Durable, with_stand_ins(self)).get_mcp_tools(run_context)
-        return [durable_tool(self.name, tool, self.model.tool_options) for tool in tools]
+        return [durable_tool(self.name, tool, self.mcp_tool_step) for tool in tools]
 
     def as_tool(self, *args: Any, **kwargs: Any) -> FunctionTool:
         tool = super().as_tool(*args, **kwargs)
-        if isinstance(self.model, StepModel):
-            setattr(tool, MAKES_STEPS, True)
+        setattr(tool, MAKES_STEPS, True)
         return tool
-
-
-@lru_cache(maxsize=64)
-def _durable_class(cls: type) -> type[Agent[Any]]:
-    return cls if issubclass(cls, _Durable) else type(cls.__name__, (_Durable, cls), {})
 
 
 class _Copier:
@@ -90,16 +85,14 @@ class _Copier:
         self._copies: dict[int, tuple[Agent[Any], Agent[Any]]] = {}  # Holding the original keeps its id.
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
-        if isinstance(agent.model, StepModel):
+        if isinstance(agent, _Durable):
             return agent
         if id(agent) in self._copies:
             return self._copies[id(agent)][1]
-        model = StepModel(f"{agent.name}.model", agent.model, self._provider, self._model_step, self._stream)
-        model.tool_options = self._tool_step
-        tools = [self._tool(agent, tool) for tool in agent.tools]
-        # The settings are passed on, or the SDK would drop the defaults that go with the model's name.
-        made = agent.clone(model=model, model_settings=agent.model_settings, tools=tools, handoffs=[])
-        made.__class__ = _durable_class(type(agent))  # type: ignore[arg-type]
+        made = agent.clone(tools=[self._tool(agent, tool) for tool in agent.tools], handoffs=[])
+        steps = ModelSteps(f"{agent.name}.model", self._model_step, self._stream, self._provider)
+        members = {"model_steps": steps, "mcp_tool_step": self._tool_step}
+        made.__class__ = type(type(agent).__name__, (_Durable, type(agent)), members)
         self._copies[id(agent)] = agent, made
         made.handoffs += [
             self.agent(each) if isinstance(each, Agent) else self._handoff(agent, each)

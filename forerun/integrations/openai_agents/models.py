@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, aclosing
-from functools import cached_property
+from contextlib import ExitStack, aclosing, suppress
+from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from agents import (
     Agent,
@@ -14,11 +14,14 @@ from agents import (
     ModelResponse,
     ModelRetryAdvice,
     ModelRetryAdviceRequest,
-    MultiProvider,
+    ModelSettings,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
     RunConfig,
 )
 from agents.run_internal import turn_preparation
 
+from forerun.errors import DefinitionError
 from forerun.integrations.closures import StepOptions, never_retrying, run_as_step
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.workflows.define.steps import emit
@@ -29,35 +32,56 @@ from forerun.workflows.vm.patching import redirect
 Frame = tuple[Any, dict[str, Any]]
 
 
+class ModelSteps(NamedTuple):
+    """How an agent's model calls become steps."""
+
+    name: str
+    options: StepOptions
+    stream: str | None
+    provider: ModelProvider | None
+
+
+class SteppedAgent(Agent[Any]):
+    """An agent whose model calls are steps. It keeps its `model`, from which the SDK infers settings."""
+
+    model_steps: ClassVar[ModelSteps]
+
+
 class StepModel(Model):
-    """Stands for a model. One that is given by name is looked up in the first step that needs it."""
+    """Stands for a model during one turn. One that is given by name is looked up in the step."""
 
-    tool_options: StepOptions  # Those of its agent's MCP tools. They are here since a clone keeps the model.
-
-    def __init__(
-        self,
-        name: str,
-        choice: Model | str | None,
-        provider: ModelProvider | None,
-        options: StepOptions,
-        stream: str | None,
-    ) -> None:
-        self._name, self._choice, self._provider, self._stream = name, choice, provider, stream
-        self._options = never_retrying(is_refusal, options)
-
-    def under(self, config: RunConfig) -> "StepModel":
-        """The same steps, around the model that this configuration selects."""
-        if config.model is None and (self._provider or isinstance(self._choice, Model)):
-            return self
-        choice = self._choice if config.model is None else config.model
-        provider = self._provider or config.model_provider
-        return StepModel(self._name, choice, provider, self._options, self._stream)
+    def __init__(self, steps: ModelSteps, choice: Model | str | None, provider: ModelProvider) -> None:
+        self._name, self._stream = steps.name, steps.stream
+        self._choice, self._provider = choice, steps.provider or provider
+        self._options = never_retrying(is_refusal, steps.options)
+        self._inferred: dict[str, Any] = {}
 
     @cached_property
     def _model(self) -> Model:
-        if isinstance(self._choice, Model):
-            return self._choice
-        return (self._provider or MultiProvider()).get_model(self._choice)
+        return self._look_up()
+
+    def _look_up(self) -> Model:
+        return self._choice if isinstance(self._choice, Model) else self._provider.get_model(self._choice)
+
+    def get_default_model_settings(self) -> ModelSettings | None:
+        """The SDK asks only about a name with a provider's prefix."""
+        with suppress(Exception):  # The step will meet the same error, and a replay needs no key.
+            return self._look_up().get_default_model_settings()
+        return None
+
+    def _get_request_settings(self, settings: ModelSettings, **inferred: Any) -> ModelSettings:
+        """A model may drop the inferred settings that it can't take. That waits for the step."""
+        self._inferred = inferred
+        return settings
+
+    def _with_own_settings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The rest of a call's arguments. The settings come first among them, or by name."""
+        if not self._inferred:
+            return args, kwargs
+        adjust = partial(self._model._get_request_settings, **self._inferred)
+        if args:
+            return (adjust(args[0]), *args[1:]), kwargs
+        return args, kwargs | {"model_settings": adjust(kwargs["model_settings"])}
 
     def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
         """A workflow's decisions can't rest on a live client, and the step has been retried already."""
@@ -66,7 +90,8 @@ class StepModel(Model):
     async def get_response(self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         async def call() -> ModelResponse:
             with hiding_keys(keys_of(self._model)):
-                return await self._model.get_response(system_instructions, input, *args, **kwargs)
+                rest, named = self._with_own_settings(args, kwargs)
+                return await self._model.get_response(system_instructions, input, *rest, **named)
 
         return await run_as_step(self._name, call, self._options, system=system_instructions, input=input)
 
@@ -76,7 +101,8 @@ class StepModel(Model):
         """A workflow gets the events once the response is whole, with each run of deltas joined."""
 
         def live() -> Any:
-            events: Any = self._model.stream_response(system_instructions, input, *args, **kwargs)
+            rest, named = self._with_own_settings(args, kwargs)
+            events: Any = self._model.stream_response(system_instructions, input, *rest, **named)
             return aclosing(events)
 
         async def call() -> list[Frame]:
@@ -104,10 +130,17 @@ def _get_model_stub(agent: Any, run_config: Any, *, _forerun: Any) -> Any:
 
 
 def _get_model(original: Callable[..., Model], agent: Agent[Any], config: RunConfig) -> Model:
-    if isinstance(agent.model, StepModel):
+    if isinstance(agent, SteppedAgent):
+        choice = agent.model if config.model is None else config.model
         config = copy.copy(config)
-        config.model = agent.model.under(config)
-    return original(agent, config)
+        config.model = StepModel(agent.model_steps, choice, config.model_provider)
+    model = original(agent, config)
+    if current_vm() and isinstance(model, OpenAIResponsesModel | OpenAIChatCompletionsModel):
+        raise DefinitionError(
+            f"the agent {agent.name!r} would call its model from workflow code. Pass it to durable(), also "
+            "if it is a guardrail's agent, or a handoff that was added afterwards"
+        )
+    return model
 
 
 # The SDK shows a model no `RunConfig`. Without this, its provider would be ignored and its model be no step.

@@ -12,16 +12,19 @@ from agents import (
     ToolInputGuardrail,
     ToolInputGuardrailData,
 )
+from agents.agent_tool_state import consume_agent_tool_run_result, get_agent_tool_state_scope
 from agents.function_schema import function_schema
 from agents.tool_context import ToolContext
 
 # The SDK has no public name for this. It asks for approval where validation would change what a policy saw.
 from agents.util._approvals import evaluate_function_tool_approval
 
+from forerun.errors import DefinitionError, UnstorableValue
 from forerun.integrations.approvals import approval
 from forerun.integrations.closures import StepOptions, options_of, to_its_end
 from forerun.integrations.openai_agents.contexts import run_with_context
-from forerun.workflows.define.steps import Step
+from forerun.storage.codec.values import encode
+from forerun.workflows.define.steps import Step, require_step
 from forerun.workflows.vm.core import current_vm
 
 REJECTED = "This call was not approved."
@@ -51,7 +54,9 @@ def durable_tool(agent: str, tool: FunctionTool, options: StepOptions) -> Functi
 
         async def body(own: ToolContext[Any]) -> Any:
             work = tool.on_invoke_tool(own, arguments)
-            return await (to_its_end(work) if takes_a_thread else work)
+            result = await (to_its_end(work) if takes_a_thread else work)
+            _refuse_inner_approvals(name, own)
+            return _storable(result)
 
         identity = {"call": context.tool_call_id, "arguments": arguments}
         return await run_with_context(name, body, context, options, **identity)
@@ -61,6 +66,27 @@ def durable_tool(agent: str, tool: FunctionTool, options: StepOptions) -> Functi
     if tool.needs_approval is not False:
         _suspend_for_approval(agent, tool, made)
     return made
+
+
+def _storable(result: Any) -> Any:
+    """The model is shown a result as text, so that text can stand for one that can't be stored."""
+    if not isinstance(result, str):
+        try:
+            encode(result)
+        except UnstorableValue:
+            return str(result)
+    return result
+
+
+def _refuse_inner_approvals(step: str, context: ToolContext[Any]) -> None:
+    """An ordinary agent's `as_tool` passes them on beside its result, where a replay would find none."""
+    scope = get_agent_tool_state_scope(context)
+    if context.tool_call and consume_agent_tool_run_result(context.tool_call, scope_id=scope):
+        require_step(step).final = True
+        raise DefinitionError(
+            f"the agent within {step} needs an approval, and a step can't wait for one. "
+            "Use durable(agent).as_tool(...)"
+        )
 
 
 def _suspend_for_approval(agent: str, tool: FunctionTool, made: FunctionTool) -> None:
