@@ -423,26 +423,20 @@ def test_a_result_that_cannot_be_stored_reaches_the_model_as_its_text(local):
 
 
 def test_what_an_ordinary_agent_uses_as_a_tool_is_counted_on_replay_too(local):
-    def asking(request):
-        calls = request.get("tools") and len(request["messages"]) == 1
-        return Reply(tokens=[], tool_calls=[("ask", {"input": "why"})]) if calls else Reply()
-
-    async def usage_of(agent):
-        usage = (await Runner.run(agent, "go")).context_wrapper.usage
-        return usage.requests, usage.total_tokens, len(usage.request_usage_entries)
-
     def outer():
-        inner = Agent("inner", model=chat_model(provider.url))
-        return Agent("bot", model=chat_model(provider.url), tools=[inner.as_tool("ask", "Asks.")])
+        inner, front = scripted("because"), scripted([("ask", {"input": "why"})], "done")
+        inner.set_default_usage(agents.Usage(requests=1, input_tokens=5, output_tokens=2, total_tokens=7))
+        front.set_default_usage(agents.Usage(requests=1, input_tokens=30, total_tokens=30))
+        return Agent("bot", model=front, tools=[Agent("inner", model=inner).as_tool("ask", "Asks.")])
 
-    with Provider(asking) as provider:
-        agent, usual = durable(outer()), asyncio.run(usage_of(outer()))
+    agent = durable(outer())
 
-        @fr.workflow
-        async def flow():
-            return await usage_of(agent)
+    @fr.workflow
+    async def flow():
+        return (await Runner.run(agent, "go")).context_wrapper.usage
 
-        assert flow.run() == usual and usual[0] == 3 and usual[1] > 0
+    usual = asyncio.run(Runner.run(outer(), "go")).context_wrapper.usage
+    assert flow.run() == usual and (usual.requests, usual.total_tokens) == (3, 67)
 
 
 def test_an_approval_within_an_ordinary_agent_as_a_tool_is_refused(local):

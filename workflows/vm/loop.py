@@ -292,12 +292,15 @@ class Loop(asyncio.AbstractEventLoop):
         return future
 
     def create_task(self, coro: Any, *, name: Any = None, context: Any = None, **unused: Any) -> Task:
-        position = _next_position(scope := self.scope())
+        if (site := _site_within(scope := self.scope())) is None:
+            coro.close()
+            raise RuntimeError("a finalizer can't start a task in a workflow, as a replay may not run it")
+        position = _next_position(scope)
         if len(position) > _LONGEST_PATH:
             position = "h" + hashlib.blake2b(position.encode(), digest_size=8).hexdigest()
         task = self.spawn(coro, position + ".", name=name or position, context=context)
         if isinstance(scope, Task):
-            task.parent, task.spawn_site = scope, _site_within(scope)
+            task.parent, task.spawn_site = scope, site
         return task
 
     def get_task_factory(self) -> None:
@@ -317,7 +320,7 @@ class Loop(asyncio.AbstractEventLoop):
                 "run %s: %s", self.owner.run_id, context["message"], exc_info=context.get("exception")
             )
 
-    run_in_executor = _refuse("threads")
+    run_in_executor = _refuse("threads (an HTTP client does, and so an agent that isn't durable)")
     getaddrinfo = getnameinfo = create_connection = create_server = _refuse("the network")
     create_unix_connection = create_datagram_endpoint = sock_connect = _refuse("the network")
     add_reader = add_writer = connect_read_pipe = connect_write_pipe = _refuse("sockets or pipes")
@@ -330,12 +333,19 @@ def _next_position(scope: Task | Loop) -> str:
     return f"{scope.path}{scope.operations}"
 
 
-def _site_within(task: Task) -> int:
-    """Tells one place in the running task's code from another. `causes.py` recognises loops by it."""
-    site, outermost = [task.spawn_site], getattr(task.get_coro(), "cr_frame", None)
+def _site_within(scope: Task | Loop) -> int | None:
+    """Tells one place in the running task's code from another. `causes.py` recognises loops by it.
+
+    None within a `__del__`, which may run here only because a step has let go of its object by now.
+    """
+    site, outermost = [0], None
+    if isinstance(scope, Task):
+        site, outermost = [scope.spawn_site], getattr(scope.get_coro(), "cr_frame", None)
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        site.append(id(frame.f_code))
+        if (code := frame.f_code).co_name == "__del__":
+            return None
+        site.append(id(code))
         site.append(frame.f_lasti)
         frame = None if frame is outermost else frame.f_back
     return hash(tuple(site))

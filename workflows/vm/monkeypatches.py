@@ -5,7 +5,7 @@
 | `asyncio.wait`, `asyncio.as_completed`, the log-record factory | in `applied`, or after `apply_for_good` |
 | `asyncio.Event` and `Queue` (`outsiders.py`), anyio (`anyio_patches.py`) | the same |
 | the clocks (`clocks.py`), `random`, `uuid4` and `os.urandom` (`draws.py`) | the same |
-| importlib's lock on a module (`imports.py`) | the same |
+| importlib's lock on a module (`imports.py`), the collector's callbacks (`finalizers.py`) | the same |
 | `sys.stdout`, `sys.stderr` | in `muting_repeats` |
 | a thread's running loop, current task and async-generator hooks | from `enter_loop` to `leave_loop` |
 
@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from forerun.workflows.vm import anyio_patches, clocks, draws, imports, ordering, outsiders
+from forerun.workflows.vm import anyio_patches, clocks, draws, finalizers, imports, ordering, outsiders
 from forerun.workflows.vm.loop import Loop, running_loop, this_thread
 from forerun.workflows.vm.output import MutedStream, RecordLabeller
 from forerun.workflows.vm.patching import redirect
@@ -109,6 +109,7 @@ def _apply() -> None:
             redirect(_undo, asyncio.tasks.as_completed, _as_completed, ordering.as_completed)
             outsiders.apply(_undo)
             imports.apply(_undo)
+            finalizers.apply(_undo)
             anyio_patches.apply(_undo)
             draws.apply(_undo)
             _swaps().apply(_undo)

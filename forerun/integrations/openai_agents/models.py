@@ -78,7 +78,7 @@ class StepModel(Model):
         """The rest of a call's arguments. The settings come first among them, or by name."""
         if not self._inferred:
             return args, kwargs
-        adjust = partial(self._model._get_request_settings, **self._inferred)
+        adjust: Callable[[Any], ModelSettings] = partial(self._model._get_request_settings, **self._inferred)
         if args:
             return (adjust(args[0]), *args[1:]), kwargs
         return args, kwargs | {"model_settings": adjust(kwargs["model_settings"])}

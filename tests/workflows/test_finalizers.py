@@ -1,0 +1,46 @@
+"""A finalizer that runs in the middle of workflow code is no part of it. The kit replays each run."""
+
+import asyncio
+import gc
+import weakref
+from contextlib import suppress
+
+import pytest
+from repeat_kit import echo, run_of
+
+import forerun as fr
+
+
+class Client:
+    """It closes itself as the clients of OpenAI and Anthropic do."""
+
+    def __del__(self):
+        with suppress(Exception):
+            asyncio.get_running_loop().create_task(asyncio.sleep(0))
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_a_client_that_only_the_live_run_drops_shifts_no_position(local, is_in_a_cycle):
+    clients = [Client()]
+    clients[0].itself = clients[0] if is_in_a_cycle else None
+
+    async def body():
+        clients.clear()
+        gc.collect()
+        return await asyncio.create_task(echo(1)), await echo(2)
+
+    run = run_of(body)
+    assert run.result() == (1, 2) and run.steps()[0].id.startswith("1.")
+
+
+def test_the_collector_s_callbacks_see_no_workflow(local):
+    garbage, seen = [Client()], []
+    garbage[0].itself = garbage[0]
+    weakref.finalize(garbage[0], lambda: seen.append((fr.in_workflow(), asyncio._get_running_loop())))
+
+    async def body():
+        garbage.clear()
+        gc.collect()
+        return await echo(fr.in_workflow())
+
+    assert run_of(body).result() is True and seen == [(False, None)]
