@@ -95,7 +95,7 @@ def show(*cells: object) -> None:
 def measure_idle(client: Any, nodes: Nodes, port: int | None, counts: list[int], seconds: float) -> None:
     show("nodes", "process", "how many", "ms of CPU a second", "calls made", "calls held", "connections")
     show(*["---"] * 7)
-    for count in counts:
+    for count in sorted(counts):  # Nodes are only ever added.
         while len(nodes.ids()) < count:
             nodes.add(cpus=CPUS_A_NODE)
         fill_pool(client, count * CPUS_A_NODE)

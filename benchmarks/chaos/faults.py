@@ -147,6 +147,13 @@ class Pacers:
 
         return max(until(lambda id=id: first_elsewhere(id), PATIENCE) for id in ids)
 
+    def check_no_repeats(self, ids: list[str], pid: int, though: str) -> None:
+        """Looks at their steps from the first in that process."""
+        for id in ids:
+            since = itertools.dropwhile(lambda each: each.pid != pid, self._scene.effects.by_run()[id])
+            if len(steps := [each.step for each in since]) != len(set(steps)):
+                self._scene.faults.append(f"{id} repeated a step, though {though}")
+
     def stop(self) -> None:
         (self._scene.folder / f"stop-{self.group}").touch()
 
@@ -227,10 +234,7 @@ def drain_node(scene: Scene) -> str:
         drained = time.time()
         seconds = max(pacers.moved(held, pid) - drained, 0)
         until(lambda: not is_running(pid))
-        for id in held:
-            since = itertools.dropwhile(lambda each: each.pid != pid, scene.effects.by_run()[id])
-            if len(steps := [each.step for each in since]) != len(set(steps)):
-                scene.faults.append(f"{id} repeated a step, though its node was only drained")
+        pacers.check_no_repeats(held, pid, "its node was only drained")
         scene.nodes.kill(holder["node"])
     scene.add_node()
     return f"its runs moved after {seconds:.2f} s"

@@ -80,10 +80,11 @@ def cut_head_from_database(scene: Scene) -> str:
 def cut_node_off_briefly(scene: Scene) -> str:
     with pacing(scene) as pacers:
         holder = pacers.holder_on_a_worker()
-        near = scene.hosts[holder["node"]]
+        near, held = scene.hosts[holder["node"]], pacers.on(holder["pid"])
         others = {*scene.hosts.values(), *(each.host for each in scene.servers)} - {near}
         with _cut(scene, near, [*others], "both"):
             time.sleep(3)
+    pacers.check_no_repeats(held, holder["pid"], "its node was cut off for less than the lease")
     return f"its actor {'went on' if is_running(holder['pid']) else 'was replaced'}"
 
 
