@@ -20,7 +20,7 @@ from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
 from forerun.storage.log import appends, calls, lanes, queues, streams, succession
 from forerun.storage.log.log import Log
-from forerun.storage.log.node_log import NodeLog
+from forerun.storage.log.node_log import NodeLog, Outbox
 from forerun.storage.log.placement import Seat
 from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
@@ -90,6 +90,7 @@ def test_the_promises_hold_with_a_log_on_each_node():
         *CLUSTER_BLOWS,
         "claims by nodes",
         "grants",
+        "hints relayed",
         "wrong guesses",
         "replies",
         "runs given up",
@@ -265,6 +266,7 @@ BROKEN_IN_A_CLUSTER = {
     "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
     "unchecked guesses": ("stranded", (TappedDatabase, "expect", do_nothing)),
     "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
+    "relayed grant": ("granted twice", (Outbox, "is_next", lambda outbox, offer: True)),
     "declined grant": ("stranded", (NodeLog, "_take_back", do_nothing)),
     "stale grant": ("had moved on when", (NodeLog, "_take_back", Log._take_back)),
 }
@@ -299,11 +301,12 @@ FIRST_SEEDS = {
     "wrong request": 21,
     "durable wait": 76,
     "router restart": 488,
-    "giving up": 20,
+    "giving up": 39,
     "lost news": 684,
     "lost offers": 51,
-    "declined grant": 29,
-    "stale grant": 43,
+    "relayed grant": 15,
+    "declined grant": 36,
+    "stale grant": 124,
 }
 
 

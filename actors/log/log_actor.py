@@ -16,6 +16,7 @@ from forerun.actors.cluster.address import SUPERVISOR, Address, log_name
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
 from forerun.actors.log.channel import BatchReply, unpack_batch
+from forerun.actors.log.relay_listener import RelayListener
 from forerun.actors.log.sessions import Session
 from forerun.actors.log.transports import Send, SocketTransport, listen_once, this_node
 from forerun.actors.supervisor.liveness import restart_when_frozen
@@ -54,6 +55,7 @@ class LogDriver:
         self._loop = asyncio.get_running_loop()
         self._store: Store | None = None
         self._log: Log | None = None
+        self._listener: RelayListener | None = None
         self._access = StoreAccess(address)
         self._sessions: dict[str, Session] = {}
         self._letters: list[Letter] = []
@@ -135,10 +137,19 @@ class LogDriver:
     def _open_log(self) -> Log:
         if self._log is None:
             self._store = self._store or self._open_store()
-            self._log = self._new_log(self._store)
+            # A node that can't reach the store must open no session. The homes take back their offers only
+            # from a silent node, and they read every awaited run again for each new session.
+            self._store.query("SELECT 1")
+            if self._store.db.is_remote and not self._listener:
+                self._listener = RelayListener(self._store.db, self._post)
+            self._log = self._new_log(self._store, self._listener.key if self._listener else b"")
         return self._log
 
-    def _new_log(self, store: Store) -> Log:
+    def _post(self, letter: Letter) -> None:
+        self._letters.append(letter)
+        self._schedule()
+
+    def _new_log(self, store: Store, relay_key: bytes) -> Log:
         raise NotImplementedError
 
     def _open_store(self) -> Store:
@@ -153,15 +164,19 @@ class LogDriver:
         if letters or sweep:
             began = time.monotonic()
             try:
-                commit = (log := self._open_log()).commit(letters, sweep)
-                if sweep:
+                heard, writes = (log := self._open_log()).hear(letters)
+                if heard:  # What needs no commit doesn't wait for one.
+                    self._send(heard)
+                commit = log.commit(writes, sweep) if writes or sweep or log.has_work() else None
+                if commit and sweep:
                     commit.due(log.next_due())
             except Exception as error:
                 self._start_over(error)
                 committed = False
             else:
                 spent = time.monotonic() - began
-                self._follow(commit)  # The replies leave first, since their callers are waiting.
+                if commit:
+                    self._follow(commit)  # The replies leave first, since their callers are waiting.
                 self._metrics.seconds.add(spent)
                 if letters:
                     self._metrics.sizes.add(len(letters))
@@ -177,6 +192,9 @@ class LogDriver:
             resolve(done, committed)
 
     def _follow(self, commit: Commit) -> None:
+        self._send(commit)
+
+    def _send(self, commit: Commit) -> None:
         now = time.monotonic()
         # Holders are answered first, since they have work to do, and their mail tends to be made last.
         for peer, mail in reversed(commit.mail.items()):
@@ -225,8 +243,7 @@ class LogDriver:
             silence = 0.0 if session.calls else now - session.active_at
             if log.placement.set_responsive(peer, silence < _UNRESPONSIVE_SECONDS):
                 # It has not claimed these runs, so they need not wait until Ray gives up on its node.
-                self._letters.append((peer, Evict(offers_to(peer))))
-                self._schedule()
+                self._post((peer, Evict(offers_to(peer))))
             if silence > _FORGOTTEN_SECONDS:
                 self._disconnect(peer)
 
@@ -262,8 +279,8 @@ class LogActor(LogDriver):
                 await restart_when_frozen(self._address.actor(SUPERVISOR), silence_limit)
             await asyncio.sleep(silence_limit / 4)
 
-    def _new_log(self, store: Store) -> Log:
-        return Log(store, self._shard)
+    def _new_log(self, store: Store, relay_key: bytes) -> Log:
+        return Log(store, self._shard, relay_key)
 
     def _open_store(self) -> Store:
         store = super()._open_store()

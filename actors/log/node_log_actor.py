@@ -44,11 +44,10 @@ class NodeLogActor(LogDriver):
     async def noted_cause(self, pid: int) -> str:
         return memory.noted_cause(pid)
 
-    def _new_log(self, store: Store) -> Log:
-        # A node that can't reach the store must open no session. The homes take back their offers only
-        # from a silent node, and they read every awaited run again for each new session.
-        store.query("SELECT 1")
-        log = NodeLog(store, self._name, [log_name(index) for index in range(self._address.shards)])
+    def _new_log(self, store: Store, relay_key: bytes) -> Log:
+        log = NodeLog(
+            store, self._name, [log_name(index) for index in range(self._address.shards)], relay_key
+        )
         self._uplinks = {
             home: _Uplink(outbox, partial(self._hear, home)) for home, outbox in log.outboxes.items()
         }

@@ -35,6 +35,17 @@ class Unencrypted:
         return digest
 
 
+class Listener(Protocol):
+    """Gets the notifications of one channel."""
+
+    channel: str  # letters, digits and underscores
+
+    def watch(self, socket: int | None) -> None:
+        """From now on, `read_notifications` is to be called whenever this socket is readable."""
+
+    def hear(self, payload: bytes) -> None: ...
+
+
 class Database(Protocol):
     """One connection. SQL has `?` for parameters. Every failure is a `StoreError`.
 
@@ -113,6 +124,15 @@ class Database(Protocol):
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
         """The log's `run_id`, `seq`, epoch (the column `token`) and `data`, in any order, for each range."""
+
+    def notify(self, channel: str, payload: str) -> None:
+        """Tells the channel's listener once the transaction has committed. That may fail silently."""
+
+    def listen(self, listener: Listener) -> None:
+        """It is given a socket only if notifications can reach this connection."""
+
+    def read_notifications(self) -> None:
+        """Passes on those that have arrived, without waiting."""
 
     def table_names(self) -> set[str]: ...
 

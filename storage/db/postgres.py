@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from forerun.errors import NotFound, StoreError, StoreUnavailable
-from forerun.storage.db.database import Contended, KeysChanged, Unencrypted, WrongGuess
+from forerun.storage.db.database import Contended, KeysChanged, Listener, Unencrypted, WrongGuess
 
 try:
     from forerun.storage.db.postgres_wire import BEGIN, Address, Lost, Refused, Statement, Wire, array
@@ -49,6 +49,8 @@ _COLUMNS = """
     WHERE relnamespace = to_regnamespace('forerun') AND relkind IN ('r', 'p')"""
 # PostgreSQL's older compression takes longer than the rest of a commit with 50 kB.
 _HAS_LZ4 = "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+# Notifying takes one lock for the whole server. Within the transaction, it would keep that while it syncs.
+_NOTIFY = "SELECT pg_notify(?, ?), set_config('lock_timeout', '20ms', true)"
 _RANGES = """
     SELECT entry.* FROM unnest(?::text[], ?::int8[], ?::int8[]) AS wanted (id, start, stop),
     LATERAL (SELECT run_id, seq, token, data FROM log
@@ -128,6 +130,8 @@ class Postgres(Unencrypted):
         self.incarnation: object = None
         self._wire: Wire | None = None
         self._held: list[Statement] = []
+        self._notifications: list[Statement] = []
+        self._listener: Listener | None = None
         self._begun = self._alone = self._wrote = self._unsettled = self._closed = False
         self._has_guessed = False
         self._round = "0"
@@ -155,6 +159,7 @@ class Postgres(Unencrypted):
     def begin(self) -> None:
         self._begun, self._wrote, self._alone = True, False, self._turns_alone > 0
         self._turns_alone -= self._alone
+        self._notifications = []
         self._held = [(BEGIN, ()), (_ALONE if self._alone else _TOGETHER, ())]
 
     def expect_keys(self, record: str) -> None:
@@ -171,7 +176,7 @@ class Postgres(Unencrypted):
 
     def commit(self) -> None:
         if self._held or self._wrote or self._wire is None:
-            self._exchange("COMMIT", ())
+            self._exchange("COMMIT", (), self._notifications)
         else:
             try:
                 self._wire.end_without_waiting()
@@ -232,6 +237,29 @@ class Postgres(Unencrypted):
         columns = list(zip(*ranges, strict=True))
         return self._exchange(_RANGES, self._arrays(["text", "int8", "int8"], columns)) if ranges else []
 
+    def notify(self, channel: str, payload: str) -> None:
+        self._notifications.append((_NOTIFY, (channel, payload)))
+
+    def listen(self, listener: Listener) -> None:
+        self._listener = listener
+        if self._wire and not self._wire.pooled:
+            with suppress(StoreUnavailable):  # The next connection tries again.
+                self._exchange(f"LISTEN {listener.channel}", ())
+            listener.watch(self._wire.socket if self._wire else None)
+
+    def read_notifications(self) -> None:
+        if self._wire:
+            try:
+                self._wire.read_without_waiting()
+            except Lost:
+                self._disconnect()
+            else:
+                self._pass_on_notifications(self._wire)
+
+    def _pass_on_notifications(self, wire: Wire) -> None:
+        while self._listener and (payload := wire.next_notification()) is not None:
+            self._listener.hear(payload)
+
     def table_names(self) -> set[str]:
         self._kinds = {(table, column): kind for table, column, kind in self.query(_COLUMNS)}
         return {table for table, _ in self._kinds}
@@ -260,7 +288,7 @@ class Postgres(Unencrypted):
         except (UnicodeEncodeError, struct.error) as error:
             raise StoreError(f"the store at {self.label} can't hold a value: {error}") from None
 
-    def _exchange(self, sql: str, params: Sequence[object]) -> list[Any]:
+    def _exchange(self, sql: str, params: Sequence[object], optional: Sequence[Statement] = ()) -> list[Any]:
         statements, self._held = [*self._held, (sql, params)], []
         opening = not self._begun or statements[0][0] == BEGIN
         if not opening and self._wire is None:
@@ -276,8 +304,9 @@ class Postgres(Unencrypted):
         while True:
             try:
                 wire = self._wire or self._connect()
-                rows = wire.exchange(statements)
+                rows = wire.exchange(statements, optional)
                 self.incarnation = wire.server_started
+                self._pass_on_notifications(wire)
                 return rows
             except Refused as refusal:
                 raise self._explain(refusal) from None
@@ -306,15 +335,20 @@ class Postgres(Unencrypted):
             setup += [(_NEXT_ROUND, ())] if self._has_guessed else []
         try:
             wire.configure(_settings(has_lz4=bool(wire.exchange([(_HAS_LZ4, ())]))))
-            wire.exchange(setup)
+            listener = None if wire.pooled else self._listener
+            wire.exchange([*setup, (f"LISTEN {listener.channel}", ())] if listener else setup)
         except BaseException:
             wire.close()
             raise
         self._wire, self._unsettled = wire, False
+        if listener:
+            listener.watch(wire.socket)
         return wire
 
     def _disconnect(self) -> None:
         if self._wire:
+            if self._listener:
+                self._listener.watch(None)
             self._wire.close()
             self._wire = None
 
@@ -341,10 +375,9 @@ class Postgres(Unencrypted):
 
     def _end_paused(self) -> None:
         if wire := self._wire:
-            self._wire = None
             try:
                 with suppress(Refused, Lost):
                     wire.exchange([("ROLLBACK", ())])
                     wire.exchange([(_END_PAUSED, (IDLE_SECONDS,))])
             finally:
-                wire.close()
+                self._disconnect()

@@ -131,8 +131,15 @@ class Wire:
     def in_transaction(self) -> bool:
         return not self._is_ending and self._pq.transaction_status != TransactionStatus.IDLE
 
-    def exchange(self, statements: Sequence[Statement]) -> list[Any]:
-        """Runs them all in one round trip, and returns the last one's rows."""
+    @property
+    def socket(self) -> int:
+        return self._pq.socket
+
+    def exchange(self, statements: Sequence[Statement], optional: Sequence[Statement] = ()) -> list[Any]:
+        """Runs them all in one round trip, and returns the rows of the last of `statements`.
+
+        The `optional` ones run only after those have succeeded, and their own failure is ignored.
+        """
         setup_at = None
         if self._each_transaction and not self.in_transaction:
             # Without a BEGIN, the statements of one round trip make a transaction too.
@@ -142,12 +149,16 @@ class Wire:
             if self._is_ending:
                 self._receive()
                 self._is_ending = False
-            sent = self._send(statements)
+            needed = len(sent := self._send(statements))
+            sent += self._send(optional)
+            self._pq.pipeline_sync()
             results = self._receive()
         except psycopg.OperationalError as error:
             raise Lost(" ".join(str(error).split())) from None
-        for preparing, result in zip(sent, results, strict=True):
-            if result.status == ExecStatus.FATAL_ERROR:
+        for index, preparing in enumerate(sent):
+            if (result := results[index]).status == ExecStatus.FATAL_ERROR:
+                if index >= needed:
+                    break
                 raise Refused(
                     _field(result, DiagnosticField.SQLSTATE), _field(result, DiagnosticField.MESSAGE_PRIMARY)
                 )
@@ -155,7 +166,7 @@ class Wire:
                 self._names[preparing[0]] = preparing[1]
         if setup_at is not None:  # Each statement has two results, of which the first is for preparing it.
             self.server_started = self._load(results[2 * setup_at + 1])[0][0]
-        return self._load(results[-1])
+        return self._load(results[needed - 1])
 
     def end_without_waiting(self) -> None:
         """Ends a transaction that has written nothing, so that its outcome doesn't matter."""
@@ -166,6 +177,20 @@ class Wire:
             self._flush()
         except psycopg.OperationalError as error:
             raise Lost(" ".join(str(error).split())) from None
+
+    def read_without_waiting(self) -> None:
+        """Takes in what has arrived between two exchanges."""
+        pq = self._pq
+        try:
+            pq.consume_input()
+            while self._is_ending and not pq.is_busy() and pq.status == ConnStatus.OK:
+                result = pq.get_result()
+                self._is_ending = result is None or result.status != ExecStatus.PIPELINE_SYNC
+        except psycopg.OperationalError as error:
+            raise Lost(" ".join(str(error).split())) from None
+
+    def next_notification(self) -> bytes | None:
+        return notification.extra if (notification := self._pq.notifies()) else None
 
     def close(self) -> None:
         self._connection.close()
@@ -191,7 +216,6 @@ class Wire:
             binary = [isinstance(param, bytes | memoryview) for param in params]
             pq.send_query_prepared(name, [_param(param) for param in params], binary, 1)
             sent.append(None)
-        pq.pipeline_sync()
         return sent
 
     def _flush(self) -> None:

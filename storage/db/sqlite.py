@@ -24,7 +24,7 @@ from typing import Any
 from forerun.checks import VALUE_BYTES
 from forerun.errors import NotFound, StoreError, StoreUnavailable
 from forerun.storage.db import wal
-from forerun.storage.db.database import KeysChanged, Unencrypted, WrongGuess
+from forerun.storage.db.database import KeysChanged, Listener, Unencrypted, WrongGuess
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
@@ -203,6 +203,13 @@ class Sqlite(Unencrypted):
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[tuple[str, int, int, bytes]]:
         sql = "SELECT run_id, seq, token, data FROM log WHERE run_id=? AND seq>=? AND seq<?"
         return [entry for bounds in ranges for entry in self.query(sql, bounds)]
+
+    def notify(self, channel: str, payload: str) -> None:
+        """SQLite has no notifications, so nobody listens."""
+
+    def listen(self, listener: Listener) -> None: ...
+
+    def read_notifications(self) -> None: ...
 
     def table_names(self) -> set[str]:
         return {name for (name,) in self.query("SELECT name FROM sqlite_master WHERE type='table'")}

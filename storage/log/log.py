@@ -6,7 +6,7 @@ and the peers then say again what they hold and what they wait for.
 This is a home log: it looks after a shard of the runs, wherever they are held. See also node_log.py.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import islice
@@ -18,7 +18,17 @@ from forerun.storage.db.database import WrongGuess
 from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import StandIn
 from forerun.storage.db.transaction import Transaction, read_row
-from forerun.storage.log import appends, batches, commands, latest, lifecycle, queues, schedules, streams
+from forerun.storage.log import (
+    appends,
+    batches,
+    commands,
+    latest,
+    lifecycle,
+    queues,
+    relay,
+    schedules,
+    streams,
+)
 from forerun.storage.log.batches import Letter
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store
@@ -54,6 +64,7 @@ from forerun.storage.model.rows import PARKED, RunRow, Shard
 CARRIED_BYTES = 80 << 10  # of values in a hint. Ray takes a call of over 100 kB through its object store.
 _RUNS_A_SWEEP = 1000
 _SETTLED_A_COMMIT = 32
+_RELAYED_REMEMBERED = 8
 _HINTS = (Vacancies, Offer, Look, LookAgain)
 _PAGE_BYTES = 4 << 20
 _PAGE_ENTRIES = 2048
@@ -90,8 +101,11 @@ class Log:
 
     node = ""  # Only a node's log has a name in the store.
 
-    def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
+    def __init__(self, store: Store, shard: Shard = Shard(), relay_key: bytes = b"") -> None:  # noqa: B008
+        """With `relay_key`, its driver brings it the hints that are relayed under that key."""
         self.store = store
+        self._relay_key = relay_key
+        self._relayed: deque[Look] = deque(maxlen=_RELAYED_REMEMBERED)  # Their copies are on their way.
         self.shard = shard
         self.placement = Placement()
         self._waits = Waits()
@@ -108,7 +122,7 @@ class Log:
 
     def next_due(self) -> float | None:
         """When a sweep is next needed. Other writers can change this at any time."""
-        if self._has_work():
+        if self.has_work():
             return 0.0
         due = _earliest_due(self.store, self.shard.slots)
         self._check_incarnation()
@@ -129,7 +143,7 @@ class Log:
         With `sweep`, it also takes up what is due: timers, queues, schedules and other programs' writes.
         """
         heard, writes = self.hear(letters)
-        if heard and not (writes or sweep or self._has_work()):
+        if heard and not (writes or sweep or self.has_work()):
             return heard
         replies: list[tuple[str, FromLog]] = []
         bulk, clears = True, bool(self._settled) and (sweep or len(self._settled) >= _SETTLED_A_COMMIT)
@@ -137,10 +151,11 @@ class Log:
         self.placement.mark()
         self._waits.mark()
         is_remote, has_run = self.store.db.is_remote, False
+        seen: dict[str, Sighting] = {}
         guessing = is_remote and self._guesses.are_worth_trying()
 
         def work(tx: Transaction) -> tuple[Transaction, Commit]:
-            nonlocal has_run
+            nonlocal has_run, seen
             if has_run:  # A transaction that has lost a race or guessed wrong is run again.
                 self.placement.undo()
                 self._waits.undo()
@@ -151,6 +166,11 @@ class Log:
             if clears:
                 tx.db.clear(RunRow.TABLE, "due_at", [(due, id) for id, due in self._settled.items()])
             self._work(tx, writes, unread, sweep, bulk, commit)
+            if is_remote:
+                tx.flush()
+                for table, id in tx.missing_rows():
+                    self._guesses.forget_row(table, id)
+                self._complete_hints(tx, commit, seen := tx.sightings(self._guesses))
             self._check_incarnation()
             return tx, commit
 
@@ -169,7 +189,7 @@ class Log:
                 else:
                     replies.append(batches.set_aside(writes, error.index, error.error))
         if is_remote:
-            self._learn(tx, commit)
+            self._learn(tx, seen)
         if clears:
             self._settled = {}
         if heard:
@@ -190,38 +210,50 @@ class Log:
                 writes.append(letter)
         return heard, writes
 
-    def _learn(self, tx: Transaction, commit: Commit) -> None:
+    def _learn(self, tx: Transaction, seen: dict[str, Sighting]) -> None:
         """Leaves what is known of each run with the log that is likely to write to it next."""
         guesses = self._guesses
         if tx.has_guessed:
             guesses.score(were_right=True)
-        for table, id in tx.missing_rows():
-            guesses.forget_row(table, id)
-        seen = tx.sightings(guesses)
-        self._pass_on_sightings(tx, commit, seen)
         for id, run in tx.runs.loaded.items():
             if run and id in seen and self._is_next_writer(run):
                 guesses.keep(id, seen[id])
             else:
                 guesses.forget(id)
 
-    def _pass_on_sightings(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
+    def _complete_hints(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
+        """Adds the sightings. A lone offer is also relayed, since nothing then shares the wait for it."""
+        nodes, offers = self.placement.nodes, []
         for peer, letters in commit.mail.items():
-            for mail in letters if peer in self.placement.nodes else ():
+            for mail in letters if peer in nodes else ():
                 if isinstance(mail, Offer | Look) and (sighting := seen.get(mail.run_id)):
-                    if isinstance(mail, Offer) and mail.grant:  # Its claim has the entries.
-                        sighting = Sighting(sighting.length, sighting.state, {}, sighting.others)
+                    if isinstance(mail, Offer):
+                        offers.append((nodes[peer].relay_key, mail))
+                        if mail.grant:  # Its claim has the entries.
+                            sighting = Sighting(sighting.length, sighting.state, {}, sighting.others)
                     mail.sighting = self._guesses.to_pass_on(mail.run_id, sighting)
+        if len(offers) == 1 and len(nodes) <= relay.MOST_NODES:
+            ((key, offer),) = offers
+            offer.relay_key = self._relay_key
+            if key and offer.grant:
+                relay.send(tx.db, key, offer)
 
     def _is_next_writer(self, run: RunRow) -> bool:
         is_on_a_node = run.node or run_states.is_offer(run.holder or "")
         return not (run.outcome or is_on_a_node) and self.shard.owning(run.slot) == self.shard.index
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
+        """Whether a commit would have something to do with no letters."""
         return bool(self._unread) or any(self.placement.room(pool) for pool in self._backlogs)
 
     def _note(self, peer: str, hint: Hint, heard: Commit) -> None:
         if isinstance(hint, Look):
+            if peer == relay.PEER:
+                self._relayed.append(hint)
+                self.placement.relieve(hint.freed)
+            elif self._relayed and hint in self._relayed:
+                self._relayed.remove(hint)
+                return
             self._hear_of(hint, heard)
         elif isinstance(hint, Vacancies):
             is_new = peer not in self.placement.nodes

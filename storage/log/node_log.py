@@ -11,6 +11,7 @@ log takes a run from a working holder here, and it begins a new term when it doe
 from collections.abc import Sequence
 
 from forerun.storage.db.transaction import Transaction
+from forerun.storage.log import relay
 from forerun.storage.log.batches import Letter
 from forerun.storage.log.log import CARRIED_BYTES, Commit, Log
 from forerun.storage.log.placement import Placement
@@ -26,8 +27,9 @@ _HELD_BY = "SELECT id FROM runs WHERE ended_at IS NULL AND status = 'running' AN
 class Outbox:
     """What a node's log has to tell one home."""
 
-    def __init__(self, placement: Placement, term: int) -> None:
-        self._placement = placement
+    def __init__(self, placement: Placement, term: int, relay_key: bytes) -> None:
+        self._placement, self._relay_key = placement, relay_key
+        self.invitation = b""  # the home's relay key, while it may be used
         self._looks: dict[str, Look] | None = None  # None between sessions
         self._reports = self._last_offer = 0
         self._reported: object = None
@@ -41,8 +43,11 @@ class Outbox:
     def count(self, offer: Offer) -> bool:
         """False for an offer that was counted before, or that is of an earlier session."""
         if is_new := offer.term >= self._first_term and offer.number > self._last_offer:
-            self._last_offer = offer.number
+            self._last_offer, self.invitation = offer.number, offer.relay_key
         return is_new
+
+    def is_next(self, offer: Offer) -> bool:
+        return offer.number == self._last_offer + 1
 
     def add(self, look: Look) -> None:
         if self._looks is not None:
@@ -56,7 +61,8 @@ class Outbox:
         if self._reported != (gist := self._gist()):
             self._reported = gist
             self._reports += 1
-            mail.append(Vacancies(self._reports, self._last_offer, self._placement.vacancies(), self.term))
+            holders = self._placement.vacancies()
+            mail.append(Vacancies(self._reports, self._last_offer, holders, self.term, self._relay_key))
         looks, self._looks = self._looks or {}, {}
         return [*mail, *looks.values()]
 
@@ -73,14 +79,13 @@ class Outbox:
 class NodeLog(Log):
     """Commits for the holders of one node, whichever shard their runs are in."""
 
-    def __init__(self, store: Store, name: str, homes: Sequence[str]) -> None:
+    def __init__(self, store: Store, name: str, homes: Sequence[str], relay_key: bytes = b"") -> None:
         """`homes` are the home logs' names as peers, in the order of their shards."""
         super().__init__(store)
         self.node = name
-        self.outboxes = {home: Outbox(self.placement, self._first_epoch) for home in homes}
+        self.outboxes = {home: Outbox(self.placement, self._first_epoch, relay_key) for home in homes}
         self._homes = homes
-        # A transaction that is run again may leave a run in here for nothing, which costs one read.
-        self._news: dict[str, Look] = {}
+        self._news: dict[str, Look] = {}  # of the open transaction
         self._declined: dict[str, int] = {}  # the epochs of the grants that it has yet to take back
 
     def next_due(self) -> float | None:
@@ -93,10 +98,24 @@ class NodeLog(Log):
             self._declined.clear()
         news, self._news = self._news, {}
         for run_id, look in news.items():
-            self.outboxes[self._homes[self._home_of(run_id).index]].add(look)
+            (outbox := self._outbox_for(run_id)).add(look)
+            if look.sighting:
+                outbox.invitation = b""
         return commit
 
-    def _pass_on_sightings(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
+    def _work(
+        self,
+        tx: Transaction,
+        letters: list[Letter],
+        unread: list[str],
+        sweep: bool,
+        bulk: bool,
+        commit: Commit,
+    ) -> None:
+        self._news = {}  # The transaction may be running again.
+        super()._work(tx, letters, unread, sweep, bulk, commit)
+
+    def _complete_hints(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
         """A held run has soon moved on, unless it is a conversation that has just replied."""
         for run_id, look in self._news.items():
             run, sighting = tx.runs.loaded.get(run_id), seen.get(run_id)
@@ -109,6 +128,11 @@ class NodeLog(Log):
         for id, call in tx.keys.loaded.items():
             if call and call.reply and len(call.reply.value) <= CARRIED_BYTES and call.run_id in self._news:
                 self._news[call.run_id].replies[id] = call.reply
+        if len(self._news) == 1:
+            ((run_id, look),) = self._news.items()
+            if look.sighting and (key := self._outbox_for(run_id).invitation):
+                look.freed = self.placement.released_from(run_id)
+                relay.send(tx.db, key, look)
 
     def _is_next_writer(self, run: RunRow) -> bool:
         return run.id in self.placement.holds or run.parked_by in self.placement.seats
@@ -117,9 +141,16 @@ class NodeLog(Log):
         count = len(self._homes)
         return Shard(Shard(0, count).owning(slot_of(run_id)), count)
 
+    def _outbox_for(self, run_id: str) -> Outbox:
+        return self.outboxes[self._homes[self._home_of(run_id).index]]
+
     def _note(self, peer: str, hint: Hint, heard: Commit) -> None:
-        if isinstance(hint, Offer):
-            if self.outboxes[peer].count(hint) and not self._pass_on_grant(peer, hint, heard):
+        if isinstance(hint, Offer) and peer == relay.PEER:  # Unless all is plain, it waits for the copy.
+            outbox = self._outbox_for(hint.run_id)
+            if outbox.is_next(hint) and self._pass_on_grant(outbox, hint, heard):
+                outbox.count(hint)
+        elif isinstance(hint, Offer):
+            if self.outboxes[peer].count(hint) and not self._pass_on_grant(self.outboxes[peer], hint, heard):
                 self._look_later(hint)
                 if hint.grant:
                     self._declined[hint.run_id] = hint.grant.claim.epoch
@@ -130,8 +161,8 @@ class NodeLog(Log):
             stored = [id for holder in holders for (id,) in self.store.query(_HELD_BY, (holder,))]
             self._unread |= dict.fromkeys([*self.placement.holds, *stored])
 
-    def _pass_on_grant(self, home: str, offer: Offer, heard: Commit) -> bool:
-        if not offer.grant or offer.term != self.outboxes[home].term or offer.run_id in self.placement.holds:
+    def _pass_on_grant(self, outbox: Outbox, offer: Offer, heard: Commit) -> bool:
+        if not offer.grant or offer.term != outbox.term or offer.run_id in self.placement.holds:
             return False
         if not ((seat := self.placement.seats.get(offer.grant.holder)) and self.placement.takes_runs(seat)):
             return False

@@ -44,7 +44,8 @@ class Node:
     """A connected node's log."""
 
     report: int = 0  # the number of its latest
-    term: int = 0  # as in that report
+    term: int = 0  # This and the next are as in that report.
+    relay_key: bytes = b""
     seats: list[str] = field(default_factory=list)
     last_offer: int = 0
     # The number, seat and time of each offer that it has yet to count.
@@ -101,7 +102,7 @@ class Placement:
         new_pools = {each.pool for each in report.holders if not self.has_seats(each.pool)}
         for holder in node.seats:
             self.leave(holder)
-        node.report, node.term = report.number, report.term
+        node.report, node.term, node.relay_key = report.number, report.term, report.relay_key
         node.seats = [each.holder for each in report.holders]
         for each in report.holders:
             load, room = -(-each.load // homes), -(-each.room // homes)
@@ -130,6 +131,11 @@ class Placement:
         seat.reported += 1
         self._offered.append(seat)
         return node.last_offer
+
+    def relieve(self, holder: str) -> None:
+        """A run has left a reported seat, and the next report is yet to come."""
+        if (seat := self.seats.get(holder)) and seat.reported:
+            seat.reported -= 1
 
     def set_responsive(self, peer: str, responsive: bool) -> bool:
         """Returns True if the peer is a node that has just fallen silent."""
@@ -169,6 +175,11 @@ class Placement:
         if held:
             held[0].runs.remove(run_id)
             held[0].unheard.discard(run_id)
+
+    def released_from(self, run_id: str) -> str:
+        """The holder that the run has left since the last `mark`, if it has."""
+        held = self._before.get(run_id)
+        return held[0].name if held and run_id not in self.holds else ""
 
     def has_seats(self, pool: str) -> bool:
         return pool in self._pools

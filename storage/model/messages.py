@@ -202,6 +202,7 @@ class Vacancies(Mail):
     last_offer: int  # the number of the last offer that it takes into account
     holders: list[Vacancy]
     term: int  # It rises with each session, and whenever the node may have taken back a grant on its way.
+    relay_key: bytes = b""  # under which hints can be relayed to it: see log/relay.py
 
 
 class Sighting(Struct, array_like=True):
@@ -228,6 +229,7 @@ class Offer(Mail):
     term: int  # of the last report that the home had
     sighting: Sighting | None = None
     grant: Grant | None = None
+    relay_key: bytes = b""  # The home's. It invites the node to have one `Look` relayed.
 
 
 class Look(Mail):
@@ -236,6 +238,7 @@ class Look(Mail):
     run_id: str
     sighting: Sighting | None = None
     replies: dict[str, Outcome] = {}  # to calls, by their keys' ids, as of the sighting's commit
+    freed: str = ""  # the holder that the run has just left
 
 
 class LookAgain(Mail):

@@ -37,6 +37,8 @@ class TappedDatabase:
         self.streaming = set()  # the runs that may have new chunks
         self.has_new_state = False
         self._entries = []
+        self._notifications = []
+        self.on_notification = lambda channel, payload: None
 
     def __getattr__(self, name):
         setattr(self, name, found := getattr(self._db, name))
@@ -81,16 +83,21 @@ class TappedDatabase:
         self._count_write()
         self._write(self._db.delete, table, columns, rows)
 
+    def notify(self, channel, payload):
+        self._notifications.append((channel, payload.encode()))
+
     def commit(self):
         self._count_write()
         self._read(self._db.commit)
         entries, self._entries = self._entries, []
         self.on_commit(entries)
+        while self._notifications:
+            self.on_notification(*self._notifications.pop())
         if self.lose_receipt:
             raise StoreUnavailable("the connection was lost during the commit")
 
     def rollback(self):
-        self._entries, self._has_guessed_wrong = [], False
+        self._entries, self._notifications, self._has_guessed_wrong = [], [], False
         self._db.rollback()
 
     def _write(self, write, *args):
@@ -136,6 +143,7 @@ class RunRecord:
     results: list = field(default_factory=list)
     epoch: int = 0  # no holder with a lower one may write
     holders: dict = field(default_factory=dict)  # each claim's host, by its epoch
+    granted: set = field(default_factory=set)  # the epochs whose grants a node has passed on
     taken_at: int = 0  # the latest epoch that a retry has fenced
     ending: ev.Event | None = None
     options: object = None
@@ -168,7 +176,7 @@ class Ledger:
         self.faults = []  # raising in a commit or in a workflow would be taken for the engine's own trouble
         self.digest = hashlib.blake2b(digest_size=8)
         self.authors = {}  # the epoch of the hold that sent each entry
-        self.claims = {}  # the log that each was for
+        self.claims = {}  # the log that each was for, by its run and epoch
         self.lost_hosts = set()  # those that died, or were taken for dead
         self.on_event = lambda log, epoch, event: None  # hears of what holders write
         self.slots = SlotBook(self.expect, happened)
@@ -224,7 +232,7 @@ class Ledger:
     def claimed(self, claim, host, version):
         run_id, epoch = claim.run_id, claim.epoch
         run = self.runs[run_id]
-        self.claims[id(claim)] = claim, run.logs[claim.base]
+        self.claims[run_id, epoch] = run.logs[claim.base]
         self.expect(epoch > run.epoch, f"{run_id} was claimed twice with epoch {epoch}")
         run.epoch, run.holders[epoch] = epoch, host
         if run_id != CHAT:  # Each of its runs has the code of the sender who started it.

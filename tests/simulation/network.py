@@ -3,7 +3,8 @@
 from collections import deque
 
 from forerun.errors import StoreUnavailable
-from forerun.storage.log.log import Log
+from forerun.storage.log import relay
+from forerun.storage.log.log import Commit, Log
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.model.messages import Claim, Evict, Offer, Reply
 from forerun.storage.model.rows import Pool, RunRow
@@ -63,6 +64,8 @@ class Line:
 class LogHost:
     def __init__(self, world, shard):
         self.world, self.shard = world, shard
+        self.relay_key = relay.new_key() if world.relays else b""
+        self.relayed = []  # Each may arrive at any later time, even at the next log.
         self.log = self._new_log()
         self.calls = []
         self.orders = []  # the supervisor repeats each until it is committed
@@ -71,12 +74,14 @@ class LogHost:
         self.slow_until = 0.0  # as when the store is locked
 
     def _new_log(self):
-        return Log(self.world.store, self.shard)
+        return Log(self.world.store, self.shard, self.relay_key)
 
     def is_due(self):
         if self.slow_until > self.world.now:
             return False
-        return self.calls or self.orders or (self.due is not None and self.due <= self.world.now)
+        return (
+            self.calls or self.orders or self.relayed or (self.due is not None and self.due <= self.world.now)
+        )
 
     def look_at_store(self):
         self.due = self.log.next_due()
@@ -84,13 +89,22 @@ class LogHost:
     def work(self):
         world = self.world
         letters, greeted = self._accept_calls()
+        if self.relayed and not (letters and world.rng.random() < world.slow_relays):
+            world.happened["hints relayed"] += 1
+            hint = self.relayed.pop(world.rng.randrange(len(self.relayed)))
+            letters.insert(world.rng.randint(0, len(letters)), (relay.PEER, hint))
         # An order takes a call of its own, which the peers' mail can overtake again and again.
         orders = [] if letters and world.rng.random() < world.slow_orders else self.orders
         sweep = self.due is not None and self.due <= world.now
         letters += [(SUPERVISOR, order) for order in orders]
         try:
             with world.shaky_store():
-                commit = self.log.commit(letters, sweep)
+                heard, letters = self.log.hear(letters)
+                if heard:
+                    self._follow(heard, (), is_heard=True)
+                commit = (
+                    self.log.commit(letters, sweep) if letters or sweep or self.log.has_work() else Commit()
+                )
         except StoreUnavailable:
             self.restart()
             return
@@ -101,6 +115,10 @@ class LogHost:
         self._follow(commit, greeted)
         if any(isinstance(order, Evict) for order in orders):
             world.supervisor_due = True
+
+    def hear_notification(self, channel, payload):
+        if self.relay_key and channel == relay.channel_of(self.relay_key):
+            self.relayed.append(relay.read(self.relay_key, payload))
 
     def restart(self):
         for line, session in self.sessions.values():
@@ -133,7 +151,7 @@ class LogHost:
             letters += [(line.name, each) for each in mail]
         return letters, greeted
 
-    def _follow(self, commit, greeted):
+    def _follow(self, commit, greeted, is_heard=False):
         world = self.world
         for name in dict.fromkeys([*commit.mail, *greeted]):
             mail = commit.mail[name]
@@ -141,7 +159,7 @@ class LogHost:
                 if isinstance(each, Offer) and each.grant:
                     world.happened["grants"] += 1
                     self._note_claim(each.grant.claim, each.grant.holder)
-                elif isinstance(each, Claim) and id(each) not in world.ledger.claims:
+                elif isinstance(each, Claim) and not is_heard:
                     world.happened["claims by nodes"] += isinstance(self, NodeHost)
                     self._note_claim(each, name)
                 elif isinstance(each, Claim):
@@ -164,6 +182,10 @@ class LogHost:
         has_moved = row and row[0].epoch != claim.epoch and not run.ending and run.taken_at < claim.epoch
         is_working = any(host.name == holder and host.takes_runs for host in world.hosts)
         world.ledger.expect(not (has_moved and is_working), f"{run.id} had moved on when {holder} got it")
+        world.ledger.expect(claim.epoch not in run.granted, f"{run.id} was granted twice")
+        run.granted.add(claim.epoch)
+        if claim.epoch not in run.holders:  # Its home has failed after the commit, and it was relayed.
+            self._note_claim(claim, holder)
 
     def _note_claim(self, claim, holder):
         world = self.world
@@ -181,7 +203,8 @@ class NodeHost(LogHost):
         self.uplinks = [Uplink(self, f"home{index}", log) for index, log in enumerate(world.logs)]
 
     def _new_log(self):
-        return NodeLog(self.world.store, self.name, [f"home{index}" for index in range(len(self.world.logs))])
+        homes = [f"home{index}" for index in range(len(self.world.logs))]
+        return NodeLog(self.world.store, self.name, homes, self.relay_key)
 
     def is_due(self):
         return super().is_due() or (self.hints and self.slow_until <= self.world.now)

@@ -89,7 +89,7 @@ class Witness:
         return self.views.get(vm) or self.views.setdefault(vm, View(vm))
 
     def hold_began(self, hold):
-        view, (_, log) = self.view_of(hold.vm.core), self.ledger.claims[id(hold.claim)]
+        view, log = self.view_of(hold.vm.core), self.ledger.claims[hold.run_id, hold.epoch]
         self.ledger.expect(view.log in (None, log), f"{hold.run_id} went on in the VM of another log")
         if view.log is None:
             view.log, view.machine = log, hold.vm

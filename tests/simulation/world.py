@@ -154,6 +154,9 @@ class World:
         self.providers = Providers(self)
         self.audit = Audit(self)
         shards = rng.choice((1, 1, 2))
+        self.relays = cluster and seed % 4 > 0
+        self.slow_relays = (0, 0, 0.5, 0.95)[seed % 4]
+        self.db.on_notification = self._notify
         self.logs = [LogHost(self, Shard(index, shards)) for index in range(shards)]
         self._node_numbers = count()
         self.nodes = [self._new_node() for _ in range(rng.choice((1, 2, 3)) if cluster else 0)]
@@ -382,6 +385,10 @@ class World:
         known = {host.name for host in self.hosts} | {offers_to(node.name) for node in self.nodes}
         for holder in sorted(loads.held.keys() - known):
             self.order(Evict(holder))
+
+    def _notify(self, channel, payload):
+        for log in self.all_logs:
+            log.hear_notification(channel, payload)
 
     def _new_node(self):
         return NodeHost(self, f"node{next(self._node_numbers)}")

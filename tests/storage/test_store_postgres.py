@@ -316,7 +316,7 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
     store = connect(postgres_url)
     log, worst, exchange = Log(store), {}, postgres_wire.Wire.exchange
 
-    def measured(wire, statements):
+    def measured(wire, statements, optional=()):
         """Runs them one by one, within a transaction, where the server's counts only grow."""
         if statements[0][0] == "ROLLBACK":  # After a wrong guess, nothing else can run.
             return exchange(wire, statements)
