@@ -445,3 +445,24 @@ def test_an_approval_within_an_ordinary_agent_as_a_tool_is_refused(local):
     outer = Agent("bot", model=scripted([("ask", {"input": "pay"})]), tools=[inner.as_tool("ask", "Asks.")])
     assert "Use durable(agent).as_tool" in str(failure_of(run := start(durable(outer))))
     assert run.steps()[-1].attempts == 1
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("size", [1, 600_000])
+def test_a_replay_takes_other_instructions_but_not_other_input(local, streamed, size):
+    agent, prompt = durable(Agent("bot", instructions="It is Monday.", model=scripted("hi"))), ["a" * size]
+
+    @fr.workflow
+    async def flow():
+        if not streamed:
+            return (await Runner.run(agent, prompt[0])).final_output
+        async for _ in (result := Runner.run_streamed(agent, prompt[0])).stream_events():
+            pass
+        return result.final_output
+
+    (run := flow.start()).result()
+    agent.instructions = "It is Tuesday."
+    fr.testing.replay(flow, run.history())
+    prompt[0] += "b"
+    with pytest.raises(fr.Divergence, match="`input`"):
+        fr.testing.replay(flow, run.history())

@@ -15,7 +15,7 @@ from forerun.workflows.define.queueing import key_hash
 from forerun.workflows.define.steps import Step
 from forerun.workflows.vm.arguments import Arguments
 from forerun.workflows.vm.core import Core
-from forerun.workflows.vm.digests import argument_checksums, digest, overall_hash
+from forerun.workflows.vm.digests import argument_checksums, differs_harmlessly, digest, overall_hash
 from forerun.workflows.vm.divergence import divergence, excuse_arguments
 from forerun.workflows.vm.loop import Waiter
 from forerun.workflows.vm.shared_arguments import SharedArguments
@@ -205,6 +205,7 @@ class Calls:
         call = self.open_calls.get(event.position)
         if call is None or call.step.name != event.name:
             raise divergence(self.vm, event.position, event)
-        if call.overall_hash != overall_hash(event.digest):
+        is_same = call.overall_hash == overall_hash(event.digest)
+        if not (is_same or differs_harmlessly(event.digest, call.args.encoded(), call.step.fn)):
             excuse_arguments(self.vm, event)
         return call

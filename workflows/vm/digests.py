@@ -1,6 +1,6 @@
 """A step call's digest, which can tell which argument has changed and doesn't hold any.
 
-It is eight bytes for all the arguments, which alone decide whether two calls are the same. Then come the
+It is eight bytes for all the arguments, which decide whether two calls are the same. Then come the
 number of positional arguments and two bytes for each of the first few. Format 1 had only the eight.
 """
 
@@ -13,6 +13,8 @@ from zlib import crc32
 
 import msgspec
 
+# A step's function may have this attribute, naming one keyword argument that a replay doesn't compare.
+MAY_DIFFER = "_forerun_may_differ"
 _OVERALL_BYTES = 8
 _CHECKSUMMED = 16
 _split = msgspec.msgpack.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
@@ -34,7 +36,7 @@ def digest_of_call(data: bytes) -> bytes:
 
 
 def argument_checksums(data: bytes) -> bytes:
-    """The part of a call's digest that follows the overall hash. Only error messages read it."""
+    """The part of a call's digest that follows the overall hash. It is read only if that differs."""
     try:
         args, kwargs = _split(data)
     except (ValueError, RecursionError):  # a reference to a large value, or a keyword that is no valid text
@@ -66,6 +68,12 @@ def changed_arguments(logged: bytes, data: bytes, fn: Callable[..., Any] | None)
     if len(old) != len(new):
         parts.append(f"the log has {len(old)} and the code passes {len(new)}")
     return "; ".join(parts)
+
+
+def differs_harmlessly(logged: bytes, data: bytes, fn: Callable[..., Any]) -> bool:
+    """Whether the argument that may differ is the only one that does."""
+    name = getattr(fn, MAY_DIFFER, None)
+    return name is not None and changed_arguments(logged, data, fn) == f"`{name}` differs"
 
 
 def _checksums(call_digest: bytes) -> list[bytes]:

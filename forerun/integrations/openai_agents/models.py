@@ -22,10 +22,11 @@ from agents import (
 from agents.run_internal import turn_preparation
 
 from forerun.errors import DefinitionError
-from forerun.integrations.closures import StepOptions, never_retrying, run_as_step
+from forerun.integrations.closures import StepOptions, never_retrying
 from forerun.integrations.providers import hiding_keys, is_refusal
-from forerun.workflows.define.steps import emit
+from forerun.workflows.define.steps import Step, emit
 from forerun.workflows.vm.core import current_vm
+from forerun.workflows.vm.digests import MAY_DIFFER
 from forerun.workflows.vm.patching import redirect
 
 # An event, and the attributes that the SDK has put on it behind pydantic's back.
@@ -87,13 +88,18 @@ class StepModel(Model):
         """A workflow's decisions can't rest on a live client, and the step has been retried already."""
         return None if current_vm() else self._model.get_retry_advice(request)
 
+    def _step(self, call: Callable[..., Any]) -> Step[..., Any]:
+        """Its arguments only identify it. Instructions that have the date differ in each process."""
+        setattr(call, MAY_DIFFER, "system")
+        return Step(call, name=self._name, **self._options)
+
     async def get_response(self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
-        async def call() -> ModelResponse:
+        async def call(**_: Any) -> ModelResponse:
             with hiding_keys(keys_of(self._model)):
                 rest, named = self._with_own_settings(args, kwargs)
                 return await self._model.get_response(system_instructions, input, *rest, **named)
 
-        return await run_as_step(self._name, call, self._options, system=system_instructions, input=input)
+        return await self._step(call)(system=system_instructions, input=input)
 
     async def stream_response(
         self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any
@@ -105,7 +111,7 @@ class StepModel(Model):
             events: Any = self._model.stream_response(system_instructions, input, *rest, **named)
             return aclosing(events)
 
-        async def call() -> list[Frame]:
+        async def call(**_: Any) -> list[Frame]:
             seen = []
             with hiding_keys(keys_of(self._model)):
                 async with live() as events:
@@ -120,8 +126,7 @@ class StepModel(Model):
                 async for event in events:
                     yield event
             return
-        identity = {"system": system_instructions, "input": input, "streamed": True}
-        for frame in await run_as_step(self._name, call, self._options, **identity):
+        for frame in await self._step(call)(system=system_instructions, input=input, streamed=True):
             yield event_of(frame)
 
 
