@@ -5,6 +5,7 @@ take turns on one thread, and a second thread stands in only while a body blocks
 """
 
 import asyncio
+import math
 import selectors
 import threading
 import time
@@ -19,6 +20,7 @@ from forerun.workflows.holder.body_loop import BodyLoop
 
 _LOOK_SECONDS = 0.1
 _STAND_IN_SECONDS = 0.005
+_LONGEST_SECONDS = 60.0  # The wall clock may be set during a longer wait.
 _ITERATIONS_A_TURN = 8  # The bodies get their turn even if this loop is never idle.
 
 
@@ -32,13 +34,21 @@ class _Selector(selectors.DefaultSelector):
 class _HostSelector(PunctualSelector):
     """Gives the guest a turn that is due, once for all the host's callbacks of one iteration."""
 
-    due_turn: Callable[[], None] | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.turn: Callable[[], None] = lambda: None
+        self.turn_at = math.inf  # on the wall clock
+        self.is_turn_due = self._has_polled = False
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if turn := self.due_turn:
-            self.due_turn, timeout = None, 0  # The turn may give the host more to do.
-            turn()
-        return super().select(timeout)
+        if self.is_turn_due or (left := self.turn_at - time.time()) <= 0:
+            self.is_turn_due, timeout = False, 0  # The turn may give the host more to do.
+            self.turn()
+        elif timeout is None or left < timeout:
+            timeout = min(left, _LONGEST_SECONDS)
+        # A step takes several iterations, and a poll costs more than most of them.
+        self._has_polled = timeout != 0 or not self._has_polled
+        return super().select(timeout) if self._has_polled else []
 
 
 class GuestLoop(asyncio.SelectorEventLoop):
@@ -49,9 +59,11 @@ class GuestLoop(asyncio.SelectorEventLoop):
     def __init__(self, is_host_stuck: Callable[[], bool]) -> None:
         self._host_selector = _HostSelector()
         self.host = host = BodyLoop(self._host_selector)
+        vars(host)["time"] = time.monotonic  # It is read twice for each callback, and this saves a call.
         self._context = Context()
-        self._plain_turn = asyncio.Handle(host.call, (self._turn_on_host, ()), host, Context())._run
+        self._host_selector.turn = asyncio.Handle(host.call, (self._turn_on_host, ()), host, Context())._run
         self._lock = threading.Lock()
+        self._on_alarm: Callable[[], object] = lambda: None
         self.thread: threading.Thread | None = None  # the one that is running this loop right now
         super().__init__(files := _Selector())
         # A selector is itself readable whenever one of the files that it watches is ready.
@@ -60,6 +72,10 @@ class GuestLoop(asyncio.SelectorEventLoop):
         threading.Thread(
             target=self._stand_by, args=(is_host_stuck,), name="forerun-holds", daemon=True
         ).start()
+
+    def set_alarm(self, when: float, callback: Callable[[], object]) -> None:
+        """Replaces the loop's one alarm, which is on the wall clock. Unlike a timer, it is free to move."""
+        self._host_selector.turn_at, self._on_alarm = when, callback
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
         self._ready.append(handle := asyncio.Handle(callback, args, self, context))
@@ -87,13 +103,16 @@ class GuestLoop(asyncio.SelectorEventLoop):
         self.host.call_soon_threadsafe(self._make_turn_due, context=self._context)
 
     def _make_turn_due(self) -> None:
-        self._host_selector.due_turn = self._plain_turn
+        self._host_selector.is_turn_due = True
 
     def _turn(self, has_input: bool) -> None:
         """`has_input` says that a file may be ready or a timer due. Other turns need no system call."""
         outer, self.thread, ready = asyncio._get_running_loop(), threading.current_thread(), self._ready
         asyncio._set_running_loop(self)
         try:
+            if self._host_selector.turn_at <= time.time():
+                self._host_selector.turn_at = math.inf
+                self.call_soon(self._on_alarm, context=self._context)
             if has_input:
                 self._run_once()  # type: ignore[attr-defined]
             for _ in range(_ITERATIONS_A_TURN):
@@ -114,6 +133,7 @@ class GuestLoop(asyncio.SelectorEventLoop):
                     self._turn(has_input=True)
                 finally:
                     self._lock.release()
-                if self._ready:
+                # A host that is moving again may have gone to sleep before this turn had set the alarm.
+                if self._ready or not self.host.is_blocked:
                     self._ask_for_turn()
                 time.sleep(_STAND_IN_SECONDS)

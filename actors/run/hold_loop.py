@@ -1,13 +1,13 @@
 """Drives a run actor's holders, one for each log actor that it talks to, on the holders' event loop."""
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from forerun.actors.alarm import Alarm
 from forerun.actors.cluster.address import log_name
 from forerun.actors.cluster.worker import Worker
 from forerun.actors.log.channel import Channel
@@ -47,7 +47,6 @@ class HoldLoop:
         self.busy_at = time.monotonic()
         self._scheduled = True  # A channel may call back from the loop's thread before all of them exist.
         self._draining_lock = threading.Lock()
-        self._alarm = Alarm(self.loop, self.schedule)
         logs = [node_log] if node_log else [log_name(index) for index in range(address.shards)]
         self._lines = [_Line(self, partial(address.actor, log), name, len(logs)) for log in logs]
         self.holders = [line.holder for line in self._lines]
@@ -110,12 +109,13 @@ class HoldLoop:
 
     def _round(self) -> None:
         """Advances the holds, and sends what they have written."""
-        self._scheduled = False
+        self._scheduled, due = False, math.inf
         for line in self._lines:
             if line.holder.advance():
                 self.busy_at = time.monotonic()
             line.channel.flush()
-            self._alarm.set(line.holder.next_due())
+            due = min(due, line.holder.next_due())
+        self.loop.set_alarm(due, self.schedule)
 
 
 class _Line:
