@@ -47,6 +47,12 @@ def never_retrying(is_hopeless: Callable[[BaseException], bool], options: StepOp
     return options | StepOptions(retry=retry)
 
 
+class _ClosureStep(Step[..., T]):
+    def _stand_for(self, fn: Callable[..., Any]) -> bool:
+        """One is made for each call, and nobody else sees it."""
+        return True
+
+
 async def run_as_step(
     name: str, body: Callable[[], Awaitable[T]], options: StepOptions, /, **identity: Any
 ) -> T:
@@ -59,7 +65,7 @@ async def run_as_step(
     async def call(**_: Any) -> T:
         return await body()
 
-    step: Step[..., T] = Step(call, name=name, **options)
+    step: Step[..., T] = _ClosureStep(call, name=name, **options)
     return await step(**identity)
 
 

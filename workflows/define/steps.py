@@ -51,17 +51,13 @@ class Step(Generic[P, R]):
         queue: AnyQueue | None = None,
         queue_key: Callable[..., QueueKey | None] | None = None,
     ) -> None:
-        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-            raise DefinitionError(f"a step is a `def` or an `async def` that returns, and {fn!r} is not")
+        self.is_async = self._stand_for(fn)
+        self.fn: Callable[..., Any] = fn
         if name is None and not hasattr(fn, "__qualname__"):
             raise DefinitionError(f"a step is logged by its name, and {fn!r} has none. Call it from a `def`")
         if retry is not None and not isinstance(retry, Retry):
             raise InvalidInput(f"retry must be a forerun.Retry: got {retry!r}")
-        update_wrapper(self, fn)
-        pose_as_async(self, Step.__call__)
-        self.fn: Callable[..., Any] = fn
         self.name = name or fn.__qualname__
-        self.is_async = inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(inspect.unwrap(fn))
         self.retry = retry or Retry()
         self.timeout = None if timeout is None else seconds(timeout, "timeout")
         if speculative and barrier:
@@ -77,6 +73,14 @@ class Step(Generic[P, R]):
                 f"the queue_key of the step {self.name} must be a function of its arguments, beside a queue"
             )
         self.queue, self.queue_key = limits_of(queue), queue_key
+
+    def _stand_for(self, fn: Callable[P, Any]) -> bool:
+        """Takes on the function's name and signature, and returns whether it is an `async def`."""
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise DefinitionError(f"a step is a `def` or an `async def` that returns, and {fn!r} is not")
+        update_wrapper(self, fn)
+        pose_as_async(self, Step.__call__)
+        return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(inspect.unwrap(fn))
 
     @must_be_awaited
     async def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

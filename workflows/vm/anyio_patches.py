@@ -8,8 +8,8 @@ from typing import Any
 
 from forerun.workflows.vm.cancel_scopes import ANYIO_BACKEND
 from forerun.workflows.vm.core import in_workflow
-from forerun.workflows.vm.loop import refusal, this_thread
-from forerun.workflows.vm.patching import decorate, when_imported, wrap
+from forerun.workflows.vm.loop import refusal
+from forerun.workflows.vm.patching import when_imported, wrap
 
 
 def apply(undo: ExitStack) -> None:
@@ -17,7 +17,7 @@ def apply(undo: ExitStack) -> None:
 
 
 def _patch(undo: ExitStack, backend: ModuleType) -> None:
-    decorate(undo, backend.CancelScope, "__init__", _with_ordered_children)
+    wrap(undo, backend.TaskGroup, "__init__", _make_group)
     wrap(undo, backend.AsyncIOBackend, "run_sync_in_worker_thread", _run_in_thread)
 
 
@@ -32,13 +32,11 @@ class _Scopes(dict[object, None]):
         self.pop(scope, None)
 
 
-def _with_ordered_children(original: Callable[..., None]) -> Callable[..., None]:
-    def make_scope(scope: Any, *args: Any, **kwargs: Any) -> None:
-        original(scope, *args, **kwargs)
-        if this_thread.loop:
-            scope._child_scopes = _Scopes()
-
-    return make_scope
+def _make_group(original: Callable[..., None], group: Any) -> None:
+    """Only a group's scope has several tasks, and so several children to cancel."""
+    original(group)
+    if in_workflow():
+        group.cancel_scope._child_scopes = _Scopes()
 
 
 def _run_in_thread(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -50,10 +50,13 @@ def _role(module: str, function: str) -> _Role:
     return _Role.PLUMBING if is_ours or package in sys.stdlib_module_names else _Role.CODE
 
 
-def workflow_frames() -> list[FrameType] | None:
-    """The calls by which workflow code came here, innermost first, or None if it is other code that did."""
+def workflow_frames(skip: int) -> list[FrameType] | None:
+    """The calls by which workflow code came here, innermost first, or None if it is other code that did.
+
+    `skip` is how many of the callers are known to be Forerun's own.
+    """
     frames, code, plumbing = [], _Role.CODE, _Role.PLUMBING  # An enum's members are slow to look up.
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         role = _role(frame.f_globals.get("__name__") or "", frame.f_code.co_qualname)
         if role is code:
@@ -64,13 +67,13 @@ def workflow_frames() -> list[FrameType] | None:
     return None
 
 
-def workflow_caller() -> FrameType | None:
+def workflow_caller(skip: int) -> FrameType | None:
     """The first of `workflow_frames`, for less. It is the VM's own frame if the code has none there.
 
     Only the VM's loop can be running a coroutine here, so the frames beyond one need no look.
     """
     caller, code, plumbing = None, _Role.CODE, _Role.PLUMBING
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
         function = frame.f_code
         role = _role(frame.f_globals.get("__name__") or "", function.co_qualname)

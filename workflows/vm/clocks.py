@@ -13,7 +13,7 @@ from forerun.workflows.vm.loop import this_thread
 
 def _workflow_time() -> float | None:
     # A log of an earlier format may have gone on past a deadline that the workflow's clock would enforce.
-    if (vm := current_vm()) and vm.log_format >= 3 and workflow_caller():
+    if (vm := current_vm()) and vm.log_format >= 3 and workflow_caller(skip=2):
         return vm.read_clock()
     return None
 

@@ -56,7 +56,7 @@ class _Site(NamedTuple):
 
 
 def _site() -> _Site | None:
-    if not (vm := current_vm()) or (frames := workflow_frames()) is None:
+    if not (vm := current_vm()) or (frames := workflow_frames(skip=2)) is None:
         return None
     scope, position = vm.loop.scope(), vm.loop.coming_position()
     if scope.draws is None or scope.draws[0] != position:
@@ -130,7 +130,7 @@ def _refusing_the_user(real: Callable[[int], bytes]) -> Callable[[int], bytes]:
     """Only the user's own calls are refused. A library's, also a compiled one's, are mostly harmless."""
 
     def urandom(size: int, /) -> bytes:
-        if (vm := current_vm()) and vm.log_format >= 3 and (frame := workflow_caller()):
+        if (vm := current_vm()) and vm.log_format >= 3 and (frame := workflow_caller(skip=1)):
             module, callee = frame.f_globals, callee_of(frame)
             if callee in _WAYS_TO_THE_SYSTEM and is_users(module.get("__name__", ""), module):
                 raise refusal(f"the system's randomness, which {callee}() reads")

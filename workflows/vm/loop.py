@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from types import FrameType
+from types import FrameType, NoneType
 from typing import Any, NoReturn, Protocol
 
 from msgspec import Struct
@@ -303,10 +303,8 @@ class Loop(asyncio.AbstractEventLoop):
             task.parent, task.spawn_site = scope, site
         return task
 
-    def get_task_factory(self) -> None:
-        return None
-
-    get_debug = bool  # Every future asks, and this says no without a frame.
+    # Every task or future asks, and these answer without a frame.
+    get_task_factory, get_debug = NoneType, bool
 
     def is_running(self) -> bool:
         return this_thread.loop is self

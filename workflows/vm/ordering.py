@@ -21,6 +21,8 @@ class _OrderedSet(PoppedInOrder):
         self._rank = rank or {}
 
     def __iter__(self) -> Iterator[Any]:
+        if len(self) < 2:
+            return super().__iter__()
         return iter(sorted(super().__iter__(), key=lambda member: self._rank.get(member, len(self._rank))))
 
     def add(self, member: Any) -> None:

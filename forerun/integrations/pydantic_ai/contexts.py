@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_ai import FunctionToolset, ModelResponse, RunContext, UserError
 from pydantic_ai.durable_exec import (
@@ -17,6 +17,7 @@ from pydantic_ai.toolsets.function import FunctionToolsetTool
 
 from forerun.integrations.contexts import frozen
 
+T = TypeVar("T")
 # Pydantic AI leaves these out, as it expects the step to be in another process. Here they can be shared.
 _SHARED = ("model", "prompt", "tracer", "validation_context", "model_settings", "model_request_parameters")
 
@@ -79,10 +80,14 @@ def _step_context(ctx: RunContext[Any], spec: DurabilityEngineSpec) -> Callable[
 
 def _unseen_context(ctx: RunContext[Any], deps: Any) -> RunContext[Any]:
     """A shallower copy, which costs far less. It serves where no tool or event handler gets the context."""
-    own = copy.copy(ctx)
-    own.deps, own.usage, own.tool_manager = deps, copy.copy(ctx.usage), None
-    own.messages = ctx.messages.copy()
-    return own
+    return _with(ctx, deps=deps, usage=copy.copy(ctx.usage), tool_manager=None, messages=ctx.messages.copy())
+
+
+def _with(record: T, **changes: object) -> T:
+    """A dataclass's shallow copy, for a fraction of what `copy` or `replace` would cost."""
+    made = object.__new__(type(record))
+    vars(made).update(vars(record), **changes)
+    return made
 
 
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
@@ -108,9 +113,7 @@ class _ByCopy(ParameterTransport[Any, Any]):
         makers = {name: frozen(getattr(params, name))[0] for name in _ARGUMENTS if hasattr(params, name)}
 
         def make(deps: Any) -> Any:
-            return replace(
-                params, **{field: context(deps)}, **{name: maker() for name, maker in makers.items()}
-            )
+            return _with(params, **{field: context(deps)}, **{name: each() for name, each in makers.items()})
 
         return make
 
