@@ -302,7 +302,7 @@ FIRST_SEEDS = {
     "durable wait": 76,
     "router restart": 488,
     "giving up": 39,
-    "lost news": 684,
+    "lost news": 794,
     "lost offers": 51,
     "relayed grant": 15,
     "declined grant": 36,

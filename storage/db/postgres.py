@@ -7,6 +7,7 @@ Transactions lock rows in the order that they meet them, so two can deadlock. Ea
 advisory lock, the turn, and gives up on any other lock within moments. Its retry takes the turn for itself.
 """
 
+import hashlib
 import re
 import struct
 import time
@@ -68,8 +69,9 @@ _NEXT_ROUND = """
 # Rows can be the same on a server that has taken over, so that counts as a wrong guess too.
 _WRONG_GUESS = "Forerun will read these rows and try again, in round "
 _EXPECT_ROWS = f"""
-    SELECT ('{_WRONG_GUESS}' || {_ROUND})::int FROM unnest(?::text[], ?::bytea[]) AS given (id, state)
-    WHERE given.state IS DISTINCT FROM (SELECT state FROM {{}} WHERE id = ANY(ARRAY[given.id]) FOR UPDATE)
+    SELECT ('{_WRONG_GUESS}' || {_ROUND})::int FROM unnest(?::text[], ?::bytea[]) AS given (id, digest)
+    WHERE given.digest IS DISTINCT FROM (
+        SELECT sha256(state) FROM {{}} WHERE id = ANY(ARRAY[given.id]) FOR UPDATE)
     OR {_ROUND} <> ? OR extract(epoch FROM pg_postmaster_start_time())::float8 <> ?::float8"""
 
 _NOT_A_NUMBER = "22P02"
@@ -167,7 +169,9 @@ class Postgres(Unencrypted):
 
     def expect(self, table: str, states: Mapping[str, bytes | None]) -> None:
         ids = sorted(states)
-        arrays = self._arrays(["text", "bytea"], [ids, [states[id] for id in ids]])
+        # The states themselves would be over a third of what a batch of steps sends.
+        digests = [(state := states[id]) and hashlib.sha256(state).digest() for id in ids]
+        arrays = self._arrays(["text", "bytea"], [ids, digests])
         self._held.append((_EXPECT_ROWS.format(table), (*arrays, self._round, self.incarnation)))
         self._has_guessed = True
 

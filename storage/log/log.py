@@ -63,7 +63,7 @@ from forerun.storage.model.rows import PARKED, RunRow, Shard
 
 CARRIED_BYTES = 80 << 10  # of values in a hint. Ray takes a call of over 100 kB through its object store.
 _RUNS_A_SWEEP = 1000
-_SETTLED_A_COMMIT = 32
+_SETTLE_AHEAD_SECONDS = 0.15
 _RELAYED_REMEMBERED = 8
 _HINTS = (Vacancies, Offer, Look, LookAgain)
 _PAGE_BYTES = 4 << 20
@@ -146,7 +146,7 @@ class Log:
         if heard and not (writes or sweep or self.has_work()):
             return heard
         replies: list[tuple[str, FromLog]] = []
-        bulk, clears = True, bool(self._settled) and (sweep or len(self._settled) >= _SETTLED_A_COMMIT)
+        bulk, clears = True, bool(self._settled) and (sweep or self._must_clear_settled())
         backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
@@ -209,6 +209,11 @@ class Log:
             else:
                 writes.append(letter)
         return heard, writes
+
+    def _must_clear_settled(self) -> bool:
+        """They go in batches, but before the first is due and brings a sweep about."""
+        is_near = next(iter(self._settled.values())) < self.store.clock() + _SETTLE_AHEAD_SECONDS
+        return is_near or len(self._settled) * 2 > _RUNS_A_SWEEP
 
     def _learn(self, tx: Transaction, seen: dict[str, Sighting]) -> None:
         """Leaves what is known of each run with the log that is likely to write to it next."""
