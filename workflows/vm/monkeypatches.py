@@ -34,7 +34,7 @@ ThreadState = tuple[Loop | None, Any, Any, Any]  # its VM's loop, running loop, 
 _STREAMS = "stdout", "stderr"
 _lock = threading.RLock()
 _appliers = _muters = 0  # How many blocks are open, on all threads.
-_prefixing = False
+_for_good = False
 _undo = ExitStack()
 # Wrappers are cached because `print` on another thread uses `sys.stdout` without keeping it alive.
 _muted = lru_cache(maxsize=8)(MutedStream)
@@ -42,9 +42,14 @@ _muted = lru_cache(maxsize=8)(MutedStream)
 
 def apply_for_good() -> None:
     """For the engine's own processes, where log messages also begin with their run and step."""
-    global _prefixing
-    _prefixing = True
+    global _for_good
+    _for_good = True
     _apply()
+
+
+def is_applied_for_good() -> bool:
+    """Whether this is one of the engine's own processes, and not a user's program or test."""
+    return _for_good
 
 
 @contextmanager
@@ -116,9 +121,9 @@ def _apply() -> None:
         _appliers += 1
         # The user may have installed another factory since the last time.
         if isinstance(factory := logging.getLogRecordFactory(), RecordLabeller):
-            factory.prefix = _prefixing
+            factory.prefix = _for_good
         else:
-            logging.setLogRecordFactory(RecordLabeller(factory, _prefixing))
+            logging.setLogRecordFactory(RecordLabeller(factory, _for_good))
 
 
 @cache

@@ -9,6 +9,8 @@ require(
     "pydantic_ai._utils:_disable_threads",
     "pydantic_ai.durable_exec:BaseDurabilityCapability._records_wrapper_toolset_leaves",
     "pydantic_ai.durable_exec:BaseDurabilityCapability._delivers_failed_unit_side_effects",
+    "pydantic_ai.durable_exec:BaseDurabilityCapability._extra_models",
+    "pydantic_ai:Agent._override_model",
     "pydantic_ai:ConcurrencyLimiter._max_queued",
     "pydantic_ai.models:Model._answers_requests_itself",
     "pydantic_ai._function_schema:FunctionSchema.function",
