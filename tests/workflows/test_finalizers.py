@@ -1,14 +1,18 @@
 """A finalizer that runs in the middle of workflow code is no part of it. The kit replays each run."""
 
 import asyncio
+import ctypes
 import gc
+import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from repeat_kit import echo, run_of
 
 import forerun as fr
+from forerun.workflows.holder.hold import Interrupted
 
 
 class Client:
@@ -44,3 +48,22 @@ def test_the_collector_s_callbacks_see_no_workflow(local):
         return await echo(fr.in_workflow())
 
     assert run_of(body).result() is True and seen == [(False, None)]
+
+
+def test_an_interruption_during_a_collection_leaves_the_loop_with_its_thread(local, monkeypatch):
+    monkeypatch.setattr("sys.unraisablehook", id)
+
+    async def body():
+        class Interrupting:
+            """As the watchdog does. This runs no Python, so the collector's callback gets the exception."""
+
+            thread, error = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Interrupted)
+            __del__ = staticmethod(partial(ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, error))
+
+        garbage = Interrupting()
+        garbage.itself = garbage
+        del garbage
+        gc.collect()
+        return fr.in_workflow()
+
+    assert run_of(body).result() is True

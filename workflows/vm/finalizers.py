@@ -14,8 +14,10 @@ _interrupted: list[Loop] = []  # Only one collection runs at a time.
 
 
 def apply(undo: ExitStack) -> None:
-    gc.callbacks.append(_step_aside)
-    undo.callback(gc.callbacks.remove, _step_aside)
+    # The exception that stops a spinning workflow may end one call, and the second then gives the loop back.
+    for _ in range(2):
+        gc.callbacks.append(_step_aside)
+        undo.callback(gc.callbacks.remove, _step_aside)
 
 
 def _step_aside(phase: str, _: object) -> None:
@@ -24,7 +26,8 @@ def _step_aside(phase: str, _: object) -> None:
             _interrupted.append(loop)
             _set_loop(None)
     elif _interrupted:
-        _set_loop(_interrupted.pop())
+        _set_loop(_interrupted[0])
+        _interrupted.clear()
 
 
 def _set_loop(loop: Loop | None) -> None:
