@@ -44,8 +44,8 @@ class _HostSelector(PunctualSelector):
         if self.is_turn_due or (left := self.turn_at - time.time()) <= 0:
             self.is_turn_due, timeout = False, 0  # The turn may give the host more to do.
             self.turn()
-        elif timeout is None or left < timeout:
-            timeout = min(left, _LONGEST_SECONDS)
+        elif timeout != 0:
+            timeout = min(timeout or left, left, _LONGEST_SECONDS)
         # A step takes several iterations, and a poll costs more than most of them.
         self._has_polled = timeout != 0 or not self._has_polled
         return super().select(timeout) if self._has_polled else []

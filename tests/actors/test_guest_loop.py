@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from forerun.actors.run.guest_loop import GuestLoop
+from forerun.actors.run.guest_loop import GuestLoop, _HostSelector
+from forerun.actors.tuning import PunctualSelector
 
 
 @pytest.fixture(params=["idle", "busy", "blocked"])
@@ -44,3 +45,11 @@ def test_a_file_is_heard(loop):
         loop.call_soon_threadsafe(loop.add_reader, ours, lambda: (loop.remove_reader(ours), heard.set()))
         theirs.send(b"x")
         assert heard.wait(30)
+
+
+@pytest.mark.parametrize(("timer", "waits"), [(None, 60), (3600, 60), (5, 5), (0, 0)])
+def test_the_host_looks_at_the_wall_clock_every_minute_whatever_its_own_timers(monkeypatch, timer, waits):
+    monkeypatch.setattr(PunctualSelector, "select", lambda _, timeout: timeout)
+    with _HostSelector() as selector:
+        selector.turn_at = time.time() + 7200
+        assert selector.select(timer) == waits
