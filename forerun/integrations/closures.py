@@ -47,9 +47,11 @@ def never_retrying(is_hopeless: Callable[[BaseException], bool], options: StepOp
     return options | StepOptions(retry=retry)
 
 
-class _ClosureStep(Step[..., T]):
+class ClosureStep(Step[..., T]):
+    """A step around an `async def` that is made for one call."""
+
     def _stand_for(self, fn: Callable[..., Any]) -> bool:
-        """One is made for each call, and nobody else sees it."""
+        """Nobody else sees it, so it needs no name or signature."""
         return True
 
 
@@ -65,7 +67,7 @@ async def run_as_step(
     async def call(**_: Any) -> T:
         return await body()
 
-    step: Step[..., T] = _ClosureStep(call, name=name, **options)
+    step: Step[..., T] = ClosureStep(call, name=name, **options)
     return await step(**identity)
 
 

@@ -22,7 +22,7 @@ from agents import (
 from agents.run_internal import turn_preparation
 
 from forerun.errors import DefinitionError
-from forerun.integrations.closures import StepOptions, never_retrying
+from forerun.integrations.closures import ClosureStep, StepOptions, never_retrying
 from forerun.integrations.providers import hiding_keys, is_refusal
 from forerun.workflows.define.steps import Step, emit
 from forerun.workflows.vm.core import current_vm
@@ -91,7 +91,7 @@ class StepModel(Model):
     def _step(self, call: Callable[..., Any]) -> Step[..., Any]:
         """Its arguments only identify it. Instructions that have the date differ in each process."""
         setattr(call, MAY_DIFFER, "system")
-        return Step(call, name=self._name, **self._options)
+        return ClosureStep(call, name=self._name, **self._options)
 
     async def get_response(self, system_instructions: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         async def call(**_: Any) -> ModelResponse:
