@@ -83,6 +83,7 @@ class Commit(Struct):
     short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
     next_due: float | None = None
     notices: list[Notice] = field(default_factory=list)  # for the operator's log
+    looks: dict[str, Look] = field(default_factory=dict)  # a node's, for the runs' homes
     # Mail whose entries are read at the end, all in one query.
     unfilled: list[tuple[Claim | Confirm, tuple[str, int, int]]] = field(default_factory=list)
 

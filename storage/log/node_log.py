@@ -5,7 +5,7 @@ runs. The two tell each other only what the store has. Those hints are lost only
 start of the next one each side reads again all that it might have missed.
 
 An offer may bring a grant, which goes to its holder with no look at the store. That is safe since only this
-log takes a run from a working holder here, and it begins a new term when it does so unawares of the grant.
+log takes a run from a working holder here, and it begins a new term if the grant may still be on its way.
 """
 
 from collections.abc import Sequence
@@ -85,7 +85,6 @@ class NodeLog(Log):
         self.node = name
         self.outboxes = {home: Outbox(self.placement, self._first_epoch, relay_key) for home in homes}
         self._homes = homes
-        self._news: dict[str, Look] = {}  # of the open transaction
         self._declined: dict[str, int] = {}  # the epochs of the grants that it has yet to take back
 
     def next_due(self) -> float | None:
@@ -96,28 +95,15 @@ class NodeLog(Log):
         commit.next_due = self.next_due()
         if not self._unread:
             self._declined.clear()
-        news, self._news = self._news, {}
-        for run_id, look in news.items():
+        for run_id, look in commit.looks.items():
             (outbox := self._outbox_for(run_id)).add(look)
             if look.sighting:
                 outbox.invitation = b""
         return commit
 
-    def _work(
-        self,
-        tx: Transaction,
-        letters: list[Letter],
-        unread: list[str],
-        sweep: bool,
-        bulk: bool,
-        commit: Commit,
-    ) -> None:
-        self._news = {}  # The transaction may be running again.
-        super()._work(tx, letters, unread, sweep, bulk, commit)
-
     def _complete_hints(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
         """A held run has soon moved on, unless it is a conversation that has just replied."""
-        for run_id, look in self._news.items():
+        for run_id, look in commit.looks.items():
             run, sighting = tx.runs.loaded.get(run_id), seen.get(run_id)
             if run and sighting and run.outcome:  # The home needs only the result, and keeps nothing.
                 look.sighting = Sighting(run.length, sighting.state, {}, {})
@@ -126,10 +112,10 @@ class NodeLog(Log):
             if look.sighting and len(look.sighting.state) > CARRIED_BYTES:
                 look.sighting = None
         for id, call in tx.keys.loaded.items():
-            if call and call.reply and len(call.reply.value) <= CARRIED_BYTES and call.run_id in self._news:
-                self._news[call.run_id].replies[id] = call.reply
-        if len(self._news) == 1:
-            ((run_id, look),) = self._news.items()
+            if call and call.reply and len(call.reply.value) <= CARRIED_BYTES and call.run_id in commit.looks:
+                commit.looks[call.run_id].replies[id] = call.reply
+        if len(commit.looks) == 1:
+            ((run_id, look),) = commit.looks.items()
             if look.sighting and (key := self._outbox_for(run_id).invitation):
                 look.freed = self.placement.released_from(run_id)
                 relay.send(tx.db, key, look)
@@ -217,7 +203,7 @@ class NodeLog(Log):
         if run.held and run.node == self.node:
             self._tell_holder(run, commit)
         elif not self._claim_at_once(tx, run, commit):
-            self._news[run.id] = Look(run.id)
+            commit.looks[run.id] = Look(run.id)
             if run.outcome:
                 run.due_at = tx.now + _REPORT_SECONDS
                 tx.runs.put(run)
@@ -240,4 +226,4 @@ class NodeLog(Log):
     def _end_waits(self, tx: Transaction, run: RunRow, commit: Commit) -> None:
         """The waits are at the run's home, which also has a parked run's timer and takes its messages."""
         if run.followed or run.outcome or run.status in PARKED:
-            self._news[run.id] = Look(run.id)
+            commit.looks[run.id] = Look(run.id)
