@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Generator, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
+from forerun.client.generations import read_generations
 from forerun.client.pending import LoopWaiter, LoopWaker, Pending, ThreadWaiter
 from forerun.client.setup import Client, Mode
 from forerun.client.transport.in_workflow import InWorkflow, refuse_call
@@ -44,8 +45,18 @@ class AsStep(NamedTuple):
     args: tuple[object, ...]
 
 
+class GenerationOf(NamedTuple):
+    """A read of which run has an id now. It blocks if called, and an event loop makes many in one query."""
+
+    client: Client
+    run_id: str
+
+    def __call__(self) -> int:
+        return read_generations(self.client.access, [self.run_id])[0]
+
+
 # An operation may also yield a function that blocks, and gets back what that returns.
-Need = Exchange | AsStep | Callable[[], Any]
+Need = Exchange | AsStep | GenerationOf | Callable[[], Any]
 Operation = Generator[Need, Any, T]
 
 
@@ -119,7 +130,11 @@ def _perform(need: Need) -> Awaitable[Any]:
     if not isinstance(need, Exchange):
         if isinstance(need, AsStep):
             return need.step(*need.args)
-        return refuse_call() if current_vm() else asyncio.to_thread(need)
+        if current_vm():
+            refuse_call()
+        if isinstance(need, GenerationOf):
+            return need.client.waker(asyncio.get_running_loop()).generations.read(need.run_id)
+        return asyncio.to_thread(need)
     mode, requests, deadline = need
     return mode.exchange(requests) if isinstance(mode, InWorkflow) else _await(mode, requests, deadline)
 

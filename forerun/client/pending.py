@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import count
 
+from forerun.client.generations import GenerationReader
 from forerun.storage.model.messages import Ask
 from forerun.storage.model.requests import AnyRequest, AwaitEnd, Outcome, Request
 from forerun.workflows.vm.loop import resolve
@@ -17,8 +18,9 @@ _numbers = count()
 class LoopWaker:
     """Wakes an event loop once for a whole batch of outcomes. Its tasks' next requests then form a batch."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, generations: GenerationReader) -> None:
         self.loop = loop
+        self.generations = generations
         self.ready: deque[asyncio.Future[None]] = deque()
         self.flush_scheduled = False
 

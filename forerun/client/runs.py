@@ -2,7 +2,6 @@
 
 import time
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from forerun.actors.cluster.address import Address, log_name
 from forerun.client import repair, sending, waking
 from forerun.client.operations import (
     Exchange,
+    GenerationOf,
     Method,
     Operation,
     accepted,
@@ -56,7 +56,6 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
 
 R = TypeVar("R")
-_OUTAGE_PAUSE = 0.1
 
 
 class Run(Generic[R]):
@@ -308,11 +307,11 @@ def _generation(client: Client, run_id: str, deadline: float | None) -> Operatio
     """Which run has the id now. Like the wait that follows, this outlasts an outage of the store."""
     while True:
         try:
-            return (yield from call_store(client, queries.get_run, run_id)).generation
+            generation: int = yield GenerationOf(client, run_id)
+            return generation
         except StoreUnavailable:
             if deadline is not None and time.monotonic() >= deadline:
                 raise
-        yield partial(time.sleep, _OUTAGE_PAUSE)
 
 
 def result_of(mode: Mode, run_id: str, outcome: rq.Outcome) -> Operation[Any]:

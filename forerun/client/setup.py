@@ -16,6 +16,7 @@ from forerun.actors.cluster.launcher import Launcher
 from forerun.actors.cluster.private import private_ray
 from forerun.actors.cluster.settings import Settings
 from forerun.actors.cluster.store_access import StoreAccess
+from forerun.client.generations import GenerationReader
 from forerun.client.pending import LoopWaker
 from forerun.client.stopping import GRACE_SECONDS
 from forerun.client.transport.base import Transport
@@ -112,7 +113,7 @@ class Client:
         if (waker := self._wakers.get(loop)) is None:
             for closed in [each for each in list(self._wakers) if each.is_closed()]:
                 self._wakers.pop(closed, None)
-            waker = self._wakers[loop] = LoopWaker(loop)
+            waker = self._wakers[loop] = LoopWaker(loop, GenerationReader(loop, self.access))
         return waker
 
     def before_result(self) -> None:

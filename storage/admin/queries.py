@@ -50,6 +50,16 @@ def _run_row(store: Store, run_id: str) -> RunRow:
     raise NotFound(f"there is no run {run_id!r}")
 
 
+def generations(store: Store, run_ids: list[str]) -> list[int]:
+    """Each id's generation. That of an id with no run is 0, as its first run's will be."""
+    found = {}
+    for start in range(0, len(run_ids), _IDS_A_QUERY):
+        some = run_ids[start : start + _IDS_A_QUERY]
+        for run in store.rows(RunRow, f"id IN ({','.join('?' * len(some))})", *some):
+            found[run.id] = run.generation
+    return [found.get(id, 0) for id in run_ids]
+
+
 def read_run(store: Store, run_id: str, read: Callable[[RunRow], T]) -> T:
     """Reads from the run's row and log. It starts over if the id goes on meanwhile, as the log then moves."""
     run = get_run(store, run_id)

@@ -1,6 +1,6 @@
 """Start-or-send, and how an id goes on to its next run."""
 
-import threading
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -192,19 +192,41 @@ def test_only_the_first_run_s_own_start_can_be_repeated_once_the_id_has_gone_on(
         user.start(("yours",))
 
 
-def test_a_wait_for_a_result_outlasts_an_outage_at_its_beginning(local, monkeypatch):
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_wait_for_a_result_outlasts_an_outage_at_its_beginning(local, monkeypatch, is_awaited):
     user.call("say", "bye")
-    run, read, errors = fr.get_run("user"), queries.get_run, [fr.StoreUnavailable("down")] * 2
+    run, read, errors = fr.get_run("user"), queries.generations, [fr.StoreUnavailable("down")] * 2
 
     def shaky(*args):
-        if errors and threading.current_thread() is threading.main_thread():
+        if errors:
             raise errors.pop()
         return read(*args)
 
-    monkeypatch.setattr(queries, "get_run", shaky)
+    def result(timeout=None):
+        return asyncio.run(run.result.aio(timeout)) if is_awaited else run.result(timeout)
+
+    monkeypatch.setattr(queries, "generations", shaky)
     with pytest.raises(fr.StoreUnavailable):
-        run.result(timeout=0)
-    assert run.result() == ("bye",) and not errors
+        result(timeout=0)
+    assert result() == ("bye",) and not errors
+
+
+def test_waits_that_begin_together_are_bound_in_one_read(local, monkeypatch):
+    for _ in range(2):
+        last = user.call("say", "bye")
+        fr.get_run("user").result()
+    reads, read = [], queries.generations
+    monkeypatch.setattr(queries, "generations", lambda *args: reads.append(args) or read(*args))
+
+    async def wait_for_all():
+        waits = [asyncio.create_task(fr.Run(id).result.aio()) for id in ["user", "nobody", *["user"] * 600]]
+        await asyncio.sleep(0)
+        waits[0].cancel()
+        return await asyncio.gather(*waits, return_exceptions=True)
+
+    cancelled, missing, *results = asyncio.run(wait_for_all())
+    assert isinstance(cancelled, asyncio.CancelledError) and isinstance(missing, fr.NotFound)
+    assert results == [last] * 600 and len(reads) == 1
 
 
 @pytest.mark.parametrize("reader", [queries.history, queries.unread_messages, reports.detail])
