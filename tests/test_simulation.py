@@ -19,6 +19,7 @@ from forerun.actors.run.remote_runner import RemoteTask
 from forerun.routes.route import _Method
 from forerun.storage.codec.values import decode
 from forerun.storage.log import appends, calls, lanes, queues, streams, succession
+from forerun.storage.log.home_log import HomeLog
 from forerun.storage.log.log import Log
 from forerun.storage.log.node_log import NodeLog, Outbox
 from forerun.storage.log.placement import Seat
@@ -262,8 +263,8 @@ BROKEN_RULES = {
 }
 BROKEN_IN_A_CLUSTER = {
     "giving up": ("was given up while", (giving_up, "give_up_runs", lambda holder: [])),
-    "followers": ("was never told", (Log, "_note_followers", do_nothing)),
-    "lost news": ("was never told", (Log, "_doubt_waits", do_nothing)),
+    "followers": ("was never told", (HomeLog, "_note_followers", do_nothing)),
+    "lost news": ("was never told", (HomeLog, "_doubt_waits", do_nothing)),
     "unchecked guesses": ("stranded", (TappedDatabase, "expect", do_nothing)),
     "lost offers": ("stranded", (NodeLog, "_note", ignore_new_sessions)),
     "relayed grant": ("granted twice", (Outbox, "is_next", lambda outbox, offer: True)),

@@ -26,7 +26,9 @@ from forerun.actors.tuning import calm_collector
 from forerun.errors import StoreError, StoreUnavailable
 from forerun.storage.db import doorbell
 from forerun.storage.log.batches import Letter
-from forerun.storage.log.log import Commit, Log
+from forerun.storage.log.commit import Commit
+from forerun.storage.log.home_log import HomeLog
+from forerun.storage.log.log import Log
 from forerun.storage.log.store import Store, sqlite_path
 from forerun.storage.model.events import pack
 from forerun.storage.model.messages import Drain, Evict
@@ -280,7 +282,7 @@ class LogActor(LogDriver):
             await asyncio.sleep(silence_limit / 4)
 
     def _new_log(self, store: Store, relay_key: bytes) -> Log:
-        return Log(store, self._shard, relay_key)
+        return HomeLog(store, self._shard, relay_key)
 
     def _open_store(self) -> Store:
         store = super()._open_store()

@@ -9,7 +9,8 @@ from forerun.actors.cluster import memory
 from forerun.actors.cluster.address import Address, log_name
 from forerun.actors.log.channel import Channel
 from forerun.actors.log.log_actor import SLOW_TICK_SECONDS, LogDriver
-from forerun.storage.log.log import Commit, Log
+from forerun.storage.log.commit import Commit
+from forerun.storage.log.log import Log
 from forerun.storage.log.node_log import NodeLog, Outbox
 from forerun.storage.log.store import Store
 from forerun.storage.model.messages import FromLog, Look, LookAgain, Offer, ToLog

@@ -18,7 +18,8 @@ from forerun.storage.admin import browse, queries
 from forerun.storage.db.sqlite import MEMORY, Sqlite
 from forerun.storage.log import commands
 from forerun.storage.log.batches import Letter
-from forerun.storage.log.log import Commit, Log
+from forerun.storage.log.commit import Commit
+from forerun.storage.log.log import Log
 from forerun.storage.log.store import Store
 from forerun.storage.log.succession import earlier_id
 from forerun.storage.model.events import StepRetrying

@@ -3,21 +3,17 @@
 If `commit` raises, what this object remembers may be untrue. Its driver drops it and ends every session,
 and the peers then say again what they hold and what they wait for.
 
-This is a home log: it looks after a shard of the runs, wherever they are held. See also node_log.py.
+On a cluster, logs also deal with each other: see home_log.py and node_log.py.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
-
-from msgspec import Struct, field
 
 from forerun.errors import StoreUnavailable
 from forerun.storage.db.database import WrongGuess
 from forerun.storage.db.guesses import Guesses
 from forerun.storage.db.salvage import StandIn
-from forerun.storage.db.transaction import Transaction, read_row
+from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import (
     appends,
     batches,
@@ -25,11 +21,11 @@ from forerun.storage.log import (
     latest,
     lifecycle,
     queues,
-    relay,
     schedules,
     streams,
 )
 from forerun.storage.log.batches import Letter
+from forerun.storage.log.commit import Commit
 from forerun.storage.log.placement import Placement, Seat
 from forerun.storage.log.store import Store
 from forerun.storage.log.waits import Waits
@@ -45,7 +41,6 @@ from forerun.storage.model.messages import (
     Fenced,
     Forget,
     FromLog,
-    Grant,
     Hello,
     Hint,
     LogGrew,
@@ -58,13 +53,10 @@ from forerun.storage.model.messages import (
     Vacancies,
 )
 from forerun.storage.model.notices import Notice
-from forerun.storage.model.requests import OK, AwaitChunks, AwaitEnd, AwaitReply, Outcome
+from forerun.storage.model.requests import OK, AwaitChunks, AwaitReply, Outcome
 from forerun.storage.model.rows import PARKED, RunRow, Shard
 
-CARRIED_BYTES = 80 << 10  # of values in a hint. Ray takes a call of over 100 kB through its object store.
 _RUNS_A_SWEEP = 1000
-_SETTLE_AHEAD_SECONDS = 0.15
-_RELAYED_REMEMBERED = 8
 _HINTS = (Vacancies, Offer, Look, LookAgain)
 _PAGE_BYTES = 4 << 20
 _PAGE_ENTRIES = 2048
@@ -75,46 +67,19 @@ _HELD_BY = (
 )
 
 
-class Commit(Struct):
-    """What a log's driver has to do after one commit."""
-
-    mail: defaultdict[str, list[FromLog]] = field(default_factory=partial(defaultdict, list))
-    other_shards: set[int] = field(default_factory=set)  # those that now have something due
-    short_pools: set[str] = field(default_factory=set)  # those that had no idle holder for a run
-    next_due: float | None = None
-    notices: list[Notice] = field(default_factory=list)  # for the operator's log
-    looks: dict[str, Look] = field(default_factory=dict)  # a node's, for the runs' homes
-    # Mail whose entries are read at the end, all in one query.
-    unfilled: list[tuple[Claim | Confirm, tuple[str, int, int]]] = field(default_factory=list)
-
-    def due(self, when: float | None) -> None:
-        if when is not None and (self.next_due is None or when < self.next_due):
-            self.next_due = when
-
-    def begin_with(self, earlier: "Commit") -> None:
-        for peer, mail in earlier.mail.items():
-            self.mail[peer][:0] = mail
-        self.due(earlier.next_due)
-
-
 class Log:
     """Commits the mail for one shard of the runs, and gives its runnable runs to holders."""
 
     node = ""  # Only a node's log has a name in the store.
 
-    def __init__(self, store: Store, shard: Shard = Shard(), relay_key: bytes = b"") -> None:  # noqa: B008
-        """With `relay_key`, its driver brings it the hints that are relayed under that key."""
+    def __init__(self, store: Store, shard: Shard = Shard()) -> None:  # noqa: B008
         self.store = store
-        self._relay_key = relay_key
-        self._relayed: deque[Look] = deque(maxlen=_RELAYED_REMEMBERED)  # Their copies are on their way.
         self.shard = shard
         self.placement = Placement()
         self._waits = Waits()
         # Pools for which runs may be waiting. One that has no holder is left out until a holder joins.
         self._backlogs: dict[str, None] = {}
         self._unread: dict[str, None] = {}  # runs whose rows another log may have changed
-        # Runs that have ended on a node, and whose callers are answered, each with the `due_at` to clear.
-        self._settled: dict[str, float] = {}
         self._incarnation: object = None
         self._guesses = Guesses()  # It stays empty unless the database is remote.
         # A failover can take back claims. Their epochs, which holders and cached VMs still carry, are all
@@ -133,8 +98,6 @@ class Log:
         """Forgets a peer whose session has ended. Its runs stay its own in the store until they are
         evicted.
         """
-        if peer in self.placement.nodes:
-            self._doubt_waits()
         self.placement.leave(peer)
         self._waits.remove_peer(peer)
 
@@ -147,7 +110,7 @@ class Log:
         if heard and not (writes or sweep or self.has_work()):
             return heard
         replies: list[tuple[str, FromLog]] = []
-        bulk, clears = True, bool(self._settled) and (sweep or self._must_clear_settled())
+        bulk = True
         backlogs, unread = self._backlogs, list(islice(self._unread, _RUNS_A_SWEEP))
         self.placement.mark()
         self._waits.mark()
@@ -164,8 +127,6 @@ class Log:
             if guessing:
                 tx.start_from(self._guesses)
             commit = _with_mail(Commit(notices=tx.notices), replies)
-            if clears:
-                tx.db.clear(RunRow.TABLE, "due_at", [(due, id) for id, due in self._settled.items()])
             self._work(tx, writes, unread, sweep, bulk, commit)
             if is_remote:
                 tx.flush()
@@ -191,8 +152,6 @@ class Log:
                     replies.append(batches.set_aside(writes, error.index, error.error))
         if is_remote:
             self._learn(tx, seen)
-        if clears:
-            self._settled = {}
         if heard:
             commit.begin_with(heard)
         for run_id in unread:
@@ -211,11 +170,6 @@ class Log:
                 writes.append(letter)
         return heard, writes
 
-    def _must_clear_settled(self) -> bool:
-        """They go in batches, but before the first is due and brings a sweep about."""
-        is_near = next(iter(self._settled.values())) < self.store.clock() + _SETTLE_AHEAD_SECONDS
-        return is_near or len(self._settled) * 2 > _RUNS_A_SWEEP
-
     def _learn(self, tx: Transaction, seen: dict[str, Sighting]) -> None:
         """Leaves what is known of each run with the log that is likely to write to it next."""
         guesses = self._guesses
@@ -228,21 +182,7 @@ class Log:
                 guesses.forget(id)
 
     def _complete_hints(self, tx: Transaction, commit: Commit, seen: dict[str, Sighting]) -> None:
-        """Adds the sightings. A lone offer is also relayed, since nothing then shares the wait for it."""
-        nodes, offers = self.placement.nodes, []
-        for peer, letters in commit.mail.items():
-            for mail in letters if peer in nodes else ():
-                if isinstance(mail, Offer | Look) and (sighting := seen.get(mail.run_id)):
-                    if isinstance(mail, Offer):
-                        offers.append((nodes[peer].relay_key, mail))
-                        if mail.grant:  # Its claim has the entries.
-                            sighting = Sighting(sighting.length, sighting.state, {}, sighting.others)
-                    mail.sighting = self._guesses.to_pass_on(mail.run_id, sighting)
-        if len(offers) == 1 and len(nodes) <= relay.MOST_NODES:
-            ((key, offer),) = offers
-            offer.relay_key = self._relay_key
-            if key and offer.grant:
-                relay.send(tx.db, key, offer)
+        """Adds what this commit has seen to its mail for other logs."""
 
     def _is_next_writer(self, run: RunRow) -> bool:
         is_on_a_node = run.node or run_states.is_offer(run.holder or "")
@@ -253,48 +193,12 @@ class Log:
         return bool(self._unread) or any(self.placement.room(pool) for pool in self._backlogs)
 
     def _note(self, peer: str, hint: Hint, heard: Commit) -> None:
-        if isinstance(hint, Look):
-            if peer == relay.PEER:
-                self._relayed.append(hint)
-                self.placement.relieve(hint.freed)
-            elif self._relayed and hint in self._relayed:
-                self._relayed.remove(hint)
-                return
-            self._hear_of(hint, heard)
-        elif isinstance(hint, Vacancies):
-            is_new = peer not in self.placement.nodes
-            self._backlogs |= dict.fromkeys(sorted(self.placement.report(peer, hint, self.shard.count)))
-            if is_new:
-                self._doubt_waits()
-                heard.mail[peer].append(LookAgain())
-
-    def _hear_of(self, look: Look, heard: Commit) -> None:
-        """A node reports only what it has committed, so what it has seen needs no second reading."""
-        run = look.sighting and read_row(RunRow, look.run_id, self.store.db.reveal(look.sighting.state))
-        if not run:
-            self._look_later(look)
-            return
-        answers, must_read = self._waits.answer_from(run, look.replies)
-        for (peer, ticket), outcome in answers.items():
-            heard.mail[peer].append(Reply(ticket, outcome))
-        if must_read or run.id in self.placement.holds or (run.node and not run.held):
-            self._look_later(look)
-        elif run.outcome and run.due_at is not None and len(self._settled) < _RUNS_A_SWEEP:
-            self._settled[run.id] = run.due_at
-            self._guesses.forget(run.id)
-        elif run.status in PARKED or (run.held and answers):
-            heard.due(run.due_at)
-            self._guesses.hear(run.id, look.sighting)
-        else:
-            self._look_later(look)
+        """Takes in another log's hint."""
+        raise NotImplementedError
 
     def _look_later(self, hint: Offer | Look) -> None:
         self._unread[hint.run_id] = None
         self._guesses.hear(hint.run_id, hint.sighting)
-
-    def _doubt_waits(self) -> None:
-        """A node's hints may have been lost, so every awaited run is read again."""
-        self._unread |= dict.fromkeys(self._waits.by_run)
 
     def _check_incarnation(self) -> None:
         """Raises if the connection has silently moved to another server, so that the peers start over."""
@@ -380,10 +284,7 @@ class Log:
             case Drain():
                 self.placement.drain(mail.holder)
             case Evict():
-                self._evict(tx, mail)
-                # The supervisor says so of a node's log that is gone, perhaps with hints that it never sent.
-                if run_states.is_offer(mail.holder) and peer not in self.placement.nodes:
-                    self._doubt_waits()
+                self._evict(tx, peer, mail)
 
     def _take_back(self, tx: Transaction, run: RunRow) -> None:
         """For a run whose claim has not reached its holder."""
@@ -418,7 +319,7 @@ class Log:
     def _held_by(self, tx: Transaction, holder: str, limit: int = 1 << 30) -> list[RunRow]:
         return tx.runs.where(_HELD_BY, holder, holder, *self.shard.slots, limit)
 
-    def _evict(self, tx: Transaction, evict: Evict) -> None:
+    def _evict(self, tx: Transaction, peer: str, evict: Evict) -> None:
         self.placement.drain(evict.holder)
         for run in self._held_by(tx, evict.holder):
             lifecycle.evict(tx, run, evict)
@@ -475,31 +376,12 @@ class Log:
         elif seat := self.placement.choose(pool := run.pool(self.shard), run):
             if seat.load:
                 commit.short_pools.add(pool)
-            if seat.node:
-                self._offer(tx, run, seat, commit)
-            else:
-                self._claim(tx, run, seat, commit)
+            self._claim(tx, run, seat, commit)
         else:
             run_states.backlog(run, pool)
             if self.placement.has_seats(pool):
                 self._backlogs[pool] = None
             commit.short_pools.add(pool)
-
-    def _offer(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
-        """A claim that is made here spares the node a commit, but unlike an offer it can't be taken back.
-
-        So a node gets none once it is slow to answer. It also reads for itself whatever a claim must carry.
-        """
-        node, grant = self.placement.nodes[seat.node], None
-        size = tx.size_at_hand(run, _first_entry(run, seat))
-        is_light = size is not None and size <= CARRIED_BYTES and not (run.has_checkpoints or run.strikes)
-        if is_light and node.is_prompt(tx.now):
-            grant = Grant(seat.name, self._new_claim(tx, run, seat, commit))
-        else:
-            run_states.offer(run, seat.node)
-        commit.mail[seat.node].append(
-            Offer(run.id, self.placement.offer(seat, tx.now), node.term, None, grant)
-        )
 
     def _claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> None:
         self._hand_over(self._new_claim(tx, run, seat, commit), seat, commit)
@@ -510,7 +392,7 @@ class Log:
         commit.mail[seat.name].append(claim)
 
     def _new_claim(self, tx: Transaction, run: RunRow, seat: Seat, commit: Commit) -> Claim:
-        start = _first_entry(run, seat)
+        start = first_entry(run, seat)
         loss = run_states.cause_of_loss(run)
         crashed = run_states.claim(run, seat.name, self._first_epoch)
         run.node = seat.node or self.node
@@ -566,12 +448,7 @@ class Log:
             streams.load(tx, run, names)
 
     def _note_followers(self, tx: Transaction, run: RunRow) -> None:
-        """A node's log reports a run's end or stall unasked. For any other wait, the row has to ask."""
-        if self.placement.nodes or run.followed:
-            waits = () if run.id in self.placement.holds else self._waits.by_run.get(run.id, {}).values()
-            if run.followed != any(type(wait) is not AwaitEnd for wait in waits):
-                run.followed = not run.followed
-                tx.runs.put(run)
+        """Is told whenever the run's waits may have changed."""
 
 
 def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
@@ -580,7 +457,7 @@ def _with_mail(commit: Commit, mail: list[tuple[str, FromLog]]) -> Commit:
     return commit
 
 
-def _first_entry(run: RunRow, seat: Seat) -> int:
+def first_entry(run: RunRow, seat: Seat) -> int:
     """Where a claim's entries begin. The holder that parked the run may still have its VM."""
     return run.seen if run.parked_by == seat.name else run.base
 

@@ -13,11 +13,22 @@ from collections.abc import Sequence
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import relay
 from forerun.storage.log.batches import Letter
-from forerun.storage.log.log import CARRIED_BYTES, Commit, Log
+from forerun.storage.log.commit import Commit
+from forerun.storage.log.log import Log
 from forerun.storage.log.placement import Placement
 from forerun.storage.log.store import Store
 from forerun.storage.model import run_states
-from forerun.storage.model.messages import Append, Hint, LogGrew, Look, Offer, Sighting, ToLog, Vacancies
+from forerun.storage.model.messages import (
+    CARRIED_BYTES,
+    Append,
+    Hint,
+    LogGrew,
+    Look,
+    Offer,
+    Sighting,
+    ToLog,
+    Vacancies,
+)
 from forerun.storage.model.rows import PARKED, RunRow, Shard, slot_of
 
 _REPORT_SECONDS = 0.25  # A home that has not heard of an ending by then finds it in the store.

@@ -185,6 +185,8 @@ class Reply(Mail):
 
 # Between a home log and a node's log. These are hints: each tells only what the store has already.
 
+CARRIED_BYTES = 80 << 10  # of values in a hint. Ray takes a call of over 100 kB through its object store.
+
 
 class Vacancy(Struct, array_like=True, frozen=True):
     """A holder that can take more runs."""

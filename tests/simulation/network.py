@@ -4,7 +4,8 @@ from collections import deque
 
 from forerun.errors import StoreUnavailable
 from forerun.storage.log import relay
-from forerun.storage.log.log import Commit, Log
+from forerun.storage.log.commit import Commit
+from forerun.storage.log.home_log import HomeLog
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.model.messages import Claim, Evict, Offer, Reply
 from forerun.storage.model.rows import Pool, RunRow
@@ -74,7 +75,7 @@ class LogHost:
         self.slow_until = 0.0  # as when the store is locked
 
     def _new_log(self):
-        return Log(self.world.store, self.shard, self.relay_key)
+        return HomeLog(self.world.store, self.shard, self.relay_key)
 
     def is_due(self):
         if self.slow_until > self.world.now:

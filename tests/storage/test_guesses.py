@@ -14,6 +14,7 @@ from forerun.errors import StoreError
 from forerun.storage.db import guesses
 from forerun.storage.db.keys import chosen_keys
 from forerun.storage.log import commands
+from forerun.storage.log.home_log import HomeLog
 from forerun.storage.log.log import Log
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.log.store import open_store
@@ -55,7 +56,7 @@ def far(request, postgres_url, tmp_path):
 
 def test_each_hop_of_a_run_on_a_node_costs_at_most_one_round_trip(far):
     proxy, *stores = far
-    home, node = Log(stores[0]), NodeLog(stores[1], "node", ["home"])
+    home, node = HomeLog(stores[0]), NodeLog(stores[1], "node", ["home"])
     outbox = node.outboxes["home"]
     post(node, "holder", Hello("v1", 10, {}))
     post(node, "home", *post(home, "node", *outbox.hello()))

@@ -6,17 +6,28 @@ from store_kit import VALUE, append, asks, done, hook, post, send, start, step
 
 from forerun.storage.admin import queries
 from forerun.storage.log import commands
-from forerun.storage.log.log import CARRIED_BYTES, Log
+from forerun.storage.log.home_log import HomeLog
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.model import events as ev
-from forerun.storage.model.messages import Ask, Chunk, Claim, Evict, Fenced, Hello, Look, Offer, Park
+from forerun.storage.model.messages import (
+    CARRIED_BYTES,
+    Ask,
+    Chunk,
+    Claim,
+    Evict,
+    Fenced,
+    Hello,
+    Look,
+    Offer,
+    Park,
+)
 from forerun.storage.model.requests import AwaitChunks, Kill
 from forerun.storage.model.run_states import backlog_of, offers_to
 
 
 class Pair:
     def __init__(self, store, capacity):
-        self.home, self.node = Log(store), NodeLog(store, "node", ["home"])
+        self.home, self.node = HomeLog(store), NodeLog(store, "node", ["home"])
         self.outbox = self.node.outboxes["home"]
         post(self.node, "holder", Hello("v1", capacity, {}))
         self.down(post(self.home, "node", *self.outbox.hello()))

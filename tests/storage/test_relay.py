@@ -12,7 +12,7 @@ from forerun.storage.admin import queries
 from forerun.storage.db import postgres
 from forerun.storage.db.database import WrongGuess
 from forerun.storage.log import relay
-from forerun.storage.log.log import Log
+from forerun.storage.log.home_log import HomeLog
 from forerun.storage.log.node_log import NodeLog
 from forerun.storage.log.store import open_store
 from forerun.storage.model.messages import Ask, Hello, Look
@@ -44,7 +44,8 @@ def tell(sender, receiver, run_id):
 
 
 def logs(at_home, at_node):
-    home, node = Log(at_home.store, relay_key=at_home.key), NodeLog(at_node.store, "n", ["home"], at_node.key)
+    home = HomeLog(at_home.store, relay_key=at_home.key)
+    node = NodeLog(at_node.store, "n", ["home"], at_node.key)
     post(node, "holder", Hello("v1", 10, {}))
     post(node, "home", *post(home, "n", *node.outboxes["home"].hello()))
     return home, node
