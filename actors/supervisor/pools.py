@@ -50,9 +50,14 @@ class Plan(Generic[A]):
     """What the supervisor should do now."""
 
     start: list[str] = field(default_factory=list)  # a pool's name for each new actor
+    targets: dict[str, list[str]] = field(default_factory=dict)  # by pool, the nodes that its actors move to
     retire: list[A] = field(default_factory=list)
     relieve: dict[A, int] = field(default_factory=dict)  # how many of its runs each is to keep
     short_kinds: set[str] = field(default_factory=set)  # those with a pool that still has no actor
+
+    def take_target(self, pool: str) -> str:
+        """The node for the pool's next new actor, if that replaces one that is moving."""
+        return targets.pop(0) if (targets := self.targets.get(pool)) else ""
 
 
 class Pools:
@@ -108,10 +113,11 @@ class Pools:
                     wanted = self._growth(pool, serving[pool], demand.get(pool, 0), pool in crowded, cpus)
                     more = max(min(wanted - (pool in self._unserved), room), 0)
                     if kind == "shared" and not more and demand.get(pool):
-                        leaving = _misplaced(serving[pool], nodes, now)[: max(room, 0)]
+                        leaving = dict(_moves(serving[pool], nodes, now)[: max(room, 0)])
                         serving[pool] = [each for each in serving[pool] if each not in leaving]
                         more = max(min(len(leaving), self._limit(pool, cpus) - len(serving[pool])), 0)
                         plan.retire += leaving
+                        plan.targets[pool] = list(leaving.values())
                     plan.start += [pool] * more
                     room -= more
         for pool, actors in serving.items():
@@ -155,8 +161,8 @@ class Pools:
         return [each for each in empty if each.is_idle] if is_served else []
 
 
-def _misplaced(actors: list[A], nodes: Mapping[str, float], now: float) -> list[A]:
-    """The actors of one pool that outnumber their nodes' CPUs, and would have more of a CPU elsewhere.
+def _moves(actors: list[A], nodes: Mapping[str, float], now: float) -> list[tuple[A, str]]:
+    """The actors of one pool that outnumber their nodes' CPUs, each with a node where it gets more of one.
 
     Those that replace a lost node's can end up so. Half of the pool keeps serving, and its newest actor
     first has a turn, in case Ray goes on putting them where they weren't sent.
@@ -165,13 +171,13 @@ def _misplaced(actors: list[A], nodes: Mapping[str, float], now: float) -> list[
     overfull = [each for each in actors if count[each.node] > nodes.get(each.node, math.inf)]
     if not overfull or not all(each.has_connected and _has_had_its_turn(each, now) for each in actors):
         return []
-    chosen: list[A] = []
+    chosen: list[tuple[A, str]] = []
     for actor in sorted(overfull, key=lambda each: each.load):
         best = max(nodes, key=lambda node: nodes[node] / (count[node] + 1))
         cpus, neighbours = nodes[actor.node], count[actor.node]
         if neighbours > cpus and nodes[best] / (count[best] + 1) > cpus / neighbours:
             count.update({actor.node: -1, best: 1})
-            chosen.append(actor)
+            chosen.append((actor, best))
     return chosen[: min(len(actors) // 2, _STARTING_AT_ONCE)]
 
 

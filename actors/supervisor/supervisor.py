@@ -303,7 +303,7 @@ class Supervisor:
         for actor, share in plan.relieve.items():
             actor.handle.keep_only.remote(share)
         for pool in plan.start:
-            await self._add(pool, found[pool])
+            await self._add(pool, found[pool], plan.take_target(pool))
         await self._keep_node_logs()
         await self._free_slots()
         with suppress(TimeoutError):
@@ -326,13 +326,15 @@ class Supervisor:
         self._in_use = found
         return found
 
-    async def _add(self, name: str, environment: Environment) -> None:
+    async def _add(self, name: str, environment: Environment, node: str) -> None:
         pool, label, needs = Pool.named(name), "", dict[str, float]()
         if pool.kind == "run":
             run = await self._store(queries.get_run, pool.key)
             label, needs = f"{run.name}-{run.id}", run.options.resources or {}
         peers = [each for each in self._run_actors.values() if each.pool == name or pool.kind != "shared"]
-        node = nodes.emptiest(self._usable_nodes(), (each.node for each in peers if not each.draining))
+        node = node or nodes.emptiest(
+            self._usable_nodes(), (each.node for each in peers if not each.draining)
+        )
         if self._winding_down:
             return
         try:

@@ -91,7 +91,7 @@ def settle(places, nodes, pool_size=None, place=None, seconds=120):
                 actor.load -= 1
                 min(actors, key=lambda each: each.load).load += 1
         for pool in decided.start:
-            node = place or emptiest(cluster, (each.node for each in actors))
+            node = place or decided.take_target(pool) or emptiest(cluster, (each.node for each in actors))
             actors.append(Actor(pool, serving_since=now, node=node))
             starts += 1
     return actors, starts
@@ -106,6 +106,7 @@ def settle(places, nodes, pool_size=None, place=None, seconds=120):
         ("hhhhhh", {"h": 1, "a": 2}, 6, "aaaahh", 4),
         ("hhh", {"h": 1}, 3, "hhh", 0),
         ("hha", {"h": 1, "a": 1}, 3, "ahh", 0),
+        ("hhaaaa", {"h": 1, "a": 4}, 6, "aaaaah", 1),  # Without the one that moves, both are equally full.
         ("hh", {"h": 2, "a": 8}, None, "hh", 0),  # The autoscaler may remove the idle node.
     ],
 )
@@ -132,7 +133,7 @@ def test_actors_that_ray_keeps_putting_on_one_node_are_replaced_only_once_a_turn
 def test_moves_between_nodes_come_to_an_end(seed):
     dice = random.Random(seed)
     nodes = {name: dice.choice([0, 1, 2, 3, 8]) for name in "habc"} | {"d": 1}
-    places, pool_size = dice.choices("ha", k=dice.randrange(2, 12)), dice.choice([None, 12])
+    places, pool_size = dice.choices("habd", k=dice.randrange(2, 20)), dice.choice([None, 20])
     actors, starts = settle(places, nodes, pool_size)
     assert starts == settle(places, nodes, pool_size, seconds=240)[1] <= len(places)
     count = Counter(each.node for each in actors)
