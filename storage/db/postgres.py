@@ -51,6 +51,7 @@ _COLUMNS = """
 # PostgreSQL's older compression takes longer than the rest of a commit with 50 kB.
 _HAS_LZ4 = "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
 # Notifying takes one lock for the whole server. Within the transaction, it would keep that while it syncs.
+# Another application may do just that, and the commit's answer waits behind this statement.
 _NOTIFY = "SELECT pg_notify(?, ?), set_config('lock_timeout', '20ms', true)"
 _RANGES = """
     SELECT entry.* FROM unnest(?::text[], ?::int8[], ?::int8[]) AS wanted (id, start, stop),

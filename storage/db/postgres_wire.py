@@ -10,6 +10,7 @@ import os
 import re
 import select
 import struct
+import time
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import count
@@ -28,6 +29,7 @@ Statement = tuple[str, Sequence[object]]
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 SILENCE_SECONDS = 60.0  # keepalives can't tell that a server is frozen
 _PREPARED = 512
+_OPTIONAL_PAUSE_SECONDS = 5.0
 _DEFAULTS: dict[str, Any] = {
     "connect_timeout": 5,
     "keepalives_idle": 5,
@@ -117,6 +119,7 @@ class Wire:
         self.server_started: object = None
         self._each_transaction: Statement | None = None
         self._is_ending = False  # The answer to `end_without_waiting` is yet to be read.
+        self._skips_optional_until = 0.0
 
     def configure(self, settings: Mapping[str, str]) -> None:
         """`settings` maps names to SQL expressions."""
@@ -138,7 +141,8 @@ class Wire:
     def exchange(self, statements: Sequence[Statement], optional: Sequence[Statement] = ()) -> list[Any]:
         """Runs them all in one round trip, and returns the rows of the last of `statements`.
 
-        The `optional` ones run only after those have succeeded, and their own failure is ignored.
+        The `optional` ones run only after those have succeeded. If they fail, none is sent for a while, since
+        each failure costs a wait or a line in the server's log.
         """
         setup_at = None
         if self._each_transaction and not self.in_transaction:
@@ -150,19 +154,22 @@ class Wire:
                 self._receive()
                 self._is_ending = False
             needed = len(sent := self._send(statements))
-            sent += self._send(optional)
+            if optional and time.monotonic() >= self._skips_optional_until:
+                sent += self._send(optional)
             self._pq.pipeline_sync()
             results = self._receive()
         except psycopg.OperationalError as error:
             raise Lost(" ".join(str(error).split())) from None
-        for index, preparing in enumerate(sent):
-            if (result := results[index]).status == ExecStatus.FATAL_ERROR:
-                if index >= needed:
+        # Statements outside a BEGIN can still fail as they commit, which adds a result at the end.
+        for index, result in enumerate(results):
+            if result.status == ExecStatus.FATAL_ERROR:
+                if needed <= index and needed < len(sent):
+                    self._skips_optional_until = time.monotonic() + _OPTIONAL_PAUSE_SECONDS
                     break
                 raise Refused(
                     _field(result, DiagnosticField.SQLSTATE), _field(result, DiagnosticField.MESSAGE_PRIMARY)
                 )
-            if preparing:
+            if preparing := sent[index]:
                 self._names[preparing[0]] = preparing[1]
         if setup_at is not None:  # Each statement has two results, of which the first is for preparing it.
             self.server_started = self._load(results[2 * setup_at + 1])[0][0]

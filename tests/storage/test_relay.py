@@ -1,6 +1,7 @@
 """PostgreSQL relays a lone run's hints between logs, ahead of the Ray calls that also carry them."""
 
 import asyncio
+import math
 from contextlib import closing
 
 import pytest
@@ -8,8 +9,9 @@ from postgres_failover import pgbouncer
 from store_kit import VALUE, append, asks, done, post, start
 
 from forerun.actors.log.relay_listener import RelayListener
+from forerun.errors import StoreError
 from forerun.storage.admin import queries
-from forerun.storage.db import postgres
+from forerun.storage.db import postgres, postgres_wire
 from forerun.storage.db.database import WrongGuess
 from forerun.storage.log import relay
 from forerun.storage.log.home_log import HomeLog
@@ -110,6 +112,23 @@ def test_a_commit_stands_although_its_notification_fails(play, monkeypatch):
         monkeypatch.setattr(postgres, "_NOTIFY", "SELECT no_such_function(?::text, ?::text)")
         assert post(home, "client", Ask(0, start("a")))[0].outcome.status == "ok"
         assert queries.get_run(at_home.store, "a").holder == "holder"
+
+    play(scene)
+
+
+def test_a_log_whose_notification_fails_sends_no_more_for_a_while(play, monkeypatch):
+    async def scene(one, other):
+        # Like the wait for the server's notification lock, this fails only when its transaction commits.
+        one.store.query("CREATE TEMP TABLE pair (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+        with pytest.raises(StoreError, match="duplicate key"):  # Only a notification may fail silently.
+            one.store.query("INSERT INTO pair VALUES (1), (1)")
+        monkeypatch.setattr(postgres_wire, "_OPTIONAL_PAUSE_SECONDS", math.inf)
+        with monkeypatch.context() as patch:
+            patch.setattr(postgres, "_NOTIFY", "INSERT INTO pair VALUES (sign(length(?))), (sign(length(?)))")
+            tell(one, other, "failed")
+        tell(one, other, "skipped")
+        tell(other, other, "last")
+        assert (await other.next())[1] == Look("last")
 
     play(scene)
 
