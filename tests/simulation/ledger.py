@@ -339,4 +339,10 @@ class Ledger:
                 self.expect(event.request.run_id in self.runs, f"a child of {run_id} never began")
             elif type(event) is ev.ChildCancelled and not self.runs[run_id].copied:
                 child = self.runs[event.child_id]
-                self.expect(child.ending or child.log.cancel_requested, f"{child.id} wasn't cancelled")
+                # A child that was retried alone is no longer awaited, as the parent has its earlier outcome.
+                is_let_go = len(child.logs) > 1 and any(
+                    type(each) is ev.Replied and each.position == event.position
+                    for each in self.runs[run_id].log.events
+                )
+                is_stopped = child.ending or child.log.cancel_requested
+                self.expect(is_stopped or is_let_go, f"{child.id} wasn't cancelled")
