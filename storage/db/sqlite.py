@@ -18,6 +18,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
+from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ from forerun.storage.db.database import KeysChanged, Listener, Unencrypted, Wron
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
 WAL_BYTES = 8 << 20  # Half of it is about the 1,000 pages at which SQLite would checkpoint.
+# Commits wait for the disk while a checkpoint syncs the file, so new data is copied in small portions.
+PORTION_BYTES = 1 << 20
 BULK_WAL_BYTES = VALUE_BYTES  # Beyond this, the writer of a large value checkpoints first.
 _PASSES_BESIDE_WRITERS = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
@@ -81,6 +85,7 @@ class Sqlite(Unencrypted):
         self._reservations = wal.Reservations(self._wal, partial(_copy_wal, self._file))
         self._gauge: wal.Gauge | None = None
         self._copier: threading.Thread | None = None
+        self._written_bytes = 0  # since that thread last began
 
     def prepare(self) -> None:
         self.execute("PRAGMA journal_mode=WAL")
@@ -98,16 +103,18 @@ class Sqlite(Unencrypted):
         self.query("BEGIN IMMEDIATE")
 
     def tidy(self) -> None:
-        """Has a thread checkpoint a WAL that is half full, so that no commit has to."""
+        """Has a thread checkpoint a WAL that is half full or has a portion, so that no commit has to."""
         gauge, is_copying = self._gauge, self._copier and self._copier.is_alive()
-        if not gauge or is_copying or not gauge.has_passed(WAL_BYTES // 2):
+        if not gauge or is_copying:
+            return
+        if self._written_bytes < PORTION_BYTES and not gauge.has_passed(WAL_BYTES // 2):
             return
         # A long read can keep the WAL full, and every commit would then wait out the thread's vain passes.
         if gauge.size() <= WAL_BYTES and not gauge.is_reserved():
             copier = threading.Thread(target=_copy_wal, args=(self._file,), name="wal", daemon=True)
             with suppress(RuntimeError):  # With no thread to be had, it is left to a commit.
                 copier.start()
-                self._copier = copier
+                self._copier, self._written_bytes = copier, 0
 
     @contextmanager
     def in_bulk(self) -> Iterator["Sqlite"]:
@@ -259,6 +266,7 @@ class Sqlite(Unencrypted):
             self.rollback()
 
     def _many(self, sql: str, rows: Sequence[Any]) -> None:
+        self._written_bytes += sum(map(length_hint, chain.from_iterable(rows)))
         try:
             self._db.executemany(sql, rows)
         except (sqlite3.Error, UnicodeEncodeError, OverflowError) as error:

@@ -107,6 +107,19 @@ def test_small_commits_leave_their_checkpoint_to_a_thread(path, connect, monkeyp
     assert wal_bytes(path) <= sqlite.WAL_BYTES and len(browse.find_runs(store, limit=50)) == 41
 
 
+@pytest.mark.parametrize(("size", "copies"), [(100, 0), (sqlite.PORTION_BYTES // 8, 2)])
+def test_that_thread_copies_new_data_in_portions(tmp_path, connect, size, copies):
+    store, copiers = connect(f"sqlite:///{tmp_path}/a.db"), set()
+    for index in range(20):
+        store.perform([start(f"a{index}", random.Random(index).randbytes(size))])
+        store.db.tidy()
+        if copier := store.db._copier:
+            copier.join()
+            copiers.add(copier)
+    assert len(copiers) == copies
+    assert (tmp_path / "a.db-wal").stat().st_size < sqlite.WAL_BYTES // 2
+
+
 def test_a_writer_that_outruns_that_thread_waits_for_it(path, connect):
     store = connect(f"sqlite:///{path}")
     for index in range(60):
