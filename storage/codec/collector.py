@@ -1,4 +1,4 @@
-"""Holds off Python's cycle collector while a large value is taken apart or built.
+"""Holds off Python's cycle collector, above all while a large value is taken apart or built.
 
 Such work makes many containers and no garbage, yet it sets off one full collection after another, which
 makes decoding a long list of models take nearly twice as long. The threshold is raised, rather than the
@@ -7,7 +7,10 @@ collector disabled, so that the program's own settings always win.
 
 import gc
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _RAISED = 9_999_991  # no number that a program would choose, and still a bound on other threads' garbage
 _usual: dict[object, int] = {}
 
@@ -26,6 +29,15 @@ def release(owner: object) -> None:
         if gc.get_threshold()[0] == _RAISED:
             gc.set_threshold(threshold)
         del _usual[owner]
+
+
+def call_without(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    owner = object()
+    try:
+        hold_off(owner)
+        return function(*args, **kwargs)
+    finally:
+        release(owner)
 
 
 def _release_all() -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import msgpack
 
 from forerun.workflows.code.bundles import Bundle, File, check_size
+from forerun.workflows.code.parsing import parse
 
 
 class Source(NamedTuple):
@@ -105,7 +106,7 @@ def gather(roots: list[str], supply: Supply) -> Contents:
 def imports_of(source: Source, package: str) -> Iterator[str]:
     """Every name that might be a module which the source imports, at any depth."""
     try:
-        tree = ast.parse(source.text or b"")
+        tree = parse(source.text or b"")
     except (SyntaxError, ValueError):
         return  # Never imported here. If a run imports it, the run gets the same error.
     for node in ast.walk(tree):

@@ -1,6 +1,5 @@
 """Imports a snapshot's modules from memory, and gives its packages a folder with their files."""
 
-import ast
 import linecache
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from forerun.workflows.code.bundles import PLATFORM, File, is_compiled
 from forerun.workflows.code.contents import Contents
+from forerun.workflows.code.parsing import parse
 from forerun.workflows.code.set_sites import STABLE, wrap_set_sites
 from forerun.workflows.code.top_level import outside_any_loop
 from forerun.workflows.code.unpacking import unpack_files
@@ -105,7 +105,7 @@ class Importer(MetaPathFinder, InspectLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         text, filename = self.sources[fullname].text or b"", self._filename(fullname)
-        source = wrap_set_sites(ast.parse(text, filename)) if b"async" in text else text
+        source = wrap_set_sites(parse(text, filename)) if b"async" in text else text
         return compile(source, filename, "exec", dont_inherit=True)
 
     def get_source(self, fullname: str) -> str:

@@ -18,6 +18,7 @@ from forerun.storage.codec.classes import classes_in, file_of, module_name
 from forerun.workflows.code import sources
 from forerun.workflows.code.contents import Contents
 from forerun.workflows.code.importer import Importer, importing
+from forerun.workflows.code.parsing import parse
 
 _GUARD = 'if __name__ == "__main__":'
 
@@ -184,7 +185,7 @@ def _hidden_classes(script: str, path: str) -> dict[str, str]:
         return {}
     text = "".join(linecache.getlines(path, namespace)).encode()
     try:
-        classes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)]
+        classes = [node for node in ast.walk(parse(text)) if isinstance(node, ast.ClassDef)]
     except (SyntaxError, ValueError):
         return {}  # It was edited after it started, or is no source file.
     if namespace.get("__spec__") is None and "." in script:
@@ -263,7 +264,7 @@ def _stack() -> list[FrameType]:
 
 def _guarded_lines(text: bytes) -> list[range]:
     """The lines of each `if` that depends on a test of `__name__`."""
-    nodes = list(ast.walk(ast.parse(text)))
+    nodes = list(ast.walk(parse(text)))
     flags = {
         ast.unparse(node.targets[0])
         for node in nodes

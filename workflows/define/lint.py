@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from forerun.errors import DefinitionError
+from forerun.workflows.code.parsing import parse
 from forerun.workflows.define.steps import step
 
 _CLOCKS = "process_time", "thread_time", "clock_gettime"
@@ -45,7 +46,7 @@ def check_deterministic(fn: Callable[..., Any]) -> None:
         text = _source_of(fn)
         # Dedenting would fail on a multi-line string, so an indented definition gets a block to sit in.
         indented = text[:1].isspace()
-        tree = ast.parse("if True:\n" * indented + text)
+        tree = parse("if True:\n" * indented + text)
     except (AttributeError, OSError, TypeError, SyntaxError):
         return
     definition = next((node for node in ast.walk(tree) if isinstance(node, _Function)), None)

@@ -4,11 +4,15 @@ The garbage may be anyone's, and a replay collects at other moments. An HTTP cli
 starts a task on the running loop, which would shift the positions of all that the workflow does next.
 """
 
+import ast
 import asyncio
 import gc
+import sys
 from contextlib import ExitStack
 
+from forerun.storage.codec import collector
 from forerun.workflows.vm.loop import Loop, this_thread
+from forerun.workflows.vm.patching import wrap
 
 _interrupted: list[Loop] = []  # Only one collection runs at a time.
 
@@ -18,6 +22,11 @@ def apply(undo: ExitStack) -> None:
     for _ in range(2):
         gc.callbacks.append(_step_aside)
         undo.callback(gc.callbacks.remove, _step_aside)
+    # Python 3.11 collects in the middle of built-in functions, and the callback lets other threads run then.
+    # That makes the first of these raise `SystemError`, and the second freeze the process.
+    if sys.version_info < (3, 12):
+        wrap(undo, ast, "parse", collector.call_without)
+        wrap(undo, sys, "_current_frames", collector.call_without)
 
 
 def _step_aside(phase: str, _: object) -> None:

@@ -5,7 +5,8 @@
 | `asyncio.wait`, `asyncio.as_completed`, the log-record factory | in `applied`, or after `apply_for_good` |
 | `asyncio.Event` and `Queue` (`outsiders.py`), anyio (`anyio_patches.py`) | the same |
 | the clocks (`clocks.py`), `random`, `uuid4` and `os.urandom` (`draws.py`) | the same |
-| importlib's lock on a module (`imports.py`), the collector's callbacks (`finalizers.py`) | the same |
+| importlib's lock on a module (`imports.py`) | the same |
+| the collector's callbacks, and on 3.11 `ast.parse` and `sys._current_frames` (`finalizers.py`) | the same |
 | `sys.stdout`, `sys.stderr` | in `muting_repeats` |
 | a thread's running loop, current task and async-generator hooks | from `enter_loop` to `leave_loop` |
 
