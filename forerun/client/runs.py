@@ -305,6 +305,7 @@ def ask_to_join(client: Client, request: rq.Start) -> Operation[rq.Outcome]:
 
 def _generation(client: Client, run_id: str, deadline: float | None) -> Operation[int]:
     """Which run has the id now. Like the wait that follows, this outlasts an outage of the store."""
+    checks.check_name(run_id, "a run's id")  # A bad one would fail the read for all the waits that share it.
     while True:
         try:
             generation: int = yield GenerationOf(client, run_id)

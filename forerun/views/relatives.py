@@ -1,7 +1,6 @@
 """What a run's view says of other runs: its children, and those that made it fail."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
 from forerun.storage.admin import census, queries
 from forerun.storage.admin.search import Search
@@ -13,7 +12,6 @@ from forerun.views.shapes import Span
 from forerun.views.timeline import error_view
 
 _CAUSES_SHOWN = 10
-_IDS_A_QUERY = 200
 
 
 def child_statuses(store: Store, run: RunRow) -> dict[str, int]:
@@ -27,7 +25,7 @@ def with_statuses(store: Store, spans: list[Span]) -> list[Span]:
     unknown = [
         span for span in spans if span["kind"] == "run" and span["status"] in ("started", "left", "open")
     ]
-    runs = {run.id: run for run in _rows(store, (span["run_id"] for span in unknown))}
+    runs = {run.id: run for run in store.rows_by_id(RunRow, (span["run_id"] for span in unknown))}
     for span in unknown:
         if (run := runs.get(span["run_id"])) and run.outcome:
             span["status"], span["ended_at"] = run.status, run.ended_at
@@ -40,7 +38,7 @@ def with_statuses(store: Store, spans: list[Span]) -> list[Span]:
 def causes(store: Store, events: Sequence[ev.AnyEvent]) -> list[RunRow]:
     """The run whose failure made this log's run fail, then the one that made that one fail, and so on."""
     chain: dict[str, RunRow] = {}
-    while len(chain) < _CAUSES_SHOWN and (run := next(_rows(store, _blamed(events)), None)):
+    while len(chain) < _CAUSES_SHOWN and (run := next(store.rows_by_id(RunRow, _blamed(events)), None)):
         if chain.setdefault(run.id, run) is not run or run.status != "failed" or not run.has_children:
             break
         entries = queries.entries_between(store, run.id, run.base, run.length)  # Damage ends only the chain.
@@ -61,9 +59,3 @@ def _blamed(events: Sequence[ev.AnyEvent]) -> list[str]:
     # The runs that were cancelled on its account are marked too.
     replies.sort(key=lambda reply: reply.outcome.status != "failed")
     return [asked[each.position] for each in replies if each.outcome.status in ("failed", "cancelled")][:1]
-
-
-def _rows(store: Store, ids: Iterable[str]) -> Iterator[RunRow]:
-    ids = iter(ids)
-    while some := list(islice(ids, _IDS_A_QUERY)):
-        yield from store.rows(RunRow, f"id IN ({','.join('?' * len(some))})", *some)

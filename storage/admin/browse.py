@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from forerun.errors import NotFound
 from forerun.storage.admin import queries
 from forerun.storage.admin.search import Condition, Search
+from forerun.storage.db.in_lists import in_lists
 from forerun.storage.log import succession
 from forerun.storage.log.store import Store
 from forerun.storage.model.rows import RunRow, SuspensionRow
 
 _FEW = 60_000
 _RECENT_PAGES = 8  # A filter that one run in this many meets fills its page from the latest runs.
-_ROWS_A_QUERY = 200
 _ABOVE_ALL = 2**62
 
 
@@ -40,9 +40,7 @@ def newest(store: Store, search: Search, limit: int = 100, before: str | None = 
     else:
         numbers = {*_newest(store, conditions, top, limit)}
     page, rows = sorted(numbers, reverse=True)[:limit], []
-    for start in range(0, len(page), _ROWS_A_QUERY):
-        some = page[start : start + _ROWS_A_QUERY]
-        marks = ",".join("?" * len(some))
+    for marks, some in in_lists(page):
         rows += store.rows(RunRow, f"number IN ({marks}) ORDER BY number DESC", *some)
     return rows
 

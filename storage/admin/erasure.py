@@ -9,6 +9,7 @@ from forerun.errors import ForerunError, NotFound, RunConflict
 from forerun.storage.admin import queries
 from forerun.storage.admin.lease import live_lease
 from forerun.storage.db.database import Database
+from forerun.storage.db.in_lists import in_lists
 from forerun.storage.db.transaction import Transaction
 from forerun.storage.log import calls
 from forerun.storage.log.store import Store
@@ -126,9 +127,9 @@ class Eraser:
         for them.
         """
         ids = [run.id for run in runs if run.due_at is not None]
-        sql = f"SELECT 1 FROM runs WHERE id IN ({','.join('?' * len(ids))}) AND due_at + 0 > 0 LIMIT 1"
+        sql = "SELECT 1 FROM runs WHERE id IN ({}) AND due_at + 0 > 0 LIMIT 1"
         for _ in range(_LOOKS if ids and live_lease(self._store) else 0):
-            if not self._store.query(sql, ids):
+            if not any(self._store.query(sql.format(marks), some) for marks, some in in_lists(ids)):
                 return
             sleep(SETTLE_SECONDS / _LOOKS)
 
@@ -172,9 +173,10 @@ class Eraser:
         doomed = {run.id: run for run in runs if self._doomed(tx, run)}
         if not doomed:
             return 0
-        sql = f"SELECT run_id, blob_id FROM blob_uses WHERE run_id IN ({','.join('?' * len(doomed))})"
-        for id, name in tx.db.query(sql, list(doomed)):
-            self._release(tx, doomed[id], name)
+        for marks, ids in in_lists(doomed):
+            sql = f"SELECT run_id, blob_id FROM blob_uses WHERE run_id IN ({marks})"
+            for id, name in tx.db.query(sql, ids):
+                self._release(tx, doomed[id], name)
         for id in doomed:
             tx.runs.delete(id)
         for table in _RUN_TABLES:

@@ -27,7 +27,6 @@ from forerun.storage.model.unread import Unread
 
 T = TypeVar("T")
 _CHUNK_ROWS_A_READ = 8
-_IDS_A_QUERY = 500
 
 
 def get_run(store: Store, run_id: str) -> RunRow:
@@ -52,11 +51,7 @@ def _run_row(store: Store, run_id: str) -> RunRow:
 
 def generations(store: Store, run_ids: list[str]) -> list[int]:
     """Each id's generation. That of an id with no run is 0, as its first run's will be."""
-    found = {}
-    for start in range(0, len(run_ids), _IDS_A_QUERY):
-        some = run_ids[start : start + _IDS_A_QUERY]
-        for run in store.rows(RunRow, f"id IN ({','.join('?' * len(some))})", *some):
-            found[run.id] = run.generation
+    found = {run.id: run.generation for run in store.rows_by_id(RunRow, run_ids)}
     return [found.get(id, 0) for id in run_ids]
 
 
@@ -188,11 +183,8 @@ def stream_batch(store: Store, run_id: str, stream: str, start: int, also: set[s
     if also is None:
         rows = store.rows(ExecutionRow, "run_id = ?", run_id)
     else:
-        rows = []
         ids = [ExecutionRow.new(run_id, name).id for name in also.union(each.execution for each in found)]
-        for at in range(0, len(ids), _IDS_A_QUERY):
-            some = ids[at : at + _IDS_A_QUERY]
-            rows += store.rows(ExecutionRow, f"id IN ({','.join('?' * len(some))})", *some)
+        rows = list(store.rows_by_id(ExecutionRow, ids))
     running = {row.execution for row in rows if row.is_running(run)}
     return StreamBatch(found, running, {row.execution for row in rows} - running, run.length)
 

@@ -27,6 +27,7 @@ from forerun.checks import VALUE_BYTES
 from forerun.errors import NotFound, StoreError, StoreUnavailable
 from forerun.storage.db import wal
 from forerun.storage.db.database import KeysChanged, Listener, Unencrypted, WrongGuess
+from forerun.storage.db.in_lists import in_lists
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
@@ -39,7 +40,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.005
 _PASSING = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR}
 _DAMAGED = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB}
 _UNWRITABLE = {sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM}
-_IDS_A_QUERY = 500
 SCRUB_SECONDS = 10.0  # how long it waits for others' reads and writes
 _SCRUB = str(Path(__file__).with_name("scrub.py"))
 
@@ -179,9 +179,8 @@ class Sqlite(Unencrypted):
 
     def lock(self, table: str, ids: Sequence[str]) -> list[tuple[str, bytes]]:
         found = []
-        for start in range(0, len(ids), _IDS_A_QUERY):
-            some = ids[start : start + _IDS_A_QUERY]
-            found += self.query(f"SELECT id, state FROM {table} WHERE id IN ({_marks(len(some))})", some)
+        for marks, some in in_lists(ids):
+            found += self.query(f"SELECT id, state FROM {table} WHERE id IN ({marks})", some)
         return found
 
     def lock_where(self, table: str, condition: str, params: Sequence[object]) -> list[tuple[str, bytes]]:

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -20,6 +20,7 @@ from forerun.storage.db import doorbell, migrations
 from forerun.storage.db.checksums import check_not_encrypted
 from forerun.storage.db.database import Contended, Database, KeysChanged
 from forerun.storage.db.encrypted import Encrypted
+from forerun.storage.db.in_lists import in_lists
 from forerun.storage.db.keyring import KeyRecord, unlock
 from forerun.storage.db.keys import VARIABLE, Keys
 from forerun.storage.db.sqlite import MEMORY, Sqlite
@@ -204,6 +205,11 @@ class Store:
         """Reads rows without locking them. ORDER BY and LIMIT may follow the condition."""
         found = self.query(f"SELECT id, state FROM {kind.TABLE} WHERE {condition}", params)
         return [row for id, state in found if (row := self.row(kind, id, state))]
+
+    def rows_by_id(self, kind: type[R], ids: Iterable[str]) -> Iterator[R]:
+        """Those that exist, in any order."""
+        for marks, some in in_lists(ids):
+            yield from self.rows(kind, f"id IN ({marks})", *some)
 
     def row(self, kind: type[R], id: str, state: bytes) -> R | None:
         """Decodes a row's state, or salvages the row if that is damaged."""

@@ -25,6 +25,7 @@ from forerun.storage.log.store import open_store
 from forerun.storage.model import events as ev
 from forerun.storage.model.messages import Chunk, Claim, Evict, Hello
 from forerun.storage.model.requests import OK, Answer, AwaitResult, Cancel, Kill, QueueLimits, Wake
+from forerun.storage.model.rows import RunRow
 
 SECRET = "hunter2"
 
@@ -356,3 +357,14 @@ def test_work_does_not_grow_with_the_store(postgres_url, admin, connect, monkeyp
     use("analysed")
     assert sum(worst.values()) > 0
     assert {sql: rows for sql, rows in worst.items() if rows > 100} == {}
+
+
+def test_reads_of_any_number_of_runs_share_a_few_prepared_statements(postgres_url):
+    with closing(open_store(postgres_url)) as store:
+        ids = [f"r{index}" for index in range(600)]
+        store.perform([start(id) for id in ids])
+        prepared = "SELECT count(*) FROM pg_prepared_statements"
+        ((before,),) = store.query(prepared)
+        for count in *range(70), 511, 512, 513, 600:
+            assert sorted(run.id for run in store.rows_by_id(RunRow, ids[:count])) == sorted(ids[:count])
+        assert store.query(prepared)[0][0] <= before + 10

@@ -229,6 +229,16 @@ def test_waits_that_begin_together_are_bound_in_one_read(local, monkeypatch):
     assert results == [last] * 600 and len(reads) == 1
 
 
+def test_a_wait_with_a_bad_id_fails_alone(local):
+    last = user.call("say", "bye")
+
+    async def wait_for_both():
+        return await asyncio.gather(*(fr.Run(id).result.aio() for id in ([], "user")), return_exceptions=True)
+
+    error, result = asyncio.run(wait_for_both())
+    assert isinstance(error, fr.InvalidInput) and result == last
+
+
 @pytest.mark.parametrize("reader", [queries.history, queries.unread_messages, reports.detail])
 def test_a_reader_follows_an_id_that_goes_on_while_it_reads(local, monkeypatch, reader):
     user.call("say", "bye")

@@ -1,0 +1,20 @@
+"""Splits values into the lists of SQL's `IN (...)`."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+_LONGEST = 512
+
+
+def in_lists(values: Iterable[T]) -> Iterator[tuple[str, list[T]]]:
+    """Yields each list's `?` marks and its parameters.
+
+    A list repeats its last value until its length is a power of two. Otherwise every length would be a
+    statement of its own, and they would crowd the others out of a connection's prepared statements.
+    """
+    values = iter(values)
+    while some := list(islice(values, _LONGEST)):
+        length = 1 << (len(some) - 1).bit_length()
+        yield ",".join("?" * length), some + some[-1:] * (length - len(some))
