@@ -19,6 +19,7 @@ from forerun.storage.codec.blobs import is_digest
 from forerun.storage.db import migrations
 from forerun.storage.db.checksums import ENCRYPTED
 from forerun.storage.db.encrypted import Encrypted
+from forerun.storage.db.in_lists import marks_for
 from forerun.storage.db.keyring import KeyRecord, first_record, key_id, unlock, with_newest_key
 from forerun.storage.db.keys import Keys
 from forerun.storage.db.transaction import Transaction
@@ -102,7 +103,7 @@ class _Table:
     def _next_batch(self, after: Sequence[Any]) -> list[Sequence[Any]]:
         """The keys of the rows that follow, and whether each has yet to be rewritten."""
         key, label = ",".join(self._key), ENCRYPTED + self._record.current
-        where = f"WHERE ({key}) > ({','.join('?' * len(after))})" if after else ""
+        where = f"WHERE ({key}) > ({marks_for(after)})" if after else ""
         sql = (
             f"SELECT {key}, length({self._column}), substr({self._column}, 1, {len(label)}) <> ?"
             f" FROM {self._name} {where} ORDER BY {key} LIMIT ?"

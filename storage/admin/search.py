@@ -7,6 +7,7 @@ from typing import NamedTuple, Self, get_args
 
 from forerun import checks
 from forerun.errors import InvalidInput
+from forerun.storage.db.in_lists import marks_for
 from forerun.storage.model.rows import Status
 
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -132,9 +133,5 @@ def _workflow(workflow: str | Collection[str]) -> Condition:
     else:
         return _equal("name", workflow)._replace(is_in_order=True)
     names = sorted({bare_name, *(reference.partition(":")[2] for reference in references)} - {""}) or [""]
-    rest = f"IN ({_marks(names)}) AND (name || '' = ? OR workflow IN ({_marks(references)}))"
+    rest = f"IN ({marks_for(names)}) AND (name || '' = ? OR workflow IN ({marks_for(references)}))"
     return _where(f"name {rest}", f"name || '' {rest}", *names, bare_name, *references)
-
-
-def _marks(values: Collection[object]) -> str:
-    return ",".join("?" * len(values))

@@ -32,6 +32,7 @@ def release(owner: object) -> None:
 
 
 def call_without(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls the function with the collector held off."""
     owner = object()
     try:
         hold_off(owner)

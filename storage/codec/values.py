@@ -185,20 +185,15 @@ def _decode_fully(data: bytes, importing: bool, keep_digits: bool) -> Any:
             head = loads[code, detail] = _Head(_load_for(code, detail, importing))
         return head
 
-    bulky = len(data) > _BULKY
+    unpack = partial(collector.call_without, unpackb) if len(data) > _BULKY else unpackb
     try:
-        if bulky:
-            collector.hold_off(read_head)
-        return unpackb(
+        return unpack(
             data, ext_hook=read_head, list_hook=_build, strict_map_key=False, unicode_errors="surrogatepass"
         )
     except UnreadableValue:
         raise
     except Exception as error:
         raise UnreadableValue(f"Can't read a stored value: {error!r}") from error
-    finally:
-        if bulky:
-            collector.release(read_head)
 
 
 def _part(part: Part, importing: bool, keep_digits: bool) -> Any:

@@ -1,11 +1,15 @@
-"""Splits values into the lists of SQL's `IN (...)`."""
+"""Lists of parameters in SQL, such as those of `IN (...)`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
 _LONGEST = 512
+
+
+def marks_for(values: Sized) -> str:
+    return ",".join("?" * len(values))
 
 
 def in_lists(values: Iterable[T]) -> Iterator[tuple[str, list[T]]]:
@@ -17,4 +21,5 @@ def in_lists(values: Iterable[T]) -> Iterator[tuple[str, list[T]]]:
     values = iter(values)
     while some := list(islice(values, _LONGEST)):
         length = 1 << (len(some) - 1).bit_length()
-        yield ",".join("?" * length), some + some[-1:] * (length - len(some))
+        some += some[-1:] * (length - len(some))
+        yield marks_for(some), some

@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from operator import length_hint
 from pathlib import Path
@@ -27,7 +27,7 @@ from forerun.checks import VALUE_BYTES
 from forerun.errors import NotFound, StoreError, StoreUnavailable
 from forerun.storage.db import wal
 from forerun.storage.db.database import KeysChanged, Listener, Unencrypted, WrongGuess
-from forerun.storage.db.in_lists import in_lists
+from forerun.storage.db.in_lists import in_lists, marks_for
 
 MEMORY = ":memory:"
 BUSY_SECONDS = 5.0
@@ -195,7 +195,7 @@ class Sqlite(Unencrypted):
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Any], ignore: bool = False) -> None:
         verb = "INSERT OR IGNORE" if ignore else "INSERT"
-        self._many(f"{verb} INTO {table} ({','.join(columns)}) VALUES ({_marks(len(columns))})", rows)
+        self._many(f"{verb} INTO {table} ({','.join(columns)}) VALUES ({marks_for(columns)})", rows)
 
     def update(self, table: str, columns: Sequence[str], rows: Sequence[Any]) -> None:
         self._many(f"UPDATE {table} SET {'=?,'.join(columns)}=? WHERE id=?", rows)
@@ -313,11 +313,6 @@ def _code(error: Exception) -> int:
 
 def _has_surrogate(value: object) -> bool:
     return isinstance(value, str) and any("\ud800" <= char <= "\udfff" for char in value)
-
-
-@cache
-def _marks(count: int) -> str:
-    return ",".join("?" * count)
 
 
 def _create_private(path: Path) -> None:
