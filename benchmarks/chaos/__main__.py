@@ -27,8 +27,12 @@ from clusters import local_nodes
 from hosts import LOOPBACK, Network
 from judge import Effects, Judge
 from postgres import Postgres
+from redeploy import SecondProgram
+
+import forerun as fr
 
 say = partial(print, file=sys.stdout, flush=True)
+REDEPLOYED_SHARE = 0.2
 BY_NAME = {fault.__name__: fault for fault in [*faults.FULL, *partitions.ALL, faults.replace_cluster]}
 
 
@@ -79,13 +83,19 @@ def workers_see_the_source() -> bool:
     return bool(ray.get(look.remote()))
 
 
+def start(scene: faults.Scene, workflow: "fr.Workflow[..., list[str]]", id: str) -> None:
+    args = [str(scene.folder), id] if workflow in flows.REPAIRED else [str(scene.folder)]
+    is_redeployed = workflow is not flows.upgraded and scene.dice.random() < REDEPLOYED_SHARE
+    scene.callers.start(id, workflow, *args, is_redeployed=is_redeployed)
+
+
 def play(scene: faults.Scene, plan: list, runs: int) -> None:
     began = time.monotonic()
     mix = [flows.MIX[index % len(flows.MIX)] for index in range(runs)]
     scene.dice.shuffle(mix)
     for wave, fault in enumerate(plan):
         for index in range(wave, runs, len(plan)):
-            scene.callers.start(f"{mix[index].name}-{index}", mix[index], str(scene.folder))
+            start(scene, mix[index], f"{mix[index].name}-{index}")
         time.sleep(scene.dice.uniform(0, 0.5))
         open_runs = sum(not receipt.is_settled for receipt in scene.callers.receipts)
         name = fault.__name__.replace("_", " ")
@@ -127,7 +137,9 @@ def main() -> int:
         local_nodes() as nodes,
         contextlib.ExitStack() as stack,
     ):
-        folder, callers = Path(name), Callers(random.Random(arguments.seed))
+        second = SecondProgram(folder := Path(name), faults.url_of(servers))
+        stack.callback(second.close)
+        callers = Callers(random.Random(arguments.seed), second)
         scene = faults.Scene(folder, dice, nodes, network, servers, callers, Effects(folder), crowd=250)
         stack.callback(scene.leave_cluster)
         stack.callback(callers.pause)

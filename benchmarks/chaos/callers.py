@@ -3,10 +3,13 @@
 import asyncio
 import random
 import threading
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from redeploy import SecondProgram
 
 import forerun as fr
 
@@ -19,11 +22,15 @@ class Receipt:
     workflow: Any
     args: tuple[Any, ...]
     pause: float  # before each message, answer or cancel
+    is_redeployed: bool = False  # The second program starts it.
     started: bool = False
     sent: list[str] = field(default_factory=list)
     suspension: str = ""
     answer: str = ""
     cancelled: bool = False
+    upgraded: bool = False
+    has_failed: bool = False
+    repaired_as: str = ""  # its own id after a retry, or its fork's
     chunks: list[Any] = field(default_factory=list)
     result: list[str] | None = None
     error: str = ""
@@ -34,14 +41,14 @@ class Receipt:
 
 
 class Callers:
-    def __init__(self, dice: random.Random) -> None:
+    def __init__(self, dice: random.Random, second: SecondProgram) -> None:
         self.receipts: list[Receipt] = []
-        self._dice = dice
+        self._dice, self._second = dice, second
         self._calls: list[Future[None]] = []
         self.resume()
 
-    def start(self, id: str, workflow: Any, *args: Any) -> Receipt:
-        self.receipts.append(receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2)))
+    def start(self, id: str, workflow: Any, *args: Any, is_redeployed: bool = False) -> Receipt:
+        self.receipts.append(receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2), is_redeployed))
         self._follow(receipt)
         return receipt
 
@@ -70,24 +77,34 @@ class Callers:
                 self._follow(receipt)
 
     def _follow(self, receipt: Receipt) -> None:
-        self._calls.append(asyncio.run_coroutine_threadsafe(_persist(receipt, _converse), self._loop))
+        self._calls.append(asyncio.run_coroutine_threadsafe(_persist(receipt, self._second), self._loop))
 
 
-async def _persist(receipt: Receipt, converse: Callable[[Receipt], Awaitable[None]]) -> None:
+async def _persist(receipt: Receipt, second: SecondProgram) -> None:
     while not receipt.is_settled:
         try:
-            await converse(receipt)
+            await _converse(receipt, second)
         except fr.StoreUnavailable:
             await asyncio.sleep(0.5)
         except Exception as error:
             receipt.error = f"{type(error).__name__}: {error}"
 
 
-async def _converse(receipt: Receipt) -> None:
+async def _converse(receipt: Receipt, second: SecondProgram) -> None:
+    name = receipt.workflow.name
     if not receipt.started:
-        await receipt.workflow.options(id=receipt.id).start.aio(*receipt.args)
+        if receipt.is_redeployed:
+            await second.start(name, receipt.id, *receipt.args)
+        else:
+            await receipt.workflow.options(id=receipt.id).start.aio(*receipt.args)
         receipt.started = True
-    run, name = await fr.get_run.aio(receipt.id), receipt.workflow.name
+    run = await fr.get_run.aio(receipt.id)
+    if name in ("retried", "forked"):
+        run = await _repair(receipt, run)
+    if name == "upgraded" and not receipt.upgraded:
+        await asyncio.sleep(receipt.pause)
+        await second.upgrade(name, run.id)
+        receipt.upgraded = True
     if name == "mailbox":
         for message in MESSAGES[len(receipt.sent) :]:
             await asyncio.sleep(receipt.pause)
@@ -97,13 +114,13 @@ async def _converse(receipt: Receipt) -> None:
                 if message != "end":  # that one may have been stored by an abandoned call
                     raise
             receipt.sent.append(message)
-    if name in ("approval", "withdrawn"):
+    if name in ("approval", "withdrawn", "upgraded"):
         receipt.suspension = receipt.suspension or (await run.next_suspension.aio()).id
     if name == "withdrawn" and not receipt.cancelled:
         await asyncio.sleep(receipt.pause)
         await run.cancel.aio()
         receipt.cancelled = True
-    if name == "approval" and not receipt.answer:
+    if name in ("approval", "upgraded") and not receipt.answer:
         await asyncio.sleep(receipt.pause)
         await run.answer.aio(receipt.suspension, f"yes to {run.id}")
         receipt.answer = f"yes to {run.id}"
@@ -111,3 +128,21 @@ async def _converse(receipt: Receipt) -> None:
         async for chunk in run.stream(start=len(receipt.chunks)):
             receipt.chunks.append(chunk)
     receipt.result = await run.result.aio()
+
+
+async def _repair(receipt: Receipt, run: "fr.Run[Any]") -> "fr.Run[Any]":
+    """Waits for its failure, mends the cause, and returns the run that goes on."""
+    if not receipt.has_failed:
+        with suppress(fr.RunFailed):
+            await run.result.aio()
+            raise AssertionError("it completed before it was mended")
+        receipt.has_failed = True
+        Path(receipt.args[0], f"mended-{run.id}").touch()
+    if not receipt.repaired_as:
+        await asyncio.sleep(receipt.pause)
+        if receipt.workflow.name == "retried":
+            await asyncio.gather(run.retry.aio(), run.retry.aio())  # a double click
+            receipt.repaired_as = run.id
+        else:
+            receipt.repaired_as = (await run.fork.aio(id=f"{run.id}-fork")).id
+    return await fr.get_run.aio(receipt.repaired_as)

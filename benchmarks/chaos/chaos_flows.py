@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 import secrets
+import sys
 import time
 from contextlib import suppress
 
 import forerun as fr
 
+RELEASE = 1  # redeploy.py raises it in a copy of this file
 DEPTH = 2  # how far speculative steps run ahead by default
 STEP_SECONDS = 0.2
 QUEUE = fr.Queue("door", concurrency=2)  # Even a short run has more than that at once.
@@ -17,9 +19,9 @@ PATIENT = fr.Retry(attempts=50, delay=0.2)  # a lost node costs a remote or rout
 
 def effect(folder: str, kind: str, given: str) -> str:
     info, mark = fr.step_info(), secrets.token_hex(6)
-    line = [info.run_id, info.step_id, info.idempotency_key, kind, given, mark, os.getpid(), time.time()]
+    line = [info.run_id, info.step_id, info.idempotency_key, kind, given, mark]
     with open(f"{folder}/effects", "a") as file:
-        file.write(json.dumps(line) + "\n")
+        file.write(json.dumps([*line, os.getpid(), time.time(), RELEASE]) + "\n")
     return mark
 
 
@@ -70,6 +72,27 @@ async def beat(folder: str, given: str, pause: float) -> tuple[str, bool]:
     mark = effect(folder, "speculative", given)
     await asyncio.sleep(pause)
     return mark, os.path.exists(f"{folder}/stop-{fr.step_info().run_id.rpartition('-')[0]}")
+
+
+@fr.step
+async def fragile(folder: str, given: str, name: str) -> str:
+    if not os.path.exists(f"{folder}/mended-{name}"):
+        raise fr.FatalError("it has not been mended")
+    return effect(folder, "plain", given)
+
+
+@fr.step(retry=fr.Retry(attempts=2, delay=0))
+async def misbehave(how: str) -> object:
+    if how == "block":
+        time.sleep(STEP_SECONDS)
+        raise fr.FatalError("it held up its neighbours")
+    if how == "exit":
+        sys.exit(1)
+    if how == "cancel":
+        raise asyncio.CancelledError
+    if how == "bad text":
+        raise ValueError("\0\ud800")
+    return sys.stdout
 
 
 class Model:
@@ -170,6 +193,46 @@ async def withdrawn(folder: str) -> list[str]:
 
 
 @fr.workflow
+async def upgraded(folder: str) -> list[str]:
+    """Its caller moves it to the later release at some point, and answers only after that."""
+    marks = await in_turn(folder, plain, remote, plain, plain)
+    answer = await fr.suspend({"about": marks[-1]}, str)
+    return [*marks, await plain(folder, answer), await remote(folder, answer)]
+
+
+@fr.workflow
+async def failing_child(folder: str, name: str) -> list[str]:
+    first = await plain(folder, "")
+    return [first, await fragile(folder, first, name)]
+
+
+@fr.workflow
+async def retried(folder: str, name: str) -> list[str]:
+    """It fails until it is mended. Steps that complete after the child's failure are set aside and kept."""
+    first = await barrier(folder, "")
+    branches = failing_child(folder, name), in_turn(folder, plain, plain, plain)
+    left, right = await asyncio.gather(*branches, return_exceptions=True)
+    if isinstance(left, BaseException):
+        raise left
+    return [first, *left, *right, await barrier(folder, left[-1])]
+
+
+@fr.workflow
+async def forked(folder: str, name: str) -> list[str]:
+    return await retried.fn(folder, name)
+
+
+@fr.workflow
+async def nuisance(folder: str) -> list[str]:
+    """Each of its bad steps must fail alone. The other runs show whether one did more harm."""
+    for how in ("block", "exit", "cancel", "bad text", "unstorable"):
+        with suppress(fr.FatalError, fr.StepError, fr.UnstorableValue, ValueError):
+            await misbehave(how)
+            raise AssertionError(f"the step that was to {how} returned")
+    return await in_turn(folder, plain)
+
+
+@fr.workflow
 async def pacer(folder: str, pause: float) -> list[str]:
     """Keeps its holder until it is told to stop, so its effects show when and where it moves."""
     marks, stop = [""], False
@@ -179,4 +242,6 @@ async def pacer(folder: str, pause: float) -> list[str]:
     return marks[1:]
 
 
-MIX = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval, withdrawn]
+ORDINARY = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval, withdrawn]
+REPAIRED = [retried, forked]
+MIX = [*ORDINARY, *REPAIRED, upgraded, nuisance]

@@ -28,6 +28,11 @@ HOMES = ["log-0", "log-1"]
 PATIENCE = 180.0
 
 
+def url_of(servers: list[Postgres]) -> str:
+    places = ",".join(f"{each.host.address}:{each.port}" for each in servers)
+    return f"{servers[0].url.partition('@')[0]}@{places}/postgres"
+
+
 @dataclass
 class Scene:
     folder: Path
@@ -48,8 +53,6 @@ class Scene:
     def __post_init__(self) -> None:
         self.here = self.network.here if self.network else LOOPBACK  # The head and the callers share it.
         self.server = self.servers[0]
-        places = ",".join(f"{each.host.address}:{each.port}" for each in self.servers)
-        self._url = f"{self.server.url.partition('@')[0]}@{places}/postgres"
 
     def add_node(self) -> None:
         with starting_on(host := self.network.add_host() if self.network else LOOPBACK):
@@ -69,7 +72,7 @@ class Scene:
         self.add_node()
         ray.init(address, log_to_driver=False, logging_level="ERROR")
         self.client = fr.init(
-            self._url,
+            url_of(self.servers),
             address=address,  # Without it, nodes that are this process's children count as its own Ray.
             log_actors=len(HOMES),
             add_nodes_after=None,
@@ -95,7 +98,7 @@ class Scene:
         return self.dice.choice([*HOMES, *sorted(set(of_nodes))])
 
     def holders(self) -> dict[int, dict[str, Any]]:
-        """The shared pool's live actors, by process id."""
+        """The shared pools' live actors, by process id."""
         members = [{**each, "name": name} for name, each in run_actors(self.client).items()]
         shared = [each for each in members if each["pid"] and "/" not in each["pool"]]
         return {each["pid"]: each for each in shared if is_running(each["pid"]) and not each["draining"]}
@@ -127,7 +130,8 @@ class Pacers:
             if len(self._ids) < 60:
                 self.add(3)
             found = [each for pid, each in holders.items() if fits(each) and self.on(pid)]
-            if found and len(holders) > 1:
+            pools = [each["pool"] for each in holders.values()]  # All the pacers are in one of these.
+            if found and pools.count(found[0]["pool"]) > 1:
                 return self._scene.dice.choice(found)
             time.sleep(0.5)
             return None

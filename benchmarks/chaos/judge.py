@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import chaos_flows as flows
 from callers import Receipt
+from redeploy import LATER_RELEASE
 
 import forerun as fr
 from forerun.storage.codec.values import decode
@@ -27,6 +28,7 @@ class Effect(NamedTuple):
     mark: str
     pid: int
     at: float
+    release: int
 
 
 class Effects:
@@ -66,13 +68,16 @@ class Judge:
         self._effects, self._receipts, self._stale = effects.by_run(), receipts, stale
         self._by_mark = {each.mark: each for run in self._effects.values() for each in run}
         self._committed: dict[str, list[str]] = {}
+        self._forks: Counter[str] = Counter()  # how many each run has
         self._visits: list[tuple[float, int]] = []
         self.counts: Counter[str] = Counter()
 
     def faults(self) -> Iterator[str]:
-        for run in fr.list_runs(limit=10**9):
+        histories = [(run, run.history()) for run in fr.list_runs(limit=10**9)]
+        self._forks = Counter(filter(None, (_source_of(history) for _, history in histories)))
+        for run, history in histories:
             self.counts["runs, with children"] += 1
-            yield from (f"{run.id}: {fault}" for fault in self._run_faults(run))
+            yield from (f"{run.id}: {fault}" for fault in self._run_faults(run, history))
         for receipt in self._receipts:
             yield from (f"{receipt.id}: {fault}" for fault in self._receipt_faults(receipt))
         for run_id in self._effects.keys() - self._committed.keys():
@@ -81,10 +86,12 @@ class Judge:
         if max(accumulate(step for _, step in sorted(self._visits)), default=0) > flows.QUEUE.concurrency:
             yield "the queue went over its limit"
 
-    def _run_faults(self, run: "fr.Run[Any]") -> Iterator[str]:
-        history = run.history()
-        if (status := run.status()) != "completed":
+    def _run_faults(self, run: "fr.Run[Any]", history: list[ev.Event]) -> Iterator[str]:
+        status, source = run.status(), _source_of(history)
+        if status != ("failed" if self._forks[run.id] else "completed"):
             yield f"stranded: it is {status}, and its last event is {history[-1]!r:.300}"
+        if self._forks[run.id] > 1:
+            yield "it was forked more than once"
         workflow = getattr(flows, history[0].workflow.partition(":")[2])
         try:
             fr.testing.replay(workflow, history)
@@ -96,7 +103,8 @@ class Judge:
         marks = {each.position: _mark(each) for each in outcomes if hasattr(flows, each.name)}
         self._committed[run.id] = list(marks.values())
         executions = defaultdict(list)
-        for effect in self._effects[run.id]:
+        # A fork keeps its source's results, so it must not repeat the source's steps either.
+        for effect in self._effects.get(source, []) + self._effects[run.id]:
             executions[effect.step].append(effect)
         for position in marks.keys() | executions.keys():
             faults = self._step_faults(executions[position], marks.get(position))
@@ -156,18 +164,19 @@ class Judge:
             yield from self._result_faults(receipt, receipt.result)
 
     def _result_faults(self, receipt: Receipt, result: list[str]) -> Iterator[str]:
-        run, name = fr.get_run(receipt.id), receipt.workflow.name
+        run, name = fr.get_run(receipt.repaired_as or receipt.id), receipt.workflow.name
         if run.status() != "completed" or run.result() != result:
             yield "the result that its caller got is not the stored one"
         effects = [self._by_mark[mark] for mark in result]
         if any(each.mark not in self._committed.get(each.run, ()) for each in effects):
             yield "its result holds the value of an execution that was not committed"
+        yield from self._release_faults(receipt, effects)
         given = [each.given for each in effects]
         if name in _CHAINS and given[1:] != result[:-1]:
             yield "a committed step was given a value that was not committed"
         if name == "mailbox" and given != receipt.sent[:-1]:
             yield f"it was sent {receipt.sent} and got {given}"
-        if name == "approval" and given[-1] != receipt.answer:
+        if name in ("approval", "upgraded") and given[-1] != receipt.answer:
             yield "it didn't get the answer that was acknowledged"
         if name == "streamed":
             values = [chunk.value for chunk in receipt.chunks if chunk.value[0] in result]
@@ -175,6 +184,25 @@ class Judge:
                 yield "its reader missed chunks of a committed step"
             if receipt.chunks != list(run.stream()):
                 yield "its reader saw chunks that are not the stored ones"
+
+    def _release_faults(self, receipt: Receipt, committed: list[Effect]) -> Iterator[str]:
+        if receipt.upgraded:
+            self.counts["upgrades"] += 1
+            releases = [each.release for each in committed]
+            if releases != sorted(releases) or releases[-2:] != [LATER_RELEASE] * 2:
+                yield f"it was upgraded before its last two steps, and ran the releases {releases}"
+            return
+        self.counts["runs of the later release"] += receipt.is_redeployed
+        self.counts["repairs"] += bool(receipt.repaired_as)
+        executions = [each for id in {each.run for each in committed} for each in self._effects[id]]
+        started_on = LATER_RELEASE if receipt.is_redeployed else flows.RELEASE
+        if others := {each.release for each in executions} - {started_on}:
+            yield f"it started on release {started_on}, and ran steps of release {min(others)}"
+
+
+def _source_of(history: list[ev.Event]) -> str:
+    """Empty for a run that is no fork."""
+    return next((each.source for each in history if isinstance(each, ev.Forked)), "")
 
 
 def _mark(event: ev.StepCompleted) -> str:

@@ -8,6 +8,8 @@ import sys
 import pytest
 from paths import ROOT
 
+import forerun as fr
+
 CHAOS = ROOT / "benchmarks/chaos"
 
 
@@ -86,3 +88,49 @@ def test_the_judge_notices_a_queue_over_its_limit(local, tmp_path):
     for run in effects.by_run().values():
         run[0] = run[0]._replace(at=0.0)
     assert list(Judge(effects, [], []).faults()) == ["the queue went over its limit"]
+
+
+@pytest.mark.parametrize(
+    ("releases", "is_upgraded", "fault"),
+    [
+        ([1, 1, 1, 1], False, None),
+        ([1, 1, 2, 2], False, "it started on release 1, and ran steps of release 2"),
+        ([1, 1, 2, 2], True, None),
+        ([1, 1, 1, 2], True, "it was upgraded before its last two steps, and ran the releases [1, 1, 1, 2]"),
+        ([2, 1, 2, 2], True, "it was upgraded before its last two steps, and ran the releases [2, 1, 2, 2]"),
+    ],
+)
+def test_the_judge_notices_steps_of_the_wrong_release(local, tmp_path, releases, is_upgraded, fault):
+    from callers import Receipt
+    from chaos_flows import offloaded
+    from judge import Effects, Judge
+
+    effects = Effects(tmp_path)
+    result = offloaded.options(id="a").run(str(tmp_path))
+    run = effects.by_run()["a"]
+    run[:] = [each._replace(release=release) for each, release in zip(run, releases, strict=True)]
+    receipt = Receipt("a", offloaded, (), 0, started=True, upgraded=is_upgraded, result=result)
+    assert list(Judge(effects, [receipt], []).faults()) == ([f"a: {fault}"] if fault else [])
+
+
+@pytest.mark.parametrize("repair", ["retry", "fork"])
+def test_the_judge_notices_a_repair_that_repeats_a_completed_step(local, tmp_path, repair):
+    from chaos_flows import retried
+    from judge import Effects, Judge
+
+    effects = Effects(tmp_path)
+    run = retried.options(id="a").start(str(tmp_path), "a")
+    with pytest.raises(fr.RunFailed):
+        run.result()
+    assert any(fault.startswith("a: stranded: it is failed") for fault in Judge(effects, [], []).faults())
+
+    (tmp_path / "mended-a").touch()
+    repaired = getattr(run, repair)() or run
+    repaired.result()
+    assert list(Judge(effects, [], []).faults()) == []
+
+    first = effects.by_run()["a"][0]
+    effects.by_run()[repaired.id].append(first._replace(run=repaired.id, mark="again", at=first.at + 60))
+    assert list(Judge(effects, [], []).faults()) == [
+        f"{repaired.id}: step {first.step} ran again after the execution that was committed"
+    ]
