@@ -32,7 +32,7 @@ from redeploy import SecondProgram
 import forerun as fr
 
 say = partial(print, file=sys.stdout, flush=True)
-REDEPLOYED_SHARE = 0.2
+SECOND_PROGRAMS_SHARE = 0.2
 BY_NAME = {fault.__name__: fault for fault in [*faults.FULL, *partitions.ALL, faults.replace_cluster]}
 
 
@@ -85,8 +85,8 @@ def workers_see_the_source() -> bool:
 
 def start(scene: faults.Scene, workflow: "fr.Workflow[..., list[str]]", id: str) -> None:
     args = [str(scene.folder), id] if workflow in flows.REPAIRED else [str(scene.folder)]
-    is_redeployed = workflow is not flows.upgraded and scene.dice.random() < REDEPLOYED_SHARE
-    scene.callers.start(id, workflow, *args, is_redeployed=is_redeployed)
+    by_second_program = workflow is not flows.upgraded and scene.dice.random() < SECOND_PROGRAMS_SHARE
+    scene.callers.start(id, workflow, *args, by_second_program=by_second_program)
 
 
 def play(scene: faults.Scene, plan: list, runs: int) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 import random
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from chaos_flows import UNMENDED
 from redeploy import SecondProgram
 
 import forerun as fr
@@ -22,15 +24,16 @@ class Receipt:
     workflow: Any
     args: tuple[Any, ...]
     pause: float  # before each message, answer or cancel
-    is_redeployed: bool = False  # The second program starts it.
+    by_second_program: bool = False
     started: bool = False
     sent: list[str] = field(default_factory=list)
     suspension: str = ""
     answer: str = ""
     cancelled: bool = False
-    upgraded: bool = False
+    upgrade_asked_at: float = 0.0
+    upgrade_stored_at: float = 0.0
     has_failed: bool = False
-    repaired_as: str = ""  # its own id after a retry, or its fork's
+    repaired_as: str = ""  # This is its own id after a retry, or else its fork's.
     chunks: list[Any] = field(default_factory=list)
     result: list[str] | None = None
     error: str = ""
@@ -47,8 +50,10 @@ class Callers:
         self._calls: list[Future[None]] = []
         self.resume()
 
-    def start(self, id: str, workflow: Any, *args: Any, is_redeployed: bool = False) -> Receipt:
-        self.receipts.append(receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2), is_redeployed))
+    def start(self, id: str, workflow: Any, *args: Any, by_second_program: bool = False) -> Receipt:
+        self.receipts.append(
+            receipt := Receipt(id, workflow, args, self._dice.uniform(0, 2), by_second_program)
+        )
         self._follow(receipt)
         return receipt
 
@@ -93,7 +98,7 @@ async def _persist(receipt: Receipt, second: SecondProgram) -> None:
 async def _converse(receipt: Receipt, second: SecondProgram) -> None:
     name = receipt.workflow.name
     if not receipt.started:
-        if receipt.is_redeployed:
+        if receipt.by_second_program:
             await second.start(name, receipt.id, *receipt.args)
         else:
             await receipt.workflow.options(id=receipt.id).start.aio(*receipt.args)
@@ -101,10 +106,12 @@ async def _converse(receipt: Receipt, second: SecondProgram) -> None:
     run = await fr.get_run.aio(receipt.id)
     if name in ("retried", "forked"):
         run = await _repair(receipt, run)
-    if name == "upgraded" and not receipt.upgraded:
+    while name == "upgraded" and not receipt.upgrade_stored_at:
         await asyncio.sleep(receipt.pause)
-        await second.upgrade(name, run.id)
-        receipt.upgraded = True
+        receipt.upgrade_asked_at = receipt.upgrade_asked_at or time.time()
+        with suppress(fr.RunConflict):  # The run kept moving while its log was checked.
+            await second.upgrade(name, run.id)
+            receipt.upgrade_stored_at = time.time()
     if name == "mailbox":
         for message in MESSAGES[len(receipt.sent) :]:
             await asyncio.sleep(receipt.pause)
@@ -133,16 +140,21 @@ async def _converse(receipt: Receipt, second: SecondProgram) -> None:
 async def _repair(receipt: Receipt, run: "fr.Run[Any]") -> "fr.Run[Any]":
     """Waits for its failure, mends the cause, and returns the run that goes on."""
     if not receipt.has_failed:
-        with suppress(fr.RunFailed):
+        try:
             await run.result.aio()
             raise AssertionError("it completed before it was mended")
+        except fr.RunFailed as failure:
+            if UNMENDED not in str(failure):  # A repair would hide any other cause.
+                raise
         receipt.has_failed = True
         Path(receipt.args[0], f"mended-{run.id}").touch()
     if not receipt.repaired_as:
         await asyncio.sleep(receipt.pause)
+        # Each repair is made twice at once, as by a double click, and must act once.
         if receipt.workflow.name == "retried":
-            await asyncio.gather(run.retry.aio(), run.retry.aio())  # a double click
+            await asyncio.gather(run.retry.aio(), run.retry.aio())
             receipt.repaired_as = run.id
         else:
-            receipt.repaired_as = (await run.fork.aio(id=f"{run.id}-fork")).id
+            forks = await asyncio.gather(*(run.fork.aio(id=f"{run.id}-fork") for _ in range(2)))
+            receipt.repaired_as = forks[0].id
     return await fr.get_run.aio(receipt.repaired_as)

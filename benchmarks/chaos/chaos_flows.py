@@ -10,11 +10,20 @@ from contextlib import suppress
 
 import forerun as fr
 
-RELEASE = 1  # redeploy.py raises it in a copy of this file
+RELEASE = 1  # redeploy.py changes this number in its copy of the file.
 DEPTH = 2  # how far speculative steps run ahead by default
 STEP_SECONDS = 0.2
 QUEUE = fr.Queue("door", concurrency=2)  # Even a short run has more than that at once.
 PATIENT = fr.Retry(attempts=50, delay=0.2)  # a lost node costs a remote or routed step an attempt
+UNMENDED = "it has not been mended"
+# What `misbehave` can do, with the error that its caller must then get.
+MISDEEDS = {
+    "blocking": fr.FatalError,
+    "exit": fr.StepError,
+    "cancellation": fr.StepError,
+    "bad text": LookupError,
+    "unstorable": fr.UnstorableValue,
+}
 
 
 def effect(folder: str, kind: str, given: str) -> str:
@@ -76,22 +85,23 @@ async def beat(folder: str, given: str, pause: float) -> tuple[str, bool]:
 
 @fr.step
 async def fragile(folder: str, given: str, name: str) -> str:
+    mark = effect(folder, "fragile", given)
     if not os.path.exists(f"{folder}/mended-{name}"):
-        raise fr.FatalError("it has not been mended")
-    return effect(folder, "plain", given)
+        raise fr.FatalError(UNMENDED)
+    return mark
 
 
 @fr.step(retry=fr.Retry(attempts=2, delay=0))
 async def misbehave(how: str) -> object:
-    if how == "block":
+    if how == "blocking":
         time.sleep(STEP_SECONDS)
         raise fr.FatalError("it held up its neighbours")
     if how == "exit":
         sys.exit(1)
-    if how == "cancel":
+    if how == "cancellation":
         raise asyncio.CancelledError
     if how == "bad text":
-        raise ValueError("\0\ud800")
+        raise LookupError("\0\ud800")
     return sys.stdout
 
 
@@ -224,11 +234,11 @@ async def forked(folder: str, name: str) -> list[str]:
 
 @fr.workflow
 async def nuisance(folder: str) -> list[str]:
-    """Each of its bad steps must fail alone. The other runs show whether one did more harm."""
-    for how in ("block", "exit", "cancel", "bad text", "unstorable"):
-        with suppress(fr.FatalError, fr.StepError, fr.UnstorableValue, ValueError):
+    """Each of its bad steps must fail with its own error. The judge looks for errors in other runs."""
+    for how, error in MISDEEDS.items():
+        with suppress(error):
             await misbehave(how)
-            raise AssertionError(f"the step that was to {how} returned")
+            raise AssertionError(f"a bad step returned: {how}")
     return await in_turn(folder, plain)
 
 

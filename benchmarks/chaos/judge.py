@@ -1,6 +1,7 @@
 """Compares the store with the steps' side effects and the clients' receipts."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from forerun.storage.codec.values import decode
 from forerun.storage.model import events as ev
 
 _CHAINS = "chain", "payment", "queued", "streamed", "offloaded", "withdrawn", "pacer"
+_SOUND_STEPS = "plain", "early", "barrier", "once", "speak", "beat"
 
 
 class Effect(NamedTuple):
@@ -68,13 +70,13 @@ class Judge:
         self._effects, self._receipts, self._stale = effects.by_run(), receipts, stale
         self._by_mark = {each.mark: each for run in self._effects.values() for each in run}
         self._committed: dict[str, list[str]] = {}
-        self._forks: Counter[str] = Counter()  # how many each run has
+        self._sources: set[str] = set()  # These runs have been forked, and so stay failed.
         self._visits: list[tuple[float, int]] = []
         self.counts: Counter[str] = Counter()
 
     def faults(self) -> Iterator[str]:
         histories = [(run, run.history()) for run in fr.list_runs(limit=10**9)]
-        self._forks = Counter(filter(None, (_source_of(history) for _, history in histories)))
+        self._sources = {_source_of(history) for _, history in histories}
         for run, history in histories:
             self.counts["runs, with children"] += 1
             yield from (f"{run.id}: {fault}" for fault in self._run_faults(run, history))
@@ -88,10 +90,9 @@ class Judge:
 
     def _run_faults(self, run: "fr.Run[Any]", history: list[ev.Event]) -> Iterator[str]:
         status, source = run.status(), _source_of(history)
-        if status != ("failed" if self._forks[run.id] else "completed"):
+        if status != ("failed" if run.id in self._sources else "completed"):
             yield f"stranded: it is {status}, and its last event is {history[-1]!r:.300}"
-        if self._forks[run.id] > 1:
-            yield "it was forked more than once"
+        yield from _neighbour_faults(history)
         workflow = getattr(flows, history[0].workflow.partition(":")[2])
         try:
             fr.testing.replay(workflow, history)
@@ -103,8 +104,11 @@ class Judge:
         marks = {each.position: _mark(each) for each in outcomes if hasattr(flows, each.name)}
         self._committed[run.id] = list(marks.values())
         executions = defaultdict(list)
-        # A fork keeps its source's results, so it must not repeat the source's steps either.
-        for effect in self._effects.get(source, []) + self._effects[run.id]:
+        # A fork must not repeat its source's steps either, but for the one that failed, which gets a new key.
+        inherited = self._effects.get(source, [])
+        if {each.key for each in inherited} & {each.key for each in self._effects[run.id]}:
+            yield "it used an idempotency key of the run that it was forked from"
+        for effect in [each for each in inherited if each.kind != "fragile"] + self._effects[run.id]:
             executions[effect.step].append(effect)
         for position in marks.keys() | executions.keys():
             faults = self._step_faults(executions[position], marks.get(position))
@@ -139,7 +143,7 @@ class Judge:
             yield "may run once, and ran again"
         if "speculative" not in kinds and len({each.given for each in executions}) > 1:
             yield "is not speculative, and changed its arguments"
-        if mark is None and kinds - {"speculative", "once"}:
+        if mark is None and kinds - {"speculative", "once", "fragile"}:
             yield "is not speculative, and is missing from the log"
         if mark is None:
             return
@@ -156,6 +160,7 @@ class Judge:
         self.counts["receipts"] += sum(
             map(bool, (receipt.started, receipt.answer, receipt.cancelled, *receipt.sent))
         )
+        self.counts["repairs"] += bool(receipt.repaired_as)
         if receipt.started and receipt.id not in self._committed:
             yield "its start was acknowledged and is lost"
         elif receipt.result is None:
@@ -186,18 +191,27 @@ class Judge:
                 yield "its reader saw chunks that are not the stored ones"
 
     def _release_faults(self, receipt: Receipt, committed: list[Effect]) -> Iterator[str]:
-        if receipt.upgraded:
-            self.counts["upgrades"] += 1
-            releases = [each.release for each in committed]
-            if releases != sorted(releases) or releases[-2:] != [LATER_RELEASE] * 2:
-                yield f"it was upgraded before its last two steps, and ran the releases {releases}"
-            return
-        self.counts["runs of the later release"] += receipt.is_redeployed
-        self.counts["repairs"] += bool(receipt.repaired_as)
+        self.counts["runs of the later release"] += receipt.by_second_program
+        self.counts["upgrades"] += bool(receipt.upgrade_stored_at)
         executions = [each for id in {each.run for each in committed} for each in self._effects[id]]
-        started_on = LATER_RELEASE if receipt.is_redeployed else flows.RELEASE
-        if others := {each.release for each in executions} - {started_on}:
+        unmoved = {each.release for each in executions if each.at < (receipt.upgrade_asked_at or math.inf)}
+        started_on = LATER_RELEASE if receipt.by_second_program else flows.RELEASE
+        if others := unmoved - {started_on}:
             yield f"it started on release {started_on}, and ran steps of release {min(others)}"
+        if receipt.upgrade_stored_at:
+            releases = [each.release for each in committed]
+            late = [each.release for each in committed if each.at > receipt.upgrade_stored_at]
+            # One step may start on the old code, since its holder hears of the upgrade with its next commit.
+            if releases != sorted(releases) or started_on in late[1:]:
+                yield f"it ran the releases {releases}, and the last {len(late)} after its upgrade"
+
+
+def _neighbour_faults(history: list[ev.Event]) -> Iterator[str]:
+    """These steps never raise, so an error other than a crash has come from another run or the engine."""
+    for each in history:
+        is_error = isinstance(each, ev.StepFailed | ev.StepRetrying) and each.name in _SOUND_STEPS
+        if is_error and each.failure.kind != fr.StepCrashed.__name__:
+            yield f"step {each.position} got an error that is not its own: {each.failure.message}"
 
 
 def _source_of(history: list[ev.Event]) -> str:

@@ -2,9 +2,11 @@
 
 import asyncio
 import importlib
+import os
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
 from pathlib import Path
 
 import forerun as fr
@@ -22,6 +24,7 @@ class SecondProgram:
         edited = _FLOWS.read_text().replace("\nRELEASE = 1", f"\nRELEASE = {LATER_RELEASE}")
         (source / _FLOWS.name).write_text(edited)
         self._process = ProcessPoolExecutor(1, get_context("spawn"), _open, (str(source), url))
+        self._process.submit(_check_release).result()  # It opens the store now, before any fault.
 
     async def start(self, workflow: str, id: str, *args: object) -> None:
         await asyncio.wrap_future(self._process.submit(_start, workflow, id, *args))
@@ -34,8 +37,20 @@ class SecondProgram:
 
 
 def _open(source: str, url: str) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     sys.path.insert(0, source)
-    fr.init(url)
+    fr.init(url, start_engine=False)
+
+
+def _end_with_parent() -> None:
+    """A pool's worker would outlive a parent that was killed."""
+    parent_process().join()
+    os._exit(1)
+
+
+def _check_release() -> None:
+    if importlib.import_module(_FLOWS.stem).RELEASE != LATER_RELEASE:
+        raise RuntimeError("the second program has loaded the first release. Run the chaos folder itself")
 
 
 def _workflow(name: str) -> "fr.Workflow[..., list[str]]":

@@ -91,26 +91,48 @@ def test_the_judge_notices_a_queue_over_its_limit(local, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("releases", "is_upgraded", "fault"),
+    ("releases", "upgraded_at", "fault"),
     [
-        ([1, 1, 1, 1], False, None),
-        ([1, 1, 2, 2], False, "it started on release 1, and ran steps of release 2"),
-        ([1, 1, 2, 2], True, None),
-        ([1, 1, 1, 2], True, "it was upgraded before its last two steps, and ran the releases [1, 1, 1, 2]"),
-        ([2, 1, 2, 2], True, "it was upgraded before its last two steps, and ran the releases [2, 1, 2, 2]"),
+        ([1, 1, 1, 1], 0, None),
+        ([1, 1, 2, 2], 0, "it started on release 1, and ran steps of release 2"),
+        ([1, 1, 2, 2], 2.5, None),
+        ([1, 1, 2, 2], 1.5, None),
+        ([1, 1, 2, 2], 3.5, "it started on release 1, and ran steps of release 2"),
+        ([1, 1, 1, 2], 1.5, "it ran the releases [1, 1, 1, 2], and the last 3 after its upgrade"),
+        ([1, 2, 1, 2], 1.5, "it ran the releases [1, 2, 1, 2], and the last 3 after its upgrade"),
     ],
 )
-def test_the_judge_notices_steps_of_the_wrong_release(local, tmp_path, releases, is_upgraded, fault):
+def test_the_judge_notices_steps_of_the_wrong_release(local, tmp_path, releases, upgraded_at, fault):
+    """The run's steps begin at the times 1 to 4."""
     from callers import Receipt
     from chaos_flows import offloaded
     from judge import Effects, Judge
 
     effects = Effects(tmp_path)
-    result = offloaded.options(id="a").run(str(tmp_path))
+    receipt = Receipt("a", offloaded, (), 0, result=offloaded.options(id="a").run(str(tmp_path)))
+    receipt.upgrade_asked_at = receipt.upgrade_stored_at = upgraded_at
     run = effects.by_run()["a"]
-    run[:] = [each._replace(release=release) for each, release in zip(run, releases, strict=True)]
-    receipt = Receipt("a", offloaded, (), 0, started=True, upgraded=is_upgraded, result=result)
+    run[:] = [each._replace(release=releases[index], at=index + 1) for index, each in enumerate(run)]
     assert list(Judge(effects, [receipt], []).faults()) == ([f"a: {fault}"] if fault else [])
+
+
+@pytest.mark.parametrize(
+    ("error", "faults"),
+    [(fr.StepCrashed("died"), []), (OSError("leak"), ["a: step 1 got an error that is not its own: leak"])],
+)
+def test_the_judge_notices_an_error_that_a_retry_has_hidden(local, tmp_path, monkeypatch, error, faults):
+    import chaos_flows
+    from judge import Effects, Judge
+
+    def effect_after_an_error(*args, errors=[error], effect=chaos_flows.effect):  # noqa: B006
+        if errors:
+            raise errors.pop()
+        return effect(*args)
+
+    monkeypatch.setattr(chaos_flows, "effect", effect_after_an_error)
+    effects = Effects(tmp_path)
+    chaos_flows.queued.options(id="a").run(str(tmp_path))
+    assert list(Judge(effects, [], []).faults()) == faults
 
 
 @pytest.mark.parametrize("repair", ["retry", "fork"])
@@ -131,6 +153,26 @@ def test_the_judge_notices_a_repair_that_repeats_a_completed_step(local, tmp_pat
 
     first = effects.by_run()["a"][0]
     effects.by_run()[repaired.id].append(first._replace(run=repaired.id, mark="again", at=first.at + 60))
-    assert list(Judge(effects, [], []).faults()) == [
-        f"{repaired.id}: step {first.step} ran again after the execution that was committed"
-    ]
+    fault = f"{repaired.id}: step {first.step} ran again after the execution that was committed"
+    assert fault in Judge(effects, [], []).faults()
+
+
+@pytest.mark.parametrize(
+    ("repair", "fault"),
+    [("retry", "changed its idempotency key"), ("fork", "used an idempotency key of the run that it was")],
+)
+def test_the_judge_notices_a_repair_with_the_wrong_key(local, tmp_path, repair, fault):
+    from chaos_flows import failing_child
+    from judge import Effects, Judge
+
+    effects = Effects(tmp_path)
+    run = failing_child.options(id="a").start(str(tmp_path), "a")
+    with pytest.raises(fr.RunFailed):
+        run.result()
+    (tmp_path / "mended-a").touch()
+    repaired = getattr(run, repair)() or run
+    repaired.result()
+    failed, again = effects.by_run()["a"][1], effects.by_run()[repaired.id]
+    again[-1] = again[-1]._replace(key=failed.key if repair == "fork" else "another")
+    (found,) = Judge(effects, [], []).faults()
+    assert fault in found
