@@ -185,7 +185,8 @@ class Launcher:
         if not sqlite_path(address.url) and not self._settings.log_actors:
             shards = min(max(int(nodes.alive()[0].cpus) // 4, 1), _POSTGRES_LOG_ACTORS)
         dashboard = self._dashboard_url if lease.private else joining.dashboard_url()
-        lease = structs.replace(lease, shards=shards, dashboard=dashboard)
+        host = Owner.of(private_ray.host_pid()) if self._private else None
+        lease = structs.replace(lease, shards=shards, dashboard=dashboard, ray_host=host)
         leases.renew(store, lease, _START_SECONDS)
         address = replace(address, engine=lease.engine, shards=shards)
         try:

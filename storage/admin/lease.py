@@ -20,7 +20,7 @@ _READ = "SELECT value FROM forerun_meta WHERE id = 'engine'"
 
 
 class Owner(msgspec.Struct, frozen=True):
-    """A process without which the engine can't live, so that its death ends the lease at once."""
+    """A process without which the engine can't live, so that its death can end the lease early."""
 
     machine: str
     pid: int
@@ -55,9 +55,12 @@ class Lease(msgspec.Struct, frozen=True):
     public_key: bytes = b""  # for programs to seal their own environments with
     keys: list[bytes] = []  # the ids of those that it has for an encrypted store
     job: str = ""  # the Ray job that has its actors and tasks. Its supervisor sets this
+    # The process that ends a private Ray once its owner has died. Until it has, steps still run there.
+    ray_host: Owner | None = None
 
     def is_live(self, now: float) -> bool:
-        return now < self.expires_at and not self.owner.is_dead()
+        processes = filter(None, (self.owner, self.ray_host))
+        return now < self.expires_at and not all(each.is_dead() for each in processes)
 
 
 @cache
@@ -73,7 +76,7 @@ def _born(process: psutil.Process) -> float:
 
 
 def live_lease(store: Store) -> Lease | None:
-    """The lease, unless it has expired or its owner has died."""
+    """The lease, unless it has expired or its processes have died."""
     lease = _parse(store.query(_READ)[0][0])
     return lease if lease and lease.is_live(store.clock()) else None
 

@@ -1,12 +1,16 @@
 """Whole programs, each with its own store and its own Ray, from start to exit."""
 
+import os
 import signal
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
-from harness import Program, kill, marks, script
+from harness import Program, kill, marks, paused, script, until
+
+from forerun.storage.admin.lease import live_lease
+from forerun.storage.log.store import open_store
 
 APP = """
     import sys
@@ -96,6 +100,19 @@ def test_two_programs_share_one_engine_and_the_second_takes_over(tmp_path, endin
         (tmp_path / "go").touch()
         assert guest.output() == RESULT
     assert 1 <= repeats(tmp_path / item) <= 3
+
+
+def test_a_killed_program_keeps_its_lease_until_its_ray_has_ended(tmp_path):
+    """A successor would otherwise take runs whose steps still run, and the dying engine claim them back."""
+    with Program(tmp_path, script(tmp_path, APP), "tea") as program:
+        program.until(at_the_gate(tmp_path, "tea"))
+        (host,) = (pid for pid in program.descendants() if os.getsid(pid) == pid)
+        with closing(open_store(f"sqlite:///{tmp_path}/.forerun/forerun.db")) as store:
+            with paused(host):
+                program.process.kill()
+                program.process.wait()
+                assert live_lease(store)
+            until(lambda: not live_lease(store))
 
 
 def test_ctrl_c_while_the_engine_starts(tmp_path):

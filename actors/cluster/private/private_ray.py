@@ -73,6 +73,12 @@ def has_died() -> bool:
     return bool(_running and _host_process and _host_process.poll() is not None)
 
 
+def host_pid() -> int:
+    """The id of the last of the private Ray's processes to end."""
+    assert _host_process
+    return _host_process.pid
+
+
 def flush_output() -> None:
     """Shows now the lines that steps have printed so far. They otherwise appear within 0.1 s."""
     if output := _output:
