@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from chaos_flows import UNMENDED
+from chaos_flows import REPAIRED, UNMENDED
 from redeploy import SecondProgram
 
 import forerun as fr
@@ -104,7 +104,7 @@ async def _converse(receipt: Receipt, second: SecondProgram) -> None:
             await receipt.workflow.options(id=receipt.id).start.aio(*receipt.args)
         receipt.started = True
     run = await fr.get_run.aio(receipt.id)
-    if name in ("retried", "forked"):
+    if receipt.workflow in REPAIRED:
         run = await _repair(receipt, run)
     while name == "upgraded" and not receipt.upgrade_stored_at:
         await asyncio.sleep(receipt.pause)

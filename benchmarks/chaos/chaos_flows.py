@@ -252,6 +252,6 @@ async def pacer(folder: str, pause: float) -> list[str]:
     return marks[1:]
 
 
-ORDINARY = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval, withdrawn]
 REPAIRED = [retried, forked]
-MIX = [*ORDINARY, *REPAIRED, upgraded, nuisance]
+MIX = [chain, payment, parent, queued, routed, streamed, offloaded, mailbox, approval, withdrawn]
+MIX += [*REPAIRED, upgraded, nuisance]

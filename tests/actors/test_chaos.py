@@ -153,8 +153,9 @@ def test_the_judge_notices_a_repair_that_repeats_a_completed_step(local, tmp_pat
 
     first = effects.by_run()["a"][0]
     effects.by_run()[repaired.id].append(first._replace(run=repaired.id, mark="again", at=first.at + 60))
-    fault = f"{repaired.id}: step {first.step} ran again after the execution that was committed"
-    assert fault in Judge(effects, [], []).faults()
+    faults = ["it used an idempotency key of the run that it was forked from"] if repair == "fork" else []
+    faults.append(f"step {first.step} ran again after the execution that was committed")
+    assert list(Judge(effects, [], []).faults()) == [f"{repaired.id}: {fault}" for fault in faults]
 
 
 @pytest.mark.parametrize(
